@@ -1,0 +1,76 @@
+"""Checks of single arguments. Each error names the argument, its value and the remedy."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass an integer.")
+    number = operator.index(value)
+    if number < low or (high is not None and number > high):
+        allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name}={number} is out of range. Pass an integer {allowed}.")
+    return number
+
+
+def choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        raise ValueError(f"{name}={value!r} is not supported. Use one of {list(allowed)}.")
+
+
+def tensor(
+    name: str,
+    value: object,
+    size: Sequence[int | None] | None,
+    dtypes: Sequence[torch.dtype] | None,
+    device: torch.device | None,
+) -> Tensor:
+    """None accepts any size, dtype or device. The result is detached from autograd."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}. Move it to {device}.")
+    if dtypes is not None and value.dtype not in dtypes:
+        wanted = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} has dtype {value.dtype}. Convert it to {wanted}.")
+    if size is not None and value.shape != size:
+        shape = value.shape
+        if len(shape) != len(size) or any(
+            n not in (None, m) for n, m in zip(size, shape, strict=True)
+        ):
+            wanted = ", ".join("any" if n is None else str(n) for n in size)
+            raise ValueError(f"{name} has shape {list(shape)}. Pass one of shape [{wanted}].")
+    if not value.requires_grad:
+        return value
+    if torch.is_grad_enabled():
+        warnings.warn(
+            f"{name} requires grad, but no gradient flows through moe_comm. Call it under "
+            "torch.no_grad(), or detach the tensor.",
+            stacklevel=2,
+        )
+    return value.detach()
+
+
+def output(
+    name: str,
+    value: object,
+    size: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    dense_rows: bool = False,
+) -> Tensor:
+    out = tensor(name, value, size, (dtype,), device)
+    strides = out.stride()
+    repeats = any(step == 0 and n > 1 for step, n in zip(strides, size, strict=True))
+    if out.numel() and (repeats or (dense_rows and size[-1] > 1 and strides[-1] != 1)):
+        raise ValueError(
+            f"{name} has strides {list(strides)}, so its rows cannot be written whole. Pass a "
+            "tensor whose rows are contiguous and separate."
+        )
+    return out

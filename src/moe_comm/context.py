@@ -1,0 +1,32 @@
+"""What the stages of one dispatcher share on one rank."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from moe_comm.shape import Shape, Target
+from moe_comm.status import Status
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    """Triton is imported only where there is a GPU to use it on."""
+    return import_module(f"moe_comm.{'triton' if device.type == 'cuda' else 'torch'}_kernels")
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+@dataclass(frozen=True)
+class Local:
+    number: int  # Tells this process's dispatchers, and so their plans, apart.
+    shape: Shape
+    zero_copy_rows: int
+    device: torch.device
+    target: Target
+    kernels: ModuleType
+    status: Status
+    rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.

@@ -1,0 +1,259 @@
+// A row is cut into equal pieces, and each warp takes a run of pieces. Items are ordered by peer,
+// so runs keep every peer's link busy at once. Warps never wait for each other: while one waits
+// for its load, the others' stores drain.
+#include <algorithm>
+
+#include "check.h"
+#include "nvlink.h"
+#include "ptx.cuh"
+#include "signals.h"
+
+namespace moe_comm {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kMostWarps = 32;
+constexpr int kLargestPiece = 8192;
+constexpr int kVectorsInFlight = 8;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+
+struct Cut {
+  int pieces;  // In a row.
+  int piece_bytes;
+  int batch;  // Pieces that a warp loads at once.
+};
+
+// Where a row is, for either plane.
+struct Spot {
+  int row;
+  int64_t shift;
+
+  __device__ Spot(const Side& side, int64_t position) {
+    row = side.row_map ? __ldg(side.row_map + position) : int(position);
+    const int peer = side.peers ? __ldg(side.peers + position) : 0;
+    shift = side.table && peer >= 0 ? __ldg(side.table + peer) * kLine : 0;
+    if (peer < 0) row = -1;
+  }
+
+  __device__ bool exists() const { return row >= 0; }
+
+  __device__ char* in(const Plane& plane) const {
+    const int group = plane.group_rows ? row / plane.group_rows : 0;
+    const int within = row - group * plane.group_rows;
+    return plane.base + shift + group * plane.group_stride + within * plane.row_stride;
+  }
+};
+
+// This warp's run of pieces: `count` of them, from piece `first_piece` of item `first_item`.
+struct Run {
+  int first_item;
+  int first_piece;
+  int count;
+
+  __device__ Run(const Move& job, const Cut& cut) {
+    const int begin = __ldg(job.bounds);
+    const int64_t total = int64_t(__ldg(job.bounds + 1) - begin) * cut.pieces;
+    const int warps_per_block = blockDim.x / kWarp;
+    const int warps = gridDim.x * warps_per_block;
+    const int me = blockIdx.x * warps_per_block + threadIdx.x / kWarp;
+    const int64_t first = total * me / warps;
+    count = int(total * (me + 1) / warps - first);
+    first_item = begin + int(first / cut.pieces);
+    first_piece = int(first % cut.pieces);
+  }
+};
+
+struct Piece {
+  int64_t item;
+  int offset;
+  int bytes;
+
+  __device__ Piece(const Move& job, const Cut& cut, const Run& run, int number) {
+    item = run.first_item + (run.first_piece + number) / cut.pieces;
+    offset = (run.first_piece + number) % cut.pieces * cut.piece_bytes;
+    bytes = min(cut.piece_bytes, job.row_bytes - offset);
+  }
+
+  __device__ const char* source(const Move& job) const {
+    const Spot spot(job.src, item);
+    return (spot.exists() ? spot.in(job.src.data) : job.zeros) + offset;
+  }
+
+  __device__ char* destination(const Move& job, int copy) const {
+    const Spot spot(job.dst, item * job.fan + copy);
+    return spot.exists() ? spot.in(job.dst.data) + offset : nullptr;
+  }
+};
+
+// The scales of the rows that start within `count` pieces from `first`.
+template <typename Scale>
+__device__ void move_scales_as(const Move& job, const Cut& cut, const Run& run, int first,
+                               int count) {
+  constexpr int kPerLane = 2;
+  const int begin = int(ceil_div(run.first_piece + first, cut.pieces));
+  const int end = int(ceil_div(run.first_piece + first + count, cut.pieces));
+  const int per_row = (job.scale_count + kPerLane - 1) / kPerLane;
+  for (int i = threadIdx.x % kWarp; i < (end - begin) * per_row; i += kWarp) {
+    const int64_t item = run.first_item + begin + i / per_row;
+    const Spot from(job.src, item);
+    Scale values[kPerLane] = {};
+#pragma unroll
+    for (int n = 0; n < kPerLane; ++n) {
+      const int col = i % per_row + n * per_row;
+      if (from.exists() && col < job.scale_count) {
+        const char* cell = from.in(job.src.scales) + col * job.src.scales.col_stride;
+        values[n] = *reinterpret_cast<const Scale*>(cell);
+      }
+    }
+    for (int copy = 0; copy < job.fan; ++copy) {
+      const Spot to(job.dst, item * job.fan + copy);
+      if (!to.exists()) continue;
+#pragma unroll
+      for (int n = 0; n < kPerLane; ++n) {
+        const int col = i % per_row + n * per_row;
+        char* cell = to.in(job.dst.scales) + col * job.dst.scales.col_stride;
+        if (col < job.scale_count) *reinterpret_cast<Scale*>(cell) = values[n];
+      }
+    }
+  }
+}
+
+__device__ void move_scales(const Move& job, const Cut& cut, const Run& run, int first, int count) {
+  switch (job.scale_bytes) {
+    case 1:
+      return move_scales_as<uint8_t>(job, cut, run, first, count);
+    case 2:
+      return move_scales_as<uint16_t>(job, cut, run, first, count);
+    case 4:
+      return move_scales_as<uint32_t>(job, cut, run, first, count);
+    case 8:
+      return move_scales_as<uint64_t>(job, cut, run, first, count);
+  }
+}
+
+// SM90 and later: the copy engine moves each piece through this warp's part of shared memory.
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+    bulk_kernel(const __grid_constant__ Move job, const Cut cut) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(128) char buffers[];
+  __shared__ uint64_t barriers[kMostWarps];
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const uint32_t barrier = ptx::shared_address(barriers + warp);
+  const uint32_t buffer = ptx::shared_address(buffers) + warp * cut.batch * cut.piece_bytes;
+  const Run run(job, cut);
+  if (lane == 0) ptx::barrier_init(barrier, kWarp);
+
+  uint32_t parity = 0;
+  for (int first = 0; first < run.count; first += cut.batch, parity ^= 1) {
+    // Addresses are looked up while the last batch's stores still read the buffer.
+    const int count = min(cut.batch, run.count - first);
+    const Piece mine(job, cut, run, first + min(lane, count - 1));
+    const char* source = mine.source(job);
+    ptx::bulk_wait_read();
+    __syncwarp();  // Any lane may have stored from the part that this lane overwrites.
+    ptx::barrier_arrive_expecting(barrier, lane < count ? mine.bytes : 0);
+    if (lane < count) ptx::bulk_load(buffer + lane * cut.piece_bytes, source, mine.bytes, barrier);
+    move_scales(job, cut, run, first, count);
+
+    for (int store = lane; store < count * job.fan; store += kWarp) {
+      const int held = store / job.fan;
+      const Piece piece(job, cut, run, first + held);
+      char* destination = piece.destination(job, store % job.fan);
+      ptx::barrier_wait(barrier, parity);
+      if (destination) ptx::bulk_store(destination, buffer + held * cut.piece_bytes, piece.bytes);
+    }
+    ptx::bulk_commit();
+  }
+  ptx::bulk_wait();
+#endif
+}
+
+// Any GPU and any alignment: pieces pass through registers.
+template <typename Vector>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 1)
+    vector_kernel(const __grid_constant__ Move job, const Cut cut) {
+  const int lane = threadIdx.x % kWarp;
+  const Run run(job, cut);
+  for (int number = 0; number < run.count; ++number) {
+    const Piece piece(job, cut, run, number);
+    const auto* source = reinterpret_cast<const Vector*>(piece.source(job));
+    const int vectors = piece.bytes / int(sizeof(Vector));
+    for (int first = lane; first < vectors; first += kWarp * kVectorsInFlight) {
+      Vector values[kVectorsInFlight];
+#pragma unroll
+      for (int n = 0; n < kVectorsInFlight; ++n) {
+        if (first + n * kWarp < vectors) values[n] = source[first + n * kWarp];
+      }
+      for (int copy = 0; copy < job.fan; ++copy) {
+        auto* destination = reinterpret_cast<Vector*>(piece.destination(job, copy));
+        if (!destination) continue;
+#pragma unroll
+        for (int n = 0; n < kVectorsInFlight; ++n) {
+          if (first + n * kWarp < vectors) destination[first + n * kWarp] = values[n];
+        }
+      }
+    }
+  }
+  move_scales(job, cut, run, 0, run.count);
+}
+
+using Kernel = void (*)(Move, Cut);
+
+// By the base-2 logarithm of the alignment.
+constexpr Kernel kVectorKernels[] = {vector_kernel<uint8_t>, vector_kernel<uint16_t>,
+                                     vector_kernel<uint32_t>, vector_kernel<uint2>,
+                                     vector_kernel<uint4>};
+
+int log2_alignment(const Move& job) {
+  uint64_t bits = 16 | job.row_bytes;
+  for (const Plane& plane : {job.src.data, job.dst.data}) {
+    bits |= reinterpret_cast<uintptr_t>(plane.base) | plane.row_stride | plane.group_stride;
+  }
+  return __builtin_ctzll(bits);
+}
+
+}  // namespace
+
+Mover::Mover(int sms, bool bulk) : sms_(sms) {
+  cudaFuncAttributes attributes;
+  for (Kernel kernel : kVectorKernels) {
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading the transfer kernels");
+  }
+  check(cudaFuncGetAttributes(&attributes, bulk_kernel), "loading the transfer kernels");
+  if (!bulk || attributes.ptxVersion < 90) return;
+  int device, shared;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "reading the size of shared memory");
+  buffer_bytes_ = shared - int(attributes.sharedSizeBytes);
+  check(
+      cudaFuncSetAttribute(bulk_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, buffer_bytes_),
+      "reserving shared memory");
+}
+
+void Mover::move(const Move& job, cudaStream_t stream) const {
+  if (job.most == 0) return;
+  const int alignment = log2_alignment(job);
+  const bool bulk = buffer_bytes_ && alignment == 4;
+  Cut cut;
+  const int64_t even_share = ceil_div(job.row_bytes, ceil_div(job.row_bytes, kLargestPiece));
+  cut.piece_bytes = int(ceil_div(even_share, kLine) * kLine);
+  cut.pieces = int(ceil_div(job.row_bytes, cut.piece_bytes));
+  const int64_t total = int64_t(job.most) * cut.pieces;
+  const int blocks = int(std::min<int64_t>(sms_, total));
+  const int64_t per_block = ceil_div(total, blocks);
+  // As many pieces are in flight as there is room for, and work.
+  const int64_t room = bulk ? std::min<int64_t>(buffer_bytes_ / cut.piece_bytes, per_block)
+                            : std::min<int64_t>(kMostWarps, per_block);
+  cut.batch = int(std::min<int64_t>(ceil_div(room, kMostWarps), kWarp));
+  const int warps = int(std::min<int64_t>(room / cut.batch, kMostWarps));
+  if (bulk) {
+    bulk_kernel<<<blocks, warps * kWarp, warps * cut.batch * cut.piece_bytes, stream>>>(job, cut);
+  } else {
+    kVectorKernels[alignment]<<<blocks, warps * kWarp, 0, stream>>>(job, cut);
+  }
+  check(cudaGetLastError(), "launching the transfer kernel");
+}
+
+}  // namespace moe_comm

@@ -1,0 +1,112 @@
+#include <algorithm>
+
+#include "check.h"
+#include "ptx.cuh"
+#include "signals.h"
+
+namespace moe_comm {
+namespace {
+
+__device__ uint64_t* at_peer(uint64_t* flag, int64_t lines) {
+  return flag + lines * (kLine / int64_t{sizeof(uint64_t)});
+}
+
+__device__ int64_t bank_line(const Channel& channel, uint64_t message) {
+  return channel.first_line + int64_t(message % channel.banks) * channel.bank_lines;
+}
+
+// Waits until `peer`'s flag reaches `epoch`. A peer that misses the deadline is reported, and is
+// not waited for again: whatever is still queued then drains at once.
+__device__ bool await(const Signals& s, const uint64_t* flags, int peer, uint64_t epoch,
+                      uint64_t* waited, uint64_t start) {
+  if (ptx::load_acquire(flags + peer) >= epoch) return true;
+  if (s.silent[peer]) return false;
+  bool arrived;
+  uint64_t elapsed;
+  do {
+    elapsed = ptx::nanoseconds() - start;
+    arrived = ptx::load_acquire(flags + peer) >= epoch;
+  } while (!arrived && int64_t(elapsed) < int64_t(s.timeout_ns));
+  waited[peer] += elapsed;
+  if (!arrived) {
+    s.silent[peer] = 1;
+    ptx::store_relaxed(s.report_silent + peer, 1);
+  }
+  return arrived;
+}
+
+__global__ void __launch_bounds__(1024)
+    step_kernel(const __grid_constant__ Signals s, int signal, int gate, int wait) {
+  const Channel& out = s.channels[max(signal, 0)];
+  const Channel& in = s.channels[max(wait, 0)];
+  const Channel& combine = s.channels[kCombine];
+  const uint64_t sent = *out.sent + 1;
+  const uint64_t unanswered = sent - *out.received;
+  const uint64_t received = *in.received + 1;
+  const uint64_t combines_sent = *combine.sent + (signal == kCombine);
+  // A combine's rows are read by the kernel that follows its wait, which is over by now.
+  const uint64_t combines_read = *combine.received;
+  const bool publish = combines_read != *s.published;
+  const int64_t first_lines = s.peer_lines[min(int(threadIdx.x), s.ranks - 1)];
+  const auto lines_to = [&](int peer) {
+    return peer == threadIdx.x ? first_lines : s.peer_lines[peer];
+  };
+
+  if (signal != kNoChannel || publish) {
+    // Earlier kernels' writes, here and in peers' heaps, must be visible before the flags are.
+    ptx::fence_system();
+    for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
+      const int64_t lines = lines_to(peer);
+      if (publish) ptx::store_relaxed(at_peer(s.released + s.rank, lines), combines_read);
+      if (signal != kNoChannel) {
+        ptx::store_relaxed(at_peer(out.arrived + s.rank, lines), sent);
+        out.write_table[peer] = lines + bank_line(out, sent);
+      }
+    }
+  }
+  // Every flag is out before any thread waits, and the counters are read before they change.
+  __syncthreads();
+
+  uint64_t must_be_read = combines_read;
+  if (gate == kBankFree) {
+    must_be_read = combines_sent < combine.banks ? 0 : combines_sent + 1 - combine.banks;
+  }
+  const uint64_t start = ptx::nanoseconds();
+  bool failed = false;
+  for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
+    if (gate != kNoGate) failed |= !await(s, s.released, peer, must_be_read, combine.waited, start);
+    if (wait != kNoChannel) {
+      // A silent peer's bank may be half written. Zeros read as a message with no tokens.
+      const bool arrived = await(s, in.arrived, peer, received, in.waited, start);
+      in.read_table[peer] = arrived ? lines_to(peer) + bank_line(in, received - 1) : s.zeros_line;
+      failed |= !arrived;
+    }
+  }
+  failed = __syncthreads_or(failed);
+
+  if (threadIdx.x == 0) {
+    if (publish) *s.published = combines_read;
+    if (signal != kNoChannel) *out.sent = sent;
+    if (wait != kNoChannel) *in.received = received;
+    if (signal != kNoChannel && unanswered > s.window) ptx::store_relaxed(s.report_overrun, 1);
+    if (failed) {
+      ptx::fence_system();  // The host finds the whole list of ranks once it sees this.
+      ptx::store_relaxed(s.report_timeout, 1);
+    }
+  }
+}
+
+}  // namespace
+
+void prepare_signals() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, step_kernel), "loading the signal kernel");
+}
+
+void step(const Signals& signals, int signal, int gate, int wait, cudaStream_t stream) {
+  const int threads = std::min((signals.ranks + 31) / 32 * 32, 1024);
+  step_kernel<<<1, threads, 0, stream>>>(signals, signal, gate, wait);
+  check(cudaGetLastError(), "launching the signal kernel");
+}
+
+}  // namespace moe_comm

@@ -1,0 +1,58 @@
+// Epoch flags between ranks. This is the only kernel that ever waits for another rank.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace moe_comm {
+
+constexpr int kLine = 128;  // Bytes. Offsets into and between heaps are counted in lines.
+constexpr int kNoChannel = -1;
+constexpr int kDispatch = 0;
+constexpr int kCombine = 1;
+
+// What must be over on every peer before the stream goes on.
+enum Gate {
+  kNoGate = 0,
+  kBankFree = 1,  // The last combine that used the next bank.
+  kAllRead = 2,   // Every combine that this rank has received.
+};
+
+// A sequence of messages from every rank to every rank. Message n uses bank n % banks.
+struct Channel {
+  int64_t first_line;
+  int64_t bank_lines;
+  int banks;
+  uint64_t* arrived;  // Symmetric, [R]: how many messages each peer has sent.
+  uint64_t* sent;
+  uint64_t* received;
+  int64_t* write_table;  // [R]: each rank's bank for the next message that is sent.
+  int64_t* read_table;   // [R]: each rank's bank for the message that was last awaited.
+  uint64_t* waited;      // [R]: nanoseconds spent waiting for each rank.
+};
+
+struct Signals {
+  int rank;
+  int ranks;
+  int window;  // The most messages that a channel may have sent and not received.
+  uint64_t timeout_ns;
+  int64_t zeros_line;
+  const int64_t* peer_lines;  // [R]: from this heap to each peer's.
+  uint64_t* released;         // Symmetric, [R]: how many combines each peer has finished reading.
+  uint64_t* published;        // What this rank last wrote to its peers' `released`.
+  uint64_t* silent;           // [R]: nonzero for a rank that is no longer waited for.
+  // In host memory.
+  uint64_t* report_overrun;
+  uint64_t* report_timeout;
+  uint64_t* report_silent;  // [R]
+  Channel channels[2];
+};
+
+// Loads the kernel now, so that a graph capture does not have to.
+void prepare_signals();
+
+// Signals a message on one channel, passes a gate, then awaits a message on one channel.
+void step(const Signals& signals, int signal, int gate, int wait, cudaStream_t stream);
+
+}  // namespace moe_comm

@@ -1,0 +1,139 @@
+"""The stages of a dispatch."""
+
+from collections.abc import Generator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_comm.context import Local
+from moe_comm.fp8_format import ScaleKind, empty_scales
+from moe_comm.plan import Arrangement, Batch, Incoming, Layout, Outgoing, Plan, Summary
+from moe_comm.routing import Mail
+from moe_comm.rows import RowFormat, Rows, Span, as_bytes
+from moe_comm.shape import MAX_ROWS
+from moe_comm.transports.base import Transport
+
+
+class Payload(NamedTuple):
+    data: Tensor
+    scales: Tensor | None  # Those that came with the data.
+    cast: ScaleKind | None
+    column_major: bool
+    form: RowFormat
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype | None]:
+        """Of the batch's tokens and scales."""
+        if self.cast:
+            return torch.float8_e4m3fn, self.form.scale_dtype
+        return self.data.dtype, None if self.scales is None else self.scales.dtype
+
+
+class Request(NamedTuple):
+    """A route that has no plan yet."""
+
+    ids: Tensor
+    weights: Tensor | None
+    layout: Layout
+    align: int
+    capacity: int | None
+
+
+def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> Rows:
+    return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
+
+
+def _pack(local: Local, payload: Payload, part: slice, outbox: Rows) -> None:
+    data, scales = payload.data, payload.scales
+    if part.stop - part.start < data.shape[0]:
+        data, scales = data[part], None if scales is None else scales[part]
+    if payload.cast:
+        local.kernels.quantize(data, outbox, payload.cast, local.target)
+    else:
+        local.kernels.permute(_raw(data, scales), outbox, Span(data.shape[0]), 1, local.target)
+
+
+def _new_plan(local: Local, request: Request, outgoing: Outgoing, mail: Mail) -> Plan:
+    """Sizes and allocates a plan. Without a capacity, this is where the host waits."""
+    shape, layout, rows = local.shape, request.layout, request.capacity
+    tokens, rounds, splits = shape.ranks * shape.max_tokens, 1, None
+    if rows is None:
+        expert_rows, tokens, largest = local.kernels.tally(mail, request.align, shape).tolist()
+        local.status.raise_fatal()
+        rows, rounds = tokens if layout == "rank" else expert_rows, shape.rounds(largest)
+        splits = torch.zeros(rounds, 2, shape.ranks, dtype=torch.int64, device="cpu")
+        if rows > MAX_ROWS:
+            raise ValueError(
+                f"this batch brings {rows} rows to rank {shape.rank}, above the limit of "
+                f"{MAX_ROWS}. Dispatch it in parts."
+            )
+    weighted, new = request.weights is not None, outgoing.visits.new_empty
+    counts = new(shape.local_experts)
+    if layout == "rank":
+        incoming = Incoming.empty(tokens, 1, rounds, False, local.device)
+        ids = new(rows, shape.top_k, dtype=request.ids.dtype)
+        weights = new(rows, shape.top_k, dtype=torch.float32) if weighted else None
+        summary = Summary(counts, new(shape.ranks), ids, weights)
+    else:
+        incoming = Incoming.empty(tokens, shape.top_k, rounds, weighted, local.device)
+        offsets = new(shape.local_experts) if layout == "expert" else None
+        summary = Summary(counts, offsets, None, None)
+    arrangement = Arrangement(layout, request.align, rows, request.capacity is not None)
+    return Plan(local.number, arrangement, outgoing, incoming, summary, splits)
+
+
+def _new_outputs(local: Local, payload: Payload, plan: Plan) -> tuple[Tensor, Tensor | None]:
+    rows, form = plan.arrangement.batch_shape(local.shape), payload.form
+    dtype, scale_dtype = payload.dtypes
+    tokens = torch.empty(*rows, form.width, dtype=dtype, device=local.device)
+    if scale_dtype is None:
+        return tokens, None
+    size = *rows, form.scale_width
+    return tokens, empty_scales(size, scale_dtype, payload.column_major, local.device)
+
+
+def deliver(
+    local: Local,
+    transport: Transport,
+    payload: Payload,
+    route: Request | Plan,
+    out: tuple[Tensor, Tensor | None] | None,
+) -> Generator[None, None, Batch]:
+    shape, kernels, target, status = local.shape, local.kernels, local.target, local.status.words
+    tokens = payload.data.shape[0]
+    if isinstance(route, Plan):
+        request, reused, outgoing, fixed = None, route, route.outgoing, route.arrangement.fixed
+    else:
+        request, reused, fixed = route, None, route.capacity is not None
+    plan, round_ = reused, 0
+    while plan is None or round_ < plan.rounds:
+        part = shape.round_tokens(round_, tokens)
+        leg = transport.dispatch_leg(payload.form, part.stop - part.start, round_, fixed, reused)
+        # The payload goes first: the host prepares the layout's launches while it is copied.
+        _pack(local, payload, part, leg.outbox)
+        if request is not None:
+            ids, weights = request.ids, request.weights
+            if round_ == 0:
+                outgoing = Outgoing.empty(shape, tokens, weights is not None, local.device)
+                survey = kernels.survey(ids, shape, target)
+            kernels.route(ids, weights, survey, round_, leg.block, outgoing, status, shape, target)
+        leg.send(outgoing)
+        yield
+
+        mail = leg.receive()
+        if request is not None and mail is not None:
+            plan = plan or _new_plan(local, request, outgoing, mail)
+            kernels.place(mail, plan, round_, local.rows_seen, status, shape, target)
+        assert plan is not None
+        out = out or _new_outputs(local, payload, plan)
+        rows = _raw(*out, plan.incoming.rows)
+        transport.move(leg.rows(plan), rows, plan.span(round_, shape), plan.fan)
+        round_ += 1
+
+    assert out is not None
+    if (align := plan.arrangement.align) > 1:
+        for plane in rows.data, rows.scales:
+            if plane is not None and plane.numel():
+                kernels.zero_gaps(plane, plan.summary.counts, plan.summary.offsets, align, target)
+    return Batch(*out, *plan.summary, plan)

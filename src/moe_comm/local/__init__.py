@@ -1,0 +1,1 @@
+"""Starting ranks on this machine, for the demo, the tests and the benchmarks."""

@@ -1,0 +1,114 @@
+"""Ranks in child processes that stay up and run one function after another."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from moe_comm.errors import MoECommError
+
+T = TypeVar("T")
+
+
+def _serve(rank: int, size: int, store: str, variables: dict[str, str], pipe: Connection) -> None:
+    os.environ.clear()
+    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its ranks.
+    torch.set_num_threads(1)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    try:
+        while True:
+            function, args, kwargs = pipe.recv()
+            try:
+                pipe.send((True, function(*args, **kwargs)))
+            except BaseException:
+                pipe.send((False, traceback.format_exc()))
+    except (EOFError, OSError):  # The parent has hung up.
+        dist.destroy_process_group()
+
+
+class RankPool:
+    """The ranks form the default gloo group, on loopback, and share the GPUs round robin."""
+
+    def __init__(self, size: int, variables: Mapping[str, str] | None = None) -> None:
+        # PyTorch is imported once, by a server that never touches CUDA and forks the ranks.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])
+        self._folder = tempfile.TemporaryDirectory(prefix="moe_comm")
+        self._pipes: list[Connection] = []
+        self._processes = []
+        environment = {**os.environ, **(variables or {})}
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            args = rank, size, f"{self._folder.name}/store", environment, theirs
+            process = context.Process(target=_serve, args=args, daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    @property
+    def closed(self) -> bool:
+        return not self._pipes
+
+    def run(
+        self, function: Callable[..., T], *args: Any, limit: float = 600, **kwargs: Any
+    ) -> list[T]:
+        """Each rank's result. A failure on any rank, or `limit` seconds, closes the pool."""
+        results: dict[Connection, T] = {}
+        deadline = time.monotonic() + limit
+        try:
+            for pipe in self._pipes:
+                pipe.send((function, args, kwargs))
+            while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+                ready = wait(waiting, max(deadline - time.monotonic(), 0))
+                if not ready:
+                    ranks = [self._pipes.index(pipe) for pipe in waiting]
+                    raise MoECommError(f"ranks {ranks} did not finish within {limit:g} s")
+                for pipe in waiting:
+                    if pipe in ready:
+                        results[pipe] = self._receive(pipe)
+        except BaseException:
+            self.close(grace=0.5)
+            raise
+        return [results[pipe] for pipe in self._pipes]
+
+    def _receive(self, pipe: Connection) -> Any:
+        rank = self._pipes.index(pipe)
+        try:
+            succeeded, value = pipe.recv()
+        except (EOFError, OSError):
+            self._processes[rank].join(5)
+            code = self._processes[rank].exitcode
+            raise MoECommError(f"rank {rank} exited with code {code}") from None
+        if not succeeded:
+            raise MoECommError(f"rank {rank} failed:\n{value}")
+        return value
+
+    def close(self, grace: float = 20) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        deadline = time.monotonic() + grace
+        for process in self._processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            if process.is_alive():
+                process.kill()
+                process.join()
+        self._pipes, self._processes = [], []
+        self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

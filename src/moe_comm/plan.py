@@ -1,0 +1,131 @@
+"""What a dispatch returns: the batch for the experts, and the plan that leads back."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_comm.rows import Span
+from moe_comm.shape import Shape
+
+Layout = Literal["expert", "rank", "batched"]
+
+
+class Outgoing(NamedTuple):
+    """Where this rank's tokens went."""
+
+    ranks: Tensor  # int32 [T, S]: the ranks that a token visits, ascending, then -1
+    visits: Tensor  # int32 [T]: how many they are
+    slot_ranks: Tensor  # int32 [T, K]: each slot's rank, or -1
+    slot_weights: Tensor | None  # float32 [T, K]
+
+    @staticmethod
+    def empty(shape: Shape, tokens: int, weighted: bool, device: torch.device) -> "Outgoing":
+        ranks = torch.empty(tokens, shape.fanout, dtype=torch.int32, device=device)
+        weights = ranks.new_empty(tokens, shape.top_k, dtype=torch.float32) if weighted else None
+        return Outgoing(
+            ranks, ranks.new_empty(tokens), ranks.new_empty(tokens, shape.top_k), weights
+        )
+
+
+class Incoming(NamedTuple):
+    """The N tokens that came to this rank, ordered by round, owner and token.
+
+    A token becomes up to F rows of the batch: F is 1 in the rank layout and K in the others.
+    """
+
+    bounds: Tensor  # int32 [rounds + 1]: where each round's tokens begin
+    owners: Tensor  # int32 [N]
+    tokens: Tensor  # int32 [N]: the token's number within its round
+    inbox_rows: Tensor  # int32 [N]: where its result goes in the owner's inbox
+    depths: Tensor  # int32 [N]: how many of its F entries are used; those come first
+    rows: Tensor  # int32 [N, F]: rows of the batch; -1 if unused or over capacity
+    slots: Tensor  # int32 [N, F]: each entry's column in topk_idx; in the rank layout, its visit
+    weights: Tensor | None  # float32 [N, F]
+
+    @staticmethod
+    def empty(
+        tokens: int, fan: int, rounds: int, weighted: bool, device: torch.device
+    ) -> "Incoming":
+        bounds = torch.empty(rounds + 1, dtype=torch.int32, device=device)
+        new = bounds.new_empty
+        weights = new(tokens, fan, dtype=torch.float32) if weighted else None
+        per_token = new(tokens), new(tokens), new(tokens), new(tokens)
+        return Incoming(bounds, *per_token, new(tokens, fan), new(tokens, fan), weights)
+
+
+class Summary(NamedTuple):
+    """What the experts need to know about the batch. `Batch` describes the fields."""
+
+    counts: Tensor
+    offsets: Tensor | None
+    topk_idx: Tensor | None
+    topk_weights: Tensor | None
+
+
+class Arrangement(NamedTuple):
+    """How the rows of a batch are laid out."""
+
+    layout: Layout
+    align: int
+    rows: int  # In the batched layout, the rows of each expert.
+    fixed: bool  # Whether `rows` was set in advance, with no host sync.
+
+    def batch_shape(self, shape: Shape) -> tuple[int, ...]:
+        return (shape.local_experts, self.rows) if self.layout == "batched" else (self.rows,)
+
+
+class Plan(NamedTuple):
+    """The route of one dispatch. Pass it to `combine`, or to `dispatch` to repeat the route.
+
+    A plan is a nested tuple of plain tensors and constants that nothing changes once it is made,
+    so it can be used any number of times and kept for as long as needed. Its fields are private.
+    """
+
+    dispatcher: int
+    arrangement: Arrangement
+    outgoing: Outgoing
+    incoming: Incoming
+    summary: Summary
+    splits: Tensor | None  # CPU int64 [rounds, 2, R]: tokens sent and received, for all-to-all
+
+    @property
+    def num_tokens(self) -> int:
+        return self.outgoing.visits.shape[0]
+
+    @property
+    def rounds(self) -> int:
+        return self.incoming.bounds.shape[0] - 1
+
+    @property
+    def fan(self) -> int:
+        return self.incoming.rows.shape[1]
+
+    def span(self, round_: int, shape: Shape) -> Span:
+        most = min(self.incoming.owners.shape[0], shape.ranks * shape.max_tokens)
+        return Span(most, self.incoming.bounds, round_)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows for this rank's experts.
+
+    Attributes:
+        tokens: `[rows, H]`, or `[L, rows, H]` in the batched layout.
+        scales: The scales of quantised `tokens`, row for row; otherwise None.
+        counts: int32 `[L]`, the (token, slot) pairs of each local expert, without padding.
+        offsets: int32. In the expert layout `[L]`: where each expert's rows end, padding
+            included. In the rank layout `[R]`: where each source rank's rows end. Otherwise None.
+        topk_idx: Rank layout only: `[rows, K]` local expert ids, -1 for other ranks' experts.
+        topk_weights: Rank layout only: float32 `[rows, K]`, 0 for other ranks' experts.
+        plan: What `combine` needs.
+    """
+
+    tokens: Tensor
+    scales: Tensor | None
+    counts: Tensor
+    offsets: Tensor | None
+    topk_idx: Tensor | None
+    topk_weights: Tensor | None
+    plan: Plan

@@ -1,0 +1,83 @@
+"""How kernels are told where rows are, whether in a tensor or in a peer's heap."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_comm.shape import round_up
+
+LINE = 128  # Bytes. Offsets between heaps and between banks are counted in lines.
+
+
+class Rows(NamedTuple):
+    """The rows that a kernel reads or writes.
+
+    A kernel works on items, each of which has `fan` rows on one side and one row on the other.
+    Row `j` of item `i` has position `p = i * fan + j` and is found at
+
+        data[row_map[p]], moved by table[peers[p]] lines.
+
+    Without `row_map` the row number is `p`; without `peers` the table's first entry serves. A
+    negative row or peer means that there is no row: it reads as zeros and is not written.
+    The tables are in device memory, so one captured graph can follow the heap's changing banks.
+    """
+
+    data: Tensor  # [rows, width], or [groups, rows, width] with rows numbered across groups
+    scales: Tensor | None = None  # A second plane, found in the same way.
+    row_map: Tensor | None = None  # int32
+    table: Tensor | None = None  # int64
+    peers: Tensor | None = None  # int32
+    map_table: Tensor | None = None  # int64: its first entry moves `row_map` itself.
+
+
+class Span(NamedTuple):
+    """Items `bounds[round]` to `bounds[round + 1]`, at most `most`; or items 0 to `most`."""
+
+    most: int
+    bounds: Tensor | None = None
+    round: int = 0
+
+
+class RowFormat(NamedTuple):
+    """A row on the wire: its data, then its scales at the next multiple of 16 bytes."""
+
+    dtype: torch.dtype
+    width: int
+    scale_dtype: torch.dtype | None = None
+    scale_width: int = 0
+
+    @property
+    def scale_start(self) -> int:
+        return round_up(self.width * self.dtype.itemsize, 16)
+
+    @property
+    def stride(self) -> int:
+        scale_bytes = self.scale_width * self.scale_dtype.itemsize if self.scale_dtype else 0
+        return round_up(self.scale_start + scale_bytes, LINE)
+
+    def view(self, memory: Tensor) -> Rows:
+        """Sees flat uint8 memory as rows of this format."""
+        rows = memory.numel() // self.stride
+
+        def plane(dtype: torch.dtype, start: int, width: int) -> Tensor:
+            typed = memory[: rows * self.stride].view(dtype)
+            first = start // dtype.itemsize
+            return typed.view(rows, self.stride // dtype.itemsize)[:, first : first + width]
+
+        data = plane(self.dtype, 0, self.width)
+        if self.scale_dtype is None:
+            return Rows(data)
+        return Rows(data, plane(self.scale_dtype, self.scale_start, self.scale_width))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """One-byte types become uint8, since Triton and indexing do not know them all."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def grouping(tensor: Tensor) -> tuple[int, int] | None:
+    """The rows in a group and the stride between groups, if rows are not evenly spaced."""
+    if tensor.dim() == 2 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1):
+        return None
+    return max(tensor.shape[1], 1), tensor.stride(0)

@@ -1,0 +1,19 @@
+"""The plain PyTorch twins of `triton_kernels`, which document them. These run on a CPU."""
+
+from moe_comm.torch_kernels.fp8 import quantize
+from moe_comm.torch_kernels.permute import announce, permute, zero_gaps
+from moe_comm.torch_kernels.place import place, tally
+from moe_comm.torch_kernels.reduce import reduce
+from moe_comm.torch_kernels.route import route, survey
+
+__all__ = [
+    "announce",
+    "permute",
+    "place",
+    "quantize",
+    "reduce",
+    "route",
+    "survey",
+    "tally",
+    "zero_gaps",
+]

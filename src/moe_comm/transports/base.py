@@ -1,0 +1,87 @@
+"""The interface between the orchestrator and a transport.
+
+One round of a dispatch or a combine is a *leg*. The transport says where its bytes are to be
+written, carries them, and says where they can be read; the orchestrator's kernels do the rest.
+Places are given as `Rows`, so a transport is free to answer with a peer's heap, a relay's copy or
+a receive buffer. Legs of one kind are received in the order in which they were sent.
+"""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from moe_comm.plan import Outgoing, Plan
+from moe_comm.routing import Block, Mail
+from moe_comm.rows import LINE, RowFormat, Rows, Span
+from moe_comm.shape import Shape, round_up
+
+WINDOW = 2  # Legs of each kind that may be sent and not yet received.
+
+
+def row_room(shape: Shape) -> int:
+    """The bytes that a row may take on the wire: a plain row, or a quantised one with scales."""
+    plain, quantised = shape.hidden * shape.dtype.itemsize, 2 * round_up(shape.hidden, 16)
+    return round_up(max(plain, quantised), LINE)
+
+
+class DispatchLeg(ABC):
+    outbox: Rows  # For this round's tokens, in order.
+    block: Block  # For their routing, unless a plan is reused.
+
+    @abstractmethod
+    def send(self, outgoing: Outgoing) -> None:
+        """`outgoing` is filled in as far as this round."""
+
+    @abstractmethod
+    def receive(self) -> Mail | None:
+        """Waits for every rank. There may be no mail when a plan is reused."""
+
+    @abstractmethod
+    def rows(self, plan: Plan) -> Rows:
+        """The row of each of the plan's incoming tokens, until the next `receive`."""
+
+
+class CombineLeg(ABC):
+    inboxes: Rows  # For the result of each of the plan's incoming tokens.
+
+    @abstractmethod
+    def send(self) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Rows:
+        """Waits for every rank. Each token has S rows, to be read before any other call."""
+
+
+class Transport(ABC):
+    name: str
+    heap_bytes: int
+    capturable: bool  # In a CUDA graph.
+    expert_rows: Tensor  # [zero_copy_rows, H]: where experts write for a zero-copy combine.
+    # For owners that read `expert_rows` in place: int64 [R], the lines to each rank's copy.
+    peer_lines: Tensor | None = None
+    waited_ns: Tensor | None = None  # int64 [2, R], where the wait can be told apart by peer.
+
+    @abstractmethod
+    def dispatch_leg(
+        self, form: RowFormat, tokens: int, round_: int, fixed: bool, plan: Plan | None
+    ) -> DispatchLeg:
+        """With `fixed` the leg must not sync with the host. `plan` is the one reused, if any."""
+
+    @abstractmethod
+    def combine_leg(self, form: RowFormat, plan: Plan, round_: int) -> CombineLeg: ...
+
+    @abstractmethod
+    def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
+        """The `permute` stage, for rows that cross between ranks."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Starts any send that was held back to share a launch with its receive."""
+
+    @abstractmethod
+    def await_readers(self) -> None:
+        """Orders the stream after every peer's reading of `expert_rows`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Gives up the memory. It involves no other rank; the caller has drained the GPU."""

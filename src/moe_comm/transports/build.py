@@ -1,0 +1,146 @@
+"""Compiles the extension on first use, caches it, and loads it."""
+
+import ctypes
+import hashlib
+import importlib.util
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import pybind11
+from filelock import FileLock, Timeout
+
+from moe_comm.errors import MoECommError
+
+_log = logging.getLogger("moe_comm")
+
+_MODULE = "_moe_comm_native"
+_SOURCES = Path(__file__).parent.parent / "csrc"
+_HOST_LIBRARY = "libnvshmem_host.so.3"
+_FLAGS = ["-std=c++17", "-O2", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+_SECONDS = 600
+
+
+def _wheel_folders() -> list[Path]:
+    spec = importlib.util.find_spec("nvidia")
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or []]
+
+
+def find_nvshmem() -> Path:
+    for folder in _wheel_folders():
+        if (folder / "nvshmem" / "lib" / _HOST_LIBRARY).exists():
+            return folder / "nvshmem"
+    raise MoECommError(
+        "NVSHMEM is not installed. Install nvidia-nvshmem-cu12 or nvidia-nvshmem-cu13, whichever "
+        "matches PyTorch's CUDA"
+    )
+
+
+def find_nvcc() -> Path:
+    home = os.environ.get("CUDA_HOME")
+    candidates = [home and f"{home}/bin/nvcc", shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc"]
+    for candidate in candidates:
+        if candidate and os.access(candidate, os.X_OK):
+            return Path(candidate)
+    raise MoECommError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME to it")
+
+
+def _cache_folder() -> Path:
+    if folder := os.environ.get("MOE_COMM_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe_comm"
+
+
+def _name(arch: int, nvshmem: Path) -> str:
+    """It covers all that decides whether a build can be loaded."""
+    digest = hashlib.sha256(" ".join(_FLAGS).encode())
+    for path in [*sorted(_SOURCES.iterdir()), nvshmem / "include/non_abi/nvshmem_version.h"]:
+        digest.update(path.read_bytes())
+    return f"sm{arch}-{digest.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+
+def _run(command: list[str], log: Path) -> None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise MoECommError(f"nvcc did not finish within {_SECONDS} s") from None
+    if done.returncode:
+        output = done.stdout + done.stderr
+        log.write_text(f"{' '.join(command)}\n{output}")
+        cause = re.search(r".*(error|fatal).*", output)
+        raise MoECommError(
+            f"the extension did not compile: {cause[0] if cause else 'nvcc failed'}. "
+            f"The whole output is in {log}"
+        )
+
+
+def _compile(arch: int, nvshmem: Path, library: Path) -> None:
+    nvcc = [str(find_nvcc()), f"-gencode=arch=compute_{arch},code=sm_{arch}"]
+    includes = nvshmem / "include", pybind11.get_include(), sysconfig.get_path("include")
+    log = library.with_suffix(".log")
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        sources = [path for path in _SOURCES.iterdir() if path.suffix in (".cu", ".cpp")]
+        objects = [f"{scratch}/{path.stem}.o" for path in sources]
+        commands = [
+            [*nvcc, *_FLAGS, *(f"-I{path}" for path in includes), "-c", str(source), "-o", output]
+            for source, output in zip(sources, objects, strict=True)
+        ]
+        with ThreadPoolExecutor(len(commands)) as pool:
+            list(pool.map(_run, commands, [log] * len(commands)))
+        linked = f"{scratch}/library.so"
+        link = ["-shared", *objects, f"-L{nvshmem / 'lib'}", f"-l:{_HOST_LIBRARY}", "-o", linked]
+        _run([*nvcc, *link], log)
+        os.replace(linked, library)  # An interrupted build never leaves half a library.
+
+
+def build(arch: int) -> Path:
+    """The library for a compute capability (90 for 9.0). Needs no GPU.
+
+    Of processes that ask at once, one compiles and the others wait for it.
+    """
+    nvshmem = find_nvshmem()
+    library = _cache_folder() / _name(arch, nvshmem)
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock"), timeout=2 * _SECONDS):
+            if not library.exists():
+                _log.info("compiling the extension for sm_%d into %s", arch, library.parent)
+                _compile(arch, nvshmem, library)
+    except Timeout as error:
+        raise MoECommError(f"another process's build holds {error.lock_file}; end it") from None
+    except OSError as error:
+        raise MoECommError(
+            f"the extension cannot be built in {library.parent} ({error.strerror}). Set "
+            "MOE_COMM_CACHE to a folder that can be written"
+        ) from error
+    return library
+
+
+@cache
+def load(arch: int) -> ModuleType:
+    library = build(arch)
+    # Loaded by its path first, so that the extension finds it under any library search path.
+    ctypes.CDLL(str(find_nvshmem() / "lib" / _HOST_LIBRARY))
+    spec = importlib.util.spec_from_file_location(_MODULE, library)
+    assert spec is not None and spec.loader is not None
+    native = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(native)
+    if native.built_version() != native.loaded_version():
+        built, loaded = (
+            ".".join(map(str, v)) for v in (native.built_version(), native.loaded_version())
+        )
+        raise MoECommError(
+            f"the NVSHMEM wheel is version {built}, but this process had already loaded {loaded}. "
+            "Take the other NVSHMEM off LD_LIBRARY_PATH"
+        )
+    return native

@@ -1,0 +1,19 @@
+"""The stages that run on a GPU. `torch_kernels` has a twin of each, with the same signature."""
+
+from moe_comm.triton_kernels.fp8 import quantize
+from moe_comm.triton_kernels.permute import announce, permute, zero_gaps
+from moe_comm.triton_kernels.place import place, tally
+from moe_comm.triton_kernels.reduce import reduce
+from moe_comm.triton_kernels.route import route, survey
+
+__all__ = [
+    "announce",
+    "permute",
+    "place",
+    "quantize",
+    "reduce",
+    "route",
+    "survey",
+    "tally",
+    "zero_gaps",
+]

@@ -1,0 +1,140 @@
+"""The cast to e4m3, with one scale for each 128 channels."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm import fp8_format
+from moe_comm.rows import Rows
+from moe_comm.shape import Target, ceil_div
+from moe_comm.triton_kernels.addressing import Plane, locate, plane, scale_plane
+from moe_comm.triton_kernels.tiling import grid
+
+GROUP = tl.constexpr(fp8_format.GROUP)
+E4M3_MAX = tl.constexpr(fp8_format.E4M3_MAX)
+SMALLEST_AMAX = tl.constexpr(fp8_format.SMALLEST_AMAX)
+
+# Warps, and groups of channels in a tile.
+BOUNDED = 32, 256
+WHOLE = 4, 16
+
+
+def has_e4m3(target: Target) -> bool:
+    return target.arch >= 89
+
+
+@triton.jit
+def encode(values: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """float32 to e4m3 bytes: to nearest even, saturating, and 0x7F for NaN."""
+    if NATIVE:
+        code = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(values), E4M3_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        # Beside 2^14, float32 has e4m3's smallest step, 2^-9: the addition does the rounding.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+        word = sign | tl.where(size < 0.015625, subnormal, normal)
+        code = tl.where(values != values, 0x7F, word).to(tl.uint8)
+    return code
+
+
+@triton.jit
+def decode(code: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    if NATIVE:
+        values = code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        # Moved into a float16, whose exponent bias is 8 higher, the bits read 256 times too small.
+        word = code.to(tl.int32)
+        half = tl.where(word & 0x7F == 0x7F, 0x7E00, (word & 0x80) << 8 | (word & 0x7F) << 7)
+        values = half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    return values
+
+
+@triton.jit
+def choose_scales(amax: tl.tensor, POW2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the scale to store, and the factor that brings values into e4m3's range."""
+    amax = tl.where(amax > SMALLEST_AMAX, amax, SMALLEST_AMAX)
+    scale = amax * (1.0 / E4M3_MAX)
+    if POW2:
+        exponent = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+        factor = (tl.maximum(254 - exponent, 0) << 23).to(tl.float32, bitcast=True)
+    else:
+        # An exact division: the default, approximate one changes some bytes.
+        factor = tl.div_rn(tl.full(amax.shape, E4M3_MAX, tl.float32), amax)
+    return scale, factor
+
+
+@triton.jit
+def scale_cells(scales: Plane, start: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """The address of a group's scale: a float32, or one byte of an int32."""
+    if scales.base.dtype.element_ty == tl.int32:
+        word = start + (group // 4).to(tl.int64) * scales.col_stride
+        cell = word.to(tl.pointer_type(tl.uint8)) + group % 4
+    else:
+        cell = start + group.to(tl.int64) * scales.col_stride
+    return cell
+
+
+@triton.jit
+def load_scales(cell: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    scale = tl.load(cell, wanted, other=0)
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize(
+    src: Plane,
+    dst: Plane,
+    scales: Plane,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    POW2: tl.constexpr,
+    NATIVE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    # A tile is a run of groups that may cross rows, so no width leaves lanes idle.
+    step = tl.num_programs(0) * TILE
+    for first in range(tl.program_id(0).to(tl.int64) * TILE, rows.to(tl.int64) * GROUPS, step):
+        within = (first % GROUPS).to(tl.int32) + tl.arange(0, TILE)
+        row = (first // GROUPS).to(tl.int32) + within // GROUPS
+        group = within % GROUPS
+        cols = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        source, real = locate(src, row, row < rows)
+        inside = real[:, None] & (cols < WIDTH)
+        cell = source[:, None] + cols.to(tl.int64) * src.col_stride
+        values = tl.load(cell, inside, other=0).to(tl.float32)
+        scale, factor = choose_scales(tl.max(tl.abs(values), axis=1), POW2)
+        place, _ = locate(dst, row, real)
+        tl.store(place[:, None] + cols, encode(values * factor[:, None], NATIVE), inside)
+        start, _ = locate(scales, row, real)
+        if scales.base.dtype.element_ty == tl.int32:
+            exponent = tl.where(group * GROUP < WIDTH, scale.to(tl.int32, bitcast=True) >> 23, 0)
+            tl.store(scale_cells(scales, start, group), exponent.to(tl.uint8), real)
+        else:
+            tl.store(scale_cells(scales, start, group), scale, real)
+
+
+def quantize(x: Tensor, dst: Rows, kind: fp8_format.ScaleKind, target: Target) -> None:
+    """Casts the rows of `x` into the first rows of `dst`, whose data is uint8."""
+    assert dst.scales is not None
+    rows, groups = x.shape[:-1].numel(), dst.scales.shape[-1] * (4 if kind == "ue8m0" else 1)
+    warps, tile = BOUNDED if target.bounded else WHOLE
+    if rows:
+        _quantize[grid(ceil_div(rows * groups, tile), warps, target)](
+            plane(x),
+            plane(dst.data, dst),
+            scale_plane(dst),
+            rows,
+            x.shape[-1],
+            groups,
+            kind != "float32",
+            has_e4m3(target),
+            tile,
+            num_warps=warps,
+        )

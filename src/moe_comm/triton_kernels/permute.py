@@ -1,0 +1,159 @@
+"""Copying rows by a map, and the two small jobs of the same kind."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm.plan import Incoming
+from moe_comm.rows import Rows, Span
+from moe_comm.shape import Target, ceil_div, power_of_two
+from moe_comm.triton_kernels.addressing import (
+    Plane,
+    cells,
+    locate,
+    moved,
+    my_share,
+    my_tiles,
+    plane,
+    span_limits,
+    tile_of,
+)
+from moe_comm.triton_kernels.tiling import Tile, Tiling, grid
+
+BOUNDED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
+WHOLE = Tiling(warps=4, bytes_per_thread=32, widest=1024)
+
+
+def _tile(tensor: Tensor, target: Target) -> Tile:
+    return (BOUNDED if target.bounded else WHOLE).tile(tensor.shape[-1], tensor.itemsize)
+
+
+@triton.jit(do_not_specialize=["most", "round_"])
+def _permute(
+    src: Plane,
+    dst: Plane,
+    most: tl.tensor,
+    bounds: tl.tensor,
+    round_: tl.tensor,
+    FAN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    begin, end = span_limits(most, bounds, round_)
+    first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
+    for unit in range(first, last):
+        items, first_col = tile_of(unit, begin, WIDTH, ROWS, COLS)
+        cols = first_col + tl.arange(0, COLS)
+        inside = (cols < WIDTH)[None, :]
+        source, readable = locate(src, items, items < end)
+        values = tl.load(cells(src, source, cols), readable[:, None] & inside, other=0)
+        for copy in range(FAN):
+            place, writable = locate(dst, items * FAN + copy, items < end)
+            tl.store(cells(dst, place, cols), values, writable[:, None] & inside)
+
+
+def permute(src: Rows, dst: Rows, span: Span, fan: int, target: Target) -> None:
+    """Copies each item's row of `src` to its `fan` rows of `dst`, scales included."""
+    for source, place in (src.data, dst.data), (src.scales, dst.scales):
+        if source is not None and place is not None and span.most:
+            width, tile = source.shape[-1], _tile(source, target)
+            _permute[tile.grid(span.most, width, target)](
+                plane(source, src),
+                plane(place, dst),
+                *span,
+                fan,
+                width,
+                tile.rows,
+                tile.cols,
+                num_warps=tile.warps,
+            )
+
+
+@triton.jit(do_not_specialize=["experts", "gap"])
+def _zero_gaps(
+    dst: Plane,
+    counts: tl.tensor,
+    ends: tl.tensor,
+    experts: tl.tensor,
+    gap: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    first, last = my_tiles(experts * gap, WIDTH, ROWS, COLS)
+    for unit in range(first, last):
+        items, first_col = tile_of(unit, 0, WIDTH, ROWS, COLS)
+        cols = first_col + tl.arange(0, COLS)
+        expert = items.to(tl.int32) // gap
+        real = expert < experts
+        start = tl.load(ends + expert - 1, real & (expert > 0), other=0)
+        row = start + tl.load(counts + expert, real, other=0) + items.to(tl.int32) % gap
+        place, writable = locate(dst, row, row < tl.load(ends + expert, real, other=0))
+        tl.store(cells(dst, place, cols), 0, writable[:, None] & (cols < WIDTH)[None, :])
+
+
+def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Target) -> None:
+    """Zeroes the padding after each expert's rows."""
+    experts, width, tile = counts.shape[0], rows.shape[-1], _tile(rows, target)
+    _zero_gaps[tile.grid(experts * (align - 1), width, target)](
+        plane(rows),
+        counts,
+        ends,
+        experts,
+        align - 1,
+        width,
+        tile.rows,
+        tile.cols,
+        num_warps=tile.warps,
+    )
+
+
+@triton.jit(do_not_specialize=["most", "round_", "first_row"])
+def _announce(
+    incoming: Incoming,
+    inbox: tl.tensor,
+    table: tl.tensor,
+    first_row: tl.tensor,
+    most: tl.tensor,
+    round_: tl.tensor,
+    FAN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    begin, end = span_limits(most, incoming.bounds, round_)
+    first, last = my_share(tl.cdiv(end - begin, ROWS))
+    entry = tl.arange(0, COLS)[None, :]
+    for unit in range(first, last):
+        item = (begin + unit * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        real = item < end
+        inside = real & (entry < FAN)
+        row = tl.load(incoming.rows + item * FAN + entry, inside)
+        slot = tl.load(incoming.slots + item * FAN + entry, inside)
+        used = entry < tl.load(incoming.depths + item, real, other=0)
+        lines = tl.load(table + tl.load(incoming.owners + item, real, other=0))
+        place = moved(inbox, lines) + tl.load(incoming.tokens + item, real) * WIDTH + slot
+        tl.store(place, tl.where(row >= 0, row + first_row, -1), used)
+
+
+def announce(
+    incoming: Incoming, first_row: int, inbox: Tensor, table: Tensor, span: Span, target: Target
+) -> None:
+    """Tells each owner in which rows its results lie: `inbox[token, slot] = first_row + row`."""
+    fan, warps = incoming.rows.shape[1], 16 if target.bounded else 4
+    cols = power_of_two(fan)
+    rows = warps * 64 // cols
+    _announce[grid(ceil_div(span.most, rows), warps, target)](
+        incoming,
+        inbox,
+        table,
+        first_row,
+        span.most,
+        span.round,
+        fan,
+        inbox.shape[1],
+        rows,
+        cols,
+        num_warps=warps,
+    )

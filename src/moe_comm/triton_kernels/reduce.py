@@ -1,0 +1,158 @@
+"""Weighted sums of rows, in float32 and in a fixed order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm import fp8_format
+from moe_comm.rows import Rows, Span
+from moe_comm.shape import Target
+from moe_comm.triton_kernels.addressing import (
+    Plane,
+    cells,
+    locate,
+    my_tiles,
+    plane,
+    scale_plane,
+    span_limits,
+    tile_of,
+)
+from moe_comm.triton_kernels.fp8 import (
+    GROUP,
+    choose_scales,
+    decode,
+    encode,
+    has_e4m3,
+    load_scales,
+    scale_cells,
+)
+from moe_comm.triton_kernels.tiling import Tiling
+
+# By whether SMs are bounded: the tiles, and how many terms are loaded at once. An owner's sums
+# have most of their terms. An expert rank's have one or two, so it takes more rows at a time.
+DENSE = {True: (Tiling(32, 16, 1024), 8), False: (Tiling(4, 16, 1024), 8)}
+SPARSE = {True: (Tiling(32, 32, 8192), 2), False: (Tiling(4, 32, 2048), 2)}
+
+
+@triton.jit
+def _add_terms(
+    total: tl.tensor,
+    src: Plane,
+    src_scales: Plane,
+    weights: tl.tensor,
+    position: tl.tensor,
+    left: tl.tensor,
+    first_col: tl.tensor,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """Adds the next TERMS rows from `position`, of the `left` that remain."""
+    ROWS: tl.constexpr = total.shape[0]
+    COLS: tl.constexpr = total.shape[1]
+    cols = first_col + tl.arange(0, COLS)
+    for term in tl.static_range(TERMS):
+        start, found = locate(src, position + term, term < left)
+        values = tl.load(cells(src, start, cols), found[:, None] & (cols < WIDTH)[None, :], other=0)
+        if src_scales is not None:
+            group = (first_col // GROUP + tl.arange(0, COLS // GROUP))[None, :]
+            start, _ = locate(src_scales, position + term, term < left)
+            cell = scale_cells(src_scales, start[:, None], group)
+            scale = load_scales(cell, found[:, None] & (group * GROUP < WIDTH))
+            grouped = tl.reshape(decode(values, NATIVE), (ROWS, COLS // GROUP, GROUP))
+            values = tl.reshape(grouped * scale[:, :, None], (ROWS, COLS))
+        if weights is not None:
+            weight = tl.load(weights + position + term, term < left, other=0)
+            total += tl.where(found, weight, 0.0)[:, None] * values.to(tl.float32)
+        else:
+            total += values.to(tl.float32)
+    return total
+
+
+@triton.jit(do_not_specialize=["most", "round_"])
+def _reduce(
+    src: Plane,
+    src_scales: Plane,
+    dst: Plane,
+    dst_scales: Plane,
+    weights: tl.tensor,
+    depths: tl.tensor,
+    most: tl.tensor,
+    bounds: tl.tensor,
+    round_: tl.tensor,
+    FAN: tl.constexpr,
+    TERMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    begin, end = span_limits(most, bounds, round_)
+    first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
+    for unit in range(first, last):
+        items, first_col = tile_of(unit, begin, WIDTH, ROWS, COLS)
+        if depths is not None:
+            depth = tl.load(depths + items, items < end, other=0)
+        else:
+            depth = tl.where(items < end, FAN, 0)
+        place, writable = locate(dst, items, items < end)
+        total = tl.zeros((ROWS, COLS), tl.float32)
+        position = items * FAN
+        total = _add_terms(
+            total, src, src_scales, weights, position, depth, first_col, WIDTH, TERMS, NATIVE
+        )
+        if FAN > TERMS:
+            for done in range(TERMS, tl.max(depth), TERMS):
+                at, left = position + done, depth - done
+                total = _add_terms(
+                    total, src, src_scales, weights, at, left, first_col, WIDTH, TERMS, NATIVE
+                )
+
+        if dst_scales is not None:
+            grouped = tl.reshape(total, (ROWS, COLS // GROUP, GROUP))
+            scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), False)
+            group = (first_col // GROUP + tl.arange(0, COLS // GROUP))[None, :]
+            start, _ = locate(dst_scales, items, items < end)
+            cell = scale_cells(dst_scales, start[:, None], group)
+            tl.store(cell, scale, writable[:, None] & (group * GROUP < WIDTH))
+            result = encode(tl.reshape(grouped * factor[:, :, None], (ROWS, COLS)), NATIVE)
+        else:
+            result = total.to(dst.base.dtype.element_ty)
+        cols = first_col + tl.arange(0, COLS)
+        tl.store(cells(dst, place, cols), result, writable[:, None] & (cols < WIDTH)[None, :])
+
+
+def reduce(
+    src: Rows,
+    dst: Rows,
+    span: Span,
+    fan: int,
+    depths: Tensor | None,
+    weights: Tensor | None,
+    target: Target,
+) -> None:
+    """Writes to each item's row of `dst` the weighted sum of its first `depths` rows of `src`.
+
+    A side that has scales holds e4m3 bytes.
+    """
+    if not span.most:
+        return
+    tiling, terms = (DENSE if span.bounds is None and fan > 2 else SPARSE)[target.bounded]
+    width, quantised = src.data.shape[-1], src.scales is not None or dst.scales is not None
+    tile = tiling.tile(width, src.data.itemsize, fp8_format.GROUP if quantised else 1)
+    _reduce[tile.grid(span.most, width, target)](
+        plane(src.data, src),
+        scale_plane(src),
+        plane(dst.data, dst),
+        scale_plane(dst),
+        weights,
+        depths,
+        *span,
+        fan,
+        min(terms, fan),
+        width,
+        tile.rows,
+        tile.cols,
+        has_e4m3(target),
+        num_warps=tile.warps,
+    )

@@ -1,0 +1,17 @@
+"""The constants of `routing` and `status`, in the form that kernels can read."""
+
+import triton.language as tl
+
+from moe_comm import routing, status
+
+START = tl.constexpr(routing.START)
+RECORDS = tl.constexpr(routing.RECORDS)
+EARLIER = tl.constexpr(routing.EARLIER)
+TOTAL = tl.constexpr(routing.TOTAL)
+TOKENS = tl.constexpr(routing.TOKENS)
+COUNTS = tl.constexpr(routing.COUNTS)
+TOKEN = tl.constexpr(routing.TOKEN)
+VISIT = tl.constexpr(routing.VISIT)
+SLOTS = tl.constexpr(routing.SLOTS)
+BAD_ID = tl.constexpr(status.BAD_ID)
+OVERFLOW = tl.constexpr(status.OVERFLOW)

@@ -1,0 +1,66 @@
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from moe_comm.local.mps import private_mps
+from moe_comm.local.pool import RankPool
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def sharing():
+    """The variables that let ranks share a GPU."""
+    with private_mps() if GPU else nullcontext({}) as variables:
+        yield variables
+
+
+@pytest.fixture(scope="session")
+def on_ranks(sharing):
+    """`on_ranks(n, function, *args)` runs a function on n ranks, which are kept between tests."""
+    pools = {}
+
+    def run(size, function, *args):
+        if size not in pools or pools[size].closed:
+            pools[size] = RankPool(size, sharing)
+        return pools[size].run(function, *args, limit=240)
+
+    yield run
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(params=["gloo", "model", pytest.param("nvshmem", marks=pytest.mark.gpu)])
+def backend(request):
+    """See `harness.dispatcher`."""
+    return request.param
+
+
+@pytest.fixture(params=["model", pytest.param("nvshmem", marks=pytest.mark.gpu)])
+def heap_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device():
+    """Where Triton kernels run: the GPU, or the interpreter."""
+    return torch.device("cuda", 0) if GPU else torch.device("cpu")

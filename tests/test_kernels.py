@@ -1,0 +1,297 @@
+"""Each Triton kernel against its twin: on the GPU if there is one, else in the interpreter."""
+
+import pytest
+import torch
+from oracle import Case, assert_same, make_ids, spread
+
+from moe_comm import routing, torch_kernels, triton_kernels
+from moe_comm.fp8_format import empty_scales, fp8_format
+from moe_comm.plan import Arrangement, Incoming, Outgoing, Plan, Summary
+from moe_comm.routing import Block, Mail
+from moe_comm.rows import LINE, Rows, Span
+from moe_comm.shape import Shape, Target
+from moe_comm.torch_kernels.addressing import moved
+from moe_comm.transports import build
+from moe_comm.transports.mover import Mover
+
+UNWRITTEN = 77
+
+ROUTINGS = {
+    "small": Case((9, 0, 17), experts=10, top_k=3),
+    "segments": Case((300, 70), experts=64, top_k=8, max_tokens=300, id_dtype=torch.int32),
+    "rounds": Case((50, 3, 21), experts=10, top_k=3, max_tokens=20, strided=True),
+    "few-experts": Case((5, 4, 3, 2, 1), experts=3, top_k=2, weighted=False),
+    "widest": Case((40, 2, 1), experts=4096, top_k=64, max_tokens=40),
+    "one-of-each": Case((3,), experts=1, top_k=1),
+}
+
+
+@pytest.fixture(params=["whole", "bounded"])
+def target(request, device):
+    return Target.of(device)._replace(sms=3, bounded=request.param == "bounded")
+
+
+def on(device, value):
+    if isinstance(value, torch.Tensor):
+        memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+    if isinstance(value, tuple):
+        parts = [on(device, part) for part in value]
+        return value._make(parts) if hasattr(value, "_make") else tuple(parts)
+    return value
+
+
+def tensors(value):
+    """The whole memory under each tensor, so that a stray write shows."""
+    if isinstance(value, torch.Tensor):
+        return [torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().cpu())]
+    return [t for part in value for t in tensors(part)] if isinstance(value, tuple) else []
+
+
+def compare(device, name, *args, kernel=None, same=assert_same):
+    """Runs both on copies of the arguments. The twin's writes stay in `args`."""
+    theirs = on(device, args)
+    actual = (kernel or getattr(triton_kernels, name))(*theirs)
+    expected = getattr(torch_kernels, name)(*args)
+    for got, wanted in zip(tensors((theirs, actual)), tensors((args, expected)), strict=True):
+        same(got, wanted)
+    return expected
+
+
+def unwritten(value):
+    for tensor in tensors(value):
+        tensor.fill_(UNWRITTEN)
+    return value
+
+
+def shape_of(case, rank):
+    sizes = case.experts, case.hidden, case.top_k, case.max_tokens
+    return Shape(rank, len(case.tokens), *sizes, case.dtype)
+
+
+def routing_inputs(case, rank):
+    generator = torch.Generator().manual_seed(rank)
+    ids = make_ids(case, case.tokens[rank], generator).to(case.id_dtype)
+    weights = torch.rand(ids.shape, generator=generator)
+    if case.strided:
+        ids, weights = spread(ids), spread(weights.half())
+    return ids, weights if case.weighted else None
+
+
+def forgetting_unused_places(kernel):
+    """The place of a slot that goes elsewhere is never read, so it may be anything."""
+
+    def route(ids, weights, survey, round_, block, outgoing, status, shape, target):
+        kernel(ids, weights, survey, round_, block, outgoing, status, shape, target)
+        words = moved(block.words, block.table[0])[routing.records_start(shape) :]
+        size = routing.record_words(shape)
+        records = words[: shape.max_tokens * shape.fanout * size].view(-1, size)
+        local, place, _ = records[:, routing.SLOTS :].split(shape.top_k, dim=1)
+        place.masked_fill_(local < 0, 0)
+
+    return route
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_survey_and_route(name, device, target, monkeypatch):
+    case = ROUTINGS[name]
+    ours = forgetting_unused_places(triton_kernels.route)
+    twin = forgetting_unused_places(torch_kernels.route)
+    monkeypatch.setattr(torch_kernels, "route", twin)
+    for rank in range(min(len(case.tokens), 2)):
+        shape, (ids, weights) = shape_of(case, rank), routing_inputs(case, rank)
+        if len(ids):
+            ids[-1, -1] = case.experts + 5
+        survey = compare(device, "survey", ids, shape, target)
+        outgoing = unwritten(Outgoing.empty(shape, len(ids), case.weighted, "cpu"))
+        for round_ in range(shape.rounds(max(case.tokens))):
+            spare = 2 * routing.LINE_WORDS
+            size = routing.block_words(shape, case.max_tokens) + spare
+            block = Block(unwritten(torch.empty(size).int())[:-spare], torch.tensor([2]))
+            args = ids, weights, survey, round_, block, outgoing, torch.zeros(4, dtype=torch.int64)
+            compare(device, "route", *args, shape, target, kernel=ours)
+
+
+def mail_for(case, rank, round_):
+    shape = shape_of(case, rank)
+    size = routing.block_words(shape, case.max_tokens)
+    words = torch.zeros(shape.ranks * size, dtype=torch.int32)
+    table = torch.arange(shape.ranks).flip(0) * size // routing.LINE_WORDS
+    for owner in range(shape.ranks):
+        ids, weights = routing_inputs(case, owner)
+        outgoing = Outgoing.empty(shape, len(ids), case.weighted, "cpu")
+        args = torch_kernels.survey(ids, shape, None), round_, Block(words, table[owner:]), outgoing
+        torch_kernels.route(ids, weights, *args, None, shape, None)
+    return Mail(words, table, rank * routing.header_words(shape), routing.records_start(shape))
+
+
+def empty_plan(case, shape, layout, align, rows):
+    def new(*size, dtype=torch.int32):
+        return torch.empty(size, dtype=dtype)
+
+    fan, rounds = 1 if layout == "rank" else case.top_k, shape.rounds(max(case.tokens))
+    weighted, local = case.weighted and layout != "rank", shape.local_experts
+    summary = Summary(new(local), new(local) if layout == "expert" else None, None, None)
+    if layout == "rank":
+        weights = new(rows, case.top_k, dtype=torch.float32) if case.weighted else None
+        ids = new(rows, case.top_k, dtype=case.id_dtype)
+        summary = Summary(new(local), new(shape.ranks), ids, weights)
+    incoming = Incoming.empty(sum(case.tokens), fan, rounds, weighted, "cpu")
+    return unwritten(Plan(0, Arrangement(layout, align, rows, True), None, incoming, summary, None))
+
+
+@pytest.mark.parametrize("layout", ["expert", "rank", "batched"])
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_tally_place_and_announce(name, layout, device, target):
+    case, align = ROUTINGS[name], 4 if layout == "expert" else 1
+    for rank, rows in (0, 6000), (len(case.tokens) - 1, 2):  # Room to spare, and an overflow.
+        shape = shape_of(case, rank)
+        plan = empty_plan(case, shape, layout, align, rows)
+        seen, status = torch.ones(shape.local_experts).long(), torch.zeros(4).long()
+        for round_ in range(plan.rounds):
+            mail = mail_for(case, rank, round_)
+            compare(device, "tally", mail, align, shape)
+            compare(device, "place", mail, plan, round_, seen, status, shape, target)
+            width, lines = shape.fanout if layout == "rank" else case.top_k, 200
+            inboxes = unwritten(torch.empty(shape.ranks * lines * LINE // 4, dtype=torch.int32))
+            inbox = inboxes[: case.max_tokens * width].view(-1, width)
+            table, span = torch.arange(shape.ranks) * lines, plan.span(round_, shape)
+            compare(device, "announce", plan.incoming, 11, inbox, table, span, target)
+
+
+def scattered(count, width, dtype, peers=3):
+    """`count` places at random among several peers' copies of a matrix, some of them missing."""
+    lines = -(-count * width * dtype.itemsize // LINE)
+    memory = torch.randint(-100, 100, (peers * lines * LINE // dtype.itemsize,)).to(dtype)
+    row_map = torch.randperm(count).int()
+    row_map[1::5] = -1
+    return Rows(
+        memory[: count * width].view(count, width),
+        row_map=row_map,
+        table=torch.arange(peers).flip(0) * lines,
+        peers=torch.randint(peers, (count,)).int(),
+    )
+
+
+def cuda_mover(bulk):
+    def move(src, dst, span, fan, target):
+        zeros = torch.zeros(2**16, dtype=torch.uint8, device=src.data.device)
+        Mover(build.load(target.arch), target.sms, zeros, bulk)(src, dst, span, fan)
+
+    return move
+
+
+MOVERS = [
+    pytest.param(None, id="triton"),
+    pytest.param(cuda_mover(True), id="bulk", marks=pytest.mark.gpu),
+    pytest.param(cuda_mover(False), id="vector", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("kernel", MOVERS)
+@pytest.mark.parametrize(
+    ("width", "dtype", "fan"),
+    [
+        (7168, torch.bfloat16, 8),
+        (8200, torch.bfloat16, 1),
+        (64, torch.float16, 40),
+        (33, torch.uint8, 2),
+        (1001, torch.float16, 3),
+        (7, torch.float32, 1),
+        (6, torch.float32, 2),
+    ],
+)
+def test_permute(width, dtype, fan, kernel, device, target):
+    torch.manual_seed(0)
+    items = 700 if device.type == "cuda" else 23
+    src, dst = scattered(items, width, dtype), scattered(items * fan, width, dtype)
+    span = Span(items, torch.tensor([0, 2, items - 1]).int(), 1)
+    compare(device, "permute", src, dst, span, fan, target, kernel=kernel)
+
+
+@pytest.mark.parametrize("kernel", MOVERS)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
+def test_permute_scales_into_column_major_groups(dtype, kernel, device, target):
+    torch.manual_seed(0)
+    src = Rows(torch.randint(99, (21, 9008)).byte(), spread(torch.randint(99, (21, 71)).to(dtype)))
+    scales = unwritten(empty_scales((6, 7, 71), dtype, True, "cpu"))
+    dst = Rows(torch.zeros(6, 9, 9008).byte()[:, :7], scales, torch.randperm(42).int())
+    span = Span(21, torch.tensor([0, 21]).int())
+    compare(device, "permute", src, dst, span, 2, target, kernel=kernel)
+
+
+def test_zero_gaps(device, target):
+    counts, ends = torch.tensor([3, 0, 8, 9, 2]).int(), torch.tensor([8, 8, 16, 32, 35]).int()
+    compare(device, "zero_gaps", spread(torch.randn(35, 130)), counts, ends, 8, target)
+
+
+def same_but_for_rounding(actual, expected):
+    """The interpreter truncates to bfloat16, and the GPU fuses each multiply with its add."""
+    torch.testing.assert_close(actual, expected, rtol=2**-7 if actual.itemsize == 2 else 1e-6, atol=1e-4)
+
+
+@pytest.mark.parametrize("bounds", [None, [3, 19]])
+@pytest.mark.parametrize(
+    ("width", "dtype", "fan"),
+    [(2880, torch.bfloat16, 8), (33, torch.float16, 19), (256, torch.float32, 1)],
+)
+def test_reduce(width, dtype, fan, bounds, device, target):
+    torch.manual_seed(0)
+    src, dst = scattered(21 * fan, width, dtype), scattered(21, width, dtype)
+    src.peers[2::9] = -1
+    span = Span(21, bounds and torch.tensor(bounds).int())
+    depths, weights = torch.randint(fan + 1, (21,)).int(), torch.rand(21, fan)
+    weights.view(-1)[src.row_map < 0] = torch.inf
+    args = src, dst, span, fan, depths, weights, target
+    compare(device, "reduce", *args, same=same_but_for_rounding)
+    shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: 21 * fan]
+    src = src._replace(row_map=shifted, map_table=torch.tensor([1]))
+    compare(device, "reduce", src, dst, span, fan, None, None, target, same=same_but_for_rounding)
+
+
+@pytest.fixture(params=["integers", pytest.param("native", marks=pytest.mark.gpu)])
+def fp8_target(request, target):
+    return target if request.param == "native" else target._replace(arch=80)
+
+
+def fp8_rows(rows, width, kind="float32", column_major=False):
+    form = fp8_format(width, kind)
+    scales = empty_scales((rows, form.scale_width), form.scale_dtype, column_major, "cpu")
+    return Rows(torch.zeros(rows, width, dtype=torch.uint8), unwritten(scales))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "kind"),
+    [
+        (2880, torch.bfloat16, "float32"),
+        (2880, torch.bfloat16, "ue8m0"),
+        (130, torch.float16, "pow2"),
+        (1, torch.float32, "ue8m0"),
+    ],
+)
+def test_quantize_and_back(width, dtype, kind, device, fp8_target):
+    torch.manual_seed(0)
+    x = (torch.randn(9, width) * torch.logspace(-7, 3, 9)[:, None]).to(dtype)
+    x[1], x[2, 0], x[3, -1] = 0, torch.nan, -torch.inf
+    rows, out = fp8_rows(9, width, kind, column_major=width > 200), torch.zeros(9, width)
+    compare(device, "quantize", x, rows, kind, fp8_target)
+
+    def same(actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+    compare(device, "reduce", rows, Rows(out), Span(9), 1, None, None, fp8_target, same=same)
+
+
+def test_quantize_rounds_every_bfloat16(device, fp8_target):
+    values = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    values = torch.where(values.abs() <= 448, values, 0).view(-1, 64)
+    x = torch.cat([values, torch.full_like(values, 448)], dim=1)  # So that every scale is 1.
+    rows = fp8_rows(*x.shape)
+    compare(device, "quantize", x, rows, "float32", fp8_target)
+    assert_same(rows.data, x.to(torch.float8_e4m3fn).view(torch.uint8))
+
+
+def test_reduce_into_fp8(device, fp8_target):
+    torch.manual_seed(0)
+    src, depths = scattered(30, 300, torch.bfloat16), torch.randint(4, (10,)).int()
+    compare(device, "reduce", src, fp8_rows(10, 300), Span(10), 3, depths, None, fp8_target)
