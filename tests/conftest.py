@@ -13,7 +13,11 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -147,6 +147,18 @@ class Oracle:
         y[index] = (self.x[tokens].float() * factor).to(y.dtype)
         return spread(y) if self.case.strided else y
 
+    def gained(self, batch, layout):
+        """The same experts run on the batch itself, with no host sync. Rows are not aligned."""
+        tokens = batch.tokens
+        if layout == "rank" or not len(self.local):
+            factor = gain(self.rank)
+        elif layout == "batched":
+            factor = gain(self.local[:, None, None])
+        else:
+            rows = torch.arange(len(tokens), device=tokens.device)
+            factor = gain(self.local[0] + torch.bucketize(rows, batch.offsets, right=True)[:, None])
+        return (tokens.float() * factor).to(tokens.dtype)
+
     def terms(self, layout):
         """float64 `[T, terms, H]`: what is summed for each of this rank's tokens."""
         x, ids = self.x[self.mine, None].float(), self.ids[self.mine]

@@ -33,7 +33,9 @@ def target(request, device):
 
 def on(device, value):
     if isinstance(value, torch.Tensor):
-        memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        memory = (
+            torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        )
         return memory.as_strided(value.shape, value.stride(), value.storage_offset())
     if isinstance(value, tuple):
         parts = [on(device, part) for part in value]
@@ -120,7 +122,12 @@ def mail_for(case, rank, round_):
     for owner in range(shape.ranks):
         ids, weights = routing_inputs(case, owner)
         outgoing = Outgoing.empty(shape, len(ids), case.weighted, "cpu")
-        args = torch_kernels.survey(ids, shape, None), round_, Block(words, table[owner:]), outgoing
+        args = (
+            torch_kernels.survey(ids, shape, None),
+            round_,
+            Block(words[:size], table[owner:]),
+            outgoing,
+        )
         torch_kernels.route(ids, weights, *args, None, shape, None)
     return Mail(words, table, rank * routing.header_words(shape), routing.records_start(shape))
 
@@ -227,7 +234,9 @@ def test_zero_gaps(device, target):
 
 def same_but_for_rounding(actual, expected):
     """The interpreter truncates to bfloat16, and the GPU fuses each multiply with its add."""
-    torch.testing.assert_close(actual, expected, rtol=2**-7 if actual.itemsize == 2 else 1e-6, atol=1e-4)
+    torch.testing.assert_close(
+        actual, expected, rtol=2**-7 if actual.itemsize == 2 else 1e-6, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("bounds", [None, [3, 19]])

@@ -144,6 +144,8 @@ class Scheduler:
     def overlap(
         self, kind: Kind, stages: Generator[None, None, T], after: Event | None, inputs: object
     ) -> Pending[T]:
+        if after is not None and not isinstance(after, Event):
+            raise TypeError(f"after={after!r} is not an event. Pass a torch.cuda.Event.")
         stream, current = self.streams.communication, self.streams.current()
         if stream is not None and current is not None:
             stream.wait_event(after or current.record_event())

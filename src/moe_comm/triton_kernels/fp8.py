@@ -99,8 +99,9 @@ def _quantize(
     TILE: tl.constexpr,
 ) -> None:
     # A tile is a run of groups that may cross rows, so no width leaves lanes idle.
-    step = tl.num_programs(0) * TILE
-    for first in range(tl.program_id(0).to(tl.int64) * TILE, rows.to(tl.int64) * GROUPS, step):
+    tiles = tl.cdiv(rows.to(tl.int64) * GROUPS, TILE).to(tl.int32)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        first = tl.cast(tile, tl.int64) * TILE
         within = (first % GROUPS).to(tl.int32) + tl.arange(0, TILE)
         row = (first // GROUPS).to(tl.int32) + within // GROUPS
         group = within % GROUPS

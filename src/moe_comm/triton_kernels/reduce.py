@@ -55,7 +55,7 @@ def _add_terms(
         start, found = locate(src, position + term, term < left)
         values = tl.load(cells(src, start, cols), found[:, None] & (cols < WIDTH)[None, :], other=0)
         if src_scales is not None:
-            group = (first_col // GROUP + tl.arange(0, COLS // GROUP))[None, :]
+            group = (tl.arange(0, COLS // GROUP) + first_col // GROUP)[None, :]
             start, _ = locate(src_scales, position + term, term < left)
             cell = scale_cells(src_scales, start[:, None], group)
             scale = load_scales(cell, found[:, None] & (group * GROUP < WIDTH))
@@ -111,7 +111,7 @@ def _reduce(
         if dst_scales is not None:
             grouped = tl.reshape(total, (ROWS, COLS // GROUP, GROUP))
             scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), False)
-            group = (first_col // GROUP + tl.arange(0, COLS // GROUP))[None, :]
+            group = (tl.arange(0, COLS // GROUP) + first_col // GROUP)[None, :]
             start, _ = locate(dst_scales, items, items < end)
             cell = scale_cells(dst_scales, start[:, None], group)
             tl.store(cell, scale, writable[:, None] & (group * GROUP < WIDTH))

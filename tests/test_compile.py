@@ -1,0 +1,130 @@
+"""The GPU code compiles for every supported architecture. None of this needs a GPU."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from harness import LAYOUTS, dispatcher, oracle_for
+from oracle import Case
+
+import moe_comm
+from moe_comm import torch_kernels
+from moe_comm.local.pool import RankPool
+from moe_comm.shape import Target
+from moe_comm.transports import build
+
+ARCHS = 80, 89, 90, 100, 120
+SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
+
+
+def toolchain():
+    with suppress(moe_comm.MoECommError):
+        return build.find_nvcc(), build.find_nvshmem()
+
+
+needs_nvcc = pytest.mark.skipif(not toolchain(), reason="needs nvcc and the NVSHMEM wheel")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Two processes in which Triton compiles, whether or not it interprets in this one."""
+    with RankPool(2, {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as pool:
+        yield pool
+
+
+def compile_every_stage(arch):
+    """Runs real calls on the twins, and compiles what Triton would have launched for each."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from moe_comm import triton_kernels
+
+    # One rank compiles the launch shapes for a few SMs, and the other those for a whole GPU.
+    target, compiled = Target(4, torch.distributed.get_rank() == 0, arch), []
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: arch,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        compiled.append((kernel.name, grid[0], kernel.metadata.shared, kernel.asm["ptx"]))
+
+    def both(name):
+        def stage(*args):
+            getattr(triton_kernels, name)(*args)
+            return getattr(torch_kernels, name)(*args)
+
+        return stage
+
+    kernels = SimpleNamespace(**{name: both(name) for name in triton_kernels.__all__})
+    case = Case((300, 40), experts=64, hidden=2880, top_k=8, max_tokens=304)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("moe_comm.dispatcher.kernels_for", lambda device: kernels),
+        mock.patch.object(Target, "of", lambda *_: target),
+        dispatcher("model", case, zero_copy_rows=2000) as ep,
+    ):
+        inputs = oracle_for(ep, case).inputs()
+        for layout in LAYOUTS:
+            align, capacity = 16 if layout == "expert" else 1, 60 if layout == "batched" else None
+            plan = ep.dispatch(*inputs, layout=layout, align=align, capacity=capacity).plan
+        ep.dispatch(inputs[0], plan=plan, fp8=True)
+        ep.dispatch(inputs[0], plan=plan, fp8=moe_comm.FP8Options(scale="ue8m0"))
+        y = ep.combine_buffer(plan).zero_()
+        for options in {}, {"fp8": True}, {"zero_copy": True}:
+            ep.combine(y, plan, **options)
+
+    for name, programs, shared, ptx in compiled:
+        assert shared <= SHARED_MEMORY, (name, shared)
+        assert programs <= target.sms or not target.bounded, f"{name} ignores num_sms"
+        if name == "_quantize":  # A cast by way of float16 would round twice.
+            assert ("e4m3x2.f32" in ptx) == (arch >= 89) and "e4m3x2.f16x2" not in ptx
+    return {name for name, *_ in compiled}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_triton(arch, compiler):
+    names = "permute zero_gaps announce quantize reduce count accumulate route tally place"
+    assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{n}" for n in names.split()}
+
+
+@needs_nvcc
+@pytest.mark.parametrize("arch", ARCHS)
+def test_cuda(arch):
+    assert f"-arch sm_{arch} ".encode() in build.build(arch).read_bytes()
+
+
+@needs_nvcc
+def test_ranks_that_start_at_once_build_once(tmp_path):
+    script = (
+        "import logging; logging.basicConfig(level='INFO');"
+        "from moe_comm.transports import build; print(build.load(90).world())"
+    )
+    variables = {"MOE_COMM_CACHE": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = [sys.executable, "-c", script]
+    ranks = [subprocess.Popen(command, env=os.environ | variables, **pipes) for _ in range(3)]
+    outputs = [rank.communicate(timeout=240)[0] for rank in ranks]
+    assert [output.splitlines()[-1] for output in outputs] == ["None"] * 3, outputs
+    assert sum("compiling the extension" in output for output in outputs) == 1
+
+
+@needs_nvcc
+def test_a_failed_build_says_why_and_caches_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_COMM_CACHE", str(tmp_path))
+    with pytest.raises(moe_comm.MoECommError, match=r"compute_13.*whole output is in"):
+        build.build(13)
+    assert not list(tmp_path.glob("*.so"))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MOE_COMM_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(moe_comm.MoECommError, match="Set MOE_COMM_CACHE"):
+        build.build(90)
