@@ -45,6 +45,8 @@ def on_ranks(sharing):
 
     def run(size, function, *args):
         if size not in pools or pools[size].closed:
+            for idle in set(pools) - {3}:  # Most tests use 3 ranks, and MPS limits its clients.
+                pools.pop(idle).close()
             pools[size] = RankPool(size, sharing)
         return pools[size].run(function, *args, limit=240)
 

@@ -18,6 +18,7 @@ from moe_comm.shape import DTYPES, MAX_ROWS, Shape
 from moe_comm.transports.base import row_room
 
 _LAYOUTS = get_args(Layout)
+_DEFAULT_CAST = FP8Options()
 
 
 def shape(
@@ -111,8 +112,8 @@ def payload(local: Local, x: object, fp8: bool | FP8Options) -> Payload:
     data = checks.tensor("x", x, (None, hidden), (dtype,), local.device)
     if not fp8:
         return Payload(data, None, None, False, RowFormat(dtype, hidden))
-    scale, column_major = ("float32", False) if fp8 is True else (fp8.scale, fp8.column_major)
-    return Payload(data, None, scale, column_major, fp8_format(hidden, scale))
+    cast = _DEFAULT_CAST if fp8 is True else fp8
+    return Payload(data, None, cast.scale, cast.column_major, fp8_format(hidden, cast.scale))
 
 
 def request(

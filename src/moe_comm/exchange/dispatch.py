@@ -136,4 +136,4 @@ def deliver(
         for plane in rows.data, rows.scales:
             if plane is not None and plane.numel():
                 kernels.zero_gaps(plane, plan.summary.counts, plan.summary.offsets, align, target)
-    return Batch(*out, *plan.summary, plan)
+    return Batch(out[0], out[1], *plan.summary, plan)

@@ -18,12 +18,13 @@ class Streams:
         self.device = device
         on_gpu = device.type == "cuda"
         self.communication = Stream(device, priority=-1) if on_gpu else None
-        self._done = Event() if on_gpu else None  # The end of the latest work outside a graph.
+        if on_gpu:
+            self._done = Event()  # The end of the latest work outside a graph.
         self._last_eager: Stream | None = None
         self._last_captured: Stream | None = None
 
     def current(self) -> Stream | None:
-        return torch.cuda.current_stream(self.device) if self._done is not None else None
+        return torch.cuda.current_stream(self.device) if self.communication is not None else None
 
     def _follow_earlier_work(self, stream: Stream, captured: bool) -> None:
         """Nothing can order a capture against eager work; replays are the caller's to order."""
@@ -43,7 +44,6 @@ class Streams:
         if stream is None:
             yield
             return
-        assert self._done is not None
         is_current = torch.cuda.current_device() == self.device.index and stream == self.current()
         with nullcontext() if is_current else torch.cuda.stream(stream):
             captured = capturing(self.device)

@@ -66,7 +66,8 @@ class _Wire:
         """`splits` is `[2, R]`: the tokens that this rank owns and serves, by peer."""
         self._local, self._exact = local, splits is not None
         padded = [local.shape.max_tokens] * local.shape.ranks
-        self.owned, self.served = (padded, padded) if splits is None else splits.tolist()
+        sizes: list[list[int]] = [padded, padded] if splits is None else splits.tolist()
+        self.owned, self.served = sizes
 
     def owner_rows(self, ranks: Tensor) -> Tensor:
         """int32 `[T, S]`: the row of each of a token's visits."""

@@ -25,14 +25,13 @@ class Plane(NamedTuple):
     map_table: Any
 
 
-def plane(tensor: Tensor, maps: rows.Rows | None = None) -> Plane:
+def plane(tensor: Tensor | None, maps: rows.Rows | None = None) -> Plane:
+    """An absent plane has no `base`; Triton cannot compare a whole tuple with None."""
+    if tensor is None:
+        return Plane._make([None] * len(Plane._fields))
     groups = rows.grouping(tensor) or (None, None)
     lookups = maps[2:] if maps else (None,) * 4
     return Plane._make((tensor, *tensor.stride()[-2:], *groups, *lookups))
-
-
-def scale_plane(side: rows.Rows) -> Plane | None:
-    return None if side.scales is None else plane(side.scales, side)
 
 
 @triton.jit

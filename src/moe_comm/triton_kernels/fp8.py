@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_comm import fp8_format
 from moe_comm.rows import Rows
 from moe_comm.shape import Target, ceil_div
-from moe_comm.triton_kernels.addressing import Plane, locate, plane, scale_plane
+from moe_comm.triton_kernels.addressing import Plane, locate, plane
 from moe_comm.triton_kernels.tiling import grid
 
 GROUP = tl.constexpr(fp8_format.GROUP)
@@ -130,7 +130,7 @@ def quantize(x: Tensor, dst: Rows, kind: fp8_format.ScaleKind, target: Target) -
         _quantize[grid(ceil_div(rows * groups, tile), warps, target)](
             plane(x),
             plane(dst.data, dst),
-            scale_plane(dst),
+            plane(dst.scales, dst),
             rows,
             x.shape[-1],
             groups,

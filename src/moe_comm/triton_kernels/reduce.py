@@ -13,7 +13,6 @@ from moe_comm.triton_kernels.addressing import (
     locate,
     my_tiles,
     plane,
-    scale_plane,
     span_limits,
     tile_of,
 )
@@ -54,7 +53,7 @@ def _add_terms(
     for term in tl.static_range(TERMS):
         start, found = locate(src, position + term, term < left)
         values = tl.load(cells(src, start, cols), found[:, None] & (cols < WIDTH)[None, :], other=0)
-        if src_scales is not None:
+        if src_scales.base is not None:
             group = (tl.arange(0, COLS // GROUP) + first_col // GROUP)[None, :]
             start, _ = locate(src_scales, position + term, term < left)
             cell = scale_cells(src_scales, start[:, None], group)
@@ -108,7 +107,7 @@ def _reduce(
                     total, src, src_scales, weights, at, left, first_col, WIDTH, TERMS, NATIVE
                 )
 
-        if dst_scales is not None:
+        if dst_scales.base is not None:
             grouped = tl.reshape(total, (ROWS, COLS // GROUP, GROUP))
             scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), False)
             group = (tl.arange(0, COLS // GROUP) + first_col // GROUP)[None, :]
@@ -142,9 +141,9 @@ def reduce(
     tile = tiling.tile(width, src.data.itemsize, fp8_format.GROUP if quantised else 1)
     _reduce[tile.grid(span.most, width, target)](
         plane(src.data, src),
-        scale_plane(src),
+        plane(src.scales, src),
         plane(dst.data, dst),
-        scale_plane(dst),
+        plane(dst.scales, dst),
         weights,
         depths,
         *span,

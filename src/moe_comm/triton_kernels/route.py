@@ -30,8 +30,9 @@ from moe_comm.triton_kernels.wire import (
 )
 
 # Without a survey, by whether SMs are bounded: warps, ids placed in a step, ids they meet at once.
-DIRECT = {True: (16, 64, 512), False: (8, 16, 1024)}
+DIRECT = {True: (16, 32, 512), False: (8, 8, 1024)}
 SEGMENT_WARPS = 8
+_SIBLINGS = 8192  # Each of those ids is also compared with its token's other slots.
 
 
 @triton.jit
@@ -225,7 +226,7 @@ def _write_records(
     local = tl.where(same, expert - _first_expert(rank, E, R), -1)
     tl.store(record + SLOTS + slot, local, leads & real)
     tl.store(record + SLOTS + K + slot, tl.reshape(flat_place, (B, 1, KP)), leads & real)
-    if weights is not None:
+    if weights.base is not None:
         weight = _load_slots(weights, token, slot, real).to(tl.float32)
         tl.store(record + SLOTS + 2 * K + slot, weight.to(tl.int32, bitcast=True), leads & real)
         tl.store(outgoing.slot_weights + token * K + slot, weight, real)
@@ -372,7 +373,7 @@ def route(
     part, segments = shape.round_tokens(round_, tokens), Segments.of(shape, tokens)
     if segments is None:
         warps, mine, others = DIRECT[target.bounded]
-        mine, marks = max(mine, slots), (0, 0, 0)
+        mine, others, marks = max(mine, slots), min(others, _SIBLINGS // slots), (0, 0, 0)
     else:
         warps, mine, others = SEGMENT_WARPS, segments.tokens * slots, segments.tokens * slots
         marks = segments.first_of(round_), segments.first_of(round_ + 1), segments.total
@@ -381,7 +382,7 @@ def route(
     )
     _route[grid(units, warps, target)](
         plane(ids),
-        None if weights is None else plane(weights),
+        plane(weights),
         surveyed,
         block,
         outgoing,

@@ -1,0 +1,156 @@
+"""What the benchmarks share: starting ranks, inputs, clocks and output."""
+
+import argparse
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import moe_comm
+from moe_comm.local.launch import describe_hardware, run_ranks
+
+Record = dict[str, Any]
+Call = Callable[[], object]
+
+
+def parser(description: str | None, ranks: int = 8) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    options.add_argument("--ranks", type=int, default=ranks, help="ignored under torchrun")
+    options.add_argument("--hidden", type=int, default=7168, help="channels in a token")
+    options.add_argument("--json", type=Path, help="write the results here too")
+    options.add_argument("--profile", action="store_true", help="show rank 0's time by kernel")
+    return options
+
+
+def main(run: Callable[[argparse.Namespace], list[Record]], options: argparse.Namespace) -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU, and PyTorch sees none.")
+    run_ranks(options.ranks, True, _on_rank, run, options)
+
+
+def _on_rank(
+    run: Callable[[argparse.Namespace], list[Record]], options: argparse.Namespace
+) -> None:
+    torch.manual_seed(dist.get_rank())
+    setting = {
+        "hardware": describe_hardware(torch.device("cuda", torch.cuda.current_device())),
+        "ranks": dist.get_world_size(),
+        "moe_comm": moe_comm.__version__,
+        "torch": torch.__version__,
+        "triton": version("triton"),
+    }
+    say(", ".join(f"{name}: {value}" for name, value in setting.items()))
+    results = run(options)
+    if options.json and dist.get_rank() == 0:
+        options.json.write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def report(**fields: Any) -> Record:
+    record = {
+        k: round(v, 4 if v < 1 else 2) if isinstance(v, float) else v for k, v in fields.items()
+    }
+    say("  ".join(f"{name}={value}" for name, value in record.items()))
+    return record
+
+
+def everyone(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_my_gpu(value: Any) -> list[Any]:
+    """The values of the ranks that share this rank's GPU."""
+    gpu = str(torch.cuda.get_device_properties().uuid)
+    return [theirs for where, theirs in everyone((gpu, value)) if where == gpu]
+
+
+def uniform_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
+    weights, ids = torch.rand(tokens, experts, device="cuda").topk(top_k)
+    return ids, weights / weights.sum(1, keepdim=True)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+def require_close(actual: Tensor, expected: Tensor, limit: float) -> None:
+    if not (error := relative_error(actual, expected)) < limit:
+        raise RuntimeError(f"wrong result: relative error {error}, limit {limit}")
+
+
+def gpu_time(call: Call) -> float:
+    """Microseconds between two events. The GPU is kept busy until the whole call is queued."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(2_000_000)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def in_turns(measure: Callable[[], float]) -> float:
+    """This rank's measurement, made while the others are idle."""
+    for rank in range(dist.get_world_size()):
+        dist.barrier()
+        if rank == dist.get_rank():
+            result = measure()
+    dist.barrier()
+    return result
+
+
+def copy_rate() -> float:
+    """Bytes read plus written per microsecond, in a 1 GiB copy on an idle GPU."""
+
+    def measure() -> float:
+        source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+        copy = torch.empty_like(source)
+        return 2**31 / statistics.median(gpu_time(lambda: copy.copy_(source)) for _ in range(9))
+
+    return statistics.median(everyone(in_turns(measure)))
+
+
+def wall_times(call: Call, calls: int = 20, samples: int = 7) -> list[float]:
+    """Microseconds a call, on the slowest rank, with all ranks running at once. Sorted."""
+    times = []
+    for _ in range(samples + 1):
+        torch.cuda.synchronize()
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        times.append(max(everyone((time.perf_counter() - start) / calls * 1e6)))
+    return sorted(times[1:])
+
+
+def show_profile(call: Call, calls: int = 10) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        dist.barrier()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_time and "spin" not in event.name]
+    events.sort(key=lambda event: event.time_range.start)
+    by_step = defaultdict(list)
+    for number, event in enumerate(events):
+        name = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("::")[-1]
+        by_step[number % max(len(events) // calls, 1), name].append(event.device_time)
+    steps = (f"{name} {statistics.median(times):.1f}" for (_, name), times in by_step.items())
+    say("    kernels, µs: " + ", ".join(steps))

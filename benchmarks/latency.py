@@ -1,0 +1,135 @@
+"""Decoding: FP8 dispatch and BF16 combine of a few tokens, in the batched layout.
+
+Each half is timed on the GPU while the other ranks are idle, and after all have sent, so that no
+time is spent waiting. The round trip replays one graph on all ranks at once.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import harness
+import torch
+import torch.distributed as dist
+from harness import Call, Record
+
+from moe_comm import Batch, Dispatcher, FP8Options, Pending, dequantize_fp8
+
+FP8 = FP8Options(column_major=True)
+
+
+def halves(send: Callable[[], Pending[Any]]) -> tuple[float, float]:
+    calls: list[Pending[Any]] = []
+    sending = harness.in_turns(lambda: harness.gpu_time(lambda: calls.append(send())))
+    return sending, harness.in_turns(lambda: harness.gpu_time(calls[0].wait))
+
+
+def median_halves(send: Callable[[], Pending[Any]]) -> tuple[float, float]:
+    """Medians over repeats and ranks."""
+    samples = [pair for _ in range(8) for pair in harness.everyone(halves(send))]
+    sending, receiving = zip(*samples[dist.get_world_size() :], strict=True)
+    return statistics.median(sending), statistics.median(receiving)
+
+
+def host_time(call: Call) -> float:
+    times = []
+    for _ in range(200):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+        torch.cuda.synchronize()
+    return statistics.median(harness.everyone(statistics.median(times)))
+
+
+def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
+    x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
+    ids, weights = harness.uniform_routing(tokens, options.experts, options.top_k)
+
+    def dispatch() -> Batch:
+        return ep.dispatch(x, ids, weights, layout="batched", fp8=FP8)
+
+    def dispatch_send() -> Pending[Batch]:
+        return ep.dispatch_send(x, ids, weights, layout="batched", fp8=FP8)
+
+    batch = dispatch()
+    assert batch.scales is not None
+    y, plan = dequantize_fp8(batch.tokens, batch.scales), batch.plan
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ep.combine(y, dispatch().plan)
+    graph.replay()
+    harness.require_close(out, x.float(), 0.04)
+
+    sent, received = median_halves(dispatch_send)
+    returned, summed = median_halves(lambda: ep.combine_send(y, plan))
+    record = harness.report(
+        tokens=tokens,
+        dispatch_send_us=sent,
+        dispatch_receive_us=received,
+        dispatch_us=sent + received,
+        combine_send_us=returned,
+        combine_receive_us=summed,
+        combine_us=returned + summed,
+        graph_round_trip_us=statistics.median(harness.wall_times(graph.replay, calls=200)),
+        dispatch_host_us=host_time(dispatch),
+        combine_host_us=host_time(lambda: ep.combine(y, plan)),
+    )
+    if options.profile:
+        harness.show_profile(lambda: halves(dispatch_send), calls=5)
+        harness.show_profile(lambda: halves(lambda: ep.combine_send(y, plan)), calls=5)
+    ep.check()
+    return record
+
+
+def combine_errors(options: argparse.Namespace, ep: Dispatcher) -> Record:
+    """Each expert's output is its token times a Gaussian vector of its own."""
+    tokens = max(options.tokens)
+    x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
+    ids, weights = harness.uniform_routing(tokens, options.experts, options.top_k)
+    generator = torch.Generator().manual_seed(0)
+    gains = torch.randn(options.experts, options.hidden, generator=generator).to(x)
+    batch = ep.dispatch(x, ids, weights, layout="batched")
+    y = batch.tokens * gains[ep.local_experts, None]
+    expected = ((x[:, None] * gains[ids]).float() * weights[:, :, None]).sum(1)
+    return harness.report(
+        bf16_combine_error=harness.relative_error(ep.combine(y, batch.plan), expected),
+        fp8_combine_error=harness.relative_error(ep.combine(y, batch.plan, fp8=True), expected),
+    )
+
+
+def used_memory() -> int:
+    torch.cuda.synchronize()
+    dist.barrier()
+    free, total = torch.cuda.mem_get_info()
+    dist.barrier()
+    return total - free
+
+
+def run(options: argparse.Namespace) -> list[Record]:
+    torch.cuda.Stream()  # PyTorch makes its streams on first use, and they take memory too.
+    empty = harness.in_turns(lambda: statistics.median(harness.gpu_time(list) for _ in range(9)))
+    before = used_memory()
+    with Dispatcher(
+        num_experts=options.experts,
+        hidden=options.hidden,
+        top_k=options.top_k,
+        max_tokens=max(options.tokens),
+    ) as ep:
+        setting = harness.report(
+            transport=ep.transport,
+            heap_mib=ep.heap_bytes / 2**20,
+            reserved_mib=(used_memory() - before) / len(harness.on_my_gpu(None)) / 2**20,
+            empty_event_pair_us=empty,
+        )
+        timings = [measure(options, ep, tokens) for tokens in options.tokens]
+        return [setting, *timings, combine_errors(options, ep)]
+
+
+if __name__ == "__main__":
+    parser = harness.parser(__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[128, 32, 8, 1], help="a rank")
+    parser.add_argument("--experts", type=int, default=256, help="in all")
+    parser.add_argument("--top-k", type=int, default=8, help="experts for a token")
+    harness.main(run, parser.parse_args())
