@@ -32,7 +32,6 @@ from moe_comm.triton_kernels.wire import (
 # Without a survey, by whether SMs are bounded: warps, ids placed in a step, ids they meet at once.
 DIRECT = {True: (16, 32, 512), False: (8, 8, 1024)}
 SEGMENT_WARPS = 8
-_SIBLINGS = 8192  # Each of those ids is also compared with its token's other slots.
 
 
 @triton.jit
@@ -89,11 +88,13 @@ def _read_ids(
     slot = tl.arange(0, N) % KP
     real = (token < end) & (slot < K)
     expert, rank = _targets(ids, token, slot, real, E, R)
-    sibling = tl.arange(0, KP)[:, None]
-    earlier = real[None, :] & (sibling < slot[None, :])
-    _, sibling_rank = _targets(ids, token[None, :], sibling, earlier, E, R)
-    follows = tl.max((sibling_rank == rank[None, :]).to(tl.int32), axis=0)
-    return expert, tl.where(follows == 0, rank, R)
+    low, high = _first_expert(rank, E, R), _first_expert(rank + 1, E, R)
+    first_slot = ids.base + token.to(tl.int64) * ids.row_stride
+    for sibling in tl.range(K - 1, loop_unroll_factor=4):
+        cell = first_slot + tl.cast(sibling, tl.int64) * ids.col_stride
+        other = tl.load(cell, real & (slot > sibling), other=-1)
+        rank = tl.where((other >= low) & (other < high), R, rank)
+    return expert, rank
 
 
 @triton.jit(do_not_specialize=["tokens", "round_tokens", "per_round", "segments"])
@@ -373,7 +374,7 @@ def route(
     part, segments = shape.round_tokens(round_, tokens), Segments.of(shape, tokens)
     if segments is None:
         warps, mine, others = DIRECT[target.bounded]
-        mine, others, marks = max(mine, slots), min(others, _SIBLINGS // slots), (0, 0, 0)
+        mine, marks = max(mine, slots), (0, 0, 0)
     else:
         warps, mine, others = SEGMENT_WARPS, segments.tokens * slots, segments.tokens * slots
         marks = segments.first_of(round_), segments.first_of(round_ + 1), segments.total

@@ -1,0 +1,41 @@
+# Each target sets up .venv first. To use an interpreter that has the dependencies already, as on
+# a machine with no network, name it:  make test PYTHON=python3
+
+TORCH ?= torch==2.13.0
+CUDA_SOURCES := $(wildcard src/moe_comm/csrc/*)
+
+ifeq ($(origin PYTHON), undefined)
+PYTHON := .venv/bin/python
+SETUP := .venv/.ready
+endif
+
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
+
+.PHONY: demo test lint format
+
+demo: $(SETUP)
+	$(PYTHON) -m moe_comm demo $(ARGS)
+
+test: $(SETUP)
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
+
+format: $(SETUP)
+	$(PYTHON) -m ruff format .
+	$(CLANG_FORMAT) -i $(CUDA_SOURCES)
+
+# PyTorch's CUDA builds bring NVSHMEM. Beside a CPU build it is added for the compile checks.
+.venv/.ready: pyproject.toml
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet '$(TORCH)' --editable '.[test,lint]'
+	cuda=$$(nvcc --version 2>/dev/null | sed -n 's/.*release \(1[23]\)\..*/\1/p'); \
+	if [ -n "$$cuda" ] && ! $(PYTHON) -c 'import nvidia.nvshmem' 2>/dev/null; then \
+		$(PYTHON) -m pip install --quiet "nvidia-nvshmem-cu$$cuda"; \
+	fi
+	touch $@
