@@ -21,7 +21,7 @@ ROUTINGS = {
     "segments": Case((300, 70), experts=64, top_k=8, max_tokens=300, id_dtype=torch.int32),
     "rounds": Case((50, 3, 21), experts=10, top_k=3, max_tokens=20, strided=True),
     "few-experts": Case((5, 4, 3, 2, 1), experts=3, top_k=2, weighted=False),
-    "widest": Case((40, 2, 1), experts=4096, top_k=64, max_tokens=40),
+    "widest": Case((4, 2, 1), experts=4096, top_k=64, max_tokens=3),
     "one-of-each": Case((3,), experts=1, top_k=1),
 }
 

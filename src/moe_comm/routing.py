@@ -30,7 +30,8 @@ LINE_WORDS = LINE // 4
 # A batch of up to this many ids is routed by one kernel that compares every id with every other.
 # A larger one is first counted in segments, and ids are compared within their segment alone.
 _DIRECT_IDS = 2048
-_SEGMENT_IDS = 128
+_SEGMENT_IDS = 64
+_SEGMENT_TOKENS = 8  # At least, or the counts would outgrow the ids.
 
 
 def header_words(shape: Shape) -> int:
@@ -78,7 +79,7 @@ class Segments(NamedTuple):
         slots = power_of_two(shape.top_k)
         if tokens * slots <= _DIRECT_IDS and tokens <= shape.max_tokens:
             return None
-        size = _SEGMENT_IDS // slots
+        size = max(_SEGMENT_IDS // slots, _SEGMENT_TOKENS)
         per_round = ceil_div(min(tokens, shape.max_tokens), size)
         return Segments(size, per_round, per_round * shape.rounds(tokens))
 

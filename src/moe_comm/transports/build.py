@@ -62,7 +62,7 @@ def _cache_folder() -> Path:
 def _name(arch: int, nvshmem: Path) -> str:
     """It covers all that decides whether a build can be loaded."""
     digest = hashlib.sha256(" ".join(_FLAGS).encode())
-    for path in [*sorted(_SOURCES.iterdir()), nvshmem / "include/non_abi/nvshmem_version.h"]:
+    for path in [*sorted(_SOURCES.iterdir()), *sorted(nvshmem.glob("include/**/*version*.h"))]:
         digest.update(path.read_bytes())
     return f"sm{arch}-{digest.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
 

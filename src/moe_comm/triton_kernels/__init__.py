@@ -4,7 +4,8 @@ from moe_comm.triton_kernels.fp8 import quantize
 from moe_comm.triton_kernels.permute import announce, permute, zero_gaps
 from moe_comm.triton_kernels.place import place, tally
 from moe_comm.triton_kernels.reduce import reduce
-from moe_comm.triton_kernels.route import route, survey
+from moe_comm.triton_kernels.route import route
+from moe_comm.triton_kernels.survey import survey
 
 __all__ = [
     "announce",

@@ -1,0 +1,93 @@
+"""Counts the ids of a large batch, so that `route` can place each segment on its own."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm.routing import Segments
+from moe_comm.shape import Shape, Target, ceil_div, power_of_two
+from moe_comm.triton_kernels.addressing import Plane, my_share, plane
+from moe_comm.triton_kernels.ids import read_ids
+from moe_comm.triton_kernels.tiling import grid
+
+_WARPS = 32
+_SLOTS = 1024  # In a step.
+
+
+@triton.jit(do_not_specialize=["tokens", "round_tokens", "per_round", "segments"])
+def _count(
+    ids: Plane,
+    table: tl.tensor,
+    tokens: tl.tensor,
+    round_tokens: tl.tensor,
+    per_round: tl.tensor,
+    segments: tl.tensor,
+    E: tl.constexpr,
+    R: tl.constexpr,
+    K: tl.constexpr,
+    KP: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Row `s + 1` of the table counts segment `s`: ids by expert, then tokens by rank."""
+    first, last = my_share(segments)
+    lane = tl.arange(0, SLOTS)
+    size = (last - first).to(tl.int64) * (E + R)
+    for at in range(0, size, SLOTS):
+        tl.store(table + (first + 1).to(tl.int64) * (E + R) + at + lane, 0, at + lane < size)
+    tl.debug_barrier()  # No other program touches these rows.
+    for start in range(first, last, SLOTS // (SEGMENT * KP)):
+        segment = start + lane // (SEGMENT * KP)
+        round_start = segment // per_round * round_tokens
+        token = round_start + segment % per_round * SEGMENT + lane // KP % SEGMENT
+        end = tl.where(segment < last, tl.minimum(round_start + round_tokens, tokens), 0)
+        expert, leader = read_ids(ids, token, lane % KP, end, E, R, K)
+        row = table + (segment + 1).to(tl.int64) * (E + R)
+        tl.atomic_add(row + expert, 1, expert < E, sem="relaxed")
+        tl.atomic_add(row + E + leader, 1, leader < R, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _accumulate(
+    table: tl.tensor, rows: tl.tensor, BINS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    for first in range(tl.program_id(0) * COLS, BINS, tl.num_programs(0) * COLS):
+        col = (first + tl.arange(0, COLS))[None, :]
+        carry = tl.zeros((1, COLS), tl.int32)
+        for start in range(0, rows, ROWS):
+            row = (start + tl.arange(0, ROWS))[:, None]
+            cell = table + row.to(tl.int64) * BINS + col
+            inside = (row < rows) & (col < BINS)
+            counts = tl.load(cell, inside & (row > 0), other=0)
+            tl.store(cell, carry + tl.cumsum(counts, axis=0), inside)
+            carry += tl.sum(counts, axis=0, keep_dims=True)
+
+
+def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
+    """Counts what precedes each segment: int32 `[segments + 1, E + R]`. None for a small batch."""
+    segments = Segments.of(shape, ids.shape[0])
+    if segments is None:
+        return None
+    bins, slots = shape.experts + shape.ranks, power_of_two(shape.top_k)
+    table = ids.new_empty(segments.total + 1, bins, dtype=torch.int32)
+    _count[grid(ceil_div(segments.total * segments.tokens * slots, _SLOTS), _WARPS, target)](
+        plane(ids),
+        table,
+        ids.shape[0],
+        shape.max_tokens,
+        segments.per_round,
+        segments.total,
+        shape.experts,
+        shape.ranks,
+        shape.top_k,
+        slots,
+        segments.tokens,
+        _SLOTS,
+        num_warps=_WARPS,
+    )
+    rows, cols = 256, 32
+    _accumulate[grid(ceil_div(bins, cols), 16, target)](
+        table, segments.total + 1, bins, rows, cols, num_warps=16
+    )
+    return table
