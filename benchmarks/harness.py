@@ -141,7 +141,8 @@ def wall_times(call: Call, calls: int = 20, samples: int = 7) -> list[float]:
 
 
 def show_profile(call: Call, calls: int = 10) -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         dist.barrier()
         for _ in range(calls):
             call()

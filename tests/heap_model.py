@@ -86,7 +86,7 @@ def locate(side, plane, position):
 
 
 class Mover:
-    def __init__(self, sms, bulk):
+    def __init__(self, sms, chained, bulk):
         pass
 
     def move(self, src, dst, row_bytes, scales, scale_bytes, fan, most, bounds, zeros, stream):

@@ -71,6 +71,7 @@ def compile_every_stage(arch):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch("moe_comm.dispatcher.kernels_for", lambda device: kernels),
         mock.patch.object(Target, "of", lambda *_: target),
+        mock.patch.object(Target, "stream", lambda _: 0),
         dispatcher("model", case, zero_copy_rows=2000) as ep,
     ):
         inputs = oracle_for(ep, case).inputs()
@@ -86,6 +87,7 @@ def compile_every_stage(arch):
     for name, programs, shared, ptx in compiled:
         assert shared <= SHARED_MEMORY, (name, shared)
         assert programs <= target.sms or not target.bounded, f"{name} ignores num_sms"
+        assert ("griddepcontrol.wait" in ptx) == target.chained, name
         if name == "_quantize":  # A cast by way of float16 would round twice.
             assert ("e4m3x2.f32" in ptx) == (arch >= 89) and "e4m3x2.f16x2" not in ptx
     return {name for name, *_ in compiled}

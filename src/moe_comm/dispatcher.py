@@ -144,7 +144,7 @@ class Dispatcher:
                 )
                 opened = open_transport(transport, ranks, self._local, ranks_per_node)
         self._open: Transport | None = opened
-        self._scheduler = Scheduler(Streams(self.device), opened)
+        self._scheduler = Scheduler(Streams(self.device, self._local.target), opened)
         self._being_read: list[tuple[Pending[Tensor], range]] = []
         self.transport, self.heap_bytes = opened.name, opened.heap_bytes
         self.local_experts = range(*map(shape.first_expert, (shape.rank, shape.rank + 1)))

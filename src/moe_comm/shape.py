@@ -73,6 +73,20 @@ class Target(NamedTuple):
     sms: int
     bounded: bool  # Whether `sms` is less than the whole GPU.
     arch: int  # Compute capability: 90 for 9.0. Zero for a CPU.
+    index: int = 0
+
+    @property
+    def chained(self) -> bool:
+        """Whether a kernel may be loaded while the one before still runs, and wait on the GPU.
+
+        This is CUDA's programmatic dependent launch. It saves over a microsecond a kernel, but
+        two kernels then hold SMs at once, so it is not used under a bound.
+        """
+        return self.arch >= 90 and not self.bounded
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
+        return torch._C._cuda_getCurrentRawStream(self.index) if self.arch else 0
 
     @staticmethod
     def of(device: torch.device, num_sms: int | None = None) -> "Target":
@@ -80,4 +94,5 @@ class Target(NamedTuple):
             return Target(num_sms or 1, True, 0)
         gpu = torch.cuda.get_device_properties(device)
         sms = min(num_sms or gpu.multi_processor_count, gpu.multi_processor_count)
-        return Target(sms, sms < gpu.multi_processor_count, gpu.major * 10 + gpu.minor)
+        arch = gpu.major * 10 + gpu.minor
+        return Target(sms, sms < gpu.multi_processor_count, arch, device.index)

@@ -59,6 +59,7 @@ Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
   const Fields f{common};
   return {int(f.number("rank")),
           int(f.number("ranks")),
+          f.number("chained") != 0,
           int(f.number("window")),
           uint64_t(f.number("timeout_ns")),
           f.number("zeros_line"),
@@ -91,7 +92,7 @@ PYBIND11_MODULE(_moe_comm_native, m) {
         step(signals, signal, gate, wait, Address{stream});
       });
   py::class_<Mover>(m, "Mover", py::module_local())
-      .def(py::init<int, bool>())
+      .def(py::init<int, bool, bool>())
       .def("move", move_rows);
 }
 

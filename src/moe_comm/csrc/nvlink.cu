@@ -3,7 +3,7 @@
 // for its load, the others' stores drain.
 #include <algorithm>
 
-#include "check.h"
+#include "launch.cuh"
 #include "nvlink.h"
 #include "ptx.cuh"
 #include "signals.h"
@@ -16,7 +16,10 @@ constexpr int kMostWarps = 32;
 constexpr int kLargestPiece = 8192;
 constexpr int kVectorsInFlight = 8;
 
-__host__ __device__ constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }
+template <typename T>
+__host__ __device__ constexpr T ceil_div(T n, int d) {
+  return (n + d - 1) / d;
+}
 
 struct Cut {
   int pieces;  // In a row.
@@ -30,9 +33,9 @@ struct Spot {
   int64_t shift;
 
   __device__ Spot(const Side& side, int64_t position) {
-    row = side.row_map ? __ldg(side.row_map + position) : int(position);
-    const int peer = side.peers ? __ldg(side.peers + position) : 0;
-    shift = side.table && peer >= 0 ? __ldg(side.table + peer) * kLine : 0;
+    row = side.row_map ? side.row_map[position] : int(position);
+    const int peer = side.peers ? side.peers[position] : 0;
+    shift = side.table && peer >= 0 ? side.table[peer] * kLine : 0;
     if (peer < 0) row = -1;
   }
 
@@ -52,15 +55,15 @@ struct Run {
   int count;
 
   __device__ Run(const Move& job, const Cut& cut) {
-    const int begin = __ldg(job.bounds);
-    const int64_t total = int64_t(__ldg(job.bounds + 1) - begin) * cut.pieces;
-    const int warps_per_block = blockDim.x / kWarp;
-    const int warps = gridDim.x * warps_per_block;
-    const int me = blockIdx.x * warps_per_block + threadIdx.x / kWarp;
-    const int64_t first = total * me / warps;
-    count = int(total * (me + 1) / warps - first);
-    first_item = begin + int(first / cut.pieces);
-    first_piece = int(first % cut.pieces);
+    const int begin = job.bounds[0];
+    const unsigned total = unsigned(job.bounds[1] - begin) * cut.pieces;
+    const unsigned warps = gridDim.x * (blockDim.x / kWarp);
+    // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
+    const unsigned me = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
+    const unsigned first = total / warps * me + min(me, total % warps);
+    count = total / warps + (me < total % warps);
+    first_item = begin + first / cut.pieces;
+    first_piece = first % cut.pieces;
   }
 };
 
@@ -91,8 +94,8 @@ template <typename Scale>
 __device__ void move_scales_as(const Move& job, const Cut& cut, const Run& run, int first,
                                int count) {
   constexpr int kPerLane = 2;
-  const int begin = int(ceil_div(run.first_piece + first, cut.pieces));
-  const int end = int(ceil_div(run.first_piece + first + count, cut.pieces));
+  const int begin = ceil_div(run.first_piece + first, cut.pieces);
+  const int end = ceil_div(run.first_piece + first + count, cut.pieces);
   const int per_row = (job.scale_count + kPerLane - 1) / kPerLane;
   for (int i = threadIdx.x % kWarp; i < (end - begin) * per_row; i += kWarp) {
     const int64_t item = run.first_item + begin + i / per_row;
@@ -141,8 +144,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const uint32_t barrier = ptx::shared_address(barriers + warp);
   const uint32_t buffer = ptx::shared_address(buffers) + warp * cut.batch * cut.piece_bytes;
-  const Run run(job, cut);
   if (lane == 0) ptx::barrier_init(barrier, kWarp);
+  ptx::await_earlier();
+  ptx::admit_next();
+  const Run run(job, cut);
 
   uint32_t parity = 0;
   for (int first = 0; first < run.count; first += cut.batch, parity ^= 1) {
@@ -154,7 +159,6 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     __syncwarp();  // Any lane may have stored from the part that this lane overwrites.
     ptx::barrier_arrive_expecting(barrier, lane < count ? mine.bytes : 0);
     if (lane < count) ptx::bulk_load(buffer + lane * cut.piece_bytes, source, mine.bytes, barrier);
-    move_scales(job, cut, run, first, count);
 
     for (int store = lane; store < count * job.fan; store += kWarp) {
       const int held = store / job.fan;
@@ -164,6 +168,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       if (destination) ptx::bulk_store(destination, buffer + held * cut.piece_bytes, piece.bytes);
     }
     ptx::bulk_commit();
+    move_scales(job, cut, run, first, count);
   }
   ptx::bulk_wait();
 #endif
@@ -174,6 +179,8 @@ template <typename Vector>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     vector_kernel(const __grid_constant__ Move job, const Cut cut) {
   const int lane = threadIdx.x % kWarp;
+  ptx::await_earlier();
+  ptx::admit_next();
   const Run run(job, cut);
   for (int number = 0; number < run.count; ++number) {
     const Piece piece(job, cut, run, number);
@@ -215,7 +222,7 @@ int log2_alignment(const Move& job) {
 
 }  // namespace
 
-Mover::Mover(int sms, bool bulk) : sms_(sms) {
+Mover::Mover(int sms, bool chained, bool bulk) : sms_(sms), chained_(chained) {
   cudaFuncAttributes attributes;
   for (Kernel kernel : kVectorKernels) {
     check(cudaFuncGetAttributes(&attributes, kernel), "loading the transfer kernels");
@@ -241,6 +248,7 @@ void Mover::move(const Move& job, cudaStream_t stream) const {
   cut.piece_bytes = int(ceil_div(even_share, kLine) * kLine);
   cut.pieces = int(ceil_div(job.row_bytes, cut.piece_bytes));
   const int64_t total = int64_t(job.most) * cut.pieces;
+  if (total > UINT32_MAX) throw std::invalid_argument("a round is too large; lower max_tokens");
   const int blocks = int(std::min<int64_t>(sms_, total));
   const int64_t per_block = ceil_div(total, blocks);
   // As many pieces are in flight as there is room for, and work.
@@ -248,12 +256,9 @@ void Mover::move(const Move& job, cudaStream_t stream) const {
                             : std::min<int64_t>(kMostWarps, per_block);
   cut.batch = int(std::min<int64_t>(ceil_div(room, kMostWarps), kWarp));
   const int warps = int(std::min<int64_t>(room / cut.batch, kMostWarps));
-  if (bulk) {
-    bulk_kernel<<<blocks, warps * kWarp, warps * cut.batch * cut.piece_bytes, stream>>>(job, cut);
-  } else {
-    kVectorKernels[alignment]<<<blocks, warps * kWarp, 0, stream>>>(job, cut);
-  }
-  check(cudaGetLastError(), "launching the transfer kernel");
+  const int shared_bytes = bulk ? warps * cut.batch * cut.piece_bytes : 0;
+  launch(bulk ? bulk_kernel : kVectorKernels[alignment], blocks, warps * kWarp, shared_bytes,
+         chained_, stream, job, cut);
 }
 
 }  // namespace moe_comm

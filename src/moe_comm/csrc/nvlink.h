@@ -40,12 +40,13 @@ class Mover {
  public:
   // For the current device. It loads the kernels now, so that a graph capture does not have to.
   // `bulk` allows bulk copies where the GPU has them and the rows are aligned to 16 bytes.
-  Mover(int sms, bool bulk);
+  Mover(int sms, bool chained, bool bulk);
 
   void move(const Move& job, cudaStream_t stream) const;
 
  private:
   int sms_;
+  bool chained_;
   int buffer_bytes_ = 0;  // Shared memory for bulk copies; zero if they are not used.
 };
 

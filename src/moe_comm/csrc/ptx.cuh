@@ -24,6 +24,20 @@ __device__ inline void store_relaxed(uint64_t* flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+// A chained kernel may be loaded before the previous one ends (`Target.chained` in shape.py). It
+// calls this before it touches memory.
+__device__ inline void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void admit_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 #if __CUDA_ARCH__ >= 900
 
 __device__ inline uint32_t shared_address(const void* pointer) {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "check.h"
+#include "launch.cuh"
 #include "ptx.cuh"
 #include "signals.h"
 
@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(1024)
   const Channel& out = s.channels[max(signal, 0)];
   const Channel& in = s.channels[max(wait, 0)];
   const Channel& combine = s.channels[kCombine];
+  ptx::await_earlier();
   const uint64_t sent = *out.sent + 1;
   const uint64_t unanswered = sent - *out.received;
   const uint64_t received = *in.received + 1;
@@ -83,6 +84,8 @@ __global__ void __launch_bounds__(1024)
     }
   }
   failed = __syncthreads_or(failed);
+  // Not sooner: the next kernel would hold SMs for as long as a peer is late.
+  ptx::admit_next();
 
   if (threadIdx.x == 0) {
     if (publish) *s.published = combines_read;
@@ -105,8 +108,7 @@ void prepare_signals() {
 
 void step(const Signals& signals, int signal, int gate, int wait, cudaStream_t stream) {
   const int threads = std::min((signals.ranks + 31) / 32 * 32, 1024);
-  step_kernel<<<1, threads, 0, stream>>>(signals, signal, gate, wait);
-  check(cudaGetLastError(), "launching the signal kernel");
+  launch(step_kernel, 1, threads, 0, signals.chained, stream, signals, signal, gate, wait);
 }
 
 }  // namespace moe_comm

@@ -35,6 +35,7 @@ struct Channel {
 struct Signals {
   int rank;
   int ranks;
+  bool chained;
   int window;  // The most messages that a channel may have sent and not received.
   uint64_t timeout_ns;
   int64_t zeros_line;

@@ -59,7 +59,9 @@ def _new_plan(local: Local, request: Request, outgoing: Outgoing, mail: Mail) ->
     shape, layout, rows = local.shape, request.layout, request.capacity
     tokens, rounds, splits = shape.ranks * shape.max_tokens, 1, None
     if rows is None:
-        expert_rows, tokens, largest = local.kernels.tally(mail, request.align, shape).tolist()
+        expert_rows, tokens, largest = local.kernels.tally(
+            mail, request.align, shape, local.target
+        ).tolist()
         local.status.raise_fatal()
         rows, rounds = tokens if layout == "rank" else expert_rows, shape.rounds(largest)
         splits = torch.zeros(rounds, 2, shape.ranks, dtype=torch.int64, device="cpu")
@@ -117,7 +119,10 @@ def deliver(
             if round_ == 0:
                 outgoing = Outgoing.empty(shape, tokens, weights is not None, local.device)
                 survey = kernels.survey(ids, shape, target)
-            kernels.route(ids, weights, survey, round_, leg.block, outgoing, status, shape, target)
+            after_pack = survey is None and part.stop > part.start
+            kernels.route(
+                ids, weights, survey, round_, leg.block, outgoing, status, shape, target, after_pack
+            )
         leg.send(outgoing)
         yield
 

@@ -55,7 +55,7 @@ class Pending(Generic[T]):
         if self._stages is not None:
             self._scheduler.finish(self)
         current = self._scheduler.streams.current()
-        if current is not None and self._stream is not None and current != self._stream:
+        if current is not None and self._stream is not None and current is not self._stream:
             if self.event is None:
                 current.wait_stream(self._stream)
             else:
@@ -87,8 +87,13 @@ class Scheduler:
         return call in self._queues[call._kind]
 
     def _send(
-        self, kind: Kind, stages: Generator[None, None, T], stream: Stream | None
+        self,
+        kind: Kind,
+        stages: Generator[None, None, T],
+        stream: Stream | None,
+        alone: bool = False,
     ) -> Pending[T]:
+        """`alone` says that the receive does not follow at once."""
         self._require_same_mode(kind)
         queue = self._queues[kind]
         if len(queue) == WINDOW:
@@ -99,6 +104,8 @@ class Scheduler:
         call = Pending(self, kind, stages, stream)
         with self.streams.on(stream):
             next(stages)
+            if alone:
+                self.require_running().flush()
         queue.append(call)
         return call
 
@@ -136,10 +143,7 @@ class Scheduler:
         return call._result
 
     def split(self, kind: Kind, stages: Generator[None, None, T]) -> Pending[T]:
-        call = self._send(kind, stages, self.streams.current())
-        with self.streams.on(call._stream):
-            self.require_running().flush()
-        return call
+        return self._send(kind, stages, self.streams.current(), alone=True)
 
     def overlap(
         self, kind: Kind, stages: Generator[None, None, T], after: Event | None, inputs: object

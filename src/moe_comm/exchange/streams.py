@@ -1,10 +1,12 @@
 """Keeps one dispatcher's GPU work in one order, whichever streams it is put on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.cuda import Event, Stream
+
+from moe_comm.shape import Target
 
 
 def capturing(device: torch.device) -> bool:
@@ -14,45 +16,60 @@ def capturing(device: torch.device) -> bool:
 class Streams:
     """On a CPU every stream is None, and work is done when its call returns."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        on_gpu = device.type == "cuda"
-        self.communication = Stream(device, priority=-1) if on_gpu else None
-        if on_gpu:
-            self._done = Event()  # The end of the latest work outside a graph.
+    def __init__(self, device: torch.device, target: Target) -> None:
+        self.device, self._target = device, target
+        self.communication: Stream | None = None
+        self._by_handle: dict[int, Stream] = {}
+        if device.type == "cuda":
+            self.communication = Stream(device, priority=-1)
+            self._by_handle[self.communication.cuda_stream] = self.communication
         self._last_eager: Stream | None = None
         self._last_captured: Stream | None = None
+        # The end of the latest eager work. Marking it takes time on the GPU, so it is marked only
+        # once a second stream has been used.
+        self._done: Event | None = None
 
     def current(self) -> Stream | None:
-        return torch.cuda.current_stream(self.device) if self.communication is not None else None
+        """One object stands for each stream, since making them is slow."""
+        if self.communication is None:
+            return None
+        handle = self._target.stream()
+        if handle not in self._by_handle:
+            self._by_handle[handle] = torch.cuda.current_stream(self.device)
+        return self._by_handle[handle]
 
-    def _follow_earlier_work(self, stream: Stream, captured: bool) -> None:
-        """Nothing can order a capture against eager work; replays are the caller's to order."""
-        last = self._last_captured if captured else self._last_eager
-        if last is None or last == stream:
-            return
-        if not captured:
-            stream.wait_event(self._done)
-            return
-        with torch.cuda.stream(last):
-            same_capture = capturing(self.device)
-        if same_capture:
-            stream.wait_stream(last)
+    def on(self, stream: Stream | None) -> AbstractContextManager[None]:
+        """A scope whose work goes on `stream`, after all of the dispatcher's earlier work."""
+        if stream is None or (
+            stream is self._last_eager
+            and self._done is None
+            and stream is self.current()
+            and torch.cuda.current_device() == self.device.index
+            and not capturing(self.device)
+        ):
+            return nullcontext()
+        return self._switch(stream)
 
     @contextmanager
-    def on(self, stream: Stream | None) -> Iterator[None]:
-        if stream is None:
-            yield
-            return
-        is_current = torch.cuda.current_device() == self.device.index and stream == self.current()
-        with nullcontext() if is_current else torch.cuda.stream(stream):
-            captured = capturing(self.device)
-            self._follow_earlier_work(stream, captured)
+    def _switch(self, stream: Stream) -> Iterator[None]:
+        """Nothing can order a capture against eager work; replays are the caller's to order."""
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            if capturing(self.device):
+                last, self._last_captured = self._last_captured, stream
+                if last is not None and last is not stream and self._in_capture(last):
+                    stream.wait_stream(last)
+                yield
+                return
+            last, self._last_eager = self._last_eager, stream
+            if last is not None and last is not stream:
+                self._done = self._done or last.record_event()
+                stream.wait_event(self._done)
             try:
                 yield
             finally:
-                if captured:
-                    self._last_captured = stream
-                else:
-                    self._last_eager = stream
+                if self._done is not None:
                     self._done.record(stream)
+
+    def _in_capture(self, stream: Stream) -> bool:
+        with torch.cuda.stream(stream):
+            return capturing(self.device)

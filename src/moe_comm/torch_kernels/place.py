@@ -23,7 +23,7 @@ def _padded(counts: Tensor, align: int) -> Tensor:
     return (counts + align - 1) // align * align
 
 
-def tally(mail: Mail, align: int, shape: Shape) -> Tensor:
+def tally(mail: Mail, align: int, shape: Shape, target: Target) -> Tensor:
     headers = _headers(mail, shape)
     rows = _padded(headers[:, routing.COUNTS :].sum(0), align).sum()
     return torch.stack([rows, headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()])

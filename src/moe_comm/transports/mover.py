@@ -5,7 +5,7 @@ from types import ModuleType
 from torch import Tensor
 
 from moe_comm.rows import Rows, Span, grouping
-from moe_comm.transports.signals import current_stream
+from moe_comm.shape import Target
 
 
 def _plane(tensor: Tensor | None) -> tuple[int, ...]:
@@ -30,8 +30,11 @@ def _side(rows: Rows) -> tuple[int, ...]:
 class Mover:
     """Rows must be contiguous within themselves, and spans must have bounds."""
 
-    def __init__(self, native: ModuleType, sms: int, zeros: Tensor, bulk: bool = True) -> None:
-        self._native, self._zeros = native.Mover(sms, bulk), zeros
+    def __init__(
+        self, native: ModuleType, target: Target, zeros: Tensor, bulk: bool = True
+    ) -> None:
+        self._native = native.Mover(target.sms, target.chained, bulk)
+        self._target, self._zeros = target, zeros
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         assert span.bounds is not None
@@ -45,5 +48,5 @@ class Mover:
             span.most,
             span.bounds.data_ptr() + 4 * span.round,
             self._zeros.data_ptr(),
-            current_stream(self._zeros.device),
+            self._target.stream(),
         )

@@ -64,9 +64,9 @@ class NvshmemTransport(Transport):
         shape, memory = local.shape, heap.memory
         self._heap, self._local, self.heap_bytes = heap, local, layout.size
         self.peer_lines = torch.tensor(heap.peer_lines, device=memory.device)
-        self._signals = Signals(native, memory, self.peer_lines, layout, shape, local.status)
+        self._signals = Signals(native, memory, self.peer_lines, layout, local)
         self.waited_ns = self._signals.waited_ns
-        self._mover = Mover(native, local.target.sms, memory[layout.zeros.start :])
+        self._mover = Mover(native, local.target, memory[layout.zeros.start :])
         size = local.zero_copy_rows * shape.hidden
         rows = memory[layout.expert_rows.start :].view(shape.dtype)
         self.expert_rows = rows[:size].view(-1, shape.hidden)

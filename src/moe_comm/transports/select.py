@@ -30,7 +30,8 @@ def _open_nvshmem(group: Group, local: Local, ranks_per_node: int | None) -> Tra
 
     def prepare() -> None:
         native = build.load(local.target.arch)
-        native.Mover(1, True)  # Fails here, before NVSHMEM starts, if the driver rejects the build.
+        # If the driver rejects the build, this fails before NVSHMEM starts.
+        native.Mover(1, False, False)
         if reason := world.obstacle(native, group, device):
             raise MoECommError(reason)
 

@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from moe_comm import status
+from moe_comm.context import Local
 from moe_comm.rows import LINE
-from moe_comm.shape import Shape
 from moe_comm.transports.base import WINDOW
 from moe_comm.transports.heap import HeapLayout
 
 NO_CHANNEL, DISPATCH, COMBINE = -1, 0, 1
 NO_GATE, BANK_FREE, ALL_READ = 0, 1, 2
-
-
-def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
 class Banks(NamedTuple):
@@ -36,10 +32,10 @@ class Signals:
         memory: Tensor,
         peer_lines: Tensor,
         layout: HeapLayout,
-        shape: Shape,
-        record: status.Status,
+        local: Local,
     ) -> None:
-        self._device, self._held = memory.device, NO_CHANNEL
+        shape, record = local.shape, local.status
+        self._target, self._held = local.target, NO_CHANNEL
         flags = memory[: 3 * shape.ranks * 8].view(torch.int64).view(3, -1)
         # Sent and received for each channel, then the count of combines last published as read.
         self.counters = peer_lines.new_zeros(5)
@@ -65,6 +61,7 @@ class Signals:
         common = {
             "rank": shape.rank,
             "ranks": shape.ranks,
+            "chained": local.target.chained,
             "window": WINDOW,
             "timeout_ns": int(record.timeout * 1e9),
             "zeros_line": layout.zeros.start // LINE,
@@ -86,4 +83,4 @@ class Signals:
     def step(self, gate: int = NO_GATE, wait: int = NO_CHANNEL) -> None:
         if self._held != NO_CHANNEL or gate != NO_GATE or wait != NO_CHANNEL:
             held, self._held = self._held, NO_CHANNEL
-            self._native.step(held, gate, wait, current_stream(self._device))
+            self._native.step(held, gate, wait, self._target.stream())

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from moe_comm import fp8_format
 from moe_comm.rows import Rows
-from moe_comm.shape import Target, ceil_div
+from moe_comm.shape import Target, ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import Plane, locate, plane
-from moe_comm.triton_kernels.tiling import grid
+from moe_comm.triton_kernels.launch import launch, take_turn
 
 GROUP = tl.constexpr(fp8_format.GROUP)
 E4M3_MAX = tl.constexpr(fp8_format.E4M3_MAX)
@@ -16,7 +16,8 @@ SMALLEST_AMAX = tl.constexpr(fp8_format.SMALLEST_AMAX)
 
 # Warps, and groups of channels in a tile.
 BOUNDED = 32, 256
-WHOLE = 4, 16
+WHOLE = 4, 32
+_ACROSS = 4  # Of those groups, how many lie side by side.
 
 
 def has_e4m3(target: Target) -> bool:
@@ -96,17 +97,19 @@ def _quantize(
     GROUPS: tl.constexpr,
     POW2: tl.constexpr,
     NATIVE: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    ACROSS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    # A tile is a run of groups that may cross rows, so no width leaves lanes idle.
-    tiles = tl.cdiv(rows.to(tl.int64) * GROUPS, TILE).to(tl.int32)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        first = tl.cast(tile, tl.int64) * TILE
-        within = (first % GROUPS).to(tl.int32) + tl.arange(0, TILE)
-        row = (first // GROUPS).to(tl.int32) + within // GROUPS
-        group = within % GROUPS
+    take_turn(CHAINED)
+    # A tile is a few groups of several rows, so that it writes neighbouring scales in any order.
+    STRIPS: tl.constexpr = (GROUPS + ACROSS - 1) // ACROSS
+    lane = tl.arange(0, ROWS * ACROSS)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * STRIPS, tl.num_programs(0)):
+        row = lane // ACROSS + tile // STRIPS * ROWS
+        group = lane % ACROSS + tile % STRIPS * ACROSS
         cols = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        source, real = locate(src, row, row < rows)
+        source, real = locate(src, row, (row < rows) & (group < GROUPS))
         inside = real[:, None] & (cols < WIDTH)
         cell = source[:, None] + cols.to(tl.int64) * src.col_stride
         values = tl.load(cell, inside, other=0).to(tl.float32)
@@ -126,16 +129,14 @@ def quantize(x: Tensor, dst: Rows, kind: fp8_format.ScaleKind, target: Target) -
     assert dst.scales is not None
     rows, groups = x.shape[:-1].numel(), dst.scales.shape[-1] * (4 if kind == "ue8m0" else 1)
     warps, tile = BOUNDED if target.bounded else WHOLE
+    across = min(_ACROSS, power_of_two(groups))
     if rows:
-        _quantize[grid(ceil_div(rows * groups, tile), warps, target)](
-            plane(x),
-            plane(dst.data, dst),
-            plane(dst.scales, dst),
-            rows,
-            x.shape[-1],
-            groups,
-            kind != "float32",
-            has_e4m3(target),
-            tile,
-            num_warps=warps,
+        launch(
+            _quantize,
+            target,
+            ceil_div(rows, tile // across) * ceil_div(groups, across),
+            warps,
+            (plane(x), plane(dst.data, dst), plane(dst.scales, dst)),
+            (rows,),
+            (x.shape[-1], groups, kind != "float32", has_e4m3(target), tile // across, across),
         )

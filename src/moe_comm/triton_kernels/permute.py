@@ -18,7 +18,8 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.tiling import Tile, Tiling, grid
+from moe_comm.triton_kernels.launch import launch, take_turn
+from moe_comm.triton_kernels.tiling import Tile, Tiling
 
 BOUNDED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
 WHOLE = Tiling(warps=4, bytes_per_thread=32, widest=1024)
@@ -32,14 +33,16 @@ def _tile(tensor: Tensor, target: Target) -> Tile:
 def _permute(
     src: Plane,
     dst: Plane,
-    most: tl.tensor,
     bounds: tl.tensor,
+    most: tl.tensor,
     round_: tl.tensor,
     FAN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     begin, end = span_limits(most, bounds, round_)
     first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
     for unit in range(first, last):
@@ -58,15 +61,14 @@ def permute(src: Rows, dst: Rows, span: Span, fan: int, target: Target) -> None:
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
         if source is not None and place is not None and span.most:
             width, tile = source.shape[-1], _tile(source, target)
-            _permute[tile.grid(span.most, width, target)](
-                plane(source, src),
-                plane(place, dst),
-                *span,
-                fan,
-                width,
-                tile.rows,
-                tile.cols,
-                num_warps=tile.warps,
+            launch(
+                _permute,
+                target,
+                tile.count(span.most, width),
+                tile.warps,
+                (plane(source, src), plane(place, dst), span.bounds),
+                (span.most, span.round),
+                (fan, width, tile.rows, tile.cols),
             )
 
 
@@ -80,7 +82,9 @@ def _zero_gaps(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     first, last = my_tiles(experts * gap, WIDTH, ROWS, COLS)
     for unit in range(first, last):
         items, first_col = tile_of(unit, 0, WIDTH, ROWS, COLS)
@@ -96,16 +100,14 @@ def _zero_gaps(
 def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Target) -> None:
     """Zeroes the padding after each expert's rows."""
     experts, width, tile = counts.shape[0], rows.shape[-1], _tile(rows, target)
-    _zero_gaps[tile.grid(experts * (align - 1), width, target)](
-        plane(rows),
-        counts,
-        ends,
-        experts,
-        align - 1,
-        width,
-        tile.rows,
-        tile.cols,
-        num_warps=tile.warps,
+    launch(
+        _zero_gaps,
+        target,
+        tile.count(experts * (align - 1), width),
+        tile.warps,
+        (plane(rows), counts, ends),
+        (experts, align - 1),
+        (width, tile.rows, tile.cols),
     )
 
 
@@ -121,7 +123,9 @@ def _announce(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     begin, end = span_limits(most, incoming.bounds, round_)
     first, last = my_share(tl.cdiv(end - begin, ROWS))
     entry = tl.arange(0, COLS)[None, :]
@@ -144,16 +148,12 @@ def announce(
     fan, warps = incoming.rows.shape[1], 16 if target.bounded else 4
     cols = power_of_two(fan)
     rows = warps * 64 // cols
-    _announce[grid(ceil_div(span.most, rows), warps, target)](
-        incoming,
-        inbox,
-        table,
-        first_row,
-        span.most,
-        span.round,
-        fan,
-        inbox.shape[1],
-        rows,
-        cols,
-        num_warps=warps,
+    launch(
+        _announce,
+        target,
+        ceil_div(span.most, rows),
+        warps,
+        (incoming, inbox, table),
+        (first_row, span.most, span.round),
+        (fan, inbox.shape[1], rows, cols),
     )

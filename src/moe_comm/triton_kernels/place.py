@@ -12,7 +12,7 @@ from moe_comm.plan import Incoming, Plan, Summary
 from moe_comm.routing import Mail
 from moe_comm.shape import Shape, Target, ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import moved
-from moe_comm.triton_kernels.tiling import grid
+from moe_comm.triton_kernels.launch import launch, take_turn
 from moe_comm.triton_kernels.wire import (
     COUNTS,
     EARLIER,
@@ -59,7 +59,9 @@ def _tally(
     R: tl.constexpr,
     RP: tl.constexpr,
     LP: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     headers, counts = _read_headers(words, table, header_at, local, R, RP, LP)
     real = tl.arange(0, RP) < R
     tl.store(sizes, tl.sum(tl.cdiv(tl.sum(counts.to(tl.int64), axis=0), align) * align))
@@ -71,18 +73,11 @@ def _padded_sizes(shape: Shape) -> tuple[int, int, int]:
     return shape.ranks, power_of_two(shape.ranks), power_of_two(shape.most_local_experts)
 
 
-def tally(mail: Mail, align: int, shape: Shape) -> Tensor:
+def tally(mail: Mail, align: int, shape: Shape, target: Target) -> Tensor:
     """int64 `[3]`: rows in the expert layout, tokens received, and any rank's largest batch."""
     sizes = mail.words.new_empty(3, dtype=torch.int64)
-    _tally[(1,)](
-        mail.words,
-        mail.table,
-        sizes,
-        mail.header_at,
-        shape.local_experts,
-        align,
-        *_padded_sizes(shape),
-    )
+    numbers = mail.header_at, shape.local_experts, align
+    launch(_tally, target, 1, 4, (mail.words, mail.table, sizes), numbers, _padded_sizes(shape))
     return sizes
 
 
@@ -140,7 +135,9 @@ def _place(
     KP: tl.constexpr,
     LAYOUT: tl.constexpr,
     B: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     headers, counts = _read_headers(words, table, header_at, local, R, RP, LP)
     owners = tl.arange(0, RP)
     this_round = tl.load(headers + RECORDS, owners < R, other=0)
@@ -239,23 +236,13 @@ def place(
     """Fills one round's part of the plan. Round 0 also fills its summary and adds to `seen`."""
     slots, (warps, tile) = power_of_two(shape.top_k), TILES[target.bounded]
     units = ceil_div(plan.span(round_, shape).most, tile // slots) + shape.ranks + 1
-    _place[grid(units, warps, target)](
-        mail.words,
-        mail.table,
-        plan.incoming,
-        plan.summary,
-        seen,
-        status,
-        mail.header_at,
-        mail.records_at,
-        shape.local_experts,
-        plan.arrangement.align,
-        plan.arrangement.rows,
-        round_,
-        *_padded_sizes(shape),
-        shape.top_k,
-        slots,
-        plan.arrangement.layout,
-        tile // slots,
-        num_warps=warps,
+    layout, align, rows, _ = plan.arrangement
+    launch(
+        _place,
+        target,
+        units,
+        warps,
+        (mail.words, mail.table, plan.incoming, plan.summary, seen, status),
+        (mail.header_at, mail.records_at, shape.local_experts, align, rows, round_),
+        (*_padded_sizes(shape), shape.top_k, slots, layout, tile // slots),
     )

@@ -25,11 +25,12 @@ from moe_comm.triton_kernels.fp8 import (
     load_scales,
     scale_cells,
 )
+from moe_comm.triton_kernels.launch import launch, take_turn
 from moe_comm.triton_kernels.tiling import Tiling
 
 # By whether SMs are bounded: the tiles, and how many terms are loaded at once. An owner's sums
 # have most of their terms. An expert rank's have one or two, so it takes more rows at a time.
-DENSE = {True: (Tiling(32, 16, 1024), 8), False: (Tiling(4, 16, 1024), 8)}
+DENSE = {True: (Tiling(32, 16, 8192), 8), False: (Tiling(4, 16, 1024), 8)}
 SPARSE = {True: (Tiling(32, 32, 8192), 2), False: (Tiling(4, 32, 2048), 2)}
 
 
@@ -76,8 +77,8 @@ def _reduce(
     dst_scales: Plane,
     weights: tl.tensor,
     depths: tl.tensor,
-    most: tl.tensor,
     bounds: tl.tensor,
+    most: tl.tensor,
     round_: tl.tensor,
     FAN: tl.constexpr,
     TERMS: tl.constexpr,
@@ -85,7 +86,9 @@ def _reduce(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     NATIVE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     begin, end = span_limits(most, bounds, round_)
     first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
     for unit in range(first, last):
@@ -139,19 +142,13 @@ def reduce(
     tiling, terms = (DENSE if span.bounds is None and fan > 2 else SPARSE)[target.bounded]
     width, quantised = src.data.shape[-1], src.scales is not None or dst.scales is not None
     tile = tiling.tile(width, src.data.itemsize, fp8_format.GROUP if quantised else 1)
-    _reduce[tile.grid(span.most, width, target)](
-        plane(src.data, src),
-        plane(src.scales, src),
-        plane(dst.data, dst),
-        plane(dst.scales, dst),
-        weights,
-        depths,
-        *span,
-        fan,
-        min(terms, fan),
-        width,
-        tile.rows,
-        tile.cols,
-        has_e4m3(target),
-        num_warps=tile.warps,
+    planes = (plane(part, side) for side in (src, dst) for part in (side.data, side.scales))
+    launch(
+        _reduce,
+        target,
+        tile.count(span.most, width),
+        tile.warps,
+        (*planes, weights, depths, span.bounds),
+        (span.most, span.round),
+        (fan, min(terms, fan), width, tile.rows, tile.cols, has_e4m3(target)),
     )

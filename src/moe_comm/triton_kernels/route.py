@@ -15,7 +15,7 @@ from moe_comm.routing import Block, Segments
 from moe_comm.shape import Shape, Target, ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
 from moe_comm.triton_kernels.ids import first_expert, load_slots, rank_of, read_ids, targets
-from moe_comm.triton_kernels.tiling import grid
+from moe_comm.triton_kernels.launch import await_earlier, launch, start_beside, take_turn
 from moe_comm.triton_kernels.wire import (
     BAD_ID,
     COUNTS,
@@ -184,8 +184,14 @@ def _route(
     RECORDS_AT: tl.constexpr,
     MINE: tl.constexpr,
     REACH: tl.constexpr,
+    BESIDE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """REACH is the tokens in a segment or, with no survey, the slots that are met at once."""
+    if BESIDE:
+        start_beside(CHAINED)
+    else:
+        take_turn(CHAINED)
     words = block.words
     if block.table is not None:
         words = moved(words, tl.load(block.table))
@@ -271,6 +277,8 @@ def _route(
             home = rank_of(counted, E, R)
             cell = words + home * HEADER + COUNTS + counted - first_expert(home, E, R)
             tl.store(cell, place, counted < E)
+    if BESIDE:
+        await_earlier(CHAINED)
 
 
 def route(
@@ -283,8 +291,13 @@ def route(
     status: Tensor,
     shape: Shape,
     target: Target,
+    beside: bool = False,
 ) -> None:
-    """Writes one round's routing block, and that round's rows of `outgoing`."""
+    """Writes one round's routing block, and that round's rows of `outgoing`.
+
+    With `beside` it may run while the previous kernel does, which must be one of this package's
+    and must write nothing that this one uses.
+    """
     tokens, slots = ids.shape[0], power_of_two(shape.top_k)
     part, segments = shape.round_tokens(round_, tokens), Segments.of(shape, tokens)
     warps, mine = (SMALL if segments is None else LARGE)[target.bounded]
@@ -295,25 +308,14 @@ def route(
         reach = segments.tokens
         marks = segments.first_of(round_), segments.first_of(round_ + 1), segments.total
     sizes = (part.stop - part.start) * slots, shape.ranks, shape.experts
-    _route[grid(sum(ceil_div(size, mine) for size in sizes), warps, target)](
-        plane(ids),
-        plane(weights),
-        surveyed,
-        block,
-        outgoing,
-        status,
-        tokens,
-        part.start,
-        part.stop,
-        *marks,
-        shape.experts,
-        shape.ranks,
-        shape.top_k,
-        power_of_two(shape.ranks),
-        slots,
-        routing.header_words(shape),
-        routing.records_start(shape),
-        mine,
-        reach,
-        num_warps=warps,
+    ranks, header = power_of_two(shape.ranks), routing.header_words(shape)
+    dimensions = shape.experts, shape.ranks, shape.top_k, ranks, slots
+    launch(
+        _route,
+        target,
+        sum(ceil_div(size, mine) for size in sizes),
+        warps,
+        (plane(ids), plane(weights), surveyed, block, outgoing, status),
+        (tokens, part.start, part.stop, *marks),
+        (*dimensions, header, routing.records_start(shape), mine, reach, beside),
     )

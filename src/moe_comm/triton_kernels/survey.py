@@ -9,7 +9,7 @@ from moe_comm.routing import Segments
 from moe_comm.shape import Shape, Target, ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import Plane, my_share, plane
 from moe_comm.triton_kernels.ids import read_ids
-from moe_comm.triton_kernels.tiling import grid
+from moe_comm.triton_kernels.launch import launch, take_turn
 
 _WARPS = 32
 _SLOTS = 1024  # In a step.
@@ -29,8 +29,10 @@ def _count(
     KP: tl.constexpr,
     SEGMENT: tl.constexpr,
     SLOTS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Row `s + 1` of the table counts segment `s`: ids by expert, then tokens by rank."""
+    take_turn(CHAINED)
     first, last = my_share(segments)
     lane = tl.arange(0, SLOTS)
     size = (last - first).to(tl.int64) * (E + R)
@@ -48,18 +50,25 @@ def _count(
         tl.atomic_add(row + E + leader, 1, leader < R, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["segments"])
 def _accumulate(
-    table: tl.tensor, rows: tl.tensor, BINS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+    table: tl.tensor,
+    segments: tl.tensor,
+    BINS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     for first in range(tl.program_id(0) * COLS, BINS, tl.num_programs(0) * COLS):
         col = (first + tl.arange(0, COLS))[None, :]
         carry = tl.zeros((1, COLS), tl.int32)
-        for start in range(0, rows, ROWS):
-            row = (start + tl.arange(0, ROWS))[:, None]
-            cell = table + row.to(tl.int64) * BINS + col
-            inside = (row < rows) & (col < BINS)
-            counts = tl.load(cell, inside & (row > 0), other=0)
+        tl.store(table + col, carry, col < BINS)
+        for start in range(0, segments, ROWS):
+            segment = (start + tl.arange(0, ROWS))[:, None]
+            cell = table + (segment + 1).to(tl.int64) * BINS + col
+            inside = (segment < segments) & (col < BINS)
+            counts = tl.load(cell, inside, other=0)
             tl.store(cell, carry + tl.cumsum(counts, axis=0), inside)
             carry += tl.sum(counts, axis=0, keep_dims=True)
 
@@ -71,23 +80,23 @@ def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
         return None
     bins, slots = shape.experts + shape.ranks, power_of_two(shape.top_k)
     table = ids.new_empty(segments.total + 1, bins, dtype=torch.int32)
-    _count[grid(ceil_div(segments.total * segments.tokens * slots, _SLOTS), _WARPS, target)](
-        plane(ids),
-        table,
-        ids.shape[0],
-        shape.max_tokens,
-        segments.per_round,
-        segments.total,
-        shape.experts,
-        shape.ranks,
-        shape.top_k,
-        slots,
-        segments.tokens,
-        _SLOTS,
-        num_warps=_WARPS,
+    launch(
+        _count,
+        target,
+        ceil_div(segments.total * segments.tokens * slots, _SLOTS),
+        _WARPS,
+        (plane(ids), table),
+        (ids.shape[0], shape.max_tokens, segments.per_round, segments.total),
+        (shape.experts, shape.ranks, shape.top_k, slots, segments.tokens, _SLOTS),
     )
     rows, cols = 256, 32
-    _accumulate[grid(ceil_div(bins, cols), 16, target)](
-        table, segments.total + 1, bins, rows, cols, num_warps=16
+    launch(
+        _accumulate,
+        target,
+        ceil_div(bins, cols),
+        16,
+        (table,),
+        (segments.total,),
+        (bins, rows, cols),
     )
     return table

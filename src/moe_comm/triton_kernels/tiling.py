@@ -1,16 +1,8 @@
-"""Launch shapes. Every kernel loops over its work, so any grid gives the same result."""
+"""The shapes of tiles."""
 
 from typing import NamedTuple
 
-from moe_comm.shape import Target, ceil_div, power_of_two
-
-_WARPS_PER_SM = 64
-
-
-def grid(units: int, warps: int, target: Target) -> tuple[int]:
-    """The GPU spreads programs over SMs, so a bound on SMs is a bound on programs."""
-    most = target.sms if target.bounded else target.sms * (_WARPS_PER_SM // warps)
-    return (max(1, min(units, most)),)
+from moe_comm.shape import ceil_div, power_of_two
 
 
 class Tile(NamedTuple):
@@ -18,8 +10,8 @@ class Tile(NamedTuple):
     cols: int
     warps: int
 
-    def grid(self, items: int, width: int, target: Target) -> tuple[int]:
-        return grid(ceil_div(items, self.rows) * ceil_div(width, self.cols), self.warps, target)
+    def count(self, items: int, width: int) -> int:
+        return ceil_div(items, self.rows) * ceil_div(width, self.cols)
 
 
 class Tiling(NamedTuple):

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "check.h"
+
+namespace moe_comm {
+
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes, bool chained,
+            cudaStream_t stream, const Arguments&... arguments) {
+  cudaLaunchAttribute chain{cudaLaunchAttributeProgrammaticStreamSerialization};
+  chain.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
+                                  stream,       &chain,        chained};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+}  // namespace moe_comm

@@ -1,0 +1,85 @@
+"""Launching kernels with little host time, and with little GPU time between them."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moe_comm.shape import Target
+
+_WARPS_PER_SM = 256  # Four times what fits, so that SMs finish at about the same time.
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+@triton.jit
+def await_earlier(CHAINED: tl.constexpr) -> None:
+    """Waits for the end of the kernel before. Every program must, or later ones could overtake."""
+    if CHAINED:
+        gdc_wait()
+
+
+@triton.jit
+def admit_next(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def take_turn(CHAINED: tl.constexpr) -> None:
+    """How a kernel starts, before it touches memory; see `Target.chained`."""
+    await_earlier(CHAINED)
+    admit_next(CHAINED)
+
+
+@triton.jit
+def start_beside(CHAINED: tl.constexpr) -> None:
+    """The start of a kernel that needs nothing from the one before, and ends with `await_earlier`.
+
+    That one has taken its turn, so all before it have ended. The fence drops any copy of their
+    memory that this SM had cached.
+    """
+    if CHAINED:
+        admit_next(CHAINED)
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+
+
+def _describe(operands: tuple[Any, ...], traits: list[Any]) -> list[Any]:
+    """Appends all that Triton specialises a kernel on."""
+    for operand in operands:
+        if operand is None:
+            traits.append(None)
+        elif type(operand) is int:
+            traits.append((operand == 1, operand % 16 == 0, operand < 2**31))
+        elif isinstance(operand, Tensor):
+            traits.append((operand.dtype, operand.data_ptr() % 16 == 0))
+        else:
+            _describe(operand, traits)
+    return traits
+
+
+def launch(
+    kernel: Any,
+    target: Target,
+    units: int,
+    warps: int,
+    operands: tuple[Any, ...],
+    numbers: tuple[int, ...],
+    constants: tuple[Any, ...],
+) -> None:
+    """Runs a kernel that loops over `units` of work, on as many programs as the target allows.
+
+    The kernel takes tensors and tuples, then int32s that it is not specialised on, then its
+    constexprs, and last CHAINED. After the first call, Triton's slower lookup is left out.
+    """
+    # The GPU spreads programs over SMs, so a bound on SMs is a bound on programs.
+    most = target.sms if target.bounded else target.sms * (_WARPS_PER_SM // warps)
+    grid = max(1, min(units, most)), 1, 1
+    key = id(kernel), target, warps, constants, *_describe(operands, [])
+    args = *operands, *numbers, *constants, target.chained
+    if (compiled := _compiled.get(key)) is not None:
+        compiled[grid](*args, stream=target.stream())
+    else:
+        _compiled[key] = kernel[grid](*args, num_warps=warps, launch_pdl=target.chained)
