@@ -1,6 +1,8 @@
 """The forms of a call: reused plans, own outputs, halves, other streams and zero-copy."""
 
 import itertools
+import json
+import math
 import pickle
 import random
 from dataclasses import replace
@@ -88,6 +90,52 @@ def test_two_micro_batches_in_flight(backend, on_ranks):
 @pytest.mark.gpu
 def test_two_micro_batches_in_flight_over_nccl(on_ranks):
     on_ranks(3, two_in_flight, "nccl")
+
+
+def late_peer(backend):
+    with dispatcher(backend, CASE) as ep:
+        oracle = oracle_for(ep, CASE)
+        batch, _ = round_trip(ep, CASE, "batched")
+        y = oracle.experts(batch, "batched")
+        sends = (
+            lambda: ep.dispatch_send(*oracle.inputs(), layout="batched"),
+            lambda: ep.combine_send(y, batch.plan),
+        )
+        results = []
+        for send in sends:
+            if dist.get_rank() != 1:
+                call = send()
+                ep.check()  # The GPU falls idle though rank 1 has not begun.
+            dist.barrier()
+            results.append((send() if dist.get_rank() == 1 else call).wait())
+        oracle.check_batch(results[0], "batched")
+        oracle.check_sum(results[1], "batched")
+
+
+def test_a_send_holds_nothing_while_a_peer_is_late(heap_backend, on_ranks):
+    on_ranks(3, late_peer, heap_backend)
+
+
+def largest_grid(num_sms, folder):
+    case = Case((700, 600, 520), max_tokens=700, num_sms=num_sms)
+    with dispatcher("nvshmem", case, zero_copy_rows=4000) as ep:
+        inputs = oracle_for(ep, case).inputs()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for layout, align in ("rank", 1), ("expert", 16):
+                ep.dispatch(*inputs, layout=layout, align=align, fp8=True)
+                batch = ep.dispatch(*inputs, layout=layout, align=align)
+                ep.combine(batch.tokens, batch.plan)
+                ep.combine(ep.combine_buffer(batch.plan), batch.plan, zero_copy=True)
+            ep.check()
+    trace = folder / f"{num_sms}-{dist.get_rank()}.json"
+    profile.export_chrome_trace(str(trace))
+    events = json.loads(trace.read_text())["traceEvents"]
+    return max(math.prod(event["args"]["grid"]) for event in events if event.get("cat") == "kernel")
+
+
+@pytest.mark.gpu
+def test_num_sms_bounds_every_kernel(on_ranks, tmp_path):
+    assert on_ranks(3, largest_grid, 2, tmp_path) == [2] * 3
 
 
 def pipeline(backend, zero_copy):

@@ -148,3 +148,20 @@ def repeat(backend, case):
 
 def test_same_input_gives_the_same_bits(backend, on_ranks):
     on_ranks(8, repeat, backend, CASES["8-ranks"])
+
+
+def beyond_int32():
+    """More than 2^31 elements in one batch. The oracle would need too much memory."""
+    case = Case((), experts=8, hidden=7168, top_k=8, max_tokens=38000)
+    with dispatcher("nvshmem", case) as ep:
+        x = torch.randn(38000, 7168, dtype=torch.bfloat16, device="cuda")
+        batch = ep.dispatch(x, torch.arange(8, device="cuda").expand(38000, 8))
+        assert batch.tokens.numel() > 2**31
+        assert all(torch.equal(rows, x) for rows in batch.tokens.view(8, 38000, 7168))
+        assert torch.equal(ep.combine(batch.tokens, batch.plan), 8 * x)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_offsets_have_64_bits(on_ranks):
+    on_ranks(1, beyond_int32)

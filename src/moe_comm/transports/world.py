@@ -49,7 +49,7 @@ class Heap:
         self.memory, self.peer_lines = memory, peer_lines
 
     def give_up(self) -> None:
-        del self.memory
+        """Plain memory goes with its last reference."""
 
 
 class _SymmetricHeap(Heap):
