@@ -73,7 +73,7 @@ class Target(NamedTuple):
     sms: int
     bounded: bool  # Whether `sms` is less than the whole GPU.
     arch: int  # Compute capability: 90 for 9.0. Zero for a CPU.
-    index: int = 0
+    gpu: int = 0  # Its CUDA device index.
 
     @property
     def chained(self) -> bool:
@@ -86,7 +86,7 @@ class Target(NamedTuple):
 
     def stream(self) -> int:
         """The handle of the current stream."""
-        return torch._C._cuda_getCurrentRawStream(self.index) if self.arch else 0
+        return torch._C._cuda_getCurrentRawStream(self.gpu) if self.arch else 0
 
     @staticmethod
     def of(device: torch.device, num_sms: int | None = None) -> "Target":

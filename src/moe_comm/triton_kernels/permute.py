@@ -64,7 +64,7 @@ def permute(src: Rows, dst: Rows, span: Span, fan: int, target: Target) -> None:
             launch(
                 _permute,
                 target,
-                tile.count(span.most, width),
+                tile.units(span.most, width),
                 tile.warps,
                 (plane(source, src), plane(place, dst), span.bounds),
                 (span.most, span.round),
@@ -103,7 +103,7 @@ def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Ta
     launch(
         _zero_gaps,
         target,
-        tile.count(experts * (align - 1), width),
+        tile.units(experts * (align - 1), width),
         tile.warps,
         (plane(rows), counts, ends),
         (experts, align - 1),

@@ -146,7 +146,7 @@ def reduce(
     launch(
         _reduce,
         target,
-        tile.count(span.most, width),
+        tile.units(span.most, width),
         tile.warps,
         (*planes, weights, depths, span.bounds),
         (span.most, span.round),

@@ -227,8 +227,7 @@ def _route(
                 rank = peer
             record += _round_starts(this_round, next_round, rank, R, RP)
         else:
-            # One piece of code serves every kind of unit, since fetching code takes much of this
-            # kernel's time: a header's counts are the places of a slot that comes last.
+            # A header's counts are the places that a slot would get if it came last.
             if unit >= chunks:
                 expert, rank, position = counted, tl.minimum(peer, R), lane * 0 + tokens * KP
             of_ranks = (unit >= chunks) & (unit < chunks + RANK_UNITS)

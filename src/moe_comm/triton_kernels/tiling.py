@@ -10,7 +10,7 @@ class Tile(NamedTuple):
     cols: int
     warps: int
 
-    def count(self, items: int, width: int) -> int:
+    def units(self, items: int, width: int) -> int:
         return ceil_div(items, self.rows) * ceil_div(width, self.cols)
 
 
