@@ -53,6 +53,8 @@ def test_constructor(options, error, text):
         ({"x": X.float()}, TypeError, "x has dtype torch.float32. Convert it to torch.bfloat16"),
         ({"x": X[None]}, ValueError, r"x has shape \[1, 5, 64\].*\[any, 64\]"),
         ({"x": X.to("meta")}, ValueError, "x is on meta. Move it to cpu"),
+        ({"x": X.to_sparse()}, TypeError, "x has layout torch.sparse_coo"),
+        ({"capacity": torch.tensor(2.5)}, TypeError, r"capacity=tensor\(2.5"),
         ({"x": 3}, TypeError, "x is a int"),
         ({"x": (DATA,)}, ValueError, "x has 1 parts"),
         ({"x": (DATA, SCALES[:2])}, ValueError, r"x\[1\] has shape \[2, 1\]"),

@@ -10,9 +10,12 @@ from torch import Tensor
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass an integer.")
-    number = operator.index(value)
     if number < low or (high is not None and number > high):
         allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name}={number} is out of range. Pass an integer {allowed}.")
@@ -34,6 +37,8 @@ def tensor(
     """None accepts any size, dtype or device. The result is detached from autograd."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}. Pass a dense tensor.")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}. Move it to {device}.")
     if dtypes is not None and value.dtype not in dtypes:
