@@ -126,7 +126,7 @@ def copy_rate() -> float:
     return statistics.median(everyone(in_turns(measure)))
 
 
-def wall_times(call: Call, calls: int = 20, samples: int = 7) -> list[float]:
+def wall_times(call: Call, calls: int = 50, samples: int = 7) -> list[float]:
     """Microseconds a call, on the slowest rank, with all ranks running at once. Sorted."""
     times = []
     for _ in range(samples + 1):
