@@ -55,6 +55,9 @@ def compile_every_stage(arch):
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
+        # `launch` reuses a kernel whatever its plain numbers are.
+        for param, arg in zip(self.params, args, strict=True):
+            assert type(arg) is not int or param.is_constexpr or param.do_not_specialize, param.name
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled.append((kernel.name, grid[0], kernel.metadata.shared, kernel.asm["ptx"]))
 

@@ -304,3 +304,10 @@ def test_reduce_into_fp8(device, fp8_target):
     torch.manual_seed(0)
     src, depths = scattered(30, 300, torch.bfloat16), torch.randint(4, (10,)).int()
     compare(device, "reduce", src, fp8_rows(10, 300), Span(10), 3, depths, None, fp8_target)
+
+
+def test_a_kernel_is_reused_only_for_rows_that_are_as_well_aligned(device, target):
+    memory = torch.randn(4096).half()
+    for start, row_stride, col_stride in (0, 64, 1), (1, 64, 1), (0, 65, 1), (0, 64, 2), (0, 64, 1):
+        src = Rows(memory.as_strided((9, 32), (row_stride, col_stride), start))
+        compare(device, "permute", src, Rows(torch.zeros(9, 32).half()), Span(9), 1, target)

@@ -4,7 +4,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moe_comm.shape import Target
@@ -53,10 +52,10 @@ def _describe(operands: tuple[Any, ...], traits: list[Any]) -> list[Any]:
             traits.append(None)
         elif type(operand) is int:
             traits.append((operand == 1, operand % 16 == 0, operand < 2**31))
-        elif isinstance(operand, Tensor):
-            traits.append((operand.dtype, operand.data_ptr() % 16 == 0))
-        else:
+        elif isinstance(operand, tuple):
             _describe(operand, traits)
+        else:
+            traits.append((operand.dtype, operand.data_ptr() % 16 == 0))
     return traits
 
 
