@@ -97,7 +97,7 @@ def require_close(actual: Tensor, expected: Tensor, limit: float) -> None:
 def gpu_time(call: Call) -> float:
     """Microseconds between two events. The GPU is kept busy until the whole call is queued."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(2_000_000)
+    torch.cuda._sleep(8_000_000)
     start.record()
     call()
     end.record()

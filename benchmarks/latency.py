@@ -108,7 +108,9 @@ def used_memory() -> int:
 
 
 def run(options: argparse.Namespace) -> list[Record]:
-    torch.cuda.Stream()  # PyTorch makes its streams on first use, and they take memory too.
+    # PyTorch makes its streams and loads its kernels on first use, and they take memory too.
+    torch.cuda.Stream()
+    torch.zeros(1, device="cuda").add(1)
     empty = harness.in_turns(lambda: statistics.median(harness.gpu_time(list) for _ in range(9)))
     before = used_memory()
     with Dispatcher(

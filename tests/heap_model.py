@@ -15,7 +15,7 @@ import torch
 from moe_comm.rows import LINE
 from moe_comm.transports.heap import HeapLayout
 from moe_comm.transports.nvshmem import NvshmemTransport
-from moe_comm.transports.signals import BANK_FREE, COMBINE, NO_CHANNEL
+from moe_comm.transports.signals import BANK_FREE, COMBINE, DISPATCH, NO_CHANNEL, ROUTED
 from moe_comm.transports.world import Heap
 
 
@@ -57,7 +57,12 @@ class Signals:
             self.tell(out.arrived, sent)
             for peer in range(s.ranks):
                 word(out.write_table, peer).value = self.bank(out, peer, sent)
-        if gate:
+        if gate == ROUTED:
+            out = self.channels[DISPATCH]
+            self.tell(s.routed, word(out.sent).value + 1)
+            for peer in range(s.ranks):
+                self.await_(s.routed, peer, word(out.sent).value + 1, out.waited, start)
+        elif gate:
             read = word(combine.received).value
             if gate == BANK_FREE:
                 read = word(combine.sent).value + 1 - combine.banks

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -151,12 +152,16 @@ def never_syncs(backend):
         plan = ep.dispatch(*inputs).plan
         torch.cuda.set_sync_debug_mode("error")
         try:
-            for step, _, layout, _ in GRAPHS:
-                step(ep, oracle, inputs, layout, 96)
-            ep.combine(ep.dispatch(inputs[0], plan=plan).tokens, plan)
-            ep.stats()
-            with pytest.raises(RuntimeError, match="synchroniz"):
-                ep.dispatch(*inputs)
+            # The debug mode does not watch events.
+            with mock.patch(
+                "torch.cuda.Event.synchronize", side_effect=RuntimeError("synchronize")
+            ):
+                for step, _, layout, _ in GRAPHS:
+                    step(ep, oracle, inputs, layout, 96)
+                ep.combine(ep.dispatch(inputs[0], plan=plan).tokens, plan)
+                ep.stats()
+                with pytest.raises(RuntimeError, match="synchroniz"):
+                    ep.dispatch(*inputs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -157,7 +157,7 @@ def test_tally_place_and_announce(name, layout, device, target):
         seen, status = torch.ones(shape.local_experts).long(), torch.zeros(4).long()
         for round_ in range(plan.rounds):
             mail = mail_for(case, rank, round_)
-            compare(device, "tally", mail, align, shape, target)
+            compare(device, "tally", mail, align, torch.zeros(3).long(), shape, target)
             compare(device, "place", mail, plan, round_, seen, status, shape, target)
             width, lines = shape.fanout if layout == "rank" else case.top_k, 200
             inboxes = unwritten(torch.empty(shape.ranks * lines * LINE // 4, dtype=torch.int32))

@@ -30,3 +30,5 @@ class Local:
     kernels: ModuleType
     status: Status
     rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
+    # In host memory, for `tally`: one for a count made as a call sends, and one as a call receives.
+    tallies: tuple[torch.Tensor, ...]

@@ -21,7 +21,7 @@ from moe_comm.fp8_format import FP8Options
 from moe_comm.group import Group
 from moe_comm.plan import Batch, Layout, Plan
 from moe_comm.shape import MAX_ROWS, Target
-from moe_comm.status import Status
+from moe_comm.status import Status, host_words
 from moe_comm.transports.base import Transport
 from moe_comm.transports.select import TransportName, open_transport
 
@@ -141,6 +141,7 @@ class Dispatcher:
                     kernels_for(self.device),
                     Status(shape, self.device, timeout),
                     torch.zeros(shape.local_experts, dtype=torch.int64, device=self.device),
+                    host_words(6, self.device).chunk(2),
                 )
                 opened = open_transport(transport, ranks, self._local, ranks_per_node)
         self._open: Transport | None = opened
@@ -182,7 +183,7 @@ class Dispatcher:
             out: Where to put the tokens, or `(tokens, scales)`. Needs a fixed number of rows.
         """
         stages, route, _ = self._dispatch(
-            x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
+            True, x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
         )
         batch = self._scheduler.run("dispatch", stages)
         if isinstance(route, Request) and route.capacity is None:
@@ -197,7 +198,7 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """The sending half of `dispatch`; `wait()` is the other. No SM is held in between."""
-        stages, _, _ = self._dispatch(x, topk_idx, topk_weights, **options)
+        stages, _, _ = self._dispatch(False, x, topk_idx, topk_weights, **options)
         return self._scheduler.split("dispatch", stages)
 
     def dispatch_async(
@@ -210,7 +211,7 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
-        stages, _, inputs = self._dispatch(x, topk_idx, topk_weights, **options)
+        stages, _, inputs = self._dispatch(True, x, topk_idx, topk_weights, **options)
         return self._scheduler.overlap("dispatch", stages, after, inputs)
 
     def combine(
@@ -351,6 +352,7 @@ class Dispatcher:
 
     def _dispatch(
         self,
+        whole: bool,
         x: Tokens,
         topk_idx: Tensor | None,
         topk_weights: Tensor | None,
@@ -386,7 +388,7 @@ class Dispatcher:
                 capacity=capacity,
             )
         outputs = None if out is None else arguments.dispatch_outputs(local, out, payload, route)
-        stages = deliver(local, transport, payload, route, outputs)
+        stages = deliver(local, transport, payload, route, outputs, whole)
         return stages, route, (payload, route, outputs)
 
     def _combine(

@@ -15,6 +15,11 @@ TIMED_OUT = 3  # Nonzero: a wait gave up.
 SILENT = 4  # From here, one word a rank: nonzero if it did not answer.
 
 
+def host_words(count: int, device: torch.device) -> torch.Tensor:
+    """int64 zeros in host memory that the device's kernels can write."""
+    return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+
+
 class Status:
     """The record lives in host memory, so reading it needs no sync with the GPU."""
 
@@ -22,9 +27,7 @@ class Status:
         self._shape, self.timeout = shape, timeout
         self.fatal_raised = False
         size = SILENT + shape.ranks
-        self.words = torch.zeros(
-            size, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
-        )
+        self.words = host_words(size, device)
         self._host = (ctypes.c_int64 * size).from_address(self.words.data_ptr())
 
     def raise_fatal(self) -> None:

@@ -65,6 +65,7 @@ Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
           f.number("zeros_line"),
           f.address("peer_lines"),
           f.address("released"),
+          f.address("routed"),
           f.address("published"),
           f.address("silent"),
           f.address("report_overrun"),

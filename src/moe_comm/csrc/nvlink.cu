@@ -159,6 +159,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     __syncwarp();  // Any lane may have stored from the part that this lane overwrites.
     ptx::barrier_arrive_expecting(barrier, lane < count ? mine.bytes : 0);
     if (lane < count) ptx::bulk_load(buffer + lane * cut.piece_bytes, source, mine.bytes, barrier);
+    move_scales(job, cut, run, first, count);  // While the loads are under way.
 
     for (int store = lane; store < count * job.fan; store += kWarp) {
       const int held = store / job.fan;
@@ -168,9 +169,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       if (destination) ptx::bulk_store(destination, buffer + held * cut.piece_bytes, piece.bytes);
     }
     ptx::bulk_commit();
-    move_scales(job, cut, run, first, count);
   }
-  ptx::bulk_wait();
+  // The end of the kernel completes local stores. Those to peers are waited for, ahead of a flag.
+  job.dst.table ? ptx::bulk_wait() : ptx::bulk_wait_read();
 #endif
 }
 
@@ -256,7 +257,9 @@ void Mover::move(const Move& job, cudaStream_t stream) const {
                             : std::min<int64_t>(kMostWarps, per_block);
   cut.batch = int(std::min<int64_t>(ceil_div(room, kMostWarps), kWarp));
   const int warps = int(std::min<int64_t>(room / cut.batch, kMostWarps));
-  const int shared_bytes = bulk ? warps * cut.batch * cut.piece_bytes : 0;
+  // Over half of an SM's shared memory, or blocks would crowd onto the SMs that are free first.
+  const int least_bytes = buffer_bytes_ * 9 / 16;
+  const int shared_bytes = bulk ? std::max(warps * cut.batch * cut.piece_bytes, least_bytes) : 0;
   launch(bulk ? bulk_kernel : kVectorKernels[alignment], blocks, warps * kWarp, shared_bytes,
          chained_, stream, job, cut);
 }

@@ -17,6 +17,12 @@ __device__ inline uint64_t load_acquire(const uint64_t* flag) {
   return value;
 }
 
+__device__ inline uint64_t load_relaxed(const uint64_t* flag) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 // Orders what came before, earlier kernels of the stream included, ahead of later flag stores.
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 

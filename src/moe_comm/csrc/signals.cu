@@ -48,17 +48,32 @@ __global__ void __launch_bounds__(1024)
   // A combine's rows are read by the kernel that follows its wait, which is over by now.
   const uint64_t combines_read = *combine.received;
   const bool publish = combines_read != *s.published;
-  const int64_t first_lines = s.peer_lines[min(int(threadIdx.x), s.ranks - 1)];
+  const int first_peer = min(int(threadIdx.x), s.ranks - 1);
+  const int64_t first_lines = s.peer_lines[first_peer];
   const auto lines_to = [&](int peer) {
     return peer == threadIdx.x ? first_lines : s.peer_lines[peer];
   };
 
-  if (signal != kNoChannel || publish) {
+  const uint64_t* gate_flags = gate == kRouted ? s.routed : s.released;
+  uint64_t* gate_waited = gate == kRouted ? out.waited : combine.waited;
+  uint64_t gate_epoch = gate == kRouted ? sent : combines_read;
+  if (gate == kBankFree) {
+    gate_epoch = combines_sent < combine.banks ? 0 : combines_sent + 1 - combine.banks;
+  }
+  // The next kernel is loaded at once only if no peer is late: it would hold SMs until then.
+  const uint64_t gate_now = ptx::load_relaxed(gate_flags + first_peer);
+  const uint64_t arrived_now = ptx::load_relaxed(in.arrived + first_peer);
+  const bool ready = (gate == kNoGate || gate_now >= gate_epoch) &&
+                     (wait == kNoChannel || arrived_now >= received);
+  if (__syncthreads_and(ready) && s.ranks <= blockDim.x) ptx::admit_next();
+
+  if (signal != kNoChannel || publish || gate == kRouted) {
     // Earlier kernels' writes, here and in peers' heaps, must be visible before the flags are.
     ptx::fence_system();
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
       const int64_t lines = lines_to(peer);
       if (publish) ptx::store_relaxed(at_peer(s.released + s.rank, lines), combines_read);
+      if (gate == kRouted) ptx::store_relaxed(at_peer(s.routed + s.rank, lines), sent);
       if (signal != kNoChannel) {
         ptx::store_relaxed(at_peer(out.arrived + s.rank, lines), sent);
         out.write_table[peer] = lines + bank_line(out, sent);
@@ -68,14 +83,10 @@ __global__ void __launch_bounds__(1024)
   // Every flag is out before any thread waits, and the counters are read before they change.
   __syncthreads();
 
-  uint64_t must_be_read = combines_read;
-  if (gate == kBankFree) {
-    must_be_read = combines_sent < combine.banks ? 0 : combines_sent + 1 - combine.banks;
-  }
   const uint64_t start = ptx::nanoseconds();
   bool failed = false;
   for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
-    if (gate != kNoGate) failed |= !await(s, s.released, peer, must_be_read, combine.waited, start);
+    if (gate != kNoGate) failed |= !await(s, gate_flags, peer, gate_epoch, gate_waited, start);
     if (wait != kNoChannel) {
       // A silent peer's bank may be half written. Zeros read as a message with no tokens.
       const bool arrived = await(s, in.arrived, peer, received, in.waited, start);
@@ -84,7 +95,6 @@ __global__ void __launch_bounds__(1024)
     }
   }
   failed = __syncthreads_or(failed);
-  // Not sooner: the next kernel would hold SMs for as long as a peer is late.
   ptx::admit_next();
 
   if (threadIdx.x == 0) {

@@ -17,6 +17,7 @@ enum Gate {
   kNoGate = 0,
   kBankFree = 1,  // The last combine that used the next bank.
   kAllRead = 2,   // Every combine that this rank has received.
+  kRouted = 3,    // The routing of the next dispatch. Passing this gate announces this rank's.
 };
 
 // A sequence of messages from every rank to every rank. Message n uses bank n % banks.
@@ -41,6 +42,7 @@ struct Signals {
   int64_t zeros_line;
   const int64_t* peer_lines;  // [R]: from this heap to each peer's.
   uint64_t* released;         // Symmetric, [R]: how many combines each peer has finished reading.
+  uint64_t* routed;           // Symmetric, [R]: the last dispatch that each peer announced.
   uint64_t* published;        // What this rank last wrote to its peers' `released`.
   uint64_t* silent;           // [R]: nonzero for a rank that is no longer waited for.
   // In host memory.

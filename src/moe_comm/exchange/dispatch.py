@@ -1,6 +1,6 @@
 """The stages of a dispatch."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ from moe_comm.routing import Mail
 from moe_comm.rows import RowFormat, Rows, Span, as_bytes
 from moe_comm.shape import MAX_ROWS
 from moe_comm.transports.base import Transport
+
+
+Sizes = Callable[[], list[int]]
 
 
 class Payload(NamedTuple):
@@ -44,25 +47,42 @@ def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> 
     return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
 
 
-def _pack(local: Local, payload: Payload, part: slice, outbox: Rows) -> None:
+def _pack(local: Local, payload: Payload, part: slice, outbox: Rows, beside: bool) -> None:
     data, scales = payload.data, payload.scales
     if part.stop - part.start < data.shape[0]:
         data, scales = data[part], None if scales is None else scales[part]
     if payload.cast:
-        local.kernels.quantize(data, outbox, payload.cast, local.target)
+        local.kernels.quantize(data, outbox, payload.cast, local.target, beside)
     else:
-        local.kernels.permute(_raw(data, scales), outbox, Span(data.shape[0]), 1, local.target)
+        rows, span = _raw(data, scales), Span(data.shape[0])
+        local.kernels.permute(rows, outbox, span, 1, local.target, beside)
 
 
-def _new_plan(local: Local, request: Request, outgoing: Outgoing, mail: Mail) -> Plan:
-    """Sizes and allocates a plan. Without a capacity, this is where the host waits."""
+def _tally(local: Local, request: Request, mail: Mail, early: bool) -> Sizes:
+    """Starts counting a batch's rows. Calling the result is where the host waits."""
+    sizes = local.tallies[early]
+    local.kernels.tally(mail, request.align, sizes, local.shape, local.target)
+    counted = None
+    if local.device.type == "cuda":
+        counted = torch.cuda.Event()
+        counted.record()
+
+    def read() -> list[int]:
+        if counted is not None:
+            counted.synchronize()
+        local.status.raise_fatal()
+        return sizes.tolist()
+
+    return read
+
+
+def _new_plan(
+    local: Local, request: Request, outgoing: Outgoing, mail: Mail, sizes: Sizes | None
+) -> Plan:
     shape, layout, rows = local.shape, request.layout, request.capacity
     tokens, rounds, splits = shape.ranks * shape.max_tokens, 1, None
     if rows is None:
-        expert_rows, tokens, largest = local.kernels.tally(
-            mail, request.align, shape, local.target
-        ).tolist()
-        local.status.raise_fatal()
+        expert_rows, tokens, largest = (sizes or _tally(local, request, mail, False))()
         rows, rounds = tokens if layout == "rank" else expert_rows, shape.rounds(largest)
         splits = torch.zeros(rounds, 2, shape.ranks, dtype=torch.int64, device="cpu")
         if rows > MAX_ROWS:
@@ -101,34 +121,36 @@ def deliver(
     payload: Payload,
     route: Request | Plan,
     out: tuple[Tensor, Tensor | None] | None,
+    whole: bool,
 ) -> Generator[None, None, Batch]:
+    """`whole` says that the receive follows at once, so that the send may wait for other ranks."""
     shape, kernels, target, status = local.shape, local.kernels, local.target, local.status.words
     tokens = payload.data.shape[0]
     if isinstance(route, Plan):
         request, reused, outgoing, fixed = None, route, route.outgoing, route.arrangement.fixed
     else:
         request, reused, fixed = route, None, route.capacity is not None
-    plan, round_ = reused, 0
+    plan, round_, sizes = reused, 0, None
     while plan is None or round_ < plan.rounds:
         part = shape.round_tokens(round_, tokens)
         leg = transport.dispatch_leg(payload.form, part.stop - part.start, round_, fixed, reused)
-        # The payload goes first: the host prepares the layout's launches while it is copied.
-        _pack(local, payload, part, leg.outbox)
+        preview = None
         if request is not None:
             ids, weights = request.ids, request.weights
             if round_ == 0:
                 outgoing = Outgoing.empty(shape, tokens, weights is not None, local.device)
                 survey = kernels.survey(ids, shape, target)
-            after_pack = survey is None and part.stop > part.start
-            kernels.route(
-                ids, weights, survey, round_, leg.block, outgoing, status, shape, target, after_pack
-            )
+            kernels.route(ids, weights, survey, round_, leg.block, outgoing, status, shape, target)
+            # The host then learns the sizes, and launches what follows, while rows are packed.
+            if whole and not fixed and round_ == 0 and (preview := leg.preview()) is not None:
+                sizes = _tally(local, request, preview, True)
+        _pack(local, payload, part, leg.outbox, beside=request is not None and preview is None)
         leg.send(outgoing)
         yield
 
         mail = leg.receive()
         if request is not None and mail is not None:
-            plan = plan or _new_plan(local, request, outgoing, mail)
+            plan = plan or _new_plan(local, request, outgoing, mail, sizes)
             kernels.place(mail, plan, round_, local.rows_seen, status, shape, target)
         assert plan is not None
         out = out or _new_outputs(local, payload, plan)

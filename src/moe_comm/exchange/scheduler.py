@@ -102,12 +102,19 @@ class Scheduler:
                 "on one of them first."
             )
         call = Pending(self, kind, stages, stream)
-        with self.streams.on(stream):
-            next(stages)
-            if alone:
-                self.require_running().flush()
+        try:
+            with self.streams.on(stream):
+                next(stages)
+                if alone:
+                    self.require_running().flush()
+        except BaseException as error:
+            self._break_off(error)
+            raise
         queue.append(call)
         return call
+
+    def _break_off(self, error: BaseException) -> None:
+        self.stop(f"is out of step since a call ended early with {type(error).__name__}")
 
     def _require_same_mode(self, kind: Kind) -> None:
         queue = self._queues[kind]
@@ -134,7 +141,7 @@ class Scheduler:
                     except StopIteration as end:
                         head._result, head._stages = end.value, None
         except BaseException as error:
-            self.stop(f"is out of step since a call ended early with {type(error).__name__}")
+            self._break_off(error)
             raise
 
     def run(self, kind: Kind, stages: Generator[None, None, T]) -> T:

@@ -45,6 +45,6 @@ def write_encoded(x: Tensor, dst: Rows, positions: Tensor, kind: ScaleKind) -> N
         write(dst.scales, dst, positions, scales)
 
 
-def quantize(x: Tensor, dst: Rows, kind: ScaleKind, target: Target) -> None:
+def quantize(x: Tensor, dst: Rows, kind: ScaleKind, target: Target, beside: bool = False) -> None:
     rows = x.flatten(0, -2)
     write_encoded(rows, dst, torch.arange(len(rows), device=x.device), kind)

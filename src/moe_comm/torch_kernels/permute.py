@@ -7,7 +7,9 @@ from moe_comm.shape import Target
 from moe_comm.torch_kernels.addressing import items_of, read, write
 
 
-def permute(src: Rows, dst: Rows, span: Span, fan: int, target: Target) -> None:
+def permute(
+    src: Rows, dst: Rows, span: Span, fan: int, target: Target, beside: bool = False
+) -> None:
     items = items_of(span, src.data.device)
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
         if source is not None and place is not None:

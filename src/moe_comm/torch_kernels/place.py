@@ -23,10 +23,10 @@ def _padded(counts: Tensor, align: int) -> Tensor:
     return (counts + align - 1) // align * align
 
 
-def tally(mail: Mail, align: int, shape: Shape, target: Target) -> Tensor:
+def tally(mail: Mail, align: int, sizes: Tensor, shape: Shape, target: Target) -> None:
     headers = _headers(mail, shape)
-    rows = _padded(headers[:, routing.COUNTS :].sum(0), align).sum()
-    return torch.stack([rows, headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()])
+    sizes[0] = _padded(headers[:, routing.COUNTS :].sum(0), align).sum()
+    sizes[1], sizes[2] = headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()
 
 
 def _summarise(plan: Plan, per_expert: Tensor, per_owner: Tensor, status: Tensor) -> None:

@@ -61,7 +61,6 @@ def route(
     status: Tensor,
     shape: Shape,
     target: Target,
-    beside: bool = False,
 ) -> None:
     E, R, K = shape.experts, shape.ranks, shape.top_k
     words = block.words if block.table is None else moved(block.words, block.table[0])

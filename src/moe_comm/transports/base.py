@@ -28,6 +28,10 @@ class DispatchLeg(ABC):
     outbox: Rows  # For this round's tokens, in order.
     block: Block  # For their routing, unless a plan is reused.
 
+    def preview(self) -> Mail | None:
+        """Waits for every rank's `block` ahead of the rows, if the transport can do so cheaply."""
+        return None
+
     @abstractmethod
     def send(self, outgoing: Outgoing) -> None:
         """`outgoing` is filled in as far as this round."""

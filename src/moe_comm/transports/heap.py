@@ -12,6 +12,7 @@ from moe_comm.transports.base import WINDOW, row_room
 OUTBOX_BANKS = 2 * WINDOW
 # Inboxes are S times larger, so there are fewer, and a sender first checks the peers' flags.
 INBOX_BANKS = WINDOW
+FLAGS = 4  # For each rank: dispatches sent, combines sent, combines read, dispatches routed.
 
 
 class Region(NamedTuple):
@@ -25,7 +26,7 @@ class Region(NamedTuple):
 
 
 class HeapLayout(NamedTuple):
-    flags: Region  # uint64 [3, R]: dispatches sent, combines sent, combines read
+    flags: Region  # uint64 [FLAGS, R]
     zeros: Region  # Stands in for a silent rank's outbox, and for a row that is missing.
     outbox: Region  # Each bank: a routing block, then M rows.
     inbox: Region  # Each bank: [M, S] rows, or the [M, K] row numbers of a zero-copy combine.
@@ -38,7 +39,7 @@ class HeapLayout(NamedTuple):
         block = 4 * routing.block_words(shape, tokens)
         regions = [Region(0, 0)]
         for size, banks in (
-            (3 * shape.ranks * 8, 1),
+            (FLAGS * shape.ranks * 8, 1),
             (max(4 * routing.records_start(shape), row), 1),
             (block + tokens * row, OUTBOX_BANKS),
             (tokens * max(shape.fanout * row, round_up(4 * shape.top_k, LINE)), INBOX_BANKS),

@@ -15,7 +15,7 @@ from moe_comm.rows import RowFormat, Rows, Span
 from moe_comm.transports.base import CombineLeg, DispatchLeg, Transport
 from moe_comm.transports.heap import HeapLayout
 from moe_comm.transports.mover import Mover
-from moe_comm.transports.signals import ALL_READ, BANK_FREE, COMBINE, DISPATCH, Signals
+from moe_comm.transports.signals import ALL_READ, BANK_FREE, COMBINE, DISPATCH, ROUTED, Signals
 from moe_comm.transports.world import Heap
 
 
@@ -23,6 +23,10 @@ class _Pull(DispatchLeg):
     def __init__(self, signals: Signals, outbox: Rows, block: Block, mail: Mail) -> None:
         self._signals, self._mail = signals, mail
         self.outbox, self.block = outbox, block
+
+    def preview(self) -> Mail:
+        self._signals.step(gate=ROUTED)
+        return self._mail._replace(table=self._signals.banks[DISPATCH].write)
 
     def send(self, outgoing: Outgoing) -> None:
         self._signals.signal(DISPATCH)

@@ -10,10 +10,10 @@ from moe_comm import status
 from moe_comm.context import Local
 from moe_comm.rows import LINE
 from moe_comm.transports.base import WINDOW
-from moe_comm.transports.heap import HeapLayout
+from moe_comm.transports.heap import FLAGS, HeapLayout
 
 NO_CHANNEL, DISPATCH, COMBINE = -1, 0, 1
-NO_GATE, BANK_FREE, ALL_READ = 0, 1, 2
+NO_GATE, BANK_FREE, ALL_READ, ROUTED = 0, 1, 2, 3
 
 
 class Banks(NamedTuple):
@@ -36,7 +36,7 @@ class Signals:
     ) -> None:
         shape, record = local.shape, local.status
         self._target, self._held = local.target, NO_CHANNEL
-        flags = memory[: 3 * shape.ranks * 8].view(torch.int64).view(3, -1)
+        flags = memory[: FLAGS * shape.ranks * 8].view(torch.int64).view(FLAGS, -1)
         # Sent and received for each channel, then the count of combines last published as read.
         self.counters = peer_lines.new_zeros(5)
         self.waited_ns = peer_lines.new_zeros(2, shape.ranks)
@@ -67,6 +67,7 @@ class Signals:
             "zeros_line": layout.zeros.start // LINE,
             "peer_lines": peer_lines.data_ptr(),
             "released": flags[2].data_ptr(),
+            "routed": flags[3].data_ptr(),
             "published": self.counters[4].data_ptr(),
             "silent": self._silent.data_ptr(),
             "report_overrun": record.words[status.OVERRUN].data_ptr(),

@@ -8,7 +8,7 @@ from moe_comm import fp8_format
 from moe_comm.rows import Rows
 from moe_comm.shape import Target, ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import Plane, locate, plane
-from moe_comm.triton_kernels.launch import launch, take_turn
+from moe_comm.triton_kernels.launch import end_turn, launch, take_turn
 
 GROUP = tl.constexpr(fp8_format.GROUP)
 E4M3_MAX = tl.constexpr(fp8_format.E4M3_MAX)
@@ -16,7 +16,7 @@ SMALLEST_AMAX = tl.constexpr(fp8_format.SMALLEST_AMAX)
 
 # Warps, and groups of channels in a tile.
 BOUNDED = 32, 256
-WHOLE = 4, 32
+WHOLE = 8, 64
 _ACROSS = 4  # Of those groups, how many lie side by side.
 
 
@@ -99,9 +99,10 @@ def _quantize(
     NATIVE: tl.constexpr,
     ROWS: tl.constexpr,
     ACROSS: tl.constexpr,
+    BESIDE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    take_turn(CHAINED, BESIDE)
     # A tile is a few groups of several rows, so that it writes neighbouring scales in any order.
     STRIPS: tl.constexpr = (GROUPS + ACROSS - 1) // ACROSS
     lane = tl.arange(0, ROWS * ACROSS)
@@ -122,14 +123,18 @@ def _quantize(
             tl.store(scale_cells(scales, start, group), exponent.to(tl.uint8), real)
         else:
             tl.store(scale_cells(scales, start, group), scale, real)
+    end_turn(CHAINED, BESIDE)
 
 
-def quantize(x: Tensor, dst: Rows, kind: fp8_format.ScaleKind, target: Target) -> None:
+def quantize(
+    x: Tensor, dst: Rows, kind: fp8_format.ScaleKind, target: Target, beside: bool = False
+) -> None:
     """Casts the rows of `x` into the first rows of `dst`, whose data is uint8."""
     assert dst.scales is not None
     rows, groups = x.shape[:-1].numel(), dst.scales.shape[-1] * (4 if kind == "ue8m0" else 1)
     warps, tile = BOUNDED if target.bounded else WHOLE
     across = min(_ACROSS, power_of_two(groups))
+    sizes, native = (x.shape[-1], groups), has_e4m3(target)
     if rows:
         launch(
             _quantize,
@@ -138,5 +143,5 @@ def quantize(x: Tensor, dst: Rows, kind: fp8_format.ScaleKind, target: Target) -
             warps,
             (plane(x), plane(dst.data, dst), plane(dst.scales, dst)),
             (rows,),
-            (x.shape[-1], groups, kind != "float32", has_e4m3(target), tile // across, across),
+            (*sizes, kind != "float32", native, tile // across, across, beside),
         )

@@ -14,35 +14,28 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @triton.jit
-def await_earlier(CHAINED: tl.constexpr) -> None:
-    """Waits for the end of the kernel before. Every program must, or later ones could overtake."""
-    if CHAINED:
-        gdc_wait()
+def take_turn(CHAINED: tl.constexpr, BESIDE: tl.constexpr = False) -> None:
+    """How a kernel starts, before it touches memory; see `Target.chained`.
 
-
-@triton.jit
-def admit_next(CHAINED: tl.constexpr) -> None:
+    With BESIDE it does not wait for the kernel before, which must be one of this package's and
+    must write nothing that this one uses. That one has taken its turn, so all before it have
+    ended. Such a kernel finishes with `end_turn`.
+    """
     if CHAINED:
+        if BESIDE:
+            # Drops any copy of those kernels' memory that this SM had cached.
+            tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+        else:
+            gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def take_turn(CHAINED: tl.constexpr) -> None:
-    """How a kernel starts, before it touches memory; see `Target.chained`."""
-    await_earlier(CHAINED)
-    admit_next(CHAINED)
-
-
-@triton.jit
-def start_beside(CHAINED: tl.constexpr) -> None:
-    """The start of a kernel that needs nothing from the one before, and ends with `await_earlier`.
-
-    That one has taken its turn, so all before it have ended. The fence drops any copy of their
-    memory that this SM had cached.
-    """
-    if CHAINED:
-        admit_next(CHAINED)
-        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+def end_turn(CHAINED: tl.constexpr, BESIDE: tl.constexpr) -> None:
+    """One program outlasts the kernel before, or the next kernel could overtake that one."""
+    if CHAINED and BESIDE:
+        if tl.program_id(0) == 0:
+            gdc_wait()
 
 
 def _describe(operands: tuple[Any, ...], traits: list[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.launch import launch, take_turn
+from moe_comm.triton_kernels.launch import end_turn, launch, take_turn
 from moe_comm.triton_kernels.tiling import Tile, Tiling
 
 BOUNDED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
@@ -40,9 +40,10 @@ def _permute(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    BESIDE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    take_turn(CHAINED, BESIDE)
     begin, end = span_limits(most, bounds, round_)
     first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
     for unit in range(first, last):
@@ -54,9 +55,12 @@ def _permute(
         for copy in range(FAN):
             place, writable = locate(dst, items * FAN + copy, items < end)
             tl.store(cells(dst, place, cols), values, writable[:, None] & inside)
+    end_turn(CHAINED, BESIDE)
 
 
-def permute(src: Rows, dst: Rows, span: Span, fan: int, target: Target) -> None:
+def permute(
+    src: Rows, dst: Rows, span: Span, fan: int, target: Target, beside: bool = False
+) -> None:
     """Copies each item's row of `src` to its `fan` rows of `dst`, scales included."""
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
         if source is not None and place is not None and span.most:
@@ -68,7 +72,7 @@ def permute(src: Rows, dst: Rows, span: Span, fan: int, target: Target) -> None:
                 tile.warps,
                 (plane(source, src), plane(place, dst), span.bounds),
                 (span.most, span.round),
-                (fan, width, tile.rows, tile.cols),
+                (fan, width, tile.rows, tile.cols, beside),
             )
 
 

@@ -3,7 +3,6 @@
 KP, RP and LP are K, R and L rounded up to a power of two.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,6 +27,8 @@ from moe_comm.triton_kernels.wire import (
 
 # By whether SMs are bounded: warps, and slots placed in a step.
 TILES = {True: (16, 2048), False: (4, 256)}
+# Single warps start and end sooner. They serve up to this many slots, and counts in the headers.
+_FEW_SLOTS, _FEW_COUNTS = 2**14, 512
 
 
 @triton.jit
@@ -73,12 +74,10 @@ def _padded_sizes(shape: Shape) -> tuple[int, int, int]:
     return shape.ranks, power_of_two(shape.ranks), power_of_two(shape.most_local_experts)
 
 
-def tally(mail: Mail, align: int, shape: Shape, target: Target) -> Tensor:
-    """int64 `[3]`: rows in the expert layout, tokens received, and any rank's largest batch."""
-    sizes = mail.words.new_empty(3, dtype=torch.int64)
+def tally(mail: Mail, align: int, sizes: Tensor, shape: Shape, target: Target) -> None:
+    """Writes 3 int64s: rows in the expert layout, tokens received, any rank's largest batch."""
     numbers = mail.header_at, shape.local_experts, align
     launch(_tally, target, 1, 4, (mail.words, mail.table, sizes), numbers, _padded_sizes(shape))
-    return sizes
 
 
 @triton.jit
@@ -235,7 +234,10 @@ def place(
 ) -> None:
     """Fills one round's part of the plan. Round 0 also fills its summary and adds to `seen`."""
     slots, (warps, tile) = power_of_two(shape.top_k), TILES[target.bounded]
-    units = ceil_div(plan.span(round_, shape).most, tile // slots) + shape.ranks + 1
+    most, sizes = plan.span(round_, shape).most, _padded_sizes(shape)
+    if not target.bounded and most * slots <= _FEW_SLOTS and sizes[1] * sizes[2] <= _FEW_COUNTS:
+        warps, tile = 1, max(32, slots)
+    units = ceil_div(most, tile // slots) + shape.ranks + 1
     layout, align, rows, _ = plan.arrangement
     launch(
         _place,
@@ -244,5 +246,5 @@ def place(
         warps,
         (mail.words, mail.table, plan.incoming, plan.summary, seen, status),
         (mail.header_at, mail.records_at, shape.local_experts, align, rows, round_),
-        (*_padded_sizes(shape), shape.top_k, slots, layout, tile // slots),
+        (*sizes, shape.top_k, slots, layout, tile // slots),
     )

@@ -15,7 +15,7 @@ from moe_comm.routing import Block, Segments
 from moe_comm.shape import Shape, Target, ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
 from moe_comm.triton_kernels.ids import first_expert, load_slots, rank_of, read_ids, targets
-from moe_comm.triton_kernels.launch import await_earlier, launch, start_beside, take_turn
+from moe_comm.triton_kernels.launch import launch, take_turn
 from moe_comm.triton_kernels.wire import (
     BAD_ID,
     COUNTS,
@@ -30,7 +30,7 @@ from moe_comm.triton_kernels.wire import (
 )
 
 # By whether SMs are bounded: warps, and slots placed in a step.
-SMALL = {True: (16, 32), False: (8, 8)}
+SMALL = {True: (16, 32), False: (4, 8)}
 LARGE = {True: (16, 512), False: (8, 256)}
 _MOST_CELLS = 4096  # A step writes KP cells for each of its slots.
 _MOST_PAIRS = 16384  # Of ids that are compared at once.
@@ -184,14 +184,10 @@ def _route(
     RECORDS_AT: tl.constexpr,
     MINE: tl.constexpr,
     REACH: tl.constexpr,
-    BESIDE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """REACH is the tokens in a segment or, with no survey, the slots that are met at once."""
-    if BESIDE:
-        start_beside(CHAINED)
-    else:
-        take_turn(CHAINED)
+    take_turn(CHAINED)
     words = block.words
     if block.table is not None:
         words = moved(words, tl.load(block.table))
@@ -276,8 +272,6 @@ def _route(
             home = rank_of(counted, E, R)
             cell = words + home * HEADER + COUNTS + counted - first_expert(home, E, R)
             tl.store(cell, place, counted < E)
-    if BESIDE:
-        await_earlier(CHAINED)
 
 
 def route(
@@ -290,13 +284,8 @@ def route(
     status: Tensor,
     shape: Shape,
     target: Target,
-    beside: bool = False,
 ) -> None:
-    """Writes one round's routing block, and that round's rows of `outgoing`.
-
-    With `beside` it may run while the previous kernel does, which must be one of this package's
-    and must write nothing that this one uses.
-    """
+    """Writes one round's routing block, and that round's rows of `outgoing`."""
     tokens, slots = ids.shape[0], power_of_two(shape.top_k)
     part, segments = shape.round_tokens(round_, tokens), Segments.of(shape, tokens)
     warps, mine = (SMALL if segments is None else LARGE)[target.bounded]
@@ -316,5 +305,5 @@ def route(
         warps,
         (plane(ids), plane(weights), surveyed, block, outgoing, status),
         (tokens, part.start, part.stop, *marks),
-        (*dimensions, header, routing.records_start(shape), mine, reach, beside),
+        (*dimensions, header, routing.records_start(shape), mine, reach),
     )
