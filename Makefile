@@ -2,7 +2,7 @@
 # a machine with no network, name it:  make test PYTHON=python3
 
 TORCH ?= torch==2.13.0
-CUDA_SOURCES := $(wildcard src/moe_comm/csrc/*)
+CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/worst_network/*)
 
 ifeq ($(origin PYTHON), undefined)
 PYTHON := .venv/bin/python

@@ -3,6 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from harness import NODES, marked, topology
 from hypothesis import HealthCheck, settings
 
 from moe_comm.local.mps import private_mps
@@ -40,12 +41,17 @@ def sharing():
 
 @pytest.fixture(scope="session")
 def on_ranks(sharing):
-    """`on_ranks(n, function, *args)` runs a function on n ranks, which are kept between tests."""
+    """`on_ranks(n, function, *args)` runs a function on n ranks, which are kept between tests.
+
+    If the first argument is a backend with nodes, it has as many ranks as those.
+    """
     pools = {}
 
     def run(size, function, *args):
+        if args and (nodes := topology(args[0])):
+            size = nodes.count * nodes.size
         if size not in pools or pools[size].closed:
-            for idle in set(pools) - {3}:  # Most tests use 3 ranks, and MPS limits its clients.
+            for idle in set(pools) - {3, 6, 8}:  # Those are common, and MPS limits its clients.
                 pools.pop(idle).close()
             pools[size] = RankPool(size, sharing)
         return pools[size].run(function, *args, limit=240)
@@ -55,15 +61,17 @@ def on_ranks(sharing):
         pool.close()
 
 
-@pytest.fixture(params=["gloo", "model", pytest.param("nvshmem", marks=pytest.mark.gpu)])
-def backend(request):
-    """See `harness.dispatcher`."""
-    return request.param
+def backends(*names):
+    """A fixture over backends, which `harness.dispatcher` describes."""
+    return pytest.fixture(params=marked(*names))(lambda request: request.param)
 
 
-@pytest.fixture(params=["model", pytest.param("nvshmem", marks=pytest.mark.gpu)])
-def heap_backend(request):
-    return request.param
+ON_NODES = [f"{network}-{nodes}" for network in ("nvshmem", "worst") for nodes in NODES]
+gpu_backend = backends("nvshmem", *ON_NODES)
+heap_backend = backends("model", "model-3x2", "nvshmem", *ON_NODES)
+backend = backends("gloo", "model", "model-3x2", "nvshmem", *ON_NODES)
+nodes_backend = backends(*(f"model-{nodes}" for nodes in NODES), *ON_NODES)
+worst_backend = backends("model-3x2", "worst-3x2")
 
 
 @pytest.fixture

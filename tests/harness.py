@@ -1,19 +1,29 @@
 """Helpers for the functions that run on ranks."""
 
 import os
+import re
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
+from itertools import cycle, islice
+from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import heap_model
+import pytest
 import torch
 import torch.distributed as dist
 from oracle import Oracle
 
 import moe_comm
+from moe_comm.transports import build
 
 LAYOUTS = "expert", "rank", "batched"
+WORST_NETWORK = build.NETWORK._replace(
+    name="_moe_comm_worst", headers=Path(__file__).parent / "worst_network"
+)
 
 
 @cache
@@ -23,18 +33,60 @@ def nccl_group():
     return dist.new_group(backend="nccl")
 
 
+class Topology(NamedTuple):
+    count: int
+    size: int
+    waves: int
+
+
+# With the waves that each is given. For shapes this small, the cost model would choose one.
+NODES = {"2x4": 2, "4x2": 1, "8x1": 2, "3x2": 3}
+
+
+def topology(backend):
+    if match := isinstance(backend, str) and re.search(r"-((\d+)x(\d+))$", backend):
+        return Topology(int(match[2]), int(match[3]), NODES.get(match[1], 1))
+    return None
+
+
+def marked(*backends):
+    """As parameters, of which those that need a GPU say so."""
+    on_cpu = "gloo", "model"
+    return [b if b.startswith(on_cpu) else pytest.param(b, marks=pytest.mark.gpu) for b in backends]
+
+
 def dispatcher(backend, case, **options):
-    """Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU."""
+    """Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU.
+
+    `worst` is `nvshmem` on the hostile network of `worst_network/network.cuh`. A suffix such as
+    `-2x4` makes 2 nodes of 4 ranks, with relays.
+    """
+    nodes = topology(backend)
+    name = backend.rpartition("-")[0] if nodes else backend
     device, transport = {
         "gloo": ("cpu", "collective"),
         "model": ("cpu", "nvshmem"),
         "nvshmem": ("cuda", "nvshmem"),
+        "worst": ("cuda", "nvshmem"),
         "nvshmem-from-nccl": ("cuda", "nvshmem"),
         "nccl": ("cuda", "collective"),
         "gloo-gpu": ("cuda", "collective"),
-    }[backend]
-    modelled = mock.patch("moe_comm.dispatcher.open_transport", heap_model.open_transport)
-    with modelled if backend == "model" else nullcontext():
+    }[name]
+    defaults = {"device": device, "transport": transport, "timeout": 60}
+    with ExitStack() as stack:
+
+        def patch(target, value):
+            stack.enter_context(mock.patch(f"moe_comm.{target}", value))
+
+        if name == "model":
+            patch("dispatcher.open_transport", heap_model.open_transport)
+        if name == "worst":
+            patch("transports.build.NETWORK", WORST_NETWORK)
+        if nodes:
+            defaults["ranks_per_node"] = nodes.size
+            waves = min(nodes.waves, case.max_tokens)
+            patch("transports.costs.in_waves", lambda shape: replace(shape, waves=waves))
+            patch("transports.costs.goes_direct", lambda shape, seats: False)
         return moe_comm.Dispatcher(
             nccl_group() if "nccl" in backend else None,
             num_experts=case.experts,
@@ -43,11 +95,15 @@ def dispatcher(backend, case, **options):
             max_tokens=case.max_tokens,
             dtype=case.dtype,
             num_sms=case.num_sms,
-            **{"device": device, "transport": transport, "timeout": 60, **options},
+            **defaults | options,
         )
 
 
 def oracle_for(ep, case):
+    """On nodes, the case's token counts repeat until every rank has one."""
+    if ep.nodes and len(ep.nodes) > 1:
+        tokens = tuple(islice(cycle(case.tokens), dist.get_world_size()))
+        case = replace(case, tokens=tokens, roundings=2 + (len(ep.nodes[0]) > 1))
     return Oracle(case, dist.get_rank() if dist.is_initialized() else 0, ep.device)
 
 

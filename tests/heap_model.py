@@ -1,20 +1,22 @@
 """A stand-in for the extension, on memory that CPU processes share.
 
-It lets the nvshmem transport's Python side (heap layout, banks, tables, gates, zero-copy) run
-between real processes with no GPU. It says nothing about the CUDA code.
+It lets the nvshmem transport's Python side (heap layout, banks, tables, gates, zero-copy, relays)
+run between real processes with no GPU. It says nothing about the CUDA code.
 """
 
 import ctypes
+import random
 import sys
 import tempfile
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 from moe_comm.rows import LINE
-from moe_comm.transports.heap import HeapLayout
-from moe_comm.transports.nvshmem import NvshmemTransport
+from moe_comm.topology import nodes_of
+from moe_comm.transports.select import over_nodes
 from moe_comm.transports.signals import BANK_FREE, COMBINE, DISPATCH, NO_CHANNEL, ROUTED
 from moe_comm.transports.world import Heap
 
@@ -104,14 +106,143 @@ class Mover:
                         ctypes.memmove(to + col * dst[7], from_ + col * src[7], scale_bytes)
 
 
-def open_transport(name, group, local, ranks_per_node):
-    layout = HeapLayout.of(local.shape, local.zero_copy_rows)
-    with tempfile.NamedTemporaryFile() as file:
-        file.truncate(layout.size * group.size)
-        path = group.gather(file.name)[0]
-        heaps = torch.from_file(path, True, layout.size * group.size, dtype=torch.uint8)
-        memory = heaps.view(group.size, -1)[group.rank]
-        memory[layout.zeros.end :] = 0xFF  # Reading what nothing wrote gives NaN or -1.
-        group.gather(None)
-    lines = [(peer - group.rank) * layout.size // LINE for peer in range(group.size)]
-    return NvshmemTransport(sys.modules[__name__], Heap(memory, lines), layout, local)
+class Network:
+    """rdma.cu on the network of `worst_network/network.cuh`."""
+
+    CULPRITS = 2**16
+
+    def __init__(self, heap_bytes, common, *links):
+        self.n, self.links = SimpleNamespace(**common), [SimpleNamespace(**link) for link in links]
+        n, self.heap_bytes = self.n, heap_bytes
+        self.ranks = [word(n.ranks, p, ctypes.c_int32).value for p in range(n.nodes * n.seats)]
+        self.rank = self.ranks[n.seat]
+        self.chance = random.Random(self.rank)
+        self.heap = self.links[0].passed  # The first region.
+
+    def on(self, pe, address):
+        return address + (pe - self.rank) * self.heap_bytes
+
+    def put(self, to, source, size, flag, value, pe):
+        if not self.heap <= source <= source + size <= self.heap + self.heap_bytes:
+            return
+        if self.chance.random() < 0.25:
+            ctypes.memmove(self.on(pe, to), source, size)
+            word(self.on(pe, flag)).value = value
+            return
+        ctypes.memset(self.on(pe, to), 0xFF, size)
+        for index, field in (
+            (2, to - flag),
+            (3, source - flag),
+            (4, size),
+            (5, self.rank),
+            (1, value),
+        ):
+            word(self.on(pe, flag), index).value = field
+
+    def reached(self, flag, value):
+        now, posted, to, source, size, sender = (word(flag, index).value for index in range(6))
+        if now < value <= posted and self.chance.random() < 0.5:
+            ctypes.memmove(flag + to, self.on(sender, flag + source), size)
+            word(flag).value = posted
+        return word(flag).value >= value
+
+    def flag(self, link, message, distance):
+        return link.arrived + (message % link.banks * self.n.nodes + distance) * LINE
+
+    def point(self, link, table, message):
+        for i in range(len(self.ranks) + 1):
+            shift = message % link.banks * link.bank_lines
+            word(table, i).value = word(link.first_table, i).value + shift
+
+    def post(self, which, counts, leads, row_bytes, stream):
+        n, link = self.n, self.links[which]
+        message = word(link.sent).value
+        value = (message + 1) * self.CULPRITS + word(n.culprit).value
+        origin = n.heap + word(link.write_table, len(self.ranks)).value * LINE
+        for distance in range(1, n.nodes):
+            pe, back = self.ranks[distance * n.seats + n.seat], n.nodes - distance
+            if word(n.skipped, pe).value:
+                continue
+            lead = leads and word(leads, distance, ctypes.c_int32).value
+            rows = word(counts, distance, ctypes.c_int32).value * row_bytes
+            slots = n.nodes - 1 + back, distance
+            to, source = (origin + slot * link.slot_lines * LINE - lead for slot in slots)
+            self.put(to, source, lead + rows, self.flag(link, message, back), value, pe)
+            for kind, amount in enumerate((1, rows, lead)):
+                word(n.puts, kind * n.nodes + distance).value += amount
+        self.point(link, link.write_table, message + 1)
+        word(link.sent).value = message + 1
+
+    def poll(self, link, message, position):
+        n, stamp = self.n, (message + 1) * self.CULPRITS
+        distance, seat = divmod(position, n.seats)
+        if seat != n.seat:
+            return word(link.passed, position).value
+        value = stamp + word(n.culprit).value
+        if distance:
+            if not self.reached(self.flag(link, message, distance), stamp):
+                return 0
+            value = word(self.flag(link, message, distance)).value
+        for mate in range(n.seats if link.passed else 0):
+            word(link.passed + word(n.mate_lines, mate).value * LINE, position).value = value
+        return value
+
+    def blame(self, rank):
+        n = self.n
+        word(n.skipped, rank).value = word(n.report_silent, rank).value = 1
+        word(n.culprit).value, word(n.report_timeout).value = rank + 1, 1
+
+    def collect(self, which, stream):
+        n, link = self.n, self.links[which]
+        message = word(link.received).value
+        stamp = (message + 1) * self.CULPRITS
+        self.point(link, link.read_table, message)
+        if not link.arrived:
+            self.point(link, link.write_table, message + 1)
+        pending = {
+            position
+            for position in range(len(self.ranks))
+            if (position < n.seats or link.arrived)
+            and (position % n.seats == n.seat or link.passed)
+        }
+        start = before = now = time.monotonic_ns()
+        while pending:
+            for position in sorted(pending):
+                rank, seat = self.ranks[position], position % n.seats
+                if (value := self.poll(link, message, position)) >= stamp:
+                    pending.remove(position)
+                    if culprit := value % self.CULPRITS:
+                        self.blame(culprit - 1)
+                    continue
+                beyond = position >= n.seats and seat != n.seat
+                hidden = beyond and word(link.passed, seat).value < stamp
+                word(link.waited, rank).value += 0 if hidden else now - before
+                late = now - start >= link.timeout_ns
+                if late or word(n.skipped, self.ranks[seat] if hidden else rank).value:
+                    pending.remove(position)
+                    word(link.read_table, rank).value = n.zeros_line
+                    if late and not hidden:
+                        self.blame(rank)
+            time.sleep(0.002 * bool(pending))
+            before, now = now, time.monotonic_ns()
+        word(link.received).value = message + 1
+
+
+def open_transport(name, group, local, ranks_per_node, domains=None):
+    network = SimpleNamespace()
+
+    def open_heap(size, mates):
+        with tempfile.NamedTemporaryFile() as file:
+            file.truncate(size * group.size)
+            path = group.gather(file.name)[0]
+            heaps = torch.from_file(path, True, size * group.size, dtype=torch.uint8)
+            memory = heaps.view(group.size, -1)[group.rank]
+            memory[:] = 0xFF  # Reading what nothing wrote gives NaN or -1.
+            group.gather(None)
+        network.Network = partial(Network, size)
+        return Heap(memory, [(mate - group.rank) * size // LINE for mate in mates])
+
+    nodes = nodes_of(domains or (tuple(range(group.size)),), ranks_per_node)
+    transport, _ = over_nodes(sys.modules[__name__], lambda: network, open_heap, nodes, local)
+    group.gather(None)
+    return transport

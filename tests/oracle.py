@@ -23,6 +23,7 @@ class Case:
     weighted: bool = True
     num_sms: int | None = None
     seed: int = 0
+    roundings: int = 2  # Of a rank's sum, of a node's if there are relays, and of the whole.
 
 
 def make_ids(case, count, generator):
@@ -173,8 +174,8 @@ class Oracle:
     def check_sum(self, out, layout):
         terms, info = self.terms(layout), torch.finfo(self.case.dtype)
         assert out.shape == (len(terms), self.case.hidden) and out.dtype == self.case.dtype
-        # Half a step for a rank's sum and for the whole, and float32's error at each addition.
-        slack = info.eps + 2**-23 * terms.shape[1]
+        # Half a step for each rounding, and float32's error at each addition.
+        slack = info.eps * self.case.roundings / 2 + 2**-23 * terms.shape[1]
         limit = terms.abs().sum(1) * slack + terms.any(1) * info.tiny
         wrong = ~((out - terms.sum(1)).abs() <= limit)
         assert not wrong.any(), f"{int(wrong.sum())} wrong, first at {wrong.nonzero()[0].tolist()}"

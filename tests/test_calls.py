@@ -101,13 +101,15 @@ def late_peer(backend):
             lambda: ep.dispatch_send(*oracle.inputs(), layout="batched"),
             lambda: ep.combine_send(y, batch.plan),
         )
+        # A combine's sum for a node is part of its send, and needs the whole node.
+        node = next(node for node in ep.nodes if 1 in node) if len(ep.nodes) > 1 else (1,)
         results = []
-        for send in sends:
-            if dist.get_rank() != 1:
+        for send, late in zip(sends, [(1,), node], strict=True):
+            if dist.get_rank() not in late:
                 call = send()
                 ep.check()  # The GPU falls idle though rank 1 has not begun.
             dist.barrier()
-            results.append((send() if dist.get_rank() == 1 else call).wait())
+            results.append((send() if dist.get_rank() in late else call).wait())
         oracle.check_batch(results[0], "batched")
         oracle.check_sum(results[1], "batched")
 
@@ -116,9 +118,9 @@ def test_a_send_holds_nothing_while_a_peer_is_late(heap_backend, on_ranks):
     on_ranks(3, late_peer, heap_backend)
 
 
-def largest_grid(num_sms, folder):
+def largest_grid(backend, num_sms, folder):
     case = Case((700, 600, 520), max_tokens=700, num_sms=num_sms)
-    with dispatcher("nvshmem", case, zero_copy_rows=4000) as ep:
+    with dispatcher(backend, case, zero_copy_rows=4000) as ep:
         inputs = oracle_for(ep, case).inputs()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for layout, align in ("rank", 1), ("expert", 16):
@@ -133,9 +135,8 @@ def largest_grid(num_sms, folder):
     return max(math.prod(event["args"]["grid"]) for event in events if event.get("cat") == "kernel")
 
 
-@pytest.mark.gpu
-def test_num_sms_bounds_every_kernel(on_ranks, tmp_path):
-    assert on_ranks(3, largest_grid, 2, tmp_path) == [2] * 3
+def test_num_sms_bounds_every_kernel(gpu_backend, on_ranks, tmp_path):
+    assert set(on_ranks(3, largest_grid, gpu_backend, 2, tmp_path)) == {2}
 
 
 def pipeline(backend, zero_copy):
@@ -234,9 +235,8 @@ def overlap(backend):
             oracle.check_rows(doubled.tokens / 2, oracle.x, "batched")
 
 
-@pytest.mark.gpu
-def test_streams(on_ranks):
-    on_ranks(3, overlap, "nvshmem")
+def test_streams(gpu_backend, on_ranks):
+    on_ranks(3, overlap, gpu_backend)
 
 
 def stats(backend):

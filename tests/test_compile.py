@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +17,9 @@ from oracle import Case
 import moe_comm
 from moe_comm import torch_kernels
 from moe_comm.local.pool import RankPool
+from moe_comm.parcels import Parcels, Seating, Slots
+from moe_comm.plan import Unwrapped, Wrapped
+from moe_comm.routing import Mail
 from moe_comm.shape import Target
 from moe_comm.transports import build
 
@@ -86,6 +91,14 @@ def compile_every_stage(arch):
         y = ep.combine_buffer(plan).zero_()
         for options in {}, {"fp8": True}, {"zero_copy": True}:
             ep.combine(y, plan, **options)
+        # Two ranks cannot make nodes that have relays, so these stages only compile.
+        parcels, words = Parcels(replace(ep._local.shape, ranks=32), 8), torch.zeros(8).int()
+        slots, lines = Slots(words, words.long(), 1), words.long()
+        wrapped, seating = Wrapped(*[words] * 4), Seating(words, words)
+        triton_kernels.wrap(words, words, slots, wrapped, seating, parcels, target)
+        triton_kernels.unwrap(
+            Mail(words, lines, 0, 0, 8), words, Unwrapped(*[words] * 4), parcels, target
+        )
 
     for name, programs, shared, ptx in compiled:
         assert shared <= SHARED_MEMORY, (name, shared)
@@ -99,13 +112,19 @@ def compile_every_stage(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_triton(arch, compiler):
     names = "permute zero_gaps announce quantize reduce count accumulate route tally place"
+    names += " wrap unwrap"
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{n}" for n in names.split()}
 
 
 @needs_nvcc
-@pytest.mark.parametrize("arch", ARCHS)
-def test_cuda(arch):
-    assert f"-arch sm_{arch} ".encode() in build.build(arch).read_bytes()
+@pytest.mark.parametrize("module", [build.CORE, build.NETWORK], ids=["core", "network"])
+def test_cuda(module):
+    # The bindings take the longest, and are the same for every architecture.
+    kernels = module._replace(name=f"{module.name}_kernels", sources=module.sources[1:])
+    with ThreadPoolExecutor(2) as pool:
+        built = pool.map(lambda arch: build.build(arch, module if arch == 90 else kernels), ARCHS)
+    for arch, library in zip(ARCHS, built, strict=True):
+        assert f"-arch sm_{arch} ".encode() in library.read_bytes()
 
 
 @needs_nvcc

@@ -176,7 +176,7 @@ def test_auto_on_a_cpu_subgroup(on_ranks):
 
 
 def choose_on_a_gpu():
-    return choose("cuda"), choose("cuda", ranks_per_node=1), choose("cuda", True)
+    return choose("cuda"), choose("cuda", ranks_per_node=2), choose("cuda", True)
 
 
 @pytest.mark.gpu
@@ -184,5 +184,5 @@ def test_auto_on_a_gpu_warns_once_when_it_falls_back(on_ranks):
     (fast, nodes, subgroup), (_, other_rank, _), _ = on_ranks(3, choose_on_a_gpu)
     assert fast[:2] == ("nvshmem", logging.INFO)
     assert nodes[:2] == subgroup[:2] == ("collective", logging.WARNING)
-    assert "ranks_per_node=1" in nodes[2] and "one set of ranks" in subgroup[2]
+    assert "ranks_per_node=2 does not divide" in nodes[2] and "one set of ranks" in subgroup[2]
     assert other_rank[:2] == ("collective", logging.INFO)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LAYOUTS, dispatcher, oracle_for
+from harness import LAYOUTS, dispatcher, marked, oracle_for
 from oracle import Case, assert_same, bits, spread
 
 from moe_comm import FP8Options, dequantize_fp8, quantize_fp8
@@ -30,6 +30,7 @@ def replay_recording(backend):
             assert list(batch.scales.stride()) == recorded[f"{name}_scale_strides"].tolist()
 
 
+@pytest.mark.parametrize("backend", marked("gloo", "model", "model-2x2", "nvshmem", "worst-2x2"))
 def test_bits_equal_deepeps(backend, on_ranks):
     on_ranks(4, replay_recording, backend)
 
@@ -107,7 +108,7 @@ PAYLOADS = {
 def quantised(backend, name):
     with dispatcher(backend, CASE) as ep:
         oracle, (dtype, width, scale_dtype, scale_width) = oracle_for(ep, CASE), PAYLOADS[name]
-        generator, total = torch.Generator().manual_seed(0), sum(CASE.tokens)
+        generator, total = torch.Generator().manual_seed(0), len(oracle.x)
         data, scales = (
             torch.randint(256, (total, n * kind.itemsize), generator=generator)
             .byte()

@@ -53,11 +53,11 @@ def zero_copy(ep, oracle, inputs, layout, capacity):
 
 GRAPHS = [
     (plain, (32, 32, 32), "batched", None),
-    (odd, (1, 0, 8), "expert", 40),
-    (halves, (6, 20, 3), "rank", 30),
+    (odd, (1, 0, 8), "expert", 60),
+    (halves, (6, 20, 3), "rank", 60),
     (overlapped, (2, 2, 9), "batched", None),
     (zero_copy, (6, 20, 3), "batched", None),
-    (overlapped, (5, 1, 1), "expert", 30),
+    (overlapped, (5, 1, 1), "expert", 50),
 ]
 
 
@@ -90,14 +90,17 @@ def replay_in_any_order(backend, replays):
             graph.reset()
 
 
-@pytest.mark.parametrize(("backend", "replays"), [("nvshmem", 150), ("nccl", 20)])
-def test_graphs_replay_in_any_order_between_eager_calls(backend, replays, on_ranks):
-    on_ranks(3, replay_in_any_order, backend, replays)
+def test_graphs_replay_in_any_order_between_eager_calls(gpu_backend, on_ranks):
+    on_ranks(3, replay_in_any_order, gpu_backend, 150 if gpu_backend == "nvshmem" else 40)
 
 
-def first_call_is_captured():
+def test_graphs_over_nccl(on_ranks):
+    on_ranks(3, replay_in_any_order, "nccl", 20)
+
+
+def first_call_is_captured(backend):
     case = replace(CASE, hidden=384, seed=5)  # No other test has loaded this size's kernels.
-    with dispatcher("nvshmem", case) as ep:
+    with dispatcher(backend, case) as ep:
         oracle = oracle_for(ep, case)
         inputs, send, receive = oracle.inputs(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(send):
@@ -115,8 +118,8 @@ def first_call_is_captured():
             ep.check()
 
 
-def test_halves_in_two_graphs_with_no_warm_up(on_ranks):
-    on_ranks(3, first_call_is_captured)
+def test_halves_in_two_graphs_with_no_warm_up(gpu_backend, on_ranks):
+    on_ranks(3, first_call_is_captured, gpu_backend)
 
 
 def refusals():
@@ -166,6 +169,6 @@ def never_syncs(backend):
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("backend", ["nvshmem", "nccl"])
+@pytest.mark.parametrize("backend", ["nvshmem", "nccl", "nvshmem-3x2", "nvshmem-8x1"])
 def test_fixed_sizes_and_plans_never_sync_with_the_host(backend, on_ranks):
     on_ranks(3, never_syncs, backend)

@@ -6,7 +6,8 @@ from oracle import Case, assert_same, make_ids, spread
 
 from moe_comm import routing, torch_kernels, triton_kernels
 from moe_comm.fp8_format import empty_scales, fp8_format
-from moe_comm.plan import Arrangement, Incoming, Outgoing, Plan, Summary
+from moe_comm.parcels import Parcels, Seating, Slots
+from moe_comm.plan import Arrangement, Incoming, Outgoing, Plan, Summary, Unwrapped, Wrapped
 from moe_comm.routing import Block, Mail
 from moe_comm.rows import LINE, Rows, Span
 from moe_comm.shape import Shape, Target
@@ -20,6 +21,7 @@ ROUTINGS = {
     "small": Case((9, 0, 17), experts=10, top_k=3),
     "segments": Case((300, 70), experts=64, top_k=8, max_tokens=300, id_dtype=torch.int32),
     "rounds": Case((50, 3, 21), experts=10, top_k=3, max_tokens=20, strided=True),
+    "waves": Case((30, 7), experts=10, top_k=3, max_tokens=22),
     "few-experts": Case((5, 4, 3, 2, 1), experts=3, top_k=2, weighted=False),
     "widest": Case((4, 2, 1), experts=4096, top_k=64, max_tokens=3),
     "one-of-each": Case((3,), experts=1, top_k=1),
@@ -68,7 +70,7 @@ def unwritten(value):
 
 def shape_of(case, rank):
     sizes = case.experts, case.hidden, case.top_k, case.max_tokens
-    return Shape(rank, len(case.tokens), *sizes, case.dtype)
+    return Shape(rank, len(case.tokens), *sizes, case.dtype, 3 if case is ROUTINGS["waves"] else 1)
 
 
 def routing_inputs(case, rank):
@@ -129,7 +131,8 @@ def mail_for(case, rank, round_):
             outgoing,
         )
         torch_kernels.route(ids, weights, *args, None, shape, None)
-    return Mail(words, table, rank * routing.header_words(shape), routing.records_start(shape))
+    header_at = rank * routing.header_words(shape)
+    return Mail(words, table, header_at, routing.records_start(shape), shape.fanout)
 
 
 def empty_plan(case, shape, layout, align, rows):
@@ -164,6 +167,44 @@ def test_tally_place_and_announce(name, layout, device, target):
             inbox = inboxes[: case.max_tokens * width].view(-1, width)
             table, span = torch.arange(shape.ranks) * lines, plan.span(round_, shape)
             compare(device, "announce", plan.incoming, 11, inbox, table, span, target)
+
+
+PARCELS = {
+    "interleaved": (
+        Case((150,) * 6, experts=20, top_k=3, max_tokens=160),
+        ((0, 3), (1, 4), (2, 5)),
+    ),
+    "3-seats": (Case((9,) * 6, experts=4096, top_k=64, max_tokens=9), ((0, 1, 2), (3, 4, 5))),
+    "direct": (Case((11,) * 3, experts=2, top_k=2), ((0,), (1,), (2,))),
+    "no-tokens": (Case((0,) * 4), ((0, 1), (2, 3))),
+}
+
+
+@pytest.mark.parametrize("name", PARCELS)
+def test_wrap_and_unwrap(name, device, target):
+    case, nodes = PARCELS[name]
+    shape, rank = shape_of(case, 1), 1
+    parcels, (ids, weights) = Parcels(shape, len(nodes[0])), routing_inputs(case, rank)
+    block = torch.zeros(routing.block_words(shape, case.max_tokens), dtype=torch.int32)
+    outgoing, survey = Outgoing.empty(shape, len(ids), True, "cpu"), torch_kernels.survey
+    args = survey(ids, shape, None), 0, Block(block), outgoing, None, shape, None
+    torch_kernels.route(ids, weights, *args)
+
+    def new(*size):
+        return unwritten(torch.empty(size, dtype=torch.int32))
+
+    count, lines = len(nodes), parcels.front_room // LINE
+    slots = Slots(new((count * lines + 1) * routing.LINE_WORDS)[:1], torch.tensor([lines]), lines)
+    wrapped = Wrapped(new(1 + count), new(count), *(new(*outgoing.ranks.shape) for _ in range(2)))
+    seating = Seating.of(nodes, rank, "cpu")
+    compare(device, "wrap", outgoing.ranks, block, slots, wrapped, seating, parcels, target)
+
+    # The same parcels stand in for those that arrive.
+    mail = Mail(slots.words, (torch.arange(count) + 1) * lines, 0, -parcels.head_words, 0)
+    most = count * case.max_tokens
+    sums = (new(most), new(most, parcels.visits), new(most)) if parcels.seats > 1 else [None] * 3
+    owners = torch.arange(count).flip(0).int()
+    compare(device, "unwrap", mail, owners, Unwrapped(new(2 + count), *sums), parcels, target)
 
 
 def scattered(count, width, dtype, peers=3):

@@ -98,7 +98,7 @@ def one_layout(backend, case, layout, align):
 
 def test_random_shapes(backend, on_ranks):
     # On a GPU each new shape compiles kernels.
-    @settings(max_examples=4 if backend == "nvshmem" else 60)
+    @settings(max_examples={"gloo": 60, "model": 60, "model-3x2": 12}.get(backend, 4))
     @given(cases(), st.sampled_from(["expert", "rank"]), st.integers(1, 9))
     def check(case, layout, align):
         on_ranks(3, one_layout, backend, case, layout, align)
@@ -131,7 +131,8 @@ def soak(backend, case, rounds):
 
 
 def test_fresh_routing_and_random_delays(backend, on_ranks):
-    on_ranks(8, soak, backend, CASES["8-ranks"], 1000 if backend == "nvshmem" else 50)
+    rounds = {"nvshmem": 1000, "gloo": 50, "model": 50, "model-3x2": 30}.get(backend, 100)
+    on_ranks(8, soak, backend, CASES["8-ranks"], rounds)
 
 
 def repeat(backend, case):

@@ -1,11 +1,10 @@
-"""Heap sizes, and where NVSHMEM can serve."""
+"""Heap sizes."""
 
-import pytest
 import torch
 
+from moe_comm.parcels import Parcels
 from moe_comm.shape import Shape
-from moe_comm.topology import Site, obstacle
-from moe_comm.transports.heap import HeapLayout
+from moe_comm.transports.heap import HeapLayout, RelayLayout
 
 
 def heap(tokens, experts=256):
@@ -18,18 +17,10 @@ def test_heap_follows_max_tokens_and_not_experts():
     assert heap(4096) == heap(4096, 1024) == heap(4096, 4093)
 
 
-A, B = Site("one", "a", 90, frozenset()), Site("one", "b", 90, frozenset({"elsewhere"}))
+def test_relaying_adds_room_for_each_node_and_none_for_experts():
+    def relayed(nodes, experts=256):
+        shape = Shape(0, 8 * nodes, experts, 7168, 8, 4096, torch.bfloat16, waves=4)
+        return RelayLayout.of(Parcels(shape, 8)).size
 
-
-@pytest.mark.parametrize(
-    ("sites", "ranks_per_node", "reason"),
-    [
-        ([A, B._replace(host="two")], None, "2 hosts"),
-        ([A, B], 1, "ranks_per_node=1"),
-        ([A, B._replace(arch=75)], None, "rank 1's GPU has compute capability 7.5"),
-        ([A, B._replace(unreachable={"a"})], None, "rank 1's GPU has no peer access to rank 0's"),
-    ],
-)
-def test_obstacles(sites, ranks_per_node, reason):
-    assert obstacle([A, A, B], 8) is None
-    assert reason in obstacle(sites, ranks_per_node)
+    assert relayed(4) == relayed(4, 4096)
+    assert relayed(8) / 8 < 21 * 4096 * 7168 * 2

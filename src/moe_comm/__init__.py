@@ -9,6 +9,7 @@ from moe_comm.exchange.scheduler import Pending
 from moe_comm.fp8 import dequantize_fp8, quantize_fp8
 from moe_comm.fp8_format import FP8Options
 from moe_comm.plan import Batch, Plan
+from moe_comm.transports.meter import Traffic
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "Plan",
     "RankTimeoutError",
     "Stats",
+    "Traffic",
     "dequantize_fp8",
     "quantize_fp8",
 ]

@@ -25,6 +25,7 @@ class Local:
     number: int  # Tells this process's dispatchers, and so their plans, apart.
     shape: Shape
     zero_copy_rows: int
+    count_traffic: bool
     device: torch.device
     target: Target
     kernels: ModuleType

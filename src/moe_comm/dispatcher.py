@@ -23,6 +23,7 @@ from moe_comm.plan import Batch, Layout, Plan
 from moe_comm.shape import MAX_ROWS, Target
 from moe_comm.status import Status, host_words
 from moe_comm.transports.base import Transport
+from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName, open_transport
 
 Tokens = Tensor | tuple[Tensor, Tensor]
@@ -79,14 +80,16 @@ class Dispatcher:
         timeout: Seconds to wait for another rank.
         num_sms: The most SMs that any stage occupies. None allows the whole GPU.
         transport: `"nvshmem"`, `"collective"`, or `"auto"`, which logs its choice and the reason.
-        ranks_per_node: Overrides the detected size of a node.
+        ranks_per_node: Cuts each detected NVLink domain into nodes of this size.
         zero_copy_rows: The rows to set aside for `combine_buffer`.
+        count_traffic: Whether to keep the counts of `traffic`, which slows every call.
 
     Attributes:
         transport: The name of the transport in use.
         device: Where all tensors must be.
         local_experts: The range of expert ids that this rank holds.
         heap_bytes: The size of this rank's symmetric heap; 0 on the collective transport.
+        nodes: The ranks of each node; None on the collective transport.
     """
 
     def __init__(
@@ -104,6 +107,7 @@ class Dispatcher:
         transport: TransportName = "auto",
         ranks_per_node: int | None = None,
         zero_copy_rows: int = 0,
+        count_traffic: bool = False,
     ) -> None:
         ranks, self.device = Group(group), arguments.device(device)
         self._refuse_in_capture("Dispatcher()", "Create the dispatcher before the capture begins.")
@@ -111,6 +115,7 @@ class Dispatcher:
         timeout = arguments.timeout(timeout)
         checks.choice("transport", transport, get_args(TransportName))
         zero_copy_rows = checks.integer("zero_copy_rows", zero_copy_rows, 0, MAX_ROWS)
+        checks.choice("count_traffic", count_traffic, (False, True))
         if num_sms is not None:
             num_sms = checks.integer("num_sms", num_sms, 1)
         if ranks_per_node is not None:
@@ -132,10 +137,11 @@ class Dispatcher:
             arguments.agree(ranks, settings)
             # State made under inference mode could not be updated outside it.
             with torch.inference_mode(False):
-                self._local = Local(
+                local = Local(
                     next(_numbers),
                     shape,
                     zero_copy_rows,
+                    count_traffic,
                     self.device,
                     Target.of(self.device, num_sms),
                     kernels_for(self.device),
@@ -143,11 +149,12 @@ class Dispatcher:
                     torch.zeros(shape.local_experts, dtype=torch.int64, device=self.device),
                     host_words(6, self.device).chunk(2),
                 )
-                opened = open_transport(transport, ranks, self._local, ranks_per_node)
+                opened = open_transport(transport, ranks, local, ranks_per_node)
+        self._local = opened.local
         self._open: Transport | None = opened
         self._scheduler = Scheduler(Streams(self.device, self._local.target), opened)
         self._being_read: list[tuple[Pending[Tensor], range]] = []
-        self.transport, self.heap_bytes = opened.name, opened.heap_bytes
+        self.transport, self.heap_bytes, self.nodes = opened.name, opened.heap_bytes, opened.nodes
         self.local_experts = range(*map(shape.first_expert, (shape.rank, shape.rank + 1)))
 
     def dispatch(
@@ -288,6 +295,19 @@ class Dispatcher:
             for total in totals if reset else ():
                 total.zero_()
         return Stats(rows, *waits) if waits else Stats(rows, None, None)
+
+    def traffic(self, *, reset: bool = False) -> Traffic:
+        """Waits for the GPU, and returns what this rank has moved over each kind of link."""
+        self._refuse_in_capture("traffic()", "Call it after the replay.")
+        meter = self._ready().meter
+        if meter is None:
+            raise MoECommError(
+                "this dispatcher does not count its traffic. Create it with count_traffic=True "
+                "and transport='nvshmem'."
+            )
+        streams = self._scheduler.streams
+        with streams.on(streams.current()):
+            return meter.read(reset)
 
     def check(self) -> None:
         """Waits for the GPU, and raises any error that it has recorded."""

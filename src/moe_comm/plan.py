@@ -64,6 +64,27 @@ class Summary(NamedTuple):
     topk_weights: Tensor | None
 
 
+class Wrapped(NamedTuple):
+    """The parcels in which one round's t tokens left their owner (see `parcels`)."""
+
+    counts: Tensor  # int32 [1 + N]: 0, then each parcel's rows
+    leads: Tensor  # int32 [N]: the bytes of routing in front of those
+    sent: Tensor  # int32 [t, S]: a token's row in the parcel for each other node, or -1
+    returned: Tensor  # int32 [t, S]: the row in which each node's sum comes back, or -1
+
+
+class Unwrapped(NamedTuple):
+    """The n tokens that this rank relayed in one round, and how it adds up their results.
+
+    On a node of one rank there is nothing to add, and only `counts` is there.
+    """
+
+    counts: Tensor  # int32 [2 + N]: 0 and n, then each parcel's rows
+    depths: Tensor | None  # int32 [n]: how many of this node's ranks the token visits
+    terms: Tensor | None  # int32 [n, min(K, G)]: the rows that those write
+    sums: Tensor | None  # int32 [n]: the row of their sum
+
+
 class Arrangement(NamedTuple):
     """How the rows of a batch are laid out."""
 
@@ -89,6 +110,7 @@ class Plan(NamedTuple):
     incoming: Incoming
     summary: Summary
     splits: Tensor | None  # CPU int64 [rounds, 2, R]: tokens sent and received, for all-to-all
+    hops: tuple[tuple[Wrapped, Unwrapped], ...] = ()  # For each round, between nodes.
 
     @property
     def num_tokens(self) -> int:
@@ -103,7 +125,7 @@ class Plan(NamedTuple):
         return self.incoming.rows.shape[1]
 
     def span(self, round_: int, shape: Shape) -> Span:
-        most = min(self.incoming.owners.shape[0], shape.ranks * shape.max_tokens)
+        most = min(self.incoming.owners.shape[0], shape.ranks * shape.round_size)
         return Span(most, self.incoming.bounds, round_)
 
 

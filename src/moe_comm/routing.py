@@ -65,6 +65,7 @@ class Mail(NamedTuple):
     table: Tensor
     header_at: int
     records_at: int
+    visits: int  # The most ranks that share one inbox for a token.
 
 
 class Segments(NamedTuple):
@@ -77,11 +78,11 @@ class Segments(NamedTuple):
     @staticmethod
     def of(shape: Shape, tokens: int) -> "Segments | None":
         slots = power_of_two(shape.top_k)
-        if tokens * slots <= _DIRECT_IDS and tokens <= shape.max_tokens:
+        if tokens * slots <= _DIRECT_IDS and tokens <= shape.round_size:
             return None
         size = max(_SEGMENT_IDS // slots, _SEGMENT_TOKENS)
-        per_round = ceil_div(min(tokens, shape.max_tokens), size)
-        return Segments(size, per_round, per_round * shape.rounds(tokens))
+        per_round = ceil_div(min(tokens, shape.round_size), size)
+        return Segments(size, per_round, per_round * ceil_div(tokens, shape.round_size))
 
     def first_of(self, round_: int) -> int:
         return min(round_ * self.per_round, self.total)

@@ -56,14 +56,14 @@ class RowFormat(NamedTuple):
         scale_bytes = self.scale_width * self.scale_dtype.itemsize if self.scale_dtype else 0
         return round_up(self.scale_start + scale_bytes, LINE)
 
-    def view(self, memory: Tensor) -> Rows:
-        """Sees flat uint8 memory as rows of this format."""
-        rows = memory.numel() // self.stride
+    def view(self, memory: Tensor, rows: int | None = None) -> Rows:
+        """Sees uint8 memory, flat or `[groups, bytes]`, as rows of this format."""
+        count = memory.shape[-1] // self.stride if rows is None else rows
 
         def plane(dtype: torch.dtype, start: int, width: int) -> Tensor:
-            typed = memory[: rows * self.stride].view(dtype)
-            first = start // dtype.itemsize
-            return typed.view(rows, self.stride // dtype.itemsize)[:, first : first + width]
+            typed = memory[..., : count * self.stride].view(dtype)
+            first, size = start // dtype.itemsize, (count, self.stride // dtype.itemsize)
+            return typed.unflatten(-1, size)[..., first : first + width]
 
         data = plane(self.dtype, 0, self.width)
         if self.scale_dtype is None:

@@ -2,6 +2,7 @@
 
 The package's comments use: R ranks, E experts, L experts on this rank, T tokens on this rank,
 M = max_tokens, K = top_k, H = hidden, and S = min(K, R), the most ranks that a token visits.
+Ranks form N nodes of G.
 """
 
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Shape:
     top_k: int
     max_tokens: int
     dtype: torch.dtype
+    waves: int = 1  # M tokens are cut into this many rounds, which are in flight together.
 
     def first_expert(self, rank: int) -> int:
         """Experts sit in consecutive runs; the first E % R ranks hold one more than the rest."""
@@ -58,13 +60,22 @@ class Shape:
     def fanout(self) -> int:
         return min(self.top_k, self.ranks)
 
+    @cached_property
+    def round_size(self) -> int:
+        return ceil_div(self.max_tokens, self.waves)
+
     def rounds(self, tokens: int) -> int:
-        return max(1, ceil_div(tokens, self.max_tokens))
+        """The first waves are sent before a rank knows the others' sizes, so all send them."""
+        return max(self.waves, ceil_div(tokens, self.round_size))
+
+    def burst(self, first: int, rounds: int) -> range:
+        """The rounds that are sent together, from `first` on."""
+        return range(first, min(first + self.waves, rounds))
 
     def round_tokens(self, round_: int, tokens: int) -> slice:
         """Which of a batch's tokens travel in a round."""
-        start = round_ * self.max_tokens
-        return slice(min(start, tokens), min(start + self.max_tokens, tokens))
+        start = round_ * self.round_size
+        return slice(min(start, tokens), min(start + self.round_size, tokens))
 
 
 class Target(NamedTuple):

@@ -30,6 +30,11 @@ class Status:
         self.words = host_words(size, device)
         self._host = (ctypes.c_int64 * size).from_address(self.words.data_ptr())
 
+    def reports(self) -> dict[str, int]:
+        """The addresses that the extension writes to."""
+        words = {"report_overrun": OVERRUN, "report_timeout": TIMED_OUT, "report_silent": SILENT}
+        return {name: self.words[word].data_ptr() for name, word in words.items()}
+
     def raise_fatal(self) -> None:
         """Raises a fault after which ranks are out of step. It stays recorded."""
         if self._host[OVERRUN]:

@@ -1,47 +1,104 @@
-"""Where the ranks are, and whether they can all address each other's memory."""
+"""Which ranks form nodes, and whether NVSHMEM can join them.
 
-import socket
-from pathlib import Path
+A *domain* is a set of ranks that can all address each other's GPUs. It is a node, unless
+`ranks_per_node` cuts it up. Everything here works on what all ranks have told each other, so all
+come to the same answer, or raise the same `MoECommError`.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
+from moe_comm.errors import MoECommError
+from moe_comm.machine.gpus import Gpu
+from moe_comm.machine.network import ENABLE_IBGDA, Network
+
+Nodes = tuple[tuple[int, ...], ...]  # The ranks of each node, ascending.
 
 
 class Site(NamedTuple):
     host: str
-    gpu: str  # Its UUID.
-    arch: int
-    unreachable: frozenset[str]  # The GPUs that this rank can see and has no peer access to.
+    gpu: Gpu
 
-    @staticmethod
-    def here(device: torch.device) -> "Site":
-        # Containers on one machine share its boot id, and machines may share a name.
-        boot = Path("/proc/sys/kernel/random/boot_id")
-        host = f"{socket.gethostname()} {boot.read_text().strip() if boot.exists() else ''}"
-        gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-        unreachable = frozenset(
-            str(gpu.uuid)
-            for index, gpu in enumerate(gpus)
-            if index != device.index and not torch.cuda.can_device_access_peer(device, index)
+
+class Prospect(NamedTuple):
+    """What is expected before NVSHMEM starts."""
+
+    nodes: Nodes
+    hosts: int
+    network: str | None  # The kind that all ranks will use, if they need one.
+    fabric: bool  # Whether NVLink may span hosts.
+
+
+def domains(reach: Sequence[tuple[int, ...]]) -> Nodes:
+    """From the ranks that each rank can address. Where those overlap, each stands alone."""
+    groups = Counter(reach)
+    closed = all(len(group) == count for group, count in groups.items())
+    if closed and all(rank in group for rank, group in enumerate(reach)):
+        return tuple(sorted(groups))
+    return tuple((rank,) for rank in range(len(reach)))
+
+
+def nodes_of(found: Nodes, ranks_per_node: int | None) -> Nodes:
+    sizes = sorted({len(domain) for domain in found})
+    if len(sizes) > 1 and ranks_per_node is None:
+        raise MoECommError(f"the nodes are unequal, with {sizes} ranks. Start as many on each")
+    if ranks_per_node is None or (len(found) == 1 and ranks_per_node >= sizes[0]):
+        return found
+    if any(size % ranks_per_node for size in sizes):
+        raise MoECommError(
+            f"ranks_per_node={ranks_per_node} does not divide the NVLink domains, which have "
+            f"{sizes} ranks. Leave it out"
         )
-        gpu = gpus[device.index]
-        return Site(host, str(gpu.uuid), gpu.major * 10 + gpu.minor, unreachable)
+    starts = ((domain, at) for domain in found for at in range(0, len(domain), ranks_per_node))
+    return tuple(domain[at : at + ranks_per_node] for domain, at in starts)
 
 
-def obstacle(sites: list[Site], ranks_per_node: int | None) -> str | None:
-    """Why the ranks do not form one domain of GPUs that map each other, if they do not."""
-    hosts = len({site.host for site in sites})
-    if hosts > 1:
-        return f"the ranks are on {hosts} hosts, and the nvshmem transport serves one"
-    if ranks_per_node is not None and ranks_per_node < len(sites):
-        return (
-            f"ranks_per_node={ranks_per_node} puts {len(sites)} ranks on several nodes, and the "
-            "nvshmem transport serves one"
+def _expected_reach(sites: list[Site], fabric: bool) -> list[tuple[int, ...]]:
+    places, together = [gpu.fabric if fabric else host for host, gpu in sites], defaultdict(list)
+    for rank, place in enumerate(places):
+        together[place].append(rank)
+    return [
+        tuple(rank for rank in together[place] if sites[rank].gpu.uuid not in gpu.no_access)
+        for place, (_, gpu) in zip(places, sites, strict=True)
+    ]
+
+
+def _common_network(networks: list[Network], need: str) -> str:
+    for rank, network in enumerate(networks):
+        for severity, problem, remedy in network.findings:
+            if severity == "error":
+                raise MoECommError(f"{need}, and on rank {rank} {problem}. {remedy.rstrip('.')}")
+    kinds = {str(network.kind) for network in networks}
+    # IBGDA is left off where only some hosts have it, unless the user has turned it on.
+    ours = all(ENABLE_IBGDA in n.variables for n in networks if n.kind == "ibgda")
+    if len(kinds) == 2 and ours and "ibgda" in kinds and "libfabric" not in kinds:
+        kinds.remove("ibgda")
+    if len(kinds) > 1:
+        raise MoECommError(
+            f"the ranks would use different networks, {sorted(kinds)}. Give every host the same "
+            "drivers and NVSHMEM_ variables"
         )
-    for rank, site in enumerate(sites):
-        if site.arch < 80:
-            return f"rank {rank}'s GPU has compute capability {site.arch / 10}, below 8.0"
-        for peer, other in enumerate(sites):
-            if other.gpu in site.unreachable:
-                return f"rank {rank}'s GPU has no peer access to rank {peer}'s"
-    return None
+    return kinds.pop()
+
+
+def foresee(
+    sites: list[Site], ranks_per_node: int | None, networks: Callable[[], list[Network]]
+) -> Prospect:
+    """`networks` gives every rank's, and is called only if the ranks need one."""
+    for rank, (_, gpu) in enumerate(sites):
+        if gpu.arch < 80:
+            raise MoECommError(
+                f"rank {rank}'s GPU has compute capability {gpu.arch / 10}, below 8.0"
+            )
+    hosts = Counter(site.host for site in sites)
+    if len(counts := sorted(set(hosts.values()))) > 1:
+        raise MoECommError(f"the hosts are unequal, with {counts} ranks. Start as many on each")
+    fabric = all(site.gpu.fabric for site in sites)
+    found, network = domains(_expected_reach(sites, fabric)), None
+    if len(found) > 1:
+        need = f"the ranks are in {len(found)} NVLink domains"
+        if len(found) > len(hosts):
+            need = "some GPUs of a host have no peer access to each other"
+        network = _common_network(networks(), need)
+    return Prospect(nodes_of(found, ranks_per_node), len(hosts), network, fabric)

@@ -1,9 +1,9 @@
 // The Python module. It takes addresses and stream handles as integers, and does not link PyTorch.
-#include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <array>
 
+#include "fields.h"
 #include "nvlink.h"
 #include "runtime.h"
 #include "signals.h"
@@ -12,16 +12,6 @@ namespace py = pybind11;
 
 namespace moe_comm {
 namespace {
-
-// An integer that converts to whichever pointer it initialises.
-struct Address {
-  int64_t value;
-
-  template <typename T>
-  operator T*() const {
-    return reinterpret_cast<T*>(value);
-  }
-};
 
 // The fields of two planes and then the three maps, in the order of `Side`.
 using SideFields = std::array<int64_t, 13>;
@@ -40,13 +30,6 @@ void move_rows(const Mover& mover, const SideFields& src, const SideFields& dst,
               Address{bounds}, Address{zeros}},
              Address{stream});
 }
-
-struct Fields {
-  py::dict values;
-
-  int64_t number(const char* name) const { return values[name].cast<int64_t>(); }
-  Address address(const char* name) const { return {number(name)}; }
-};
 
 Channel make_channel(const Fields& f) {
   return {f.number("first_line"),   f.number("bank_lines"),  int(f.number("banks")),
@@ -68,15 +51,13 @@ Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
           f.address("routed"),
           f.address("published"),
           f.address("silent"),
-          f.address("report_overrun"),
-          f.address("report_timeout"),
-          f.address("report_silent"),
+          f.reports(),
           {make_channel({dispatch}), make_channel({combine})}};
 }
 
 }  // namespace
 
-PYBIND11_MODULE(_moe_comm_native, m) {
+PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   using Blocks = py::call_guard<py::gil_scoped_release>;
   m.def("built_version", built_version);
   m.def("loaded_version", loaded_version);

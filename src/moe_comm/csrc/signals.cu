@@ -1,15 +1,11 @@
 #include <algorithm>
 
+#include "flags.cuh"
 #include "launch.cuh"
-#include "ptx.cuh"
 #include "signals.h"
 
 namespace moe_comm {
 namespace {
-
-__device__ uint64_t* at_peer(uint64_t* flag, int64_t lines) {
-  return flag + lines * (kLine / int64_t{sizeof(uint64_t)});
-}
 
 __device__ int64_t bank_line(const Channel& channel, uint64_t message) {
   return channel.first_line + int64_t(message % channel.banks) * channel.bank_lines;
@@ -30,7 +26,7 @@ __device__ bool await(const Signals& s, const uint64_t* flags, int peer, uint64_
   waited[peer] += elapsed;
   if (!arrived) {
     s.silent[peer] = 1;
-    ptx::store_relaxed(s.report_silent + peer, 1);
+    ptx::store_relaxed(s.reports.silent + peer, 1);
   }
   return arrived;
 }
@@ -72,10 +68,10 @@ __global__ void __launch_bounds__(1024)
     ptx::fence_system();
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
       const int64_t lines = lines_to(peer);
-      if (publish) ptx::store_relaxed(at_peer(s.released + s.rank, lines), combines_read);
-      if (gate == kRouted) ptx::store_relaxed(at_peer(s.routed + s.rank, lines), sent);
+      if (publish) ptx::store_relaxed(moved(s.released + s.rank, lines), combines_read);
+      if (gate == kRouted) ptx::store_relaxed(moved(s.routed + s.rank, lines), sent);
       if (signal != kNoChannel) {
-        ptx::store_relaxed(at_peer(out.arrived + s.rank, lines), sent);
+        ptx::store_relaxed(moved(out.arrived + s.rank, lines), sent);
         out.write_table[peer] = lines + bank_line(out, sent);
       }
     }
@@ -101,11 +97,8 @@ __global__ void __launch_bounds__(1024)
     if (publish) *s.published = combines_read;
     if (signal != kNoChannel) *out.sent = sent;
     if (wait != kNoChannel) *in.received = received;
-    if (signal != kNoChannel && unanswered > s.window) ptx::store_relaxed(s.report_overrun, 1);
-    if (failed) {
-      ptx::fence_system();  // The host finds the whole list of ranks once it sees this.
-      ptx::store_relaxed(s.report_timeout, 1);
-    }
+    if (signal != kNoChannel && unanswered > s.window) ptx::store_relaxed(s.reports.overrun, 1);
+    if (failed) report_timeout(s.reports);
   }
 }
 

@@ -1,4 +1,4 @@
-// Epoch flags between ranks. This is the only kernel that ever waits for another rank.
+// Epoch flags between the ranks of one node. Only this kernel and rdma.h's wait for other ranks.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -33,6 +33,13 @@ struct Channel {
   uint64_t* waited;      // [R]: nanoseconds spent waiting for each rank.
 };
 
+// Words of the record in host memory (status.py).
+struct Reports {
+  uint64_t* overrun;
+  uint64_t* timeout;
+  uint64_t* silent;  // [R]
+};
+
 struct Signals {
   int rank;
   int ranks;
@@ -45,10 +52,7 @@ struct Signals {
   uint64_t* routed;           // Symmetric, [R]: the last dispatch that each peer announced.
   uint64_t* published;        // What this rank last wrote to its peers' `released`.
   uint64_t* silent;           // [R]: nonzero for a rank that is no longer waited for.
-  // In host memory.
-  uint64_t* report_overrun;
-  uint64_t* report_timeout;
-  uint64_t* report_silent;  // [R]
+  Reports reports;
   Channel channels[2];
 };
 

@@ -1,5 +1,6 @@
 """Dispatch and combine as sequences of stages, and the scheduling of those on streams.
 
-Each is a generator that yields after every send. Resuming it receives that message, and sends the
-next round's if there is one. So one piece of code serves whole, asynchronous and split calls.
+Each is a generator that yields after sending a burst of rounds. Resuming it receives those, and
+sends the next burst if there is one. So one piece of code serves whole, asynchronous and split
+calls.
 """

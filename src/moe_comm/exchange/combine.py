@@ -30,19 +30,24 @@ def push(
     shape, reduce, incoming = local.shape, local.kernels.reduce, plan.incoming
     form = fp8_format(shape.hidden) if fp8 else RowFormat(shape.dtype, shape.hidden)
     results, out = Rows(y, row_map=incoming.rows), _output(local, plan, out)
-    for round_ in range(plan.rounds):
-        leg, span = transport.combine_leg(form, plan, round_), plan.span(round_, shape)
-        if plan.arrangement.layout == "rank" and not fp8:
-            transport.move(results, leg.inboxes, span, 1)
-        else:
-            depths, weights = incoming.depths, incoming.weights
-            reduce(results, leg.inboxes, span, plan.fan, depths, weights, local.target)
-        leg.send()
+    for first in range(0, plan.rounds, shape.waves):
+        legs = {}
+        for round_ in shape.burst(first, plan.rounds):
+            leg = legs[round_] = transport.combine_leg(form, plan, round_)
+            span = plan.span(round_, shape)
+            if plan.arrangement.layout == "rank" and leg.inboxes.scales is None:
+                transport.move(results, leg.inboxes, span, 1)
+            else:
+                depths, weights = incoming.depths, incoming.weights
+                reduce(results, leg.inboxes, span, plan.fan, depths, weights, local.target)
+            transport.count(leg.inboxes, span)
+            leg.send()
         yield
 
-        part = shape.round_tokens(round_, plan.num_tokens)
-        sums, visits = Rows(_of_round(out, part)), _of_round(plan.outgoing.visits, part)
-        reduce(leg.receive(), sums, Span(len(visits)), shape.fanout, visits, None, local.target)
+        for round_, leg in legs.items():
+            part = shape.round_tokens(round_, plan.num_tokens)
+            sums, visits = Rows(_of_round(out, part)), _of_round(plan.outgoing.visits, part)
+            reduce(leg.receive(), sums, Span(len(visits)), shape.fanout, visits, None, local.target)
     return out
 
 
@@ -75,4 +80,5 @@ def pull(
         sums, span = Rows(_of_round(out, part)), Span(part.stop - part.start)
         scaled = None if weights is None else _of_round(weights, part)
         kernels.reduce(results, sums, span, fan, None, scaled, local.target)
+        transport.count(results, Span(span.most * fan))
     return out

@@ -8,12 +8,21 @@ from torch import Tensor
 
 from moe_comm.context import Local
 from moe_comm.fp8_format import ScaleKind, empty_scales
-from moe_comm.plan import Arrangement, Batch, Incoming, Layout, Outgoing, Plan, Summary
+from moe_comm.plan import (
+    Arrangement,
+    Batch,
+    Incoming,
+    Layout,
+    Outgoing,
+    Plan,
+    Summary,
+    Unwrapped,
+    Wrapped,
+)
 from moe_comm.routing import Mail
 from moe_comm.rows import RowFormat, Rows, Span, as_bytes
 from moe_comm.shape import MAX_ROWS
 from moe_comm.transports.base import Transport
-
 
 Sizes = Callable[[], list[int]]
 
@@ -80,7 +89,7 @@ def _new_plan(
     local: Local, request: Request, outgoing: Outgoing, mail: Mail, sizes: Sizes | None
 ) -> Plan:
     shape, layout, rows = local.shape, request.layout, request.capacity
-    tokens, rounds, splits = shape.ranks * shape.max_tokens, 1, None
+    tokens, rounds, splits = shape.ranks * shape.max_tokens, shape.waves, None
     if rows is None:
         expert_rows, tokens, largest = (sizes or _tally(local, request, mail, False))()
         rows, rounds = tokens if layout == "rank" else expert_rows, shape.rounds(largest)
@@ -125,40 +134,48 @@ def deliver(
 ) -> Generator[None, None, Batch]:
     """`whole` says that the receive follows at once, so that the send may wait for other ranks."""
     shape, kernels, target, status = local.shape, local.kernels, local.target, local.status.words
-    tokens = payload.data.shape[0]
+    tokens, form = payload.data.shape[0], payload.form
     if isinstance(route, Plan):
         request, reused, outgoing, fixed = None, route, route.outgoing, route.arrangement.fixed
     else:
         request, reused, fixed = route, None, route.capacity is not None
-    plan, round_, sizes = reused, 0, None
-    while plan is None or round_ < plan.rounds:
-        part = shape.round_tokens(round_, tokens)
-        leg = transport.dispatch_leg(payload.form, part.stop - part.start, round_, fixed, reused)
-        preview = None
-        if request is not None:
-            ids, weights = request.ids, request.weights
-            if round_ == 0:
-                outgoing = Outgoing.empty(shape, tokens, weights is not None, local.device)
-                survey = kernels.survey(ids, shape, target)
-            kernels.route(ids, weights, survey, round_, leg.block, outgoing, status, shape, target)
-            # The host then learns the sizes, and launches what follows, while rows are packed.
-            if whole and not fixed and round_ == 0 and (preview := leg.preview()) is not None:
-                sizes = _tally(local, request, preview, True)
-        _pack(local, payload, part, leg.outbox, beside=request is not None and preview is None)
-        leg.send(outgoing)
+    plan, first, sizes = reused, 0, None
+    hops: list[tuple[Wrapped, Unwrapped]] = []
+    while burst := shape.burst(first, shape.waves if plan is None else plan.rounds):
+        legs = []
+        for round_ in burst:
+            part, preview = shape.round_tokens(round_, tokens), None
+            leg = transport.dispatch_leg(form, part.stop - part.start, round_, fixed, reused)
+            if request is not None:
+                ids, weights, block = request.ids, request.weights, leg.block
+                if round_ == 0:
+                    outgoing = Outgoing.empty(shape, tokens, weights is not None, local.device)
+                    survey = kernels.survey(ids, shape, target)
+                kernels.route(ids, weights, survey, round_, block, outgoing, status, shape, target)
+                # The host then learns the sizes, and launches what follows, while rows are packed.
+                if whole and not fixed and round_ == 0 and (preview := leg.preview()) is not None:
+                    sizes = _tally(local, request, preview, True)
+            _pack(local, payload, part, leg.outbox, beside=request is not None and preview is None)
+            leg.send(outgoing)
+            legs.append(leg)
         yield
 
-        mail = leg.receive()
-        if request is not None and mail is not None:
-            plan = plan or _new_plan(local, request, outgoing, mail, sizes)
-            kernels.place(mail, plan, round_, local.rows_seen, status, shape, target)
-        assert plan is not None
-        out = out or _new_outputs(local, payload, plan)
-        rows = _raw(*out, plan.incoming.rows)
-        transport.move(leg.rows(plan), rows, plan.span(round_, shape), plan.fan)
-        round_ += 1
+        for round_, leg in zip(burst, legs, strict=True):
+            mail = leg.receive()
+            if request is not None and mail is not None:
+                plan = plan or _new_plan(local, request, outgoing, mail, sizes)
+                kernels.place(mail, plan, round_, local.rows_seen, status, shape, target)
+            assert plan is not None
+            out = out or _new_outputs(local, payload, plan)
+            arrived, rows = leg.rows(plan), _raw(*out, plan.incoming.rows)
+            span = plan.span(round_, shape)
+            transport.move(arrived, rows, span, plan.fan)
+            transport.count(arrived, span)
+            hops += leg.hops
+        first = burst.stop
 
-    assert out is not None
+    assert out is not None and plan is not None
+    plan = plan._replace(hops=tuple(hops)) if hops else plan
     if (align := plan.arrangement.align) > 1:
         for plane in rows.data, rows.scales:
             if plane is not None and plane.numel():

@@ -1,6 +1,7 @@
 """The plain PyTorch twins of `triton_kernels`, which document them. These run on a CPU."""
 
 from moe_comm.torch_kernels.fp8 import quantize
+from moe_comm.torch_kernels.parcels import unwrap, wrap
 from moe_comm.torch_kernels.permute import announce, permute, zero_gaps
 from moe_comm.torch_kernels.place import place, tally
 from moe_comm.torch_kernels.reduce import reduce
@@ -15,5 +16,7 @@ __all__ = [
     "route",
     "survey",
     "tally",
+    "unwrap",
+    "wrap",
     "zero_gaps",
 ]

@@ -13,6 +13,12 @@ def moved(tensor: Tensor, lines: Tensor | int) -> Tensor:
     return tensor.as_strided(tensor.shape, tensor.stride(), offset)
 
 
+def words_at(words: Tensor, lines: Tensor | int, start: int, count: int) -> Tensor:
+    """`count` words from `start`, which may be negative, after a move by `lines`."""
+    origin = moved(words[:0], lines)
+    return origin.as_strided((count,), (1,), int(origin.storage_offset()) + start)
+
+
 def items_of(span: Span, device: torch.device) -> Tensor:
     if span.bounds is None:
         return torch.arange(span.most, device=device)

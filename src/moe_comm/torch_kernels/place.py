@@ -6,12 +6,11 @@ from moe_comm.plan import Plan
 from moe_comm.routing import Mail
 from moe_comm.shape import Shape, Target
 from moe_comm.status import OVERFLOW
-from moe_comm.torch_kernels.addressing import moved
+from moe_comm.torch_kernels.addressing import words_at
 
 
 def _words(mail: Mail, owner: int, start: int, count: int) -> Tensor:
-    block = moved(mail.words[:0], mail.table[owner])
-    return block.as_strided((count,), (1,), int(block.storage_offset()) + start)
+    return words_at(mail.words, mail.table[owner], start, count)
 
 
 def _headers(mail: Mail, shape: Shape) -> Tensor:
@@ -69,9 +68,7 @@ def place(
     incoming.bounds[round_ + 1] = items.stop
     incoming.owners[items] = owner
     incoming.tokens[items] = records[:, routing.TOKEN]
-    incoming.inbox_rows[items] = (
-        records[:, routing.TOKEN] * shape.fanout + records[:, routing.VISIT]
-    )
+    incoming.inbox_rows[items] = records[:, routing.TOKEN] * mail.visits + records[:, routing.VISIT]
 
     if summary.topk_idx is not None:
         firsts = per_owner.cumsum(0) - per_owner + headers[:, routing.EARLIER]

@@ -37,7 +37,7 @@ def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
     if segments is None:
         return None
     token = torch.arange(len(ids), device=ids.device)
-    round_, within = token // shape.max_tokens, token % shape.max_tokens
+    round_, within = token // shape.round_size, token % shape.round_size
     segment = round_ * segments.per_round + within // segments.tokens
     return _histogram(ids, segment + 1, segments.total + 1, shape).cumsum(0).int()
 

@@ -10,12 +10,15 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from moe_comm.plan import Outgoing, Plan
+from moe_comm.context import Local
+from moe_comm.plan import Outgoing, Plan, Unwrapped, Wrapped
 from moe_comm.routing import Block, Mail
 from moe_comm.rows import LINE, RowFormat, Rows, Span
 from moe_comm.shape import Shape, round_up
+from moe_comm.topology import Nodes
+from moe_comm.transports.meter import Meter
 
-WINDOW = 2  # Legs of each kind that may be sent and not yet received.
+WINDOW = 2  # Calls of each kind that may be sent and not yet received. Each has `waves` legs.
 
 
 def row_room(shape: Shape) -> int:
@@ -27,6 +30,7 @@ def row_room(shape: Shape) -> int:
 class DispatchLeg(ABC):
     outbox: Rows  # For this round's tokens, in order.
     block: Block  # For their routing, unless a plan is reused.
+    hops: tuple[tuple[Wrapped, Unwrapped], ...] = ()  # What a new plan must keep, after `receive`.
 
     def preview(self) -> Mail | None:
         """Waits for every rank's `block` ahead of the rows, if the transport can do so cheaply."""
@@ -58,12 +62,15 @@ class CombineLeg(ABC):
 
 class Transport(ABC):
     name: str
+    local: Local  # The dispatcher's, with the transport's choice of waves.
     heap_bytes: int
     capturable: bool  # In a CUDA graph.
     expert_rows: Tensor  # [zero_copy_rows, H]: where experts write for a zero-copy combine.
     # For owners that read `expert_rows` in place: int64 [R], the lines to each rank's copy.
     peer_lines: Tensor | None = None
     waited_ns: Tensor | None = None  # int64 [2, R], where the wait can be told apart by peer.
+    meter: Meter | None = None
+    nodes: Nodes | None = None  # Where the transport knows them.
 
     @abstractmethod
     def dispatch_leg(
@@ -78,12 +85,15 @@ class Transport(ABC):
     def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         """The `permute` stage, for rows that cross between ranks."""
 
-    @abstractmethod
-    def flush(self) -> None:
+    def count(self, rows: Rows, span: Span) -> None:
+        """Is told of the rows that a stage has read from or written to places that a leg gave."""
+        if self.meter is not None:
+            self.meter.add(rows, span)
+
+    def flush(self) -> None:  # noqa: B027
         """Starts any send that was held back to share a launch with its receive."""
 
-    @abstractmethod
-    def await_readers(self) -> None:
+    def await_readers(self) -> None:  # noqa: B027
         """Orders the stream after every peer's reading of `expert_rows`."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Compiles the extension on first use, caches it, and loads it."""
+"""Compiles the extension's two modules on first use, caches them, and loads them."""
 
 import ctypes
 import hashlib
@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import pybind11
 from filelock import FileLock, Timeout
@@ -22,11 +23,29 @@ from moe_comm.errors import MoECommError
 
 _log = logging.getLogger("moe_comm")
 
-_MODULE = "_moe_comm_native"
 _SOURCES = Path(__file__).parent.parent / "csrc"
 _HOST_LIBRARY = "libnvshmem_host.so.3"
 _FLAGS = ["-std=c++17", "-O2", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 _SECONDS = 600
+
+
+class Module(NamedTuple):
+    name: str
+    sources: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    headers: Path = _SOURCES  # Where `#include <...>` looks first.
+
+
+CORE = Module("_moe_comm_core", ("bindings.cpp", "nvlink.cu", "runtime.cu", "signals.cu"))
+# Only ranks on several nodes build this. PyTorch may hold another copy of the device library, so
+# this one's symbols are kept private.
+NETWORK = Module(
+    "_moe_comm_network",
+    ("rdma_bindings.cpp", "rdma.cu"),
+    ("-rdc=true",),
+    ("-lnvshmem_device", "-Xlinker=--exclude-libs,ALL"),
+)
 
 
 def _wheel_folders() -> list[Path]:
@@ -44,6 +63,17 @@ def find_nvshmem() -> Path:
     )
 
 
+def nvshmem_version() -> tuple[int, ...]:
+    """The wheel's, read without loading it."""
+    text = "".join(path.read_text() for path in _version_headers(find_nvshmem()))
+    parts = (re.search(rf"VENDOR_{n}_VERSION\s+(\d+)", text) for n in ("MAJOR", "MINOR", "PATCH"))
+    return tuple(int(part[1]) if part else 0 for part in parts)
+
+
+def _version_headers(nvshmem: Path) -> list[Path]:
+    return sorted(nvshmem.glob("include/**/*version*.h"))
+
+
 def find_nvcc() -> Path:
     home = os.environ.get("CUDA_HOME")
     candidates = [home and f"{home}/bin/nvcc", shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc"]
@@ -59,12 +89,14 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe_comm"
 
 
-def _name(arch: int, nvshmem: Path) -> str:
+def _name(module: Module, arch: int, nvshmem: Path) -> str:
     """It covers all that decides whether a build can be loaded."""
-    digest = hashlib.sha256(" ".join(_FLAGS).encode())
-    for path in [*sorted(_SOURCES.iterdir()), *sorted(nvshmem.glob("include/**/*version*.h"))]:
+    digest = hashlib.sha256(" ".join([*_FLAGS, *module.flags, *module.libraries]).encode())
+    sources = sorted(_SOURCES.iterdir()) + sorted(module.headers.iterdir())
+    for path in sources + _version_headers(nvshmem):
         digest.update(path.read_bytes())
-    return f"sm{arch}-{digest.hexdigest()[:16]}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    return f"{module.name}-sm{arch}-{digest.hexdigest()[:16]}{suffix}"
 
 
 def _run(command: list[str], log: Path) -> None:
@@ -82,32 +114,34 @@ def _run(command: list[str], log: Path) -> None:
         )
 
 
-def _compile(arch: int, nvshmem: Path, library: Path) -> None:
+def _compile(module: Module, arch: int, nvshmem: Path, library: Path) -> None:
     nvcc = [str(find_nvcc()), f"-gencode=arch=compute_{arch},code=sm_{arch}"]
-    includes = nvshmem / "include", pybind11.get_include(), sysconfig.get_path("include")
+    nvcc += [*_FLAGS, *module.flags, f"-DMOE_COMM_MODULE={module.name}"]
+    python = pybind11.get_include(), sysconfig.get_path("include")
+    includes = module.headers, _SOURCES, nvshmem / "include", *python
     log = library.with_suffix(".log")
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        sources = [path for path in _SOURCES.iterdir() if path.suffix in (".cu", ".cpp")]
+        sources = [_SOURCES / name for name in module.sources]
         objects = [f"{scratch}/{path.stem}.o" for path in sources]
         commands = [
-            [*nvcc, *_FLAGS, *(f"-I{path}" for path in includes), "-c", str(source), "-o", output]
+            [*nvcc, *(f"-I{path}" for path in includes), "-c", str(source), "-o", output]
             for source, output in zip(sources, objects, strict=True)
         ]
         with ThreadPoolExecutor(len(commands)) as pool:
             list(pool.map(_run, commands, [log] * len(commands)))
         linked = f"{scratch}/library.so"
-        link = ["-shared", *objects, f"-L{nvshmem / 'lib'}", f"-l:{_HOST_LIBRARY}", "-o", linked]
-        _run([*nvcc, *link], log)
+        libraries = f"-L{nvshmem / 'lib'}", *module.libraries, f"-l:{_HOST_LIBRARY}"
+        _run([*nvcc, "-shared", *objects, *libraries, "-o", linked], log)
         os.replace(linked, library)  # An interrupted build never leaves half a library.
 
 
-def build(arch: int) -> Path:
+def build(arch: int, module: Module = CORE) -> Path:
     """The library for a compute capability (90 for 9.0). Needs no GPU.
 
     Of processes that ask at once, one compiles and the others wait for it.
     """
     nvshmem = find_nvshmem()
-    library = _cache_folder() / _name(arch, nvshmem)
+    library = _cache_folder() / _name(module, arch, nvshmem)
     if library.exists():
         return library
     try:
@@ -115,7 +149,7 @@ def build(arch: int) -> Path:
         with FileLock(library.with_suffix(".lock"), timeout=2 * _SECONDS):
             if not library.exists():
                 _log.info("compiling the extension for sm_%d into %s", arch, library.parent)
-                _compile(arch, nvshmem, library)
+                _compile(module, arch, nvshmem, library)
     except Timeout as error:
         raise MoECommError(f"another process's build holds {error.lock_file}; end it") from None
     except OSError as error:
@@ -126,15 +160,28 @@ def build(arch: int) -> Path:
     return library
 
 
-@cache
-def load(arch: int) -> ModuleType:
-    library = build(arch)
+def _import(arch: int, module: Module) -> ModuleType:
+    library = build(arch, module)
     # Loaded by its path first, so that the extension finds it under any library search path.
     ctypes.CDLL(str(find_nvshmem() / "lib" / _HOST_LIBRARY))
-    spec = importlib.util.spec_from_file_location(_MODULE, library)
+    spec = importlib.util.spec_from_file_location(module.name, library)
     assert spec is not None and spec.loader is not None
     native = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(native)
+    return native
+
+
+@cache
+def load_network(arch: int, module: Module) -> ModuleType:
+    """NVSHMEM must be up."""
+    network = _import(arch, module)
+    network.attach()
+    return network
+
+
+@cache
+def load(arch: int) -> ModuleType:
+    native = _import(arch, CORE)
     if native.built_version() != native.loaded_version():
         built, loaded = (
             ".".join(map(str, v)) for v in (native.built_version(), native.loaded_version())

@@ -149,7 +149,7 @@ class _Scatter(DispatchLeg):
             self._send_rows(self._splits)
         lines = self._letters.shape[1] // routing.LINE_WORDS
         table = torch.arange(shape.ranks, device=words.device) * lines
-        return Mail(words, table, 0, routing.header_words(shape))
+        return Mail(words, table, 0, routing.header_words(shape), shape.fanout)
 
     def rows(self, plan: Plan) -> Rows:
         if self._plan is None and plan.splits is not None:
@@ -205,12 +205,6 @@ class CollectiveTransport(Transport):
 
     def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         self.local.kernels.permute(src, dst, span, fan, self.local.target)
-
-    def flush(self) -> None:
-        """No send is ever held back."""
-
-    def await_readers(self) -> None:
-        """No peer reads this rank's memory."""
 
     def close(self) -> None:
         del self.expert_rows

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moe_comm import routing
+from moe_comm.parcels import Parcels
 from moe_comm.rows import LINE
 from moe_comm.shape import Shape, round_up
 from moe_comm.transports.base import WINDOW, row_room
@@ -13,6 +14,9 @@ OUTBOX_BANKS = 2 * WINDOW
 # Inboxes are S times larger, so there are fewer, and a sender first checks the peers' flags.
 INBOX_BANKS = WINDOW
 FLAGS = 4  # For each rank: dispatches sent, combines sent, combines read, dispatches routed.
+# A rank writes to its relays' inboxes for message n after it has met them for n - 1, and so after
+# they have added up n - 2.
+RELAY_INBOX_BANKS = 2
 
 
 class Region(NamedTuple):
@@ -23,6 +27,14 @@ class Region(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + self.bank_bytes * self.banks
+
+
+def _stacked(*regions: tuple[int, int]) -> list[Region]:
+    """Regions of `(bytes in a bank, banks)`, one after another."""
+    placed = [Region(0, 0)]
+    for size, banks in regions:
+        placed.append(Region(placed[-1].end, round_up(size, LINE), banks))
+    return placed[1:]
 
 
 class HeapLayout(NamedTuple):
@@ -37,18 +49,46 @@ class HeapLayout(NamedTuple):
     def of(shape: Shape, zero_copy_rows: int) -> "HeapLayout":
         tokens, row = shape.max_tokens, row_room(shape)
         block = 4 * routing.block_words(shape, tokens)
-        regions = [Region(0, 0)]
-        for size, banks in (
+        flags, zeros, outbox, inbox, expert_rows = _stacked(
             (FLAGS * shape.ranks * 8, 1),
             (max(4 * routing.records_start(shape), row), 1),
             (block + tokens * row, OUTBOX_BANKS),
             (tokens * max(shape.fanout * row, round_up(4 * shape.top_k, LINE)), INBOX_BANKS),
             (zero_copy_rows * shape.hidden * shape.dtype.itemsize, 1),
-        ):
-            regions.append(Region(regions[-1].end, round_up(size, LINE), banks))
-        _, flags, zeros, outbox, inbox, expert_rows = regions
+        )
         return HeapLayout(flags, zeros, outbox, inbox, expert_rows, block)
 
     @property
     def size(self) -> int:
         return self.expert_rows.end
+
+
+class RelayLayout(NamedTuple):
+    """The heap of a rank among several nodes. `parcels` describes slots."""
+
+    passed: Region  # uint64 [2, R]: messages that node-mates have passed on, and meetings
+    arrived: Region  # A line for each channel, bank and node: the flag of that message.
+    zeros: Region  # Ends with the front of an empty parcel.
+    dispatch: Region  # Each bank: 2N - 1 slots.
+    inbox: Region  # Each bank: for each node, `visits` rows for each token. Empty if G is 1.
+    combine: Region  # Each bank: 2N - 1 slots, with no routing in front.
+
+    @staticmethod
+    def of(parcels: Parcels) -> "RelayLayout":
+        shape, row = parcels.shape, row_room(parcels.shape)
+        # The reasoning of OUTBOX_BANKS holds for both ends of a put.
+        banks, rows = OUTBOX_BANKS * shape.waves, shape.round_size * row
+        terms = parcels.nodes * parcels.visits if parcels.seats > 1 else 0
+        regions = _stacked(
+            (2 * shape.ranks * 8, 1),
+            (parcels.nodes * LINE, 2 * banks),
+            (max(parcels.front_room, row), 1),
+            (parcels.slots * (parcels.front_room + rows), banks),
+            (terms * rows, RELAY_INBOX_BANKS),
+            (parcels.slots * rows, banks),
+        )
+        return RelayLayout(*regions)
+
+    @property
+    def size(self) -> int:
+        return self.combine.end

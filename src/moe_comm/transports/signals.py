@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_comm import status
 from moe_comm.context import Local
 from moe_comm.rows import LINE
 from moe_comm.transports.base import WINDOW
@@ -70,9 +69,7 @@ class Signals:
             "routed": flags[3].data_ptr(),
             "published": self.counters[4].data_ptr(),
             "silent": self._silent.data_ptr(),
-            "report_overrun": record.words[status.OVERRUN].data_ptr(),
-            "report_timeout": record.words[status.TIMED_OUT].data_ptr(),
-            "report_silent": record.words[status.SILENT].data_ptr(),
+            **record.reports(),
         }
         self._native = native.Signals(common, *channels)
 

@@ -7,7 +7,7 @@ present, frees the heaps that every rank has marked.
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
@@ -15,19 +15,19 @@ from types import ModuleType, SimpleNamespace
 import torch
 from torch import Tensor
 
+from moe_comm import topology
 from moe_comm.errors import MoECommError
 from moe_comm.group import Group
+from moe_comm.machine.network import ENABLE_IBGDA
 from moe_comm.rows import LINE
+from moe_comm.topology import Nodes, Prospect
 
-# Used for start-up where the user has not set them. A world on one host needs no network and no
-# proxy thread, moe_comm uses none of NVSHMEM's collectives, and the defaults reserve 512 MiB.
-_SETTINGS = {
+# moe_comm uses none of NVSHMEM's collectives, and their buffers take memory.
+_ALWAYS = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1", "NVSHMEM_MAX_TEAMS": "8"}
+# With no NIC to register it with, the heap need not grow in steps of 512 MiB.
+_NO_NETWORK = {
     "NVSHMEM_REMOTE_TRANSPORT": "none",
-    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
     "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
-    "NVSHMEM_DISABLE_NCCL": "1",
-    "NVSHMEM_DISABLE_NVLS": "1",
-    "NVSHMEM_MAX_TEAMS": "8",
     "NVSHMEM_CUMEM_GRANULARITY": str(2**23),
 }
 
@@ -35,6 +35,7 @@ _SETTINGS = {
 @dataclass
 class _State:
     device: torch.device | None = None
+    domains: Nodes | None = None
     heaps: int = 0
     # By the heap's number, which is the same on all ranks: its address, and what its kernels
     # may still be using if the dispatcher was dropped while they were queued.
@@ -62,14 +63,28 @@ class _SymmetricHeap(Heap):
         self._mark()
 
 
+def settings(
+    prospect: Prospect, for_network: Mapping[str, str], environment: Mapping[str, str]
+) -> dict[str, str]:
+    """The variables for NVSHMEM's start, none of which `environment` has."""
+    wanted = _ALWAYS | dict(for_network if prospect.network else _NO_NETWORK)
+    if prospect.network != "ibgda":
+        wanted.pop(ENABLE_IBGDA, None)
+    if not prospect.fabric:  # NVSHMEM would use a fabric that it has no IMEX channel for, and exit.
+        wanted["NVSHMEM_DISABLE_MNNVL"] = "1"
+    interface = environment.get("NCCL_SOCKET_IFNAME") or environment.get("GLOO_SOCKET_IFNAME")
+    if interface := "lo" if prospect.hosts == 1 else interface:
+        wanted["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = interface
+    return {name: value for name, value in wanted.items() if name not in environment}
+
+
 @contextmanager
-def _settings() -> Iterator[None]:
-    ours = [name for name in _SETTINGS if name not in os.environ]
-    os.environ.update({name: _SETTINGS[name] for name in ours})
+def _added(variables: dict[str, str]) -> Iterator[None]:
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for name in ours:
+        for name in variables:
             del os.environ[name]
 
 
@@ -86,41 +101,56 @@ def obstacle(native: ModuleType, group: Group, device: torch.device) -> str | No
     return None
 
 
-def _start(native: ModuleType, group: Group, device: torch.device) -> None:
-    with _settings():
-        ids = group.attempt(lambda: native.unique_id() if group.rank == 0 else None)
-        group.attempt(lambda: native.start(ids[0], group.rank, group.size))
-    if not all(group.gather(native.world() is not None)):
-        raise MoECommError("NVSHMEM could not set up a GPU; NVSHMEM_DEBUG=INFO shows why")
-    _state.device = device
+def _allocate(native: ModuleType, group: Group, size: int) -> int:
+    address = native.allocate(size)
+    if not all(group.gather(bool(address))):
+        raise MoECommError(f"NVSHMEM has no room for {size / 2**20:.0f} MiB; lower max_tokens")
+    return int(address)
+
+
+def join(
+    native: ModuleType, group: Group, device: torch.device, variables: dict[str, str]
+) -> Nodes:
+    """Starts NVSHMEM unless it is up, and returns the domains within which it maps memory.
+
+    This and `open_heap` are collective. If they raise `MoECommError`, they do so on every rank.
+    """
+    if group.size == 1:  # The world stays free for another group.
+        return ((0,),)
+    if len(set(group.gather((native.world() is None, _state.domains is None)))) > 1:
+        raise MoECommError("NVSHMEM is already running with another group on some of these ranks")
+    if native.world() is None:
+        with _added(variables):
+            ids = group.attempt(lambda: native.unique_id() if group.rank == 0 else None)
+            group.attempt(lambda: native.start(ids[0], group.rank, group.size))
+        if not all(group.gather(native.world() is not None)):
+            raise MoECommError("NVSHMEM could not set up a GPU; NVSHMEM_DEBUG=INFO shows why")
+    if _state.domains is None:
+        probe = _allocate(native, group, LINE)
+        reach = tuple(pe for pe in range(group.size) if native.peer_address(probe, pe))
+        _state.device, _state.domains = device, topology.domains(group.gather(reach))
+        native.release(probe)
+    return _state.domains
 
 
 def open_heap(
-    native: ModuleType, group: Group, device: torch.device, size: int, in_use: object
+    native: ModuleType,
+    group: Group,
+    device: torch.device,
+    size: int,
+    mates: tuple[int, ...],
+    in_use: object,
 ) -> Heap:
-    """Collective. If it raises `MoECommError`, it does so on every rank."""
+    """The heap's `peer_lines` lead to the copies of `mates`, who are in this rank's domain."""
     if group.size == 1:
-        # With no peer to map it, plain memory serves, and the world stays free for another group.
         return Heap(torch.empty(size, dtype=torch.uint8, device=device), [0])
     marked = set(_state.given_up)
     torch.cuda.synchronize(device)
-    ranks = group.gather((native.world() is not None, marked))
-    if len({started for started, _ in ranks}) > 1:
-        raise MoECommError("NVSHMEM is already running with another group on some of these ranks")
-    if native.world() is None:
-        _start(native, group, device)
-    for number in sorted(set.intersection(*(marks for _, marks in ranks))):
+    for number in sorted(set.intersection(*group.gather(marked))):
         native.release(_state.given_up.pop(number)[0])
-
-    address = native.allocate(size)
+    address = _allocate(native, group, size)
     _state.heaps += 1
-    peers = [address and native.peer_address(address, pe) for pe in range(group.size)]
-    outcomes = group.gather((bool(address), all(peers)))
-    if not all(allocated for allocated, _ in outcomes):
-        raise MoECommError(f"NVSHMEM has no room for {size / 2**20:.0f} MiB; lower max_tokens")
-    if not all(mapped for _, mapped in outcomes):
-        native.release(address)
-        raise MoECommError("NVSHMEM cannot map every GPU's memory into every other rank")
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    return _SymmetricHeap(memory, [(peer - address) // LINE for peer in peers], in_use)
+    lines = [(native.peer_address(address, pe) - address) // LINE for pe in mates]
+    return _SymmetricHeap(memory, lines, in_use)

@@ -1,6 +1,7 @@
 """The stages that run on a GPU. `torch_kernels` has a twin of each, with the same signature."""
 
 from moe_comm.triton_kernels.fp8 import quantize
+from moe_comm.triton_kernels.parcels import unwrap, wrap
 from moe_comm.triton_kernels.permute import announce, permute, zero_gaps
 from moe_comm.triton_kernels.place import place, tally
 from moe_comm.triton_kernels.reduce import reduce
@@ -16,5 +17,7 @@ __all__ = [
     "route",
     "survey",
     "tally",
+    "unwrap",
+    "wrap",
     "zero_gaps",
 ]

@@ -132,6 +132,7 @@ def _place(
     LP: tl.constexpr,
     K: tl.constexpr,
     KP: tl.constexpr,
+    VISITS: tl.constexpr,
     LAYOUT: tl.constexpr,
     B: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -189,7 +190,7 @@ def _place(
         item = (begin + tl.sum(tl.where(owners < owner, this_round, 0)) + number).to(tl.int64)
         tl.store(incoming.owners + item, owner, real)
         tl.store(incoming.tokens + item, token, real)
-        tl.store(incoming.inbox_rows + item, token * (K if K < R else R) + visit, real)
+        tl.store(incoming.inbox_rows + item, token * VISITS + visit, real)
         if LAYOUT == "rank":
             first = tl.sum(tl.where(owners < owner, per_owner, 0)) + tl.load(header + EARLIER)
             row = first + number
@@ -246,5 +247,5 @@ def place(
         warps,
         (mail.words, mail.table, plan.incoming, plan.summary, seen, status),
         (mail.header_at, mail.records_at, shape.local_experts, align, rows, round_),
-        (*sizes, shape.top_k, slots, layout, tile // slots),
+        (*sizes, shape.top_k, slots, mail.visits, layout, tile // slots),
     )

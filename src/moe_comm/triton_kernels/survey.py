@@ -86,7 +86,7 @@ def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
         ceil_div(segments.total * segments.tokens * slots, _SLOTS),
         _WARPS,
         (plane(ids), table),
-        (ids.shape[0], shape.max_tokens, segments.per_round, segments.total),
+        (ids.shape[0], shape.round_size, segments.per_round, segments.total),
         (shape.experts, shape.ranks, shape.top_k, slots, segments.tokens, _SLOTS),
     )
     rows, cols = 256, 32
