@@ -30,10 +30,13 @@ def python(*args, **variables):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
 
 
-def torchrun(*args, **variables):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = "--master-addr=127.0.0.1", f"--master-port={port}"
+        return probe.getsockname()[1]
+
+
+def torchrun(*args, **variables):
+    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     return python("-m", "torch.distributed.run", "--nproc-per-node=2", *address, *args, **variables)
 
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import moe_comm
-from moe_comm.cli import demo
+from moe_comm.cli import demo, doctor
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -12,6 +12,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=moe_comm.__version__)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     demo.add_to(commands)
+    doctor.add_to(commands)
     options = parser.parse_args(argv)
     try:
         return int(options.run(options))

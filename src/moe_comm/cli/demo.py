@@ -2,8 +2,6 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_comm import Batch, Dispatcher, MoECommError, granite
+from moe_comm.cli.timing import seconds
 from moe_comm.group import Group
 from moe_comm.local.launch import describe_hardware, run_ranks
 
@@ -39,7 +38,7 @@ def add_to(commands: Any) -> None:
         "--ranks",
         type=_positive,
         help="ranks to start: by default one for each GPU, 8 on a single GPU and 4 on the CPU; "
-        "under torchrun its ranks are used",
+        "under torchrun or srun their ranks are used",
     )
     parser.add_argument("--tokens", type=_positive, default=1024, help="for each rank (1024)")
     parser.add_argument(
@@ -82,17 +81,6 @@ def _single_process(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return sum(terms, torch.zeros(x.shape, device=x.device))
 
 
-def _seconds(ep: Dispatcher, call: Callable[[], object]) -> float:
-    samples = []
-    for _ in range(20 if ep.device.type == "cuda" else 3):
-        dist.barrier()
-        start = time.perf_counter()
-        call()
-        ep.check()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
-
-
 def _say(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
@@ -129,8 +117,8 @@ def _run(tokens: int, device: str, transport: Any) -> bool | str:
             ep.local_experts,
             len(batch.tokens),
             float((out - expected).norm() / expected.norm()),
-            _seconds(ep, lambda: ep.dispatch(x, ids, weights)),
-            _seconds(ep, lambda: ep.combine(y, batch.plan)),
+            seconds(ep, lambda: ep.dispatch(x, ids, weights)),
+            seconds(ep, lambda: ep.combine(y, batch.plan)),
         )
     return _conclude(group.gather(report))
 

@@ -1,29 +1,48 @@
-"""Runs a function on every rank, whether `torchrun` started the ranks or not."""
+"""Runs a function on every rank, whether `torchrun` or `srun` started the ranks or not."""
 
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from moe_comm.errors import MoECommError
 from moe_comm.local.mps import private_mps
 from moe_comm.local.pool import RankPool
 
 T = TypeVar("T")
 
 
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+class Launched(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+
+
+def launched_rank() -> Launched | None:
+    """This process's place among ranks that a launcher started, if one did."""
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK"
+    if "RANK" not in os.environ:
+        names = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"
+        if os.environ.get(names[1], "1") == "1":  # A batch script, or one task that starts ranks.
+            return None
+    values = [os.environ.get(name, "") for name in names]
+    if not all(value.isdecimal() for value in values[:2]):
+        return None
+    return Launched(*(int(value) if value.isdecimal() else 0 for value in values))
 
 
 def run_ranks(size: int, on_gpu: bool, function: Callable[..., T], *args: Any) -> T:
-    """Returns this rank's result under `torchrun`; otherwise starts ranks and returns rank 0's."""
-    if under_torchrun():
+    """Returns this rank's result under a launcher; otherwise starts ranks and returns rank 0's."""
+    if launched := launched_rank():
+        if "MASTER_ADDR" not in os.environ:
+            raise MoECommError("MASTER_ADDR is not set. Set it to the first host's name.")
+        os.environ.setdefault("MASTER_PORT", "29500")
         if on_gpu:
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        dist.init_process_group("gloo")
+            torch.cuda.set_device(launched.local_rank % torch.cuda.device_count())
+        dist.init_process_group("gloo", rank=launched.rank, world_size=launched.size)
         try:
             return function(*args)
         finally:
