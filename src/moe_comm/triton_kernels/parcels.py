@@ -79,21 +79,22 @@ def _wrap(
             real, cells = token < tokens, token.to(tl.int64) * S + visit
             peer = tl.load(visited + cells, real & (visit < S), other=-1)
             hits = tl.load(seating.positions + peer, peer >= 0, other=-G) // G == distance
-            depth = tl.sum(hits.to(tl.int32), 1, keep_dims=True)
-            carried = (real & ((depth > 0) | (distance == 0))).to(tl.int32)
-            row = rows_done + tl.cumsum(carried, 0) - 1
+            # Triton 3.6 cannot compile a cumsum down a single column, so these are vectors.
+            depth = tl.sum(hits.to(tl.int32), 1)
+            carried = ((first + lane < tokens) & ((depth > 0) | (distance == 0))).to(tl.int32)
+            comes = tl.sum((peer == rank).to(tl.int32), 1)
+            row = (rows_done + tl.cumsum(carried) - 1)[:, None]
+            number = (records_done + tl.cumsum(comes) - 1).to(tl.int64)[:, None]
 
-            comes = tl.sum((peer == rank).to(tl.int32), 1, keep_dims=True)
-            number = (records_done + tl.cumsum(comes, 0) - 1).to(tl.int64)
             within = tl.sum((hits & (peer < rank)).to(tl.int32), 1, keep_dims=True)
-            wanted = (comes > 0) & (word < WORDS)
+            wanted = (comes > 0)[:, None] & (word < WORDS)
             record = tl.load(source + number * WORDS + word, wanted)
             record = tl.where(word == TOKEN, row, tl.where(word == VISIT, within, record))
             tl.store(head + (start + number) * WORDS + word, record, wanted)
 
             if seat == 0:
-                tl.store(depths - row, depth, carried > 0)
-                leads = hits & (tl.cumsum(hits.to(tl.int32), 1) == 1)
+                tl.store(depths - row, depth[:, None], (carried > 0)[:, None])
+                leads = hits & (visit == tl.min(tl.where(hits, visit, SP), 1, keep_dims=True))
                 mine = hits | ((distance == 0) & real & (visit < S) & (peer < 0))
                 sent = tl.where(leads & (distance > 0), distance * round_size + row, -1)
                 tl.store(wrapped.sent + cells, sent, mine)
