@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ def parser(description: str | None, ranks: int = 8) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    options.add_argument("--ranks", type=int, default=ranks, help="ignored under torchrun")
+    options.add_argument("--ranks", type=int, default=ranks, help="ignored under torchrun or srun")
+    options.add_argument("--ranks-per-node", type=int, help="cut NVLink domains into such nodes")
     options.add_argument("--hidden", type=int, default=7168, help="channels in a token")
     options.add_argument("--json", type=Path, help="write the results here too")
     options.add_argument("--profile", action="store_true", help="show rank 0's time by kernel")
@@ -105,11 +107,23 @@ def gpu_time(call: Call) -> float:
     return start.elapsed_time(end) * 1e3
 
 
+@cache
+def _turns() -> tuple[int, int]:
+    sharing = on_my_gpu(dist.get_rank())
+    return sharing.index(dist.get_rank()), max(everyone(len(sharing)))
+
+
+def at_once(measure: Callable[[], float]) -> float:
+    dist.barrier()
+    return measure()
+
+
 def in_turns(measure: Callable[[], float]) -> float:
-    """This rank's measurement, made while the others are idle."""
-    for rank in range(dist.get_world_size()):
+    """This rank's measurement, made while the others on its GPU are idle."""
+    mine, turns = _turns()
+    for turn in range(turns):
         dist.barrier()
-        if rank == dist.get_rank():
+        if turn == mine:
             result = measure()
     dist.barrier()
     return result

@@ -1,7 +1,8 @@
 """Decoding: FP8 dispatch and BF16 combine of a few tokens, in the batched layout.
 
-Each half is timed on the GPU while the other ranks are idle, and after all have sent, so that no
-time is spent waiting. The round trip replays one graph on all ranks at once.
+Each half is timed on the GPU after all ranks have ended the half before. Ranks of one node that
+share a GPU take turns; on several nodes they cannot, since a half waits for node-mates. The round
+trip replays one graph on all ranks at once.
 """
 
 import argparse
@@ -20,15 +21,16 @@ from moe_comm import Batch, Dispatcher, FP8Options, Pending, dequantize_fp8
 FP8 = FP8Options(column_major=True)
 
 
-def halves(send: Callable[[], Pending[Any]]) -> tuple[float, float]:
+def halves(ep: Dispatcher, send: Callable[[], Pending[Any]]) -> tuple[float, float]:
     calls: list[Pending[Any]] = []
-    sending = harness.in_turns(lambda: harness.gpu_time(lambda: calls.append(send())))
-    return sending, harness.in_turns(lambda: harness.gpu_time(calls[0].wait))
+    arrange = harness.in_turns if ep.nodes and len(ep.nodes) == 1 else harness.at_once
+    sending = arrange(lambda: harness.gpu_time(lambda: calls.append(send())))
+    return sending, arrange(lambda: harness.gpu_time(calls[0].wait))
 
 
-def median_halves(send: Callable[[], Pending[Any]]) -> tuple[float, float]:
+def median_halves(ep: Dispatcher, send: Callable[[], Pending[Any]]) -> tuple[float, float]:
     """Medians over repeats and ranks."""
-    samples = [pair for _ in range(8) for pair in harness.everyone(halves(send))]
+    samples = [pair for _ in range(8) for pair in harness.everyone(halves(ep, send))]
     sending, receiving = zip(*samples[dist.get_world_size() :], strict=True)
     return statistics.median(sending), statistics.median(receiving)
 
@@ -62,8 +64,8 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
     graph.replay()
     harness.require_close(out, x.float(), 0.04)
 
-    sent, received = median_halves(dispatch_send)
-    returned, summed = median_halves(lambda: ep.combine_send(y, plan))
+    sent, received = median_halves(ep, dispatch_send)
+    returned, summed = median_halves(ep, lambda: ep.combine_send(y, plan))
     record = harness.report(
         tokens=tokens,
         dispatch_send_us=sent,
@@ -77,8 +79,8 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
         combine_host_us=host_time(lambda: ep.combine(y, plan)),
     )
     if options.profile:
-        harness.show_profile(lambda: halves(dispatch_send), calls=5)
-        harness.show_profile(lambda: halves(lambda: ep.combine_send(y, plan)), calls=5)
+        harness.show_profile(lambda: halves(ep, dispatch_send), calls=5)
+        harness.show_profile(lambda: halves(ep, lambda: ep.combine_send(y, plan)), calls=5)
     ep.check()
     return record
 
@@ -118,9 +120,11 @@ def run(options: argparse.Namespace) -> list[Record]:
         hidden=options.hidden,
         top_k=options.top_k,
         max_tokens=max(options.tokens),
+        ranks_per_node=options.ranks_per_node,
     ) as ep:
         setting = harness.report(
             transport=ep.transport,
+            nodes=len(ep.nodes or ()),
             heap_mib=ep.heap_bytes / 2**20,
             reserved_mib=(used_memory() - before) / len(harness.on_my_gpu(None)) / 2**20,
             empty_event_pair_us=empty,

@@ -63,6 +63,7 @@ def measure(
                 us=round(median),
                 spread_us=[round(times[0]), round(times[-1])],
                 floor_us=round(floor),
+                rows=len(y),
                 times_floor=median / floor,
             )
             records.append(record)
@@ -92,11 +93,15 @@ def run(options: argparse.Namespace) -> list[Record]:
             top_k=ids.shape[1],
             max_tokens=tokens,
             num_sms=options.sms,
+            ranks_per_node=options.ranks_per_node,
             zero_copy_rows=2 * ids.numel() if options.zero_copy else 0,
         ) as ep:
             records.append(
                 harness.report(
-                    transport=ep.transport, experts=experts, heap_mib=ep.heap_bytes / 2**20
+                    transport=ep.transport,
+                    nodes=len(ep.nodes or ()),
+                    experts=experts,
+                    heap_mib=ep.heap_bytes / 2**20,
                 )
             )
             records += measure(options, name, ep, ids, weights, rate)

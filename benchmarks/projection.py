@@ -1,0 +1,176 @@
+"""A PROJECTION of FP8 dispatch and BF16 combine on 16 to 2,048 ranks. Nothing here is measured.
+
+Bytes and messages come from real plans, made on the CPU, and heap sizes from the real layout. They
+are priced at the given link rates, and at the kernel times in the results of latency.py and of
+throughput.py on one rank. Links are taken to be free of congestion, and ranks to be in step.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_comm import routing, torch_kernels
+from moe_comm.fp8_format import fp8_format
+from moe_comm.parcels import Parcels, Seating, Slots
+from moe_comm.plan import Outgoing, Wrapped
+from moe_comm.routing import Block
+from moe_comm.rows import LINE
+from moe_comm.shape import Shape, Target
+from moe_comm.transports import costs
+from moe_comm.transports.heap import RelayLayout
+
+HIDDEN, TOP_K, DECODE, PREFILL, GROUPS = 7168, 8, 128, 4096, 4
+RESULTS = Path(__file__).parent / "results"
+
+# DeepEP V1's documentation, for H800s with ConnectX-7 NICs: dispatch and combine, by ranks.
+PUBLISHED = {
+    DECODE: {16: "118 / 195 µs", 32: "155 / 273 µs", 64: "173 / 314 µs"},
+    PREFILL: {16: "43 / 43 GB/s", 32: "58 / 57 GB/s", 64: "51 / 50 GB/s"},
+}
+
+
+class Load(NamedTuple):
+    """Of one rank's batch. With uniform routing, a rank receives about as much as it sends."""
+
+    node_visits: int  # (token, node) pairs, its own node's included.
+    network_rows: int
+    routing_bytes: int
+    nvlink_rows: int
+
+
+class Kernels(NamedTuple):
+    """Microseconds."""
+
+    calls: tuple[float, float]  # A dispatch's and a combine's on one node.
+    launch: float  # A kernel with next to no work.
+    per_byte: float  # Written.
+
+
+def choose_experts(shape: Shape, seats: int, tokens: int) -> Tensor:
+    """A large batch's tokens keep to four nodes, as in the published figures."""
+    scores, nodes = torch.rand(tokens, shape.experts), shape.ranks // seats
+    if tokens == PREFILL:
+        kept = torch.rand(tokens, nodes).argsort(1) < GROUPS
+        scores *= kept.repeat_interleave(shape.experts // nodes, dim=1)
+    return scores.topk(TOP_K).indices
+
+
+def plan(parcels: Parcels, ids: Tensor) -> Load:
+    """Makes rank 0's parcels."""
+    shape, cpu, target = parcels.shape, torch.device("cpu"), Target(1, True, 0)
+    nodes = tuple(map(tuple, torch.arange(shape.ranks).view(-1, parcels.seats).tolist()))
+    seating, lines = Seating.of(nodes, 0, cpu), parcels.front_room // LINE
+    block = torch.zeros(routing.block_words(shape, shape.round_size), dtype=torch.int32)
+    new, status = block.new_zeros, torch.zeros(4, dtype=torch.int64)
+    slots = Slots(new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines)
+    outgoing, survey = Outgoing.empty(shape, len(ids), False, cpu), torch_kernels.survey
+    surveyed, node_visits, rows, routing_bytes = survey(ids, shape, target), 0, 0, 0
+    for round_ in range(shape.rounds(len(ids))):
+        torch_kernels.route(
+            ids, None, surveyed, round_, Block(block), outgoing, status, shape, target
+        )
+        visited = outgoing.ranks[shape.round_tokens(round_, len(ids))]
+        wrapped = Wrapped(new(1 + len(nodes)), new(len(nodes)), visited.clone(), visited.clone())
+        torch_kernels.wrap(visited, block, slots, wrapped, seating, parcels, target)
+        node_visits += int((wrapped.returned >= 0).sum())
+        rows += int(wrapped.counts[2:].sum())
+        routing_bytes += int(wrapped.leads[1:].sum())
+    other_seats = (outgoing.ranks >= 0) & (outgoing.ranks % parcels.seats != 0)
+    return Load(node_visits, rows, routing_bytes, int(other_seats.sum()))
+
+
+def measured(options: argparse.Namespace) -> dict[int, Kernels]:
+    small, (card, *large) = (
+        json.loads(path.read_text())["results"] for path in (options.latency, options.throughput)
+    )
+    decode, least = (next(r for r in small if r.get("tokens") == n) for n in (DECODE, 1))
+    launch = (least["dispatch_us"] + least["combine_us"]) / 11  # They have 6 and 5 kernels.
+    calls = {r["call"]: r for r in reversed(large) if r.get("layout") == "expert"}
+    whole_gpu = 2 / (card["copy_gb_per_s"] * 1e3)
+    bounded = calls["dispatch"]["us"] / (calls["dispatch"]["rows"] * 2 * HIDDEN)
+    return {
+        DECODE: Kernels((decode["dispatch_us"], decode["combine_us"]), launch, whole_gpu),
+        PREFILL: Kernels((calls["dispatch fp8"]["us"], calls["combine"]["us"]), launch, bounded),
+    }
+
+
+def arrange(options: argparse.Namespace, ranks: int, tokens: int) -> Parcels:
+    """A large batch gets a smaller `max_tokens` until the heap fits, and goes in more rounds."""
+    seats, most = options.ranks_per_node, tokens
+    while True:
+        sizes = max(256, ranks), HIDDEN, TOP_K, most
+        shape = costs.in_waves(Shape(0, ranks, *sizes, torch.bfloat16))
+        parcels = Parcels(shape, 1 if costs.goes_direct(shape, seats) else seats)
+        if most == DECODE or RelayLayout.of(parcels).size <= options.heap_gib * 2**30:
+            return parcels
+        most //= 2
+
+
+def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: int) -> list[str]:
+    seats, parcels = options.ranks_per_node, arrange(options, ranks, tokens)
+    shape, rounds = parcels.shape, parcels.shape.rounds(tokens)
+    load, waves = plan(parcels, choose_experts(shape, seats, tokens)), shape.waves
+    times, rates = [], []
+    # A dispatch has three kernels more than on one node, and a combine one.
+    for row, routing_bytes, call, extra in (
+        (fp8_format(HIDDEN).stride, load.routing_bytes, kernels.calls[0], 3),
+        (2 * HIDDEN, 0, kernels.calls[1], 1),
+    ):
+        launches = extra + (rounds - 1) * (extra + 5)
+        work = call + launches * kernels.launch + load.node_visits * row * kernels.per_byte
+        # Kernels that move rows over NVLink take as long as the slower of the two.
+        node = max(
+            work, load.nvlink_rows * row / (options.nvlink * 1e3) + launches * kernels.launch
+        )
+        network = (load.network_rows * row + routing_bytes) / (options.network * 1e3)
+        network += rounds * (parcels.nodes - 1) * costs.PUT_TIME
+        # All but one wave of the shorter stage is hidden behind the longer.
+        waiting = rounds / waves * options.latency_us
+        times.append(max(node, network) + min(node, network) / waves + waiting)
+        rates.append(load.node_visits * row / times[-1] / 1e3)
+    return [
+        str(ranks),
+        f"{times[0]:,.0f} / {times[1]:,.0f}",
+        f"{rates[0]:.0f} / {rates[1]:.0f}",
+        str(shape.max_tokens),
+        f"{RelayLayout.of(parcels).size / 2**30:.2f}",
+        PUBLISHED[tokens].get(ranks, "") if seats == 8 else "",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--ranks", type=int, nargs="+", default=[2**n for n in range(4, 12)], help="in all")
+    add("--ranks-per-node", type=int, default=8, help="in an NVLink domain")
+    add("--nvlink", type=float, default=costs.NVLINK_RATE / 1e3, help="GB/s each way")
+    add("--network", type=float, default=costs.NETWORK_RATE / 1e3, help="GB/s each way, a rank")
+    add("--heap-gib", type=float, default=9.0, help="the most for a large batch")
+    add("--latency-us", type=float, default=5.0, help="of one put")
+    add("--latency", type=Path, default=RESULTS / "latency.json", help="from latency.py")
+    add("--throughput", type=Path, default=RESULTS / "throughput-1-rank.json", help="of one rank")
+    options = parser.parse_args()
+    seats = options.ranks_per_node
+    for ranks in options.ranks:
+        if seats < 1 or ranks % seats or ranks <= seats or max(256, ranks) % (ranks // seats):
+            parser.error(
+                f"--ranks {ranks} does not make two or more nodes of {seats} with equal shares of "
+                "the experts. Pass a multiple, such as a power of two times --ranks-per-node."
+            )
+    torch.manual_seed(0)
+    for tokens, kernels in measured(options).items():
+        print(f"\nProjection, not a measurement: {tokens} tokens a rank, dispatch / combine\n")
+        print("| Ranks | µs | GB/s | max_tokens | Heap, GiB | DeepEP V1, published |")
+        print("|---" * 6 + "|")
+        for ranks in options.ranks:
+            print(f"| {' | '.join(project(options, kernels, ranks, tokens))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
