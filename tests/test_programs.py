@@ -81,11 +81,11 @@ def test_readme_example(tmp_path, sharing):
     assert done.returncode == 0, done.stderr
 
 
-def every_kernel(store, rank, plant_a_fault):
+def every_kernel(backend, store, rank, plant_a_fault):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     for hidden in 256, 77:
         case = Case((9, 32), experts=5, top_k=3, hidden=hidden)
-        with dispatcher("nvshmem", case, zero_copy_rows=200, timeout=200) as ep:
+        with dispatcher(backend, case, zero_copy_rows=200, timeout=200) as ep:
             oracle = oracle_for(ep, case)
             round_trip(ep, Case((70, 2), experts=5, top_k=3, hidden=hidden), "expert", align=8)
             for layout in LAYOUTS:
@@ -106,7 +106,8 @@ def every_kernel(store, rank, plant_a_fault):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck(tmp_path):
+@pytest.mark.parametrize("backend", ["nvshmem", "nvshmem-2x1"])
+def test_memcheck(backend, tmp_path):
     """Rank 1 ends with a planted fault, which shows that the tool sees these kernels."""
     # Each tensor gets an allocation of its own, so that an overrun cannot land in a neighbour.
     env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
@@ -114,7 +115,8 @@ def test_memcheck(tmp_path):
     tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=5"]
     logs, ranks = [tmp_path / f"rank{rank}" for rank in (0, 1)], []
     for rank, log in enumerate(logs):
-        script = f"from test_programs import *; every_kernel('{tmp_path}/store', {rank}, {rank})"
+        call = f"every_kernel('{backend}', '{tmp_path}/store', {rank}, {rank})"
+        script = f"from test_programs import *; {call}"
         with log.open("w") as file:
             command = ["timeout", "280", *tool, sys.executable, "-c", script]
             ranks.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
