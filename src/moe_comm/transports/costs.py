@@ -10,13 +10,13 @@ from moe_comm.transports.heap import RelayLayout
 # Bytes a microsecond, each way: an H800's NVLink and a 400 Gb/s NIC.
 NVLINK_RATE = 160e3
 NETWORK_RATE = 50e3
-# One SM's stores, which is how a put reaches a GPU of the same node. Measured on an H200.
-BLOCK_RATE = 50e3
+# NVSHMEM's copy by one block, which is how a put reaches a GPU of the same node. On an H200.
+BLOCK_RATE = 8e3
 # Microseconds. A short kernel is measured on an H200; the cost of a put is an assumption.
 KERNEL_TIME = 2.5
 PUT_TIME = 0.1
 
-_WAVE_BYTES = 2**24  # A third of a millisecond on the network, which hides a wave's launches.
+_WAVE_BYTES = 2**24  # A third of a millisecond on the network.
 _MOST_WAVES = 8
 _DIRECT_HEAP = 2**28  # Direct puts need room for each rank. They may always have this much.
 

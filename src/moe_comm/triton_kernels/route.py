@@ -30,7 +30,7 @@ from moe_comm.triton_kernels.wire import (
 )
 
 # By whether SMs are bounded: warps, and slots placed in a step.
-SMALL = {True: (16, 32), False: (4, 8)}
+SMALL = {True: (16, 32), False: (8, 8)}
 LARGE = {True: (16, 512), False: (8, 256)}
 _MOST_CELLS = 4096  # A step writes KP cells for each of its slots.
 _MOST_PAIRS = 16384  # Of ids that are compared at once.
