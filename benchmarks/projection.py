@@ -2,8 +2,8 @@
 
 Bytes and messages come from real plans, made on the CPU, and heap sizes from the real layout. They
 are priced at the given link rates, and at the kernel times in the results of latency.py and of
-throughput.py on one rank. Links are taken to be free of congestion, ranks to be in step, and the host
-to keep ahead of the GPU.
+throughput.py on one rank. Links are taken to be free of congestion, ranks to be in step, and the
+host to keep ahead of the GPU.
 """
 
 import argparse

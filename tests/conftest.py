@@ -1,5 +1,6 @@
 import os
 from contextlib import nullcontext
+from multiprocessing import forkserver
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from moe_comm.local.pool import RankPool
 
 GPU = torch.cuda.is_available()
 if not GPU:
+    # The server that forks the ranks imports these for all of them, before the interpreter is on.
+    forkserver.set_forkserver_preload(["hypothesis", "torch._dynamo", "torch.distributed.tensor"])
+    forkserver.ensure_running()
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 settings.register_profile(
@@ -51,7 +55,7 @@ def on_ranks(sharing):
         if args and (nodes := topology(args[0])):
             size = nodes.count * nodes.size
         if size not in pools or pools[size].closed:
-            for idle in set(pools) - {3, 6, 8}:  # Those are common, and MPS limits its clients.
+            for idle in set(pools) - {2, 3, 6, 8}:  # Those are common, and MPS limits its clients.
                 pools.pop(idle).close()
             pools[size] = RankPool(size, sharing)
         return pools[size].run(function, *args, limit=240)

@@ -125,8 +125,18 @@ def test_cast():
 
 
 def test_a_lost_gradient_is_not_silent(ep):
-    with pytest.warns(UserWarning, match="x requires grad"):
-        assert not ep.dispatch(X.clone().requires_grad_(), IDS).tokens.requires_grad
+    x = X.clone().requires_grad_()
+    batch = ep.dispatch(X, IDS, torch.ones(IDS.shape, requires_grad=True), capacity=64)
+    for name, call in [
+        ("x", lambda: ep.dispatch_send(x, IDS)),
+        ("x", lambda: ep.dispatch(x, IDS, capacity=64, out=batch.tokens.detach())),
+        ("y", lambda: ep.combine_async(batch.tokens, ep.dispatch(X, IDS, capacity=64).plan)),
+        ("plan's topk_weights", lambda: ep.combine_send(batch.tokens.detach(), batch.plan)),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} requires grad, but no gradient flows"):
+            call()
+    with torch.no_grad():
+        assert not ep.combine_send(batch.tokens, batch.plan).wait().requires_grad
 
 
 def test_inference_mode_and_default_device_do_not_stick():

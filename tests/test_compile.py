@@ -63,6 +63,12 @@ def compile_every_stage(arch):
         # `launch` reuses a kernel whatever its plain numbers are.
         for param, arg in zip(self.params, args, strict=True):
             assert type(arg) is not int or param.is_constexpr or param.do_not_specialize, param.name
+        # Away from sm_90, one form of each kernel must do; and all that cast, which differ.
+        casts = self.__name__ == "_reduce" and (
+            args[1].base is not None or args[3].base is not None
+        )
+        if arch != 90 and not casts and self.__name__ in {name for name, *_ in compiled}:
+            return
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled.append((kernel.name, grid[0], kernel.metadata.shared, kernel.asm["ptx"]))
 
@@ -87,6 +93,8 @@ def compile_every_stage(arch):
             align, capacity = 16 if layout == "expert" else 1, 60 if layout == "batched" else None
             plan = ep.dispatch(*inputs, layout=layout, align=align, capacity=capacity).plan
         ep.dispatch(inputs[0], plan=plan, fp8=True)
+        rows = torch.zeros(2000, 2880).bfloat16()
+        triton_kernels.weigh(rows, rows, rows.float(), plan.incoming, target)
         ep.dispatch(inputs[0], plan=plan, fp8=moe_comm.FP8Options(scale="ue8m0"))
         y = ep.combine_buffer(plan).zero_()
         for options in {}, {"fp8": True}, {"zero_copy": True}:
@@ -105,24 +113,28 @@ def compile_every_stage(arch):
         assert programs <= target.sms or not target.bounded, f"{name} ignores num_sms"
         assert ("griddepcontrol.wait" in ptx) == target.chained, name
         if name == "_quantize":  # A cast by way of float16 would round twice.
-            assert ("e4m3x2.f32" in ptx) == (arch >= 89) and "e4m3x2.f16x2" not in ptx
+            assert ("e4m3x2.f32" in ptx) == (arch >= 90) and "e4m3x2.f16x2" not in ptx
     return {name for name, *_ in compiled}
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_triton(arch, compiler):
     names = "permute zero_gaps announce quantize reduce count accumulate route tally place"
-    names += " wrap unwrap"
+    names += " wrap unwrap weigh"
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{n}" for n in names.split()}
 
 
 @needs_nvcc
 @pytest.mark.parametrize("module", [build.CORE, build.NETWORK], ids=["core", "network"])
 def test_cuda(module):
-    # The bindings take the longest, and are the same for every architecture.
+    # The bindings take the longest, and are the same for every architecture. The core's are built
+    # by the next test.
+    whole = 90 if module is build.NETWORK else None
     kernels = module._replace(name=f"{module.name}_kernels", sources=module.sources[1:])
     with ThreadPoolExecutor(2) as pool:
-        built = pool.map(lambda arch: build.build(arch, module if arch == 90 else kernels), ARCHS)
+        built = pool.map(
+            lambda arch: build.build(arch, module if arch == whole else kernels), ARCHS
+        )
     for arch, library in zip(ARCHS, built, strict=True):
         assert f"-arch sm_{arch} ".encode() in library.read_bytes()
 

@@ -16,6 +16,7 @@ from moe_comm.transports import build
 from moe_comm.transports.mover import Mover
 
 UNWRITTEN = 77
+MANY_EXPERTS = 4096 if torch.cuda.is_available() else 300  # The interpreter is slow.
 
 ROUTINGS = {
     "small": Case((9, 0, 17), experts=10, top_k=3),
@@ -23,7 +24,7 @@ ROUTINGS = {
     "rounds": Case((50, 3, 21), experts=10, top_k=3, max_tokens=20, strided=True),
     "waves": Case((30, 7), experts=10, top_k=3, max_tokens=22),
     "few-experts": Case((5, 4, 3, 2, 1), experts=3, top_k=2, weighted=False),
-    "widest": Case((4, 2, 1), experts=4096, top_k=64, max_tokens=3),
+    "widest": Case((4, 2, 1), experts=MANY_EXPERTS, top_k=64, max_tokens=3),
     "one-of-each": Case((3,), experts=1, top_k=1),
 }
 
@@ -154,7 +155,8 @@ def empty_plan(case, shape, layout, align, rows):
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_tally_place_and_announce(name, layout, device, target):
     case, align = ROUTINGS[name], 4 if layout == "expert" else 1
-    for rank, rows in (0, 6000), (len(case.tokens) - 1, 2):  # Room to spare, and an overflow.
+    room = sum(case.tokens) * (1 if layout == "rank" else case.top_k) + align * case.experts
+    for rank, rows in (0, room), (len(case.tokens) - 1, 2):  # Room to spare, and an overflow.
         shape = shape_of(case, rank)
         plan = empty_plan(case, shape, layout, align, rows)
         seen, status = torch.ones(shape.local_experts).long(), torch.zeros(4).long()
@@ -167,6 +169,11 @@ def test_tally_place_and_announce(name, layout, device, target):
             inbox = inboxes[: case.max_tokens * width].view(-1, width)
             table, span = torch.arange(shape.ranks) * lines, plan.span(round_, shape)
             compare(device, "announce", plan.incoming, 11, inbox, table, span, target)
+        if layout == "expert":
+            # Small integers, so that a dot product is exact in any order.
+            grads, y = torch.randint(-4, 4, (2, rows, 40)).half()
+            dots = torch.zeros(plan.incoming.rows.shape)
+            compare(device, "weigh", grads, spread(y), dots, plan.incoming, target)
 
 
 PARCELS = {

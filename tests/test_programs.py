@@ -123,3 +123,20 @@ def test_memcheck(backend, tmp_path):
     codes, (clean, planted) = [rank.wait() for rank in ranks], [log.read_text() for log in logs]
     assert codes[0] == 0 and "ERROR SUMMARY: 0 errors" in clean, clean + planted
     assert set(re.findall(r"Invalid __global__.*\n.* at (_\w+)", planted)) == {"_permute"}, planted
+
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_training_on_two_ranks_follows_one_process(sharing):
+    runs = [launcher(EXAMPLES / "train.py", **sharing) for launcher in (python, torchrun)]
+    assert not any(done.returncode for done in runs), [done.stderr for done in runs]
+    one, two = ([*map(float, re.findall(r"loss (\S+)", done.stdout))] for done in runs)
+    assert len(one) == 8 and one[-1] < 0.9 * one[0] and two == pytest.approx(one, rel=1e-3)
+
+
+@pytest.mark.skipif(not os.environ.get("MOE_COMM_TEST_MODEL"), reason="downloads 2.7 GB")
+def test_granite_generates_the_tokens_of_one_process(sharing):
+    done = torchrun(EXAMPLES / "generate.py", "--check", **sharing)
+    assert done.returncode == 0 and done.stdout.count("the same tokens") == 2, done.stderr
+    assert len({*re.findall(r", (\d+) tokens", done.stdout)}) == 2

@@ -3,6 +3,9 @@
 The names in `__all__` are the public API. The modules behind them are private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from moe_comm.dispatcher import Dispatcher, Stats
 from moe_comm.errors import CapacityError, MoECommError, RankTimeoutError
 from moe_comm.exchange.scheduler import Pending
@@ -10,6 +13,12 @@ from moe_comm.fp8 import dequantize_fp8, quantize_fp8
 from moe_comm.fp8_format import FP8Options
 from moe_comm.plan import Batch, Plan
 from moe_comm.transports.meter import Traffic
+
+if TYPE_CHECKING:
+    from moe_comm.nn.data_parallel import data_parallel
+    from moe_comm.nn.layer import MoELayer
+    from moe_comm.nn.parallelize import parallelize
+    from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
 
 __version__ = "0.1.0"
 
@@ -19,11 +28,31 @@ __all__ = [
     "Dispatcher",
     "FP8Options",
     "MoECommError",
+    "MoELayer",
     "Pending",
     "Plan",
     "RankTimeoutError",
+    "SigmoidRouter",
+    "SoftmaxRouter",
     "Stats",
     "Traffic",
+    "data_parallel",
     "dequantize_fp8",
+    "parallelize",
     "quantize_fp8",
 ]
+
+# These import DTensor and the compiler, which takes seconds, so they are loaded on first use.
+_IN_NN = {
+    "MoELayer": "layer",
+    "SigmoidRouter": "routers",
+    "SoftmaxRouter": "routers",
+    "data_parallel": "data_parallel",
+    "parallelize": "parallelize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IN_NN:
+        raise AttributeError(f"module 'moe_comm' has no attribute {name!r}")
+    return getattr(import_module(f"moe_comm.nn.{_IN_NN[name]}"), name)

@@ -12,6 +12,7 @@ from moe_comm.context import Local
 from moe_comm.exchange.dispatch import Payload, Request
 from moe_comm.fp8_format import FP8Options, fp8_format
 from moe_comm.group import Group
+from moe_comm.packing import unpack
 from moe_comm.plan import Arrangement, Layout, Plan
 from moe_comm.rows import RowFormat, as_bytes
 from moe_comm.shape import DTYPES, MAX_ROWS, Shape
@@ -103,13 +104,20 @@ def _quantised(local: Local, x: tuple[Any, ...] | list[Any], fp8: bool | FP8Opti
     return Payload(data, scales, None, bool(fp8), form)
 
 
+def autocast(dtype: torch.dtype, value: Any) -> Any:
+    """Under autocast, rows are brought to the dispatcher's dtype."""
+    if isinstance(value, Tensor) and value.dtype != dtype and value.dtype in DTYPES:
+        return value.to(dtype) if torch.is_autocast_enabled(value.device.type) else value
+    return value
+
+
 def payload(local: Local, x: object, fp8: bool | FP8Options) -> Payload:
     if not isinstance(fp8, bool | FP8Options):
         raise TypeError(f"fp8={fp8!r} is not understood. Pass True, False or an FP8Options.")
     if isinstance(x, tuple | list):
         return _quantised(local, x, fp8)
     hidden, dtype = local.shape.hidden, local.shape.dtype
-    data = checks.tensor("x", x, (None, hidden), (dtype,), local.device)
+    data = checks.tensor("x", autocast(dtype, x), (None, hidden), (dtype,), local.device)
     if not fp8:
         return Payload(data, None, None, False, RowFormat(dtype, hidden))
     cast = _DEFAULT_CAST if fp8 is True else fp8
@@ -155,12 +163,17 @@ def request(
     return Request(ids, weights, layout, align, capacity)
 
 
-def plan(local: Local, value: object) -> Plan:
+def ours(name: str, value: object) -> Plan:
     if not isinstance(value, Plan):
         raise TypeError(f"plan is a {type(value).__name__}. Pass the `plan` of a batch.")
-    if value.dispatcher != local.number:
+    if value.dispatcher != name:
         raise ValueError("plan comes from another dispatcher. Pass it to the one that made it.")
     return value
+
+
+def plan(local: Local, value: object) -> Plan:
+    made = ours(local.name, value)
+    return made if made.packed is None else unpack(local, made.packed, made.summary)
 
 
 def reused_plan(local: Local, value: object, tokens: int, **given: object) -> Plan:
@@ -178,6 +191,27 @@ def reused_plan(local: Local, value: object, tokens: int, **given: object) -> Pl
             "dispatch with topk_idx."
         )
     return reused
+
+
+def dispatch(
+    local: Local,
+    x: object,
+    topk_idx: object,
+    topk_weights: object,
+    layout: Layout,
+    align: int,
+    capacity: int | None,
+    fp8: bool | FP8Options,
+    plan: object,
+) -> tuple[Payload, Request | Plan]:
+    sent = payload(local, x, fp8)
+    tokens = sent.data.shape[0]
+    if plan is None:
+        return sent, request(local, tokens, topk_idx, topk_weights, layout, align, capacity)
+    given = {"layout": layout, "align": align, "capacity": capacity}
+    return sent, reused_plan(
+        local, plan, tokens, topk_idx=topk_idx, topk_weights=topk_weights, **given
+    )
 
 
 def dispatch_outputs(

@@ -1,7 +1,6 @@
 """Checks of single arguments. Each error names the argument, its value and the remedy."""
 
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,10 +53,9 @@ def tensor(
     if not value.requires_grad:
         return value
     if torch.is_grad_enabled():
-        warnings.warn(
-            f"{name} requires grad, but no gradient flows through moe_comm. Call it under "
-            "torch.no_grad(), or detach the tensor.",
-            stacklevel=2,
+        raise ValueError(
+            f"{name} requires grad, but no gradient flows through this form of call. Use dispatch "
+            "or combine with neither out nor zero_copy, or detach the tensor."
         )
     return value.detach()
 

@@ -22,7 +22,7 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 @dataclass(frozen=True)
 class Local:
-    number: int  # Tells this process's dispatchers, and so their plans, apart.
+    name: str  # Tells this process's dispatchers, and so their plans, apart.
     shape: Shape
     zero_copy_rows: int
     count_traffic: bool
@@ -33,3 +33,4 @@ class Local:
     rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
     # In host memory, for `tally`: one for a count made as a call sends, and one as a call receives.
     tallies: tuple[torch.Tensor, ...]
+    seats: int | None = None  # With several nodes: G, as the protocol sees it.

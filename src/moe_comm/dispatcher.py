@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import moe_comm
-from moe_comm import arguments, checks
+from moe_comm import arguments, checks, ops
 from moe_comm.context import Local, kernels_for, on_device
 from moe_comm.errors import MoECommError
 from moe_comm.exchange.combine import pull, push
@@ -138,7 +138,7 @@ class Dispatcher:
             # State made under inference mode could not be updated outside it.
             with torch.inference_mode(False):
                 local = Local(
-                    next(_numbers),
+                    f"{next(_numbers)}: {shape}",
                     shape,
                     zero_copy_rows,
                     count_traffic,
@@ -153,6 +153,7 @@ class Dispatcher:
         self._local = opened.local
         self._open: Transport | None = opened
         self._scheduler = Scheduler(Streams(self.device, self._local.target), opened)
+        self._operators = ops.enrol(self)
         self._being_read: list[tuple[Pending[Tensor], range]] = []
         self.transport, self.heap_bytes, self.nodes = opened.name, opened.heap_bytes, opened.nodes
         self.local_experts = range(*map(shape.first_expert, (shape.rank, shape.rank + 1)))
@@ -172,6 +173,8 @@ class Dispatcher:
     ) -> Batch:
         """Sends each token to its experts, and returns the rows for this rank's.
 
+        Without `out`, it is differentiable in `x` and `topk_weights`, and can be compiled.
+
         Args:
             x: `[T, hidden]`, or a quantised `(data, scales)` pair, which travels as bytes.
             topk_idx: int32 or int64 `[T, top_k]`. The id -1 selects nothing.
@@ -189,13 +192,12 @@ class Dispatcher:
                 not wait.
             out: Where to put the tokens, or `(tokens, scales)`. Needs a fixed number of rows.
         """
-        stages, route, _ = self._dispatch(
-            True, x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
+        if out is None and ops.wanted(x, topk_weights, plan):
+            options = layout, align, capacity, fp8, plan
+            return self._operators.dispatch(x, topk_idx, topk_weights, *options)
+        return self._dispatch_now(
+            x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
         )
-        batch = self._scheduler.run("dispatch", stages)
-        if isinstance(route, Request) and route.capacity is None:
-            self._local.status.raise_any()
-        return batch
 
     def dispatch_send(
         self,
@@ -232,7 +234,8 @@ class Dispatcher:
     ) -> Tensor:
         """Returns `[T, hidden]`: for each of this rank's tokens, the sum of its rows of `y`.
 
-        The sum is weighted by `topk_weights`, except in the rank layout.
+        The sum is weighted by `topk_weights`, except in the rank layout. Without `out` and
+        `zero_copy`, it is differentiable in `y` and in those weights, and can be compiled.
 
         Args:
             y: The experts' output, row for row with the batch's tokens.
@@ -241,6 +244,8 @@ class Dispatcher:
             zero_copy: Whether `y` is from `combine_buffer`, for its owners to read in place.
             out: Where to put the result.
         """
+        if out is None and zero_copy is False and ops.wanted(y, None, plan):
+            return self._operators.combine(y, plan, fp8)
         return self._scheduler.run("combine", self._combine(y, plan, fp8, zero_copy, out)[0])
 
     def combine_send(
@@ -370,6 +375,13 @@ class Dispatcher:
     def _still_being_read(self) -> list[tuple[Pending[Tensor], range]]:
         return [entry for entry in self._being_read if self._scheduler.in_flight(entry[0])]
 
+    def _dispatch_now(self, *args: Any) -> Batch:
+        stages, route, _ = self._dispatch(True, *args)
+        batch = self._scheduler.run("dispatch", stages)
+        if isinstance(route, Request) and route.capacity is None:
+            self._local.status.raise_any()
+        return batch
+
     def _dispatch(
         self,
         whole: bool,
@@ -389,24 +401,9 @@ class Dispatcher:
         # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
         # not see it can finish that call's round trip.
         local.status.raise_any()
-        payload = arguments.payload(local, x, fp8)
-        tokens = payload.data.shape[0]
-        route: Request | Plan
-        if plan is None:
-            route = arguments.request(
-                local, tokens, topk_idx, topk_weights, layout, align, capacity
-            )
-        else:
-            route = arguments.reused_plan(
-                local,
-                plan,
-                tokens,
-                topk_idx=topk_idx,
-                topk_weights=topk_weights,
-                layout=layout,
-                align=align,
-                capacity=capacity,
-            )
+        payload, route = arguments.dispatch(
+            local, x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
+        )
         outputs = None if out is None else arguments.dispatch_outputs(local, out, payload, route)
         stages = deliver(local, transport, payload, route, outputs, whole)
         return stages, route, (payload, route, outputs)
@@ -421,9 +418,13 @@ class Dispatcher:
     ) -> tuple[Generator[None, None, Tensor], range, Any]:
         """The stages of a call, the zero-copy rows that it holds, and the tensors that it uses."""
         local, shape, transport = self._local, self._local.shape, self._ready()
+        if isinstance(plan, Plan) and plan.packed is not None and plan.packed.weights is not None:
+            checks.tensor("plan's topk_weights", plan.packed.weights, None, None, None)
         plan = arguments.plan(local, plan)
         size = *plan.arrangement.batch_shape(shape), shape.hidden
-        y = checks.tensor("y", y, size, (shape.dtype,), local.device)
+        y = checks.tensor(
+            "y", arguments.autocast(shape.dtype, y), size, (shape.dtype,), local.device
+        )
         checks.choice("fp8", fp8, (False, True))
         checks.choice("zero_copy", zero_copy, (False, True))
         if fp8 and zero_copy:

@@ -1,53 +1,101 @@
-"""The FP8 cast of `dispatch(fp8=...)` on its own, and its inverse."""
+"""The FP8 cast of `dispatch(fp8=...)` on its own, and its inverse.
+
+Autograd would round the gradient of an e4m3 tensor to e4m3. So quantised tensors have none, and the
+inverse passes its gradient straight to the cast's source.
+"""
+
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
 from moe_comm import checks
 from moe_comm.context import kernels_for, on_device
-from moe_comm.fp8_format import FP8Options, ScaleKind, empty_scales, fp8_format
-from moe_comm.rows import Rows, Span, as_bytes
+from moe_comm.fp8_format import FP8Options, ScaleKind, empty_fp8, fp8_format
+from moe_comm.gradients import is_traced
+from moe_comm.rows import Rows, Span
 from moe_comm.shape import DTYPES, MAX_ROWS, Target
 
+_E4M3 = torch.float8_e4m3fn
 
-def _rows(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    rows = checks.tensor(name, value, None, dtypes, None)
+
+def _require_rows(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    rows = checks.tensor(
+        name, value.detach() if isinstance(value, Tensor) else value, None, dtypes, None
+    )
     if rows.dim() not in (2, 3) or rows.shape[-1] == 0 or rows.shape[:-1].numel() > MAX_ROWS:
         raise ValueError(
             f"{name} has shape {list(rows.shape)}. Pass [rows, hidden] or [experts, rows, hidden], "
             f"with at least one channel and at most {MAX_ROWS} rows."
         )
-    return rows
 
 
-def quantize_fp8(x: Tensor, options: FP8Options | None = None) -> tuple[Tensor, Tensor]:
-    """Casts `[..., hidden]` to e4m3. Returns the data, and a scale for each 128 channels."""
-    x = _rows("x", x, DTYPES)
-    if options is None:
-        options = FP8Options()
-    elif not isinstance(options, FP8Options):
-        raise TypeError(f"options={options!r} is not understood. Pass an FP8Options.")
-    form = fp8_format(x.shape[-1], options.scale)
-    assert form.scale_dtype is not None
-    data = torch.empty(x.shape, dtype=torch.float8_e4m3fn, device=x.device)
-    size = *x.shape[:-1], form.scale_width
-    scales = empty_scales(size, form.scale_dtype, options.column_major, x.device)
+def _quantize(x: Tensor, kind: str, column_major: bool) -> tuple[Tensor, Tensor]:
+    _require_rows("x", x, DTYPES)
+    scale = cast(ScaleKind, kind)
+    rows = Rows(*empty_fp8(x.shape, scale, column_major, x.device))
     with on_device(x.device):
-        rows = Rows(as_bytes(data), scales)
-        kernels_for(x.device).quantize(x, rows, options.scale, Target.of(x.device))
-    return data, scales
+        kernels_for(x.device).quantize(x.detach(), rows, scale, Target.of(x.device))
+    return rows.data, cast(Tensor, rows.scales)
 
 
-def dequantize_fp8(data: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Multiplies e4m3 `data` by its scales, which may have any form that `FP8Options` offers."""
-    data = _rows("data", data, (torch.float8_e4m3fn,))
+def _dequantize(data: Tensor, scales: Tensor, source: Tensor | None, dtype: torch.dtype) -> Tensor:
+    _require_rows("data", data, (torch.uint8,))
     scales = checks.tensor("scales", scales, None, (torch.float32, torch.int32), data.device)
     kind: ScaleKind = "ue8m0" if scales.dtype == torch.int32 else "float32"
     size = *data.shape[:-1], fp8_format(data.shape[-1], kind).scale_width
     checks.tensor("scales", scales, size, None, None)
-    checks.choice("dtype", dtype, DTYPES)
+    if source is not None:
+        checks.tensor("source", source, data.shape, DTYPES, data.device)
     out = torch.empty(data.shape, dtype=dtype, device=data.device)
     with on_device(data.device):
-        src, span = Rows(as_bytes(data), scales), Span(data.shape[:-1].numel())
+        src, span = Rows(data, scales), Span(data.shape[:-1].numel())
         kernels_for(data.device).reduce(src, Rows(out), span, 1, None, None, Target.of(data.device))
     return out
+
+
+def _no_gradient(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.mark_non_differentiable(*output)
+
+
+_quantize_op = custom_op("moe_comm::quantize_fp8", _quantize, mutates_args=())
+_quantize_op.register_fake(lambda x, kind, by_column: empty_fp8(x.shape, kind, by_column, x.device))
+_quantize_op.register_autograd(lambda ctx, *grads: (None,) * 3, setup_context=_no_gradient)
+_dequantize_op = custom_op("moe_comm::dequantize_fp8", _dequantize, mutates_args=())
+_dequantize_op.register_fake(lambda data, _, __, dtype: data.new_empty(data.shape, dtype=dtype))
+_dequantize_op.register_autograd(
+    lambda ctx, grad: (None, None, grad if ctx.needs_input_grad[2] else None, None)
+)
+
+
+def quantize_fp8(x: Tensor, options: FP8Options | None = None) -> tuple[Tensor, Tensor]:
+    """Casts `[..., hidden]` to e4m3. Returns the data, and a scale for each 128 channels."""
+    if options is None:
+        options = FP8Options()
+    elif not isinstance(options, FP8Options):
+        raise TypeError(f"options={options!r} is not understood. Pass an FP8Options.")
+    data, scales = (_quantize_op if is_traced(x) else _quantize)(
+        x, options.scale, options.column_major
+    )
+    return data.view(_E4M3), scales
+
+
+def dequantize_fp8(
+    data: Tensor,
+    scales: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    source: Tensor | None = None,
+) -> Tensor:
+    """Multiplies e4m3 `data` by its scales, which may have any form that `FP8Options` offers.
+
+    Args:
+        source: What `data` was cast from, or a batch's `source`. Its values are not read. It
+            receives the result's gradient unchanged.
+    """
+    data = checks.tensor("data", data, None, (_E4M3,), None).view(torch.uint8)
+    checks.choice("dtype", dtype, DTYPES)
+    return (_dequantize_op if is_traced(source, scales) else _dequantize)(
+        data, scales, source, dtype
+    )

@@ -54,3 +54,13 @@ def empty_scales(
     *groups, rows, width = size
     padded = round_up(rows, max(1, 16 // dtype.itemsize))
     return torch.empty(*groups, width, padded, dtype=dtype, device=device).mT[..., :rows, :]
+
+
+def empty_fp8(
+    size: tuple[int, ...], kind: ScaleKind, column_major: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Allocates `[..., H]` of e4m3 bytes, and its scales."""
+    form = fp8_format(size[-1], kind)
+    assert form.scale_dtype is not None
+    scales = empty_scales((*size[:-1], form.scale_width), form.scale_dtype, column_major, device)
+    return torch.empty(size, dtype=torch.uint8, device=device), scales

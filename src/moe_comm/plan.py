@@ -97,6 +97,17 @@ class Arrangement(NamedTuple):
         return (shape.local_experts, self.rows) if self.layout == "batched" else (self.rows,)
 
 
+class Packed(NamedTuple):
+    """A plan as operators pass it (see `packing`), and what its gradients flow to."""
+
+    words: Tensor  # int32
+    sizes: Tensor  # int64, on the CPU if the plan's sizes were not fixed; otherwise empty
+    form: str
+    tokens: Tensor  # [T, 0]
+    rows: Tensor  # [*batch shape, 0]. It ties a combine's backward pass to its dispatch's.
+    weights: Tensor | None  # The caller's.
+
+
 class Plan(NamedTuple):
     """The route of one dispatch. Pass it to `combine`, or to `dispatch` to repeat the route.
 
@@ -104,13 +115,14 @@ class Plan(NamedTuple):
     so it can be used any number of times and kept for as long as needed. Its fields are private.
     """
 
-    dispatcher: int
+    dispatcher: str
     arrangement: Arrangement
     outgoing: Outgoing
     incoming: Incoming
     summary: Summary
     splits: Tensor | None  # CPU int64 [rounds, 2, R]: tokens sent and received, for all-to-all
     hops: tuple[tuple[Wrapped, Unwrapped], ...] = ()  # For each round, between nodes.
+    packed: Packed | None = None  # From a differentiable or compiled call. It replaces the tensors.
 
     @property
     def num_tokens(self) -> int:
@@ -142,6 +154,8 @@ class Batch:
         topk_idx: Rank layout only: `[rows, K]` local expert ids, -1 for other ranks' experts.
         topk_weights: Rank layout only: float32 `[rows, K]`, 0 for other ranks' experts.
         plan: What `combine` needs.
+        source: After a differentiable FP8 cast, a tensor that takes no memory and stands for
+            `tokens` before it. Give it their gradient, as `dequantize_fp8(source=...)` does.
     """
 
     tokens: Tensor
@@ -151,3 +165,4 @@ class Batch:
     topk_idx: Tensor | None
     topk_weights: Tensor | None
     plan: Plan
+    source: Tensor | None = None

@@ -21,7 +21,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def ceil_div(n: int, d: int) -> int:
-    return -(-n // d)
+    return (n + d - 1) // d
 
 
 def round_up(n: int, multiple: int) -> int:

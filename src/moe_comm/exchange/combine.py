@@ -16,11 +16,8 @@ def _of_round(tensor: Tensor, part: slice) -> Tensor:
     return tensor if part.stop - part.start == tensor.shape[0] else tensor[part]
 
 
-def _output(local: Local, plan: Plan, out: Tensor | None) -> Tensor:
-    if out is not None:
-        return out
-    shape = local.shape
-    return torch.empty(plan.num_tokens, shape.hidden, dtype=shape.dtype, device=local.device)
+def _output(rows: Tensor, plan: Plan, out: Tensor | None) -> Tensor:
+    return rows.new_empty(plan.num_tokens, rows.shape[-1]) if out is None else out
 
 
 def push(
@@ -28,14 +25,15 @@ def push(
 ) -> Generator[None, None, Tensor]:
     """Each expert rank sends the owner one sum for a token, and the owner adds those by rank."""
     shape, reduce, incoming = local.shape, local.kernels.reduce, plan.incoming
-    form = fp8_format(shape.hidden) if fp8 else RowFormat(shape.dtype, shape.hidden)
-    results, out = Rows(y, row_map=incoming.rows), _output(local, plan, out)
+    form = fp8_format(y.shape[-1]) if fp8 else RowFormat(y.dtype, y.shape[-1])
+    results, out = Rows(y, row_map=incoming.rows), _output(y, plan, out)
+    copies = plan.arrangement.layout == "rank" and incoming.weights is None
     for first in range(0, plan.rounds, shape.waves):
         legs = {}
         for round_ in shape.burst(first, plan.rounds):
             leg = legs[round_] = transport.combine_leg(form, plan, round_)
             span = plan.span(round_, shape)
-            if plan.arrangement.layout == "rank" and leg.inboxes.scales is None:
+            if copies and leg.inboxes.scales is None:
                 transport.move(results, leg.inboxes, span, 1)
             else:
                 depths, weights = incoming.depths, incoming.weights
@@ -60,7 +58,7 @@ def pull(
         peers, weights = outgoing.ranks, None
     else:
         peers, weights = outgoing.slot_ranks, outgoing.slot_weights
-    fan, out = peers.shape[1], _output(local, plan, out)
+    fan, out = peers.shape[1], _output(transport.expert_rows, plan, out)
     for round_ in range(plan.rounds):
         leg = transport.combine_leg(RowFormat(torch.int32, LINE // 4), plan, round_)
         numbers = leg.inboxes.data.view(-1)[: shape.max_tokens * fan].view(-1, fan)

@@ -111,7 +111,7 @@ def _new_plan(
         offsets = new(shape.local_experts) if layout == "expert" else None
         summary = Summary(counts, offsets, None, None)
     arrangement = Arrangement(layout, request.align, rows, request.capacity is not None)
-    return Plan(local.number, arrangement, outgoing, incoming, summary, splits)
+    return Plan(local.name, arrangement, outgoing, incoming, summary, splits)
 
 
 def _new_outputs(local: Local, payload: Payload, plan: Plan) -> tuple[Tensor, Tensor | None]:

@@ -65,6 +65,8 @@ class RankPool:
         self, function: Callable[..., T], *args: Any, limit: float = 600, **kwargs: Any
     ) -> list[T]:
         """Each rank's result. A failure on any rank, or `limit` seconds, closes the pool."""
+        if self.closed:
+            raise MoECommError("these ranks have ended. Start a new pool.")
         results: dict[Connection, T] = {}
         deadline = time.monotonic() + limit
         try:

@@ -6,6 +6,7 @@ from moe_comm.torch_kernels.permute import announce, permute, zero_gaps
 from moe_comm.torch_kernels.place import place, tally
 from moe_comm.torch_kernels.reduce import reduce
 from moe_comm.torch_kernels.route import route, survey
+from moe_comm.torch_kernels.weigh import weigh
 
 __all__ = [
     "announce",
@@ -17,6 +18,7 @@ __all__ = [
     "survey",
     "tally",
     "unwrap",
+    "weigh",
     "wrap",
     "zero_gaps",
 ]

@@ -22,9 +22,9 @@ WINDOW = 2  # Calls of each kind that may be sent and not yet received. Each has
 
 
 def row_room(shape: Shape) -> int:
-    """The bytes that a row may take on the wire: a plain row, or a quantised one with scales."""
+    """The bytes that a row may take: plain, quantised with scales, or a float32 for each slot."""
     plain, quantised = shape.hidden * shape.dtype.itemsize, 2 * round_up(shape.hidden, 16)
-    return round_up(max(plain, quantised), LINE)
+    return round_up(max(plain, quantised, 4 * shape.top_k), LINE)
 
 
 class DispatchLeg(ABC):

@@ -53,7 +53,7 @@ class HeapLayout(NamedTuple):
             (FLAGS * shape.ranks * 8, 1),
             (max(4 * routing.records_start(shape), row), 1),
             (block + tokens * row, OUTBOX_BANKS),
-            (tokens * max(shape.fanout * row, round_up(4 * shape.top_k, LINE)), INBOX_BANKS),
+            (tokens * shape.fanout * row, INBOX_BANKS),
             (zero_copy_rows * shape.hidden * shape.dtype.itemsize, 1),
         )
         return HeapLayout(flags, zeros, outbox, inbox, expert_rows, block)

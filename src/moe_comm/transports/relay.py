@@ -63,7 +63,7 @@ class _Back(CombineLeg):
         self._relay, self._form, shape = relay, form, relay.local.shape
         self._wrapped, self._unwrapped = plan.hops[round_]
         # Parts of a sum stay exact within the node, so that FP8 rounds once.
-        self._parts = RowFormat(shape.dtype, shape.hidden)
+        self._parts = form if form.scale_dtype is None else RowFormat(shape.dtype, shape.hidden)
         link, first = (COMBINE, form) if self._unwrapped.sums is None else (MEETING, self._parts)
         data, scales = relay.view(first)[:2]
         table = relay.links.banks[link].write

@@ -53,9 +53,10 @@ def over_nodes(
     regions = RelayLayout.of(Parcels(shape, len(mates)))
     heap = open_heap(regions.size, mates)
     heap.memory[: regions.zeros.end].zero_()
+    local = replace(local, shape=shape, seats=len(mates))
     way = "direct puts" if direct else "relays"
     return (
-        RelayTransport(native, module, heap, nodes, relays, replace(local, shape=shape)),
+        RelayTransport(native, module, heap, nodes, relays, local),
         f"{len(nodes)} nodes of {seats} ranks, with {way} and {shape.waves} waves",
     )
 

@@ -7,6 +7,7 @@ from moe_comm.triton_kernels.place import place, tally
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
 from moe_comm.triton_kernels.survey import survey
+from moe_comm.triton_kernels.weigh import weigh
 
 __all__ = [
     "announce",
@@ -18,6 +19,7 @@ __all__ = [
     "survey",
     "tally",
     "unwrap",
+    "weigh",
     "wrap",
     "zero_gaps",
 ]

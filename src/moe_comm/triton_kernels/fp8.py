@@ -21,7 +21,7 @@ _ACROSS = 4  # Of those groups, how many lie side by side.
 
 
 def has_e4m3(target: Target) -> bool:
-    return target.arch >= 89
+    return target.arch >= 90  # sm_89 has it too, but there Triton 3.6 casts by way of float16.
 
 
 @triton.jit

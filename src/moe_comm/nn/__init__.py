@@ -1,0 +1,1 @@
+"""Modules on top of the dispatcher: `MoELayer`, and the experts of Transformers models."""

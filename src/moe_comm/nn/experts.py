@@ -1,0 +1,82 @@
+"""The experts of an `MoELayer`. Each kind takes a batch's `(tokens, counts)`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from moe_comm.nn.grouped import grouped_mm
+from moe_comm.nn.sharding import Sharding, local
+
+
+def swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+class SwiGLUExperts(nn.Module):
+    def __init__(
+        self, hidden: int, width: int, sharding: Sharding, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__()
+        sharding.mark(self)
+        self.gate_up_proj, self.down_proj = (
+            sharding.parameter(torch.empty(len(sharding.held), *size, dtype=dtype, device=device))
+            for size in ((2 * width, hidden), (hidden, width))
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """As `nn.Linear`. With one seed on all ranks, an expert's values do not depend on R."""
+        for parameter in self.gate_up_proj, self.down_proj:
+            seed, part = int(torch.randint(2**40, (), device="cpu")), local(parameter)
+            if part.is_meta:
+                continue
+            first, row, col = 0, 0, 0
+            if isinstance(parameter, DTensor):
+                where = parameter.shape, parameter.device_mesh, parameter.placements
+                first, row, col = compute_local_shape_and_global_offset(*where)[1]
+            generator, bound = torch.Generator(part.device), parameter.shape[2] ** -0.5
+            whole = part.new_empty(parameter.shape[1:], dtype=torch.float32)
+            for number, expert in enumerate(part, first):
+                whole.uniform_(-bound, bound, generator=generator.manual_seed(seed + number))
+                expert.copy_(whole[row : row + expert.shape[0], col : col + expert.shape[1]])
+
+    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        ends = counts.cumsum(0, dtype=torch.int32)
+        inner = swiglu(grouped_mm(tokens, local(self.gate_up_proj).mT, ends))
+        return grouped_mm(inner, local(self.down_proj).mT, ends)
+
+
+class OwnExperts(nn.Module):
+    """Shards a user's module, and shows its `forward` this rank's part as plain tensors."""
+
+    def __init__(self, module: nn.Module, sharding: Sharding, device: torch.device) -> None:
+        super().__init__()
+        sharding.mark(self)
+        for part in module.modules():
+            sharding.shard(part, device)
+        self.module = module if any(p.is_meta for p in module.parameters()) else module.to(device)
+
+    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        parameters = {name: local(value) for name, value in self.module.named_parameters()}
+        y = torch.func.functional_call(self.module, parameters, (tokens, counts))
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return y
+        # Experts that had no rows may be unused, and data parallelism needs all their gradients.
+        unused = sum(
+            value.flatten()[:0].sum() for value in parameters.values() if value.requires_grad
+        )
+        return y + unused
+
+
+class SharedExperts(nn.Module):
+    def __init__(self, hidden: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Linear(hidden, 2 * width, bias=False, dtype=dtype, device=device)
+        self.down_proj = nn.Linear(width, hidden, bias=False, dtype=dtype, device=device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(self.gate_up_proj(x)))

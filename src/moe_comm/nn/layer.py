@@ -1,0 +1,167 @@
+"""A mixture-of-experts layer whose experts are spread over ranks."""
+
+from typing import Unpack
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_comm import arguments, checks
+from moe_comm.fp8 import dequantize_fp8
+from moe_comm.nn.branches import Branch
+from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
+from moe_comm.nn.grouped import require_aligned
+from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
+from moe_comm.nn.routers import SoftmaxRouter, balance_loss
+from moe_comm.nn.sharding import Sharding
+from moe_comm.shape import DTYPES, MAX_EXPERTS, MAX_TOP_K
+
+_SHARED_BRANCH = 2
+
+
+class MoELayer(nn.Module):
+    """Routes `[..., hidden]` tokens, runs each on its experts' ranks, and sums the results.
+
+    Every rank of the group calls it, and its backward pass, in the same order, even with no tokens.
+    The experts' gradients are those of the mean of the ranks' losses.
+
+    Args:
+        hidden: Channels in a token.
+        intermediate: The width of a SwiGLU expert. None if `experts` is given.
+        num_experts: Experts in all.
+        top_k: Experts for each token.
+        group: A process group, or one dimension of a device mesh. None is the default group.
+        router: Maps `[T, hidden]` to `(topk_idx, topk_weights)`, and for a balance loss also to
+            `[T, num_experts]` probabilities. By default a `SoftmaxRouter`.
+        experts: Maps a batch's `(tokens, counts)` to its results. Each parameter has all experts on
+            its first axis. They are sharded here, and `forward` sees this rank's.
+        shared_experts: The width of a SwiGLU that every token passes too, or a module for that.
+        fp8: Whether tokens are dispatched as e4m3. Gradients pass straight through the cast.
+        capacity: The rows that this rank's experts take in a micro-batch. With it the layer never
+            waits on the host, and so can be captured in a CUDA graph.
+        micro_batches: With 2, one half of the tokens travels while the other's experts run.
+        dtype: Of the parameters. PyTorch's default otherwise.
+        device: PyTorch's default, but the current GPU in place of the CPU.
+        options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
+
+    Attributes:
+        local_experts: The range of expert ids that this rank holds.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int | None,
+        num_experts: int,
+        top_k: int,
+        group: "dist.ProcessGroup | DeviceMesh | None" = None,
+        *,
+        router: nn.Module | None = None,
+        experts: nn.Module | None = None,
+        shared_experts: int | nn.Module | None = None,
+        fp8: bool = False,
+        capacity: int | None = None,
+        micro_batches: int = 1,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        **options: Unpack[DispatcherOptions],
+    ) -> None:
+        super().__init__()
+        self.hidden = checks.integer("hidden", hidden, 1)
+        self.num_experts = checks.integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        self.top_k = checks.integer("top_k", top_k, 1, MAX_TOP_K)
+        self.capacity = None if capacity is None else checks.integer("capacity", capacity, 0)
+        self.fp8, self.micro_batches = fp8, checks.integer("micro_batches", micro_batches, 1, 2)
+        checks.choice("fp8", fp8, (False, True))
+        checks.choice("dtype", dtype := dtype or torch.get_default_dtype(), DTYPES)
+        for name, module in ("router", router), ("experts", experts):
+            if module is not None and not isinstance(module, nn.Module):
+                raise TypeError(f"{name}={module!r} is not a module. Pass an nn.Module.")
+        if (intermediate is None) == (experts is None):
+            raise ValueError(
+                f"intermediate={intermediate} and experts are both given or both missing. Pass a "
+                "width for SwiGLU experts, or None and your own experts."
+            )
+        place = _device(device)
+        sharding = Sharding.of(group, self.num_experts, place)
+        self.local_experts, self._held = sharding.held, len(sharding.held)
+        self._pool = Pool.of(sharding.group, sharding.room, options)
+
+        if router is None:
+            router = SoftmaxRouter(hidden, num_experts, top_k).to(dtype)
+        self.router = _moved(router, place)
+        self.experts: nn.Module
+        if experts is None:
+            width = checks.integer("intermediate", intermediate, 1)
+            require_aligned("hidden", self.hidden)
+            require_aligned("intermediate", width)
+            self.experts = SwiGLUExperts(self.hidden, width, sharding, dtype, place)
+        else:
+            self.experts = OwnExperts(experts, sharding, place)
+        if shared_experts is not None and not isinstance(shared_experts, nn.Module):
+            width = checks.integer("shared_experts", shared_experts, 1)
+            shared_experts = SharedExperts(self.hidden, width, dtype, place)
+        self.shared_experts = None if shared_experts is None else _moved(shared_experts, place)
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, num_experts={self.num_experts}, local={self.local_experts}"
+
+    def forward(
+        self, x: Tensor, *, return_balance_loss: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The balance loss is over this rank's tokens, and 1 when they are spread evenly."""
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
+        if x.dim() == 0 or x.shape[-1] != self.hidden:
+            raise ValueError(f"x has shape {list(x.shape)}. Pass one of [..., {self.hidden}].")
+        tokens = x.reshape(-1, self.hidden)
+        ids, weights, *more = self.router(tokens)
+        if return_balance_loss and not more:
+            raise ValueError(
+                "return_balance_loss=True needs probabilities. Have the router return them third."
+            )
+        if self.shared_experts is None:
+            out = self._routed(tokens, ids, weights)
+        else:
+            # Launched first, since a dispatch may wait on the host.
+            branch = Branch(_SHARED_BRANCH, tokens)
+            with branch.scope():
+                shared = self.shared_experts(tokens)
+            out = self._routed(tokens, ids, weights) + branch.join(shared)
+        out = out.view(x.shape)
+        return (out, balance_loss(ids, more[0])) if return_balance_loss else out
+
+    def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        tokens = tokens.to(compute_dtype(tokens))
+        calls = self._pool.calls(tokens, self.hidden, self.top_k, torch.is_grad_enabled())
+        parts = [(tokens, ids, weights)]
+        if self.micro_batches == 2:
+            half = tokens.shape[0] // 2
+            parts = [
+                (tokens[part], ids[part], weights[part])
+                for part in (slice(half), slice(half, None))
+            ]
+        branches, computed, sums = [Branch(n, *part) for n, part in enumerate(parts)], [], []
+        for branch, part in zip(branches, parts, strict=True):
+            with branch.scope():
+                batch = calls.dispatch(*part, capacity=self.capacity, fp8=self.fp8)
+                rows = batch.tokens
+                if batch.scales is not None:
+                    rows = dequantize_fp8(rows, batch.scales, tokens.dtype, source=batch.source)
+                computed.append((self.experts(rows, batch.counts[: self._held]), batch.plan))
+        for branch, (y, plan) in zip(branches, computed, strict=True):
+            with branch.scope():
+                out = calls.combine(y, plan)
+            sums.append(branch.join(out))
+        return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+def _device(value: torch.device | str | int | None) -> torch.device:
+    if value is None and torch.get_default_device().type != "cpu":
+        value = torch.get_default_device()
+    return torch.device("meta") if str(value) == "meta" else arguments.device(value)
+
+
+def _moved(module: nn.Module, device: torch.device) -> nn.Module:
+    return module if any(p.is_meta for p in module.parameters()) else module.to(device)

@@ -1,0 +1,86 @@
+"""The dispatchers behind layers. Layers that are alike share one, and so one heap."""
+
+from typing import Any, Self, TypedDict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_comm.dispatcher import Dispatcher
+from moe_comm.gradients import is_traced
+from moe_comm.ops import Operators
+from moe_comm.transports.select import TransportName
+
+MAX_TOKENS = 4096
+
+# Pools are never dropped: ranks would collect one at different times, and then disagree on whether
+# a new layer has to make a dispatcher.
+_by_settings: dict[tuple[Any, ...], "Pool"] = {}
+_by_name: dict[str, "Pool"] = {}
+
+
+class DispatcherOptions(TypedDict, total=False):
+    max_tokens: int
+    timeout: float
+    num_sms: int | None
+    transport: TransportName
+    ranks_per_node: int | None
+
+
+@torch.compiler.assume_constant_result
+def _open(pool: str, hidden: int, top_k: int, dtype: torch.dtype, device: torch.device) -> str:
+    """The compiler runs this while it traces."""
+    return _by_name[pool].dispatcher(hidden, top_k, dtype, device)._operators.name
+
+
+class Pool:
+    """A dispatcher is made at first use, once autocast and `.to()` have settled its kind."""
+
+    def __init__(self, group: "dist.ProcessGroup | None", settings: dict[str, Any]) -> None:
+        self.name, self._group, self._settings = f"pool {len(_by_name)}", group, settings
+        self._ranks = 1 if group is None else group.size()
+        self.dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
+
+    @staticmethod
+    def of(group: "dist.ProcessGroup | None", experts: int, options: DispatcherOptions) -> "Pool":
+        if unknown := sorted({*options} - {*DispatcherOptions.__annotations__}):
+            known = list(DispatcherOptions.__annotations__)
+            raise TypeError(f"the keywords {unknown} are unknown. A dispatcher's are {known}.")
+        settings = {"num_experts": experts, "max_tokens": MAX_TOKENS, **options}
+        key = group, *sorted(settings.items())
+        pool = _by_settings.setdefault(key, Pool(group, settings))
+        return _by_name.setdefault(pool.name, pool)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def dispatcher(
+        self, hidden: int, top_k: int, dtype: torch.dtype, device: torch.device
+    ) -> Dispatcher:
+        key = hidden, top_k, dtype, device
+        if key not in self.dispatchers:
+            self.dispatchers[key] = Dispatcher(
+                self._group,
+                hidden=hidden,
+                top_k=top_k,
+                dtype=dtype,
+                device=device,
+                **self._settings,
+            )
+        return self.dispatchers[key]
+
+    def calls(self, x: Tensor, hidden: int, top_k: int, training: bool) -> Dispatcher | Operators:
+        """What to dispatch `x` with.
+
+        An expert's gradient is a sum over the ranks' tokens. It is divided by their number, to be
+        that of the mean of their losses, as data parallelism makes every other parameter's.
+        """
+        if training or is_traced():
+            name = _open(self.name, hidden, top_k, x.dtype, x.device)
+            return Operators(name, x.dtype, 1 / self._ranks)
+        return self.dispatcher(hidden, top_k, x.dtype, x.device)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype

@@ -1,0 +1,110 @@
+"""Routers. Each maps `[T, hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_comm import checks
+from moe_comm.shape import MAX_EXPERTS
+
+
+class _Router(nn.Module):
+    def __init__(self, hidden: int, num_experts: int, top_k: int, normalize: bool) -> None:
+        super().__init__()
+        experts = checks.integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        checks.choice("normalize", normalize, (False, True))
+        self.top_k, self.normalize = checks.integer("top_k", top_k, 1, experts), normalize
+        self.weight = nn.Parameter(torch.empty(experts, checks.integer("hidden", hidden, 1)))
+        _Router.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+
+    def _weights(self, scores: Tensor, ids: Tensor) -> Tensor:
+        weights = scores.gather(1, ids)
+        return weights / (weights.sum(1, keepdim=True) + 1e-20) if self.normalize else weights
+
+
+class SoftmaxRouter(_Router):
+    """The `top_k` most probable experts. With `normalize`, their weights add up to 1."""
+
+    def __init__(
+        self, hidden: int, num_experts: int, top_k: int, *, normalize: bool = True
+    ) -> None:
+        super().__init__(hidden, num_experts, top_k, normalize)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probabilities = F.linear(x, self.weight).softmax(1, dtype=torch.float32)
+        ids = probabilities.topk(self.top_k).indices
+        return ids, self._weights(probabilities, ids), probabilities
+
+
+class SigmoidRouter(_Router):
+    """DeepSeek-V3's router.
+
+    Args:
+        groups: Experts form this many consecutive groups.
+        top_groups: A token keeps to this many, ranked by the sum of their two best scores.
+        normalize: Whether a token's weights add up to 1, before `scale`.
+        scale: Multiplies the weights.
+
+    Attributes:
+        bias: A buffer, `[num_experts]`. It is added to the scores for choosing experts, and not for
+            their weights. Training code adjusts it to balance the load.
+    """
+
+    bias: Tensor
+
+    def __init__(
+        self,
+        hidden: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        groups: int = 1,
+        top_groups: int = 1,
+        normalize: bool = True,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(hidden, num_experts, top_k, normalize)
+        self.groups, self.scale = checks.integer("groups", groups, 1), float(scale)
+        self.top_groups = checks.integer("top_groups", top_groups, 1, self.groups)
+        if num_experts % groups or top_groups * (num_experts // groups) < top_k:
+            raise ValueError(
+                f"groups={groups} must divide num_experts={num_experts}, and top_groups="
+                f"{top_groups} of them must hold top_k={top_k} experts. Change one."
+            )
+        self.register_buffer("bias", torch.zeros(num_experts, dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.bias.zero_()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        with torch.autocast(x.device.type, enabled=False):
+            scores = F.linear(x.float(), self.weight.float()).sigmoid()
+        choice = scores.detach() + self.bias
+        if self.top_groups < self.groups:
+            grouped = choice.unflatten(1, (self.groups, -1))
+            best = (
+                grouped.topk(min(2, grouped.shape[2])).values.sum(2).topk(self.top_groups).indices
+            )
+            left_out = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+            choice = grouped.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
+        ids = choice.topk(self.top_k).indices
+        probabilities = scores / (scores.sum(1, keepdim=True) + 1e-20)
+        return ids, self._weights(scores, ids) * self.scale, probabilities
+
+
+def balance_loss(ids: Tensor, probabilities: Tensor) -> Tensor:
+    """E times the sum, over experts, of their share of the ids times their mean probability.
+
+    It is 1 when this rank's tokens are spread evenly, and 0 when it has none.
+    """
+    experts, chosen = probabilities.shape[1], ids.flatten().long()
+    counts = probabilities.new_zeros(experts).index_add(
+        0, chosen.clamp(min=0), (chosen >= 0).to(probabilities.dtype)
+    )
+    shares = counts / counts.sum().clamp(min=1)
+    return experts * (shares * probabilities.sum(0)).sum() / torch.sym_max(ids.shape[0], 1)
