@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from harness import Record
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 
 from moe_comm import MoELayer
 from moe_comm.nn.sharding import local
@@ -115,9 +116,12 @@ def run(options: argparse.Namespace) -> list[Record]:
         x = torch.randn(1, tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
         gemms, expected = gemm_times(layer, x[0]), layer(x.requires_grad_()).detach().float()
         for name, module in modules.items():
-            # Rounding in a router changes the experts of a few tokens.
-            harness.require_close(module(x).detach(), expected, 0.2)
-            records.append(measure(name, module, layer, x, gemms))
+            try:
+                # Rounding in a router changes the experts of a few tokens.
+                harness.require_close(module(x).detach(), expected, 0.2)
+                records.append(measure(name, module, layer, x, gemms))
+            except TorchDynamoException as error:
+                records.append(harness.report(tokens=tokens, layer=name, failed=str(error)[:400]))
     (dispatcher,) = layer._pool.dispatchers.values()
     return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
 

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from moe_comm.nn.grouped import grouped_mm
-from moe_comm.nn.sharding import Sharding, local
+from moe_comm.nn.sharding import Sharding, local, moved
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class OwnExperts(nn.Module):
         sharding.mark(self)
         for part in module.modules():
             sharding.shard(part, device)
-        self.module = module if any(p.is_meta for p in module.parameters()) else module.to(device)
+        self.module = moved(module, device)
 
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
         parameters = {name: local(value) for name, value in self.module.named_parameters()}

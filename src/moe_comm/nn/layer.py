@@ -14,7 +14,7 @@ from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
 from moe_comm.nn.grouped import require_aligned
 from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
 from moe_comm.nn.routers import SoftmaxRouter, balance_loss
-from moe_comm.nn.sharding import Sharding
+from moe_comm.nn.sharding import Sharding, moved
 from moe_comm.shape import DTYPES, MAX_EXPERTS, MAX_TOP_K
 
 _SHARED_BRANCH = 2
@@ -90,7 +90,7 @@ class MoELayer(nn.Module):
 
         if router is None:
             router = SoftmaxRouter(hidden, num_experts, top_k).to(dtype)
-        self.router = _moved(router, place)
+        self.router = moved(router, place)
         self.experts: nn.Module
         if experts is None:
             width = checks.integer("intermediate", intermediate, 1)
@@ -102,7 +102,7 @@ class MoELayer(nn.Module):
         if shared_experts is not None and not isinstance(shared_experts, nn.Module):
             width = checks.integer("shared_experts", shared_experts, 1)
             shared_experts = SharedExperts(self.hidden, width, dtype, place)
-        self.shared_experts = None if shared_experts is None else _moved(shared_experts, place)
+        self.shared_experts = None if shared_experts is None else moved(shared_experts, place)
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, num_experts={self.num_experts}, local={self.local_experts}"
@@ -161,7 +161,3 @@ def _device(value: torch.device | str | int | None) -> torch.device:
     if value is None and torch.get_default_device().type != "cpu":
         value = torch.get_default_device()
     return torch.device("meta") if str(value) == "meta" else arguments.device(value)
-
-
-def _moved(module: nn.Module, device: torch.device) -> nn.Module:
-    return module if any(p.is_meta for p in module.parameters()) else module.to(device)

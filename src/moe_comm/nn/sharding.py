@@ -82,3 +82,7 @@ def sharding_of(module: nn.Module) -> Sharding | None:
 
 def local(parameter: Tensor) -> Tensor:
     return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def moved(module: nn.Module, device: torch.device) -> nn.Module:
+    return module if any(p.is_meta for p in module.parameters()) else module.to(device)

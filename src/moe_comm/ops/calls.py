@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_comm import arguments, packing
+from moe_comm import arguments, checks, packing
 from moe_comm.fp8_format import FP8Options
 from moe_comm.gradients import is_traced
 from moe_comm.ops import library, order
@@ -106,6 +106,7 @@ class Operators(NamedTuple):
         y = arguments.autocast(self.dtype, y)
         if not torch.compiler.is_compiling():
             arguments.ours(self.name, plan)
+            checks.choice("fp8", fp8, (False, True))
             if not isinstance(y, Tensor):
                 raise TypeError(f"y is a {type(y).__name__}. Pass a tensor.")
         packed = _packed(plan)
