@@ -31,7 +31,28 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
 
 
+# Without a GPU, a second worker takes the modules that only compute, in this order. It yields to
+# the first, whose ranks have deadlines.
+BACKGROUND = ["test_kernels", "test_protocol", "test_compile"]
+
+
+def pytest_xdist_auto_num_workers():
+    return 0 if GPU else 2
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(BACKGROUND, 1)}
+    items.sort(key=lambda item: places.get(item.path.stem, 0))
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("background" if item.path.stem in places else "ranks")
+        )
+
+
 def pytest_runtest_setup(item):
+    if item.path.stem in BACKGROUND and not GPU:
+        os.nice(19)
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a GPU")
 

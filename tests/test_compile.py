@@ -57,17 +57,18 @@ def compile_every_stage(arch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    run = triton.JITFunction.run
+    run, seen = triton.JITFunction.run, {}
 
     def compile_only(self, *args, grid, warmup, **options):
         # `launch` reuses a kernel whatever its plain numbers are.
         for param, arg in zip(self.params, args, strict=True):
             assert type(arg) is not int or param.is_constexpr or param.do_not_specialize, param.name
-        # Away from sm_90, one form of each kernel must do; and all that cast, which differ.
-        casts = self.__name__ == "_reduce" and (
-            args[1].base is not None or args[3].base is not None
-        )
-        if arch != 90 and not casts and self.__name__ in {name for name, *_ in compiled}:
+        # Away from sm_90, the ranks share out one form of each kernel, and all that cast.
+        name = self.__name__
+        casts = name == "_reduce" and (args[1].base is not None or args[3].base is not None)
+        first = name not in seen
+        seen.setdefault(name, len(seen) % 2)
+        if arch != 90 and not ((first or casts) and seen[name] == torch.distributed.get_rank()):
             return
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled.append((kernel.name, grid[0], kernel.metadata.shared, kernel.asm["ptx"]))
@@ -126,11 +127,13 @@ def test_triton(arch, compiler):
 
 @needs_nvcc
 @pytest.mark.parametrize("module", [build.CORE, build.NETWORK], ids=["core", "network"])
-def test_cuda(module):
-    # The bindings take the longest, and are the same for every architecture. The core's are built
-    # by the next test.
+def test_cuda(module, monkeypatch):
+    # Host code takes the longest, and is the same for every architecture. The core's is built by
+    # the next test. The level of optimisation is the host compiler's alone.
+    monkeypatch.setattr(build, "_FLAGS", [flag.replace("-O2", "-O0") for flag in build._FLAGS])
     whole = 90 if module is build.NETWORK else None
-    kernels = module._replace(name=f"{module.name}_kernels", sources=module.sources[1:])
+    sources = tuple(name for name in module.sources[1:] if name != "runtime.cu")
+    kernels = module._replace(name=f"{module.name}_kernels", sources=sources)
     with ThreadPoolExecutor(2) as pool:
         built = pool.map(
             lambda arch: build.build(arch, module if arch == whole else kernels), ARCHS

@@ -34,6 +34,12 @@ def target(request, device):
     return Target.of(device)._replace(sms=3, bounded=request.param == "bounded")
 
 
+def require_speed(target, large):
+    """A whole GPU's tiles are small, and the interpreter takes them one at a time."""
+    if large and not target.bounded and not target.arch:
+        pytest.skip("the interpreter runs this size with large tiles only")
+
+
 def on(device, value):
     if isinstance(value, torch.Tensor):
         memory = (
@@ -100,6 +106,7 @@ def forgetting_unused_places(kernel):
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_survey_and_route(name, device, target, monkeypatch):
     case = ROUTINGS[name]
+    require_speed(target, name in ("segments", "widest"))
     ours = forgetting_unused_places(triton_kernels.route)
     twin = forgetting_unused_places(torch_kernels.route)
     monkeypatch.setattr(torch_kernels, "route", twin)
@@ -155,6 +162,7 @@ def empty_plan(case, shape, layout, align, rows):
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_tally_place_and_announce(name, layout, device, target):
     case, align = ROUTINGS[name], 4 if layout == "expert" else 1
+    require_speed(target, name in ("segments", "widest", "rounds", "waves"))
     room = sum(case.tokens) * (1 if layout == "rank" else case.top_k) + align * case.experts
     for rank, rows in (0, room), (len(case.tokens) - 1, 2):  # Room to spare, and an overflow.
         shape = shape_of(case, rank)
@@ -293,6 +301,7 @@ def same_but_for_rounding(actual, expected):
     [(2880, torch.bfloat16, 8), (33, torch.float16, 19), (256, torch.float32, 1)],
 )
 def test_reduce(width, dtype, fan, bounds, device, target):
+    require_speed(target, width > 1000)
     torch.manual_seed(0)
     src, dst = scattered(21 * fan, width, dtype), scattered(21, width, dtype)
     src.peers[2::9] = -1
