@@ -13,6 +13,7 @@ from moe_comm.local.pool import RankPool
 GPU = torch.cuda.is_available()
 if not GPU:
     # The server that forks the ranks imports these for all of them, before the interpreter is on.
+    os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
     forkserver.set_forkserver_preload(["hypothesis", "torch._dynamo", "torch.distributed.tensor"])
     forkserver.ensure_running()
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
