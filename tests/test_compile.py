@@ -57,7 +57,7 @@ def compile_every_stage(arch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    run, seen = triton.JITFunction.run, {}
+    run, seen = triton.JITFunction.run, set()
 
     def compile_only(self, *args, grid, warmup, **options):
         # `launch` reuses a kernel whatever its plain numbers are.
@@ -66,10 +66,10 @@ def compile_every_stage(arch):
         # Away from sm_90, the ranks share out one form of each kernel, and all that cast.
         name = self.__name__
         casts = name == "_reduce" and (args[1].base is not None or args[3].base is not None)
-        first = name not in seen
-        seen.setdefault(name, len(seen) % 2)
-        if arch != 90 and not ((first or casts) and seen[name] == torch.distributed.get_rank()):
+        mine = (name in ("_reduce", "_quantize")) == (torch.distributed.get_rank() == 1)
+        if arch != 90 and not (mine and (casts or name not in seen)):
             return
+        seen.add(name)
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled.append((kernel.name, grid[0], kernel.metadata.shared, kernel.asm["ptx"]))
 

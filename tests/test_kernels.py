@@ -265,6 +265,7 @@ MOVERS = [
     ],
 )
 def test_permute(width, dtype, fan, kernel, device, target):
+    require_speed(target, width > 1000)
     torch.manual_seed(0)
     items = 700 if device.type == "cuda" else 23
     src, dst = scattered(items, width, dtype), scattered(items * fan, width, dtype)
@@ -275,6 +276,7 @@ def test_permute(width, dtype, fan, kernel, device, target):
 @pytest.mark.parametrize("kernel", MOVERS)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 def test_permute_scales_into_column_major_groups(dtype, kernel, device, target):
+    require_speed(target, True)
     torch.manual_seed(0)
     src = Rows(torch.randint(99, (21, 9008)).byte(), spread(torch.randint(99, (21, 71)).to(dtype)))
     scales = unwritten(empty_scales((6, 7, 71), dtype, True, "cpu"))
