@@ -68,8 +68,10 @@ def plan(parcels: Parcels, ids: Tensor) -> Load:
     block = torch.zeros(routing.block_words(shape, shape.round_size), dtype=torch.int32)
     new, status = block.new_zeros, torch.zeros(4, dtype=torch.int64)
     slots = Slots(new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines)
-    outgoing, survey = Outgoing.empty(shape, len(ids), False, cpu), torch_kernels.survey
-    surveyed, node_visits, rows, routing_bytes = survey(ids, shape, target), 0, 0, 0
+    outgoing = Outgoing.empty(shape, len(ids), False, cpu)
+    if (surveyed := routing.survey_table(shape, len(ids), cpu)) is not None:
+        torch_kernels.survey(ids, surveyed, shape, target)
+    node_visits, rows, routing_bytes = 0, 0, 0
     for round_ in range(shape.rounds(len(ids))):
         torch_kernels.route(
             ids, None, surveyed, round_, Block(block), outgoing, status, shape, target

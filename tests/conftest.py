@@ -5,7 +5,7 @@ from multiprocessing import forkserver
 import pytest
 import torch
 from harness import NODES, marked, topology
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from moe_comm.local.mps import private_mps
 from moe_comm.local.pool import RankPool
@@ -23,6 +23,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking would start new ranks for each attempt.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -34,7 +35,7 @@ def pytest_configure(config):
 
 # Without a GPU, a second worker takes the modules that only compute, in this order. It yields to
 # the first, whose ranks have deadlines.
-BACKGROUND = ["test_kernels", "test_protocol", "test_compile"]
+BACKGROUND = ["test_kernels", "test_protocol", "test_compile", "test_build"]
 
 
 def pytest_xdist_auto_num_workers():
@@ -73,14 +74,14 @@ def on_ranks(sharing):
     """
     pools = {}
 
-    def run(size, function, *args):
+    def run(size, function, *args, limit=240):
         if args and (nodes := topology(args[0])):
             size = nodes.count * nodes.size
         if size not in pools or pools[size].closed:
             for idle in set(pools) - {2, 3, 6, 8}:  # Those are common, and MPS limits its clients.
                 pools.pop(idle).close()
             pools[size] = RankPool(size, sharing)
-        return pools[size].run(function, *args, limit=240)
+        return pools[size].run(function, *args, limit=limit)
 
     yield run
     for pool in pools.values():
@@ -97,6 +98,8 @@ gpu_backend = backends("nvshmem", *ON_NODES)
 heap_backend = backends("model", "model-3x2", "nvshmem", *ON_NODES)
 backend = backends("gloo", "model", "model-3x2", "nvshmem", *ON_NODES)
 nodes_backend = backends(*(f"model-{nodes}" for nodes in NODES), *ON_NODES)
+small_backend = backends("gloo", "model", "model-3x2", "nvshmem", "worst-3x2")
+one_node_backend = backends("gloo", "nvshmem")
 worst_backend = backends("model-3x2", "worst-3x2")
 
 

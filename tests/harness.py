@@ -2,12 +2,14 @@
 
 import os
 import re
+import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -18,6 +20,8 @@ import torch.distributed as dist
 from oracle import Oracle
 
 import moe_comm
+from moe_comm import arguments
+from moe_comm.engine import Settings
 from moe_comm.transports import build
 
 LAYOUTS = "expert", "rank", "batched"
@@ -52,14 +56,19 @@ def topology(backend):
 def marked(*backends):
     """As parameters, of which those that need a GPU say so."""
     on_cpu = "gloo", "model"
-    return [b if b.startswith(on_cpu) else pytest.param(b, marks=pytest.mark.gpu) for b in backends]
+    return [
+        b if b.startswith(on_cpu) and b != "gloo-gpu" else pytest.param(b, marks=pytest.mark.gpu)
+        for b in backends
+    ]
 
 
-def dispatcher(backend, case, **options):
-    """Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU.
+@contextmanager
+def arranged(backend):
+    """Yields a backend's device, transport and node size, and puts its stand-ins in place.
 
-    `worst` is `nvshmem` on the hostile network of `worst_network/network.cuh`. A suffix such as
-    `-2x4` makes 2 nodes of 4 ranks, with relays.
+    Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU. `worst` is
+    `nvshmem` on the hostile network of `worst_network/network.cuh`. A suffix such as `-2x4` makes
+    2 nodes of 4 ranks, with relays.
     """
     nodes = topology(backend)
     name = backend.rpartition("-")[0] if nodes else backend
@@ -72,31 +81,50 @@ def dispatcher(backend, case, **options):
         "nccl": ("cuda", "collective"),
         "gloo-gpu": ("cuda", "collective"),
     }[name]
-    defaults = {"device": device, "transport": transport, "timeout": 60}
     with ExitStack() as stack:
 
         def patch(target, value):
             stack.enter_context(mock.patch(f"moe_comm.{target}", value))
 
+        def in_waves(shape):
+            return replace(shape, waves=min(nodes.waves, shape.max_tokens))
+
         if name == "model":
-            patch("dispatcher.open_transport", heap_model.open_transport)
+            patch("engine.open_transport", heap_model.open_transport)
         if name == "worst":
             patch("transports.build.NETWORK", WORST_NETWORK)
         if nodes:
-            defaults["ranks_per_node"] = nodes.size
-            waves = min(nodes.waves, case.max_tokens)
-            patch("transports.costs.in_waves", lambda shape: replace(shape, waves=waves))
+            patch("transports.costs.in_waves", in_waves)
             patch("transports.costs.goes_direct", lambda shape, seats: False)
+        yield {"device": device, "transport": transport, "ranks_per_node": nodes and nodes.size}
+
+
+def dispatcher(backend, case, **options):
+    with arranged(backend) as settings:
         return moe_comm.Dispatcher(
-            nccl_group() if "nccl" in backend else None,
+            options.pop("group", nccl_group() if "nccl" in backend else None),
             num_experts=case.experts,
             hidden=case.hidden,
             top_k=case.top_k,
             max_tokens=case.max_tokens,
             dtype=case.dtype,
             num_sms=case.num_sms,
-            **defaults | options,
+            **settings | {"timeout": 60} | options,
         )
+
+
+@contextmanager
+def as_deep_ep(backend):
+    """Yields the adapter on a backend, and a function that gives a case's oracle there."""
+    moe_comm.compat.install()
+    with arranged(backend) as settings:
+        device, nodes = arguments.device(settings.pop("device")), topology(backend)
+        where = SimpleNamespace(device=device, nodes=nodes and [range(nodes.size)] * nodes.count)
+        with (
+            mock.patch("moe_comm.arguments.device", lambda _: device),
+            mock.patch("moe_comm.compat.grant.Settings", partial(Settings, **settings)),
+        ):
+            yield sys.modules["deep_ep"], partial(oracle_for, where)
 
 
 def oracle_for(ep, case):

@@ -5,6 +5,7 @@ run between real processes with no GPU. It says nothing about the CUDA code.
 """
 
 import ctypes
+import itertools
 import random
 import sys
 import tempfile
@@ -14,15 +15,48 @@ from types import SimpleNamespace
 
 import torch
 
+from moe_comm import tags
 from moe_comm.rows import LINE
+from moe_comm.status import DIFFERS, GIVEN_UP
 from moe_comm.topology import nodes_of
+from moe_comm.transports.heap import FLAG_BANKS
 from moe_comm.transports.select import over_nodes
-from moe_comm.transports.signals import BANK_FREE, COMBINE, DISPATCH, NO_CHANNEL, ROUTED
+from moe_comm.transports.signals import (
+    BANK_FREE,
+    COMBINE,
+    DISPATCH,
+    LEAVE,
+    LEFT,
+    NO_CHANNEL,
+    ROUTED,
+)
 from moe_comm.transports.world import Heap
 
 
 def word(address, index=0, kind=ctypes.c_int64):
     return kind.from_address(address + index * ctypes.sizeof(kind))
+
+
+def stamp(count):
+    return count << tags.BITS
+
+
+def differs(reports, flag, count, tag, rank):
+    if flag >> tags.BITS != count or flag % stamp(1) == tag:
+        return False
+    word(reports.report_mismatch).value = stamp(stamp(rank + 1) + flag % stamp(1)) + tag
+    return True
+
+
+def out_of_patience(reports, timeout_ns, start):
+    now, failed_at = time.monotonic_ns(), word(reports.failed_at).value
+    drained = failed_at and now - failed_at > 2e9
+    return now - start > timeout_ns or drained or word(reports.report_abandon).value
+
+
+def fail(reports):
+    word(reports.failed_at).value = word(reports.failed_at).value or time.monotonic_ns()
+    word(reports.report_timeout).value = 1
 
 
 class Signals:
@@ -31,53 +65,84 @@ class Signals:
         self.channels = [SimpleNamespace(**channel) for channel in channels]
         self.lines = [word(self.s.peer_lines, peer).value for peer in range(self.s.ranks)]
 
-    def tell(self, flags, value):
-        for lines in self.lines:
-            word(flags + lines * LINE, self.s.rank).value = value
+    def tell(self, flags, value, peers=None):
+        for peer in range(self.s.ranks) if peers is None else peers:
+            word(flags + self.lines[peer] * LINE, self.s.rank).value = value
 
     def bank(self, channel, peer, message):
         return self.lines[peer] + channel.first_line + message % channel.banks * channel.bank_lines
 
-    def await_(self, flags, peer, epoch, waited, start):
-        s = self.s
-        if word(flags, peer).value < epoch and not word(s.silent, peer).value:
-            while word(flags, peer).value < epoch:
-                if time.monotonic_ns() - start > s.timeout_ns:
-                    word(s.silent, peer).value = word(s.report_silent, peer).value = 1
-                    word(s.report_timeout).value = 1
-                    break
-                time.sleep(0.0005)
-            word(waited, peer).value += time.monotonic_ns() - start
-        return word(flags, peer).value >= epoch
+    def arrivals(self, channel, count):
+        return channel.arrived + count % FLAG_BANKS * self.s.ranks * 8
 
-    def step(self, signal, gate, wait, stream):
+    def await_(self, channel, flags, count, peer, tag, start, message=True):
+        s = self.s
+        if word(s.silent, peer).value:
+            return False
+        for turn in itertools.count():
+            left = word(channel.dropped, peer).value == LEFT
+            dropped = message and count <= word(channel.dropped, peer).value < LEFT
+            flag = max(word(address, peer).value for address in flags)
+            if flag >= stamp(count) or dropped or left or out_of_patience(s, s.timeout_ns, start):
+                word(channel.waited, peer).value += (time.monotonic_ns() - start) * bool(turn)
+                break
+            time.sleep(0.0005)
+        if message and differs(s, flag, count, tag, peer):
+            word(s.silent, peer).value = DIFFERS
+            self.failed = True
+            return False
+        if flag >= stamp(count) and not dropped:
+            return True
+        word(s.silent, peer).value = GIVEN_UP
+        if not word(s.failed_at).value:
+            word(s.report_silent, s.rank if dropped and tag & tags.VITAL else peer).value = GIVEN_UP
+        self.failed |= bool(tag & tags.VITAL)
+        for each in self.channels:
+            self.tell(each.dropped, word(each.sent).value, [peer])
+        return False
+
+    def launch(self, values, stream):
+        signal, signal_tag, gate, wait, tag = values
         s, combine, start = self.s, self.channels[COMBINE], time.monotonic_ns()
-        self.tell(s.released, word(combine.received).value)
+        if gate == LEAVE:
+            for channel in self.channels:
+                self.tell(channel.dropped, LEFT)
+            return
+        self.failed = False
+        self.tell(s.released, stamp(word(combine.received).value))
         if signal != NO_CHANNEL:
             out = self.channels[signal]
             sent = word(out.sent).value = word(out.sent).value + 1
-            self.tell(out.arrived, sent)
             for peer in range(s.ranks):
+                if word(s.silent, peer).value == GIVEN_UP:
+                    self.tell(out.dropped, sent, [peer])
+                else:
+                    self.tell(self.arrivals(out, sent), stamp(sent) | signal_tag, [peer])
                 word(out.write_table, peer).value = self.bank(out, peer, sent)
         if gate == ROUTED:
             out = self.channels[DISPATCH]
-            self.tell(s.routed, word(out.sent).value + 1)
+            count = word(out.sent).value + 1
+            self.tell(s.routed, stamp(count) | tag)
             for peer in range(s.ranks):
-                self.await_(s.routed, peer, word(out.sent).value + 1, out.waited, start)
+                self.await_(out, (s.routed, self.arrivals(out, count)), count, peer, tag, start)
         elif gate:
             read = word(combine.received).value
             if gate == BANK_FREE:
                 read = word(combine.sent).value + 1 - combine.banks
             for peer in range(s.ranks):
-                self.await_(s.released, peer, read, combine.waited, start)
+                self.await_(combine, (s.released,), read, peer, tag, start, message=False)
         if wait != NO_CHANNEL:
             channel = self.channels[wait]
             number = word(channel.received).value
+            flags = (self.arrivals(channel, number + 1),)
             for peer in range(s.ranks):
-                arrived = self.await_(channel.arrived, peer, number + 1, channel.waited, start)
+                arrived = self.await_(channel, flags, number + 1, peer, tag, start)
                 line = self.bank(channel, peer, number) if arrived else s.zeros_line
                 word(channel.read_table, peer).value = line
+            word(channel.read_table, s.ranks).value = self.bank(channel, s.rank, number)
             word(channel.received).value = number + 1
+        if self.failed:
+            fail(s)
 
 
 def locate(side, plane, position):
@@ -96,7 +161,12 @@ class Mover:
     def __init__(self, sms, chained, bulk):
         pass
 
-    def move(self, src, dst, row_bytes, scales, scale_bytes, fan, most, bounds, zeros, stream):
+    def launch(self, values, stream):
+        src, dst, (row_bytes, scales, scale_bytes, fan, _, bounds, zeros) = (
+            values[:13],
+            values[13:26],
+            values[26:],
+        )
         for item in range(*(word(bounds, i, ctypes.c_int32).value for i in (0, 1))):
             for position in range(item * fan, (item + 1) * fan):
                 if place := locate(dst, 0, position):
@@ -109,7 +179,7 @@ class Mover:
 class Network:
     """rdma.cu on the network of `worst_network/network.cuh`."""
 
-    CULPRITS = 2**16
+    ALARM = 2**23
 
     def __init__(self, heap_bytes, common, *links):
         self.n, self.links = SimpleNamespace(**common), [SimpleNamespace(**link) for link in links]
@@ -154,10 +224,16 @@ class Network:
             shift = message % link.banks * link.bank_lines
             word(table, i).value = word(link.first_table, i).value + shift
 
-    def post(self, which, counts, leads, row_bytes, stream):
+    def flag_value(self, message, tag):
+        return stamp(message + 1) | (word(self.n.culprit).value or tag)
+
+    def launch(self, values, stream):
+        self.post(*values[1:]) if values[0] else self.collect(*values[1:3])
+
+    def post(self, which, tag, counts, leads, row_bytes):
         n, link = self.n, self.links[which]
         message = word(link.sent).value
-        value = (message + 1) * self.CULPRITS + word(n.culprit).value
+        value = self.flag_value(message, tag)
         origin = n.heap + word(link.write_table, len(self.ranks)).value * LINE
         for distance in range(1, n.nodes):
             pe, back = self.ranks[distance * n.seats + n.seat], n.nodes - distance
@@ -173,29 +249,31 @@ class Network:
         self.point(link, link.write_table, message + 1)
         word(link.sent).value = message + 1
 
-    def poll(self, link, message, position):
-        n, stamp = self.n, (message + 1) * self.CULPRITS
+    def poll(self, link, message, position, value):
+        n = self.n
         distance, seat = divmod(position, n.seats)
         if seat != n.seat:
             return word(link.passed, position).value
-        value = stamp + word(n.culprit).value
         if distance:
-            if not self.reached(self.flag(link, message, distance), stamp):
+            if not self.reached(self.flag(link, message, distance), stamp(message + 1)):
                 return 0
             value = word(self.flag(link, message, distance)).value
         for mate in range(n.seats if link.passed else 0):
             word(link.passed + word(n.mate_lines, mate).value * LINE, position).value = value
         return value
 
-    def blame(self, rank):
+    def blame(self, rank, cause, fatal):
         n = self.n
-        word(n.skipped, rank).value = word(n.report_silent, rank).value = 1
-        word(n.culprit).value, word(n.report_timeout).value = rank + 1, 1
+        word(n.skipped, rank).value = cause
+        if not word(n.failed_at).value:
+            word(n.report_silent, rank).value = cause
+            if fatal:
+                word(n.culprit).value = self.ALARM | cause << 16 | rank
 
-    def collect(self, which, stream):
+    def collect(self, which, tag):
         n, link = self.n, self.links[which]
         message = word(link.received).value
-        stamp = (message + 1) * self.CULPRITS
+        due, own = stamp(message + 1), self.flag_value(message, tag)
         self.point(link, link.read_table, message)
         if not link.arrived:
             self.point(link, link.write_table, message + 1)
@@ -209,23 +287,28 @@ class Network:
         while pending:
             for position in sorted(pending):
                 rank, seat = self.ranks[position], position % n.seats
-                if (value := self.poll(link, message, position)) >= stamp:
-                    pending.remove(position)
-                    if culprit := value % self.CULPRITS:
-                        self.blame(culprit - 1)
-                    continue
                 beyond = position >= n.seats and seat != n.seat
-                hidden = beyond and word(link.passed, seat).value < stamp
-                word(link.waited, rank).value += 0 if hidden else now - before
-                late = now - start >= link.timeout_ns
-                if late or word(n.skipped, self.ranks[seat] if hidden else rank).value:
-                    pending.remove(position)
+                hidden = beyond and word(link.passed, seat).value < due
+                skipped = word(n.skipped, self.ranks[seat] if hidden else rank).value
+                value, usable = self.poll(link, message, position, own), not skipped
+                if value >= due and value & self.ALARM:
+                    usable = self.blame(value % 2**16, value % self.ALARM >> 16, True)
+                elif value >= due:
+                    if usable and differs(n, value, message + 1, tag, rank):
+                        usable = self.blame(rank, DIFFERS, True)
+                elif not skipped:
+                    word(link.waited, rank).value += 0 if hidden else now - before
+                    if not out_of_patience(n, link.timeout_ns, start):
+                        continue
+                    usable = not hidden and self.blame(rank, GIVEN_UP, tag & tags.VITAL)
+                pending.remove(position)
+                if not usable:
                     word(link.read_table, rank).value = n.zeros_line
-                    if late and not hidden:
-                        self.blame(rank)
             time.sleep(0.002 * bool(pending))
             before, now = now, time.monotonic_ns()
         word(link.received).value = message + 1
+        if word(n.culprit).value:
+            fail(n)
 
 
 def open_transport(name, group, local, ranks_per_node, domains=None):

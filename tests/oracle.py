@@ -72,6 +72,15 @@ class Oracle:
         self.mine = slice(self.ends[rank] - case.tokens[rank], self.ends[rank])
         self.held = torch.arange(case.experts, device=device).tensor_split(len(case.tokens))
         self.local = self.held[rank]
+        self._find_rows()
+
+    def without(self, rank):
+        """As if a rank sent nothing, and nothing were sent to it. Take the inputs first."""
+        self.ids[self.ends[rank] - self.case.tokens[rank] : self.ends[rank]] = -1
+        self.ids[torch.isin(self.ids, self.held[rank])] = -1
+        self._find_rows()
+
+    def _find_rows(self):
         # Row-major order is the promised one: expert, then source rank and token, then slot.
         chosen = self.ids[None] == self.local[:, None, None]
         self.expert_of_row, self.token_of_row, _ = chosen.nonzero(as_tuple=True)

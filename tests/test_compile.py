@@ -1,10 +1,6 @@
-"""The GPU code compiles for every supported architecture. None of this needs a GPU."""
+"""The Triton kernels compile for every supported architecture. None of this needs a GPU."""
 
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -20,19 +16,11 @@ from moe_comm.local.pool import RankPool
 from moe_comm.parcels import Parcels, Seating, Slots
 from moe_comm.plan import Unwrapped, Wrapped
 from moe_comm.routing import Mail
+from moe_comm.rows import Rows, Span, Terms
 from moe_comm.shape import Target
-from moe_comm.transports import build
 
 ARCHS = 80, 89, 90, 100, 120
 SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
-
-
-def toolchain():
-    with suppress(moe_comm.MoECommError):
-        return build.find_nvcc(), build.find_nvshmem()
-
-
-needs_nvcc = pytest.mark.skipif(not toolchain(), reason="needs nvcc and the NVSHMEM wheel")
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +36,7 @@ def compile_every_stage(arch):
     from triton.backends.compiler import GPUTarget
 
     from moe_comm import triton_kernels
+    from moe_comm.triton_kernels.launch import as_launch
 
     # One rank compiles the launch shapes for a few SMs, and the other those for a whole GPU.
     target, compiled = Target(4, torch.distributed.get_rank() == 0, arch), []
@@ -71,6 +60,11 @@ def compile_every_stage(arch):
             return
         seen.add(name)
         kernel = run(self, *args, grid=grid, warmup=True, **options)
+        # A tape's values are the kernel's parameters, one for one.
+        _, values, pointers = as_launch(kernel, grid[0], False, args)
+        wide = [kind == "64" for kind in re.findall(r"\.param \.\w(32|64)", kernel.asm["ptx"])]
+        assert [at in pointers for at in range(6, len(values) - 2)] + [True] * 2 == wide, name
+        assert not kernel.metadata.global_scratch_size and values[5] == len(wide) <= 90
         compiled.append((kernel.name, grid[0], kernel.metadata.shared, kernel.asm["ptx"]))
 
     def both(name):
@@ -84,7 +78,7 @@ def compile_every_stage(arch):
     case = Case((300, 40), experts=64, hidden=2880, top_k=8, max_tokens=304)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("moe_comm.dispatcher.kernels_for", lambda device: kernels),
+        mock.patch("moe_comm.engine.kernels_for", lambda device: kernels),
         mock.patch.object(Target, "of", lambda *_: target),
         mock.patch.object(Target, "stream", lambda _: 0),
         dispatcher("model", case, zero_copy_rows=2000) as ep,
@@ -100,8 +94,15 @@ def compile_every_stage(arch):
         y = ep.combine_buffer(plan).zero_()
         for options in {}, {"fp8": True}, {"zero_copy": True}:
             ep.combine(y, plan, **options)
+        slots, span = (
+            Rows(rows, None, *plan.incoming[2:3], *[rows.long()] * 2),
+            plan.span(0, ep._engine.local.shape),
+        )
+        triton_kernels.spread(y, slots, plan.incoming, span, target)
+        terms = Terms(None, rows.float(), rows.int(), rows.long(), (rows, rows))
+        triton_kernels.reduce(Rows(rows), Rows(rows), Span(9), 8, terms, target)
         # Two ranks cannot make nodes that have relays, so these stages only compile.
-        parcels, words = Parcels(replace(ep._local.shape, ranks=32), 8), torch.zeros(8).int()
+        parcels, words = Parcels(replace(ep._engine.local.shape, ranks=32), 8), torch.zeros(8).int()
         slots, lines = Slots(words, words.long(), 1), words.long()
         wrapped, seating = Wrapped(*[words] * 4), Seating(words, words)
         triton_kernels.wrap(words, words, slots, wrapped, seating, parcels, target)
@@ -121,49 +122,5 @@ def compile_every_stage(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_triton(arch, compiler):
     names = "permute zero_gaps announce quantize reduce count accumulate route tally place"
-    names += " wrap unwrap weigh"
+    names += " wrap unwrap weigh spread"
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{n}" for n in names.split()}
-
-
-@needs_nvcc
-@pytest.mark.parametrize("module", [build.CORE, build.NETWORK], ids=["core", "network"])
-def test_cuda(module, monkeypatch):
-    # Host code takes the longest, and is the same for every architecture. The core's is built by
-    # the next test. The level of optimisation is the host compiler's alone.
-    monkeypatch.setattr(build, "_FLAGS", [flag.replace("-O2", "-O0") for flag in build._FLAGS])
-    whole = 90 if module is build.NETWORK else None
-    sources = tuple(name for name in module.sources[1:] if name != "runtime.cu")
-    kernels = module._replace(name=f"{module.name}_kernels", sources=sources)
-    with ThreadPoolExecutor(2) as pool:
-        built = pool.map(
-            lambda arch: build.build(arch, module if arch == whole else kernels), ARCHS
-        )
-    for arch, library in zip(ARCHS, built, strict=True):
-        assert f"-arch sm_{arch} ".encode() in library.read_bytes()
-
-
-@needs_nvcc
-def test_ranks_that_start_at_once_build_once(tmp_path):
-    script = (
-        "import logging; logging.basicConfig(level='INFO');"
-        "from moe_comm.transports import build; print(build.load(90).world())"
-    )
-    variables = {"MOE_COMM_CACHE": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    command = [sys.executable, "-c", script]
-    ranks = [subprocess.Popen(command, env=os.environ | variables, **pipes) for _ in range(3)]
-    outputs = [rank.communicate(timeout=240)[0] for rank in ranks]
-    assert [output.splitlines()[-1] for output in outputs] == ["None"] * 3, outputs
-    assert sum("compiling the extension" in output for output in outputs) == 1
-
-
-@needs_nvcc
-def test_a_failed_build_says_why_and_caches_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("MOE_COMM_CACHE", str(tmp_path))
-    with pytest.raises(moe_comm.MoECommError, match=r"compute_13.*whole output is in"):
-        build.build(13)
-    assert not list(tmp_path.glob("*.so"))
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("MOE_COMM_CACHE", str(tmp_path / "file" / "cache"))
-    with pytest.raises(moe_comm.MoECommError, match="Set MOE_COMM_CACHE"):
-        build.build(90)

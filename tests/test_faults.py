@@ -1,19 +1,20 @@
-"""Faults that show only while a call runs, and the life of a dispatcher."""
+"""Faults that show only while a call runs."""
 
 import logging
 import pickle
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LAYOUTS, dispatcher, oracle_for, round_trip
+from harness import LAYOUTS, dispatcher, oracle_for, round_trip, topology
 from oracle import Case, assert_same
 
-from moe_comm import CapacityError, Dispatcher, MoECommError, RankTimeoutError
-from moe_comm.local.pool import RankPool
+from moe_comm import CapacityError, MoECommError, RankTimeoutError
+from moe_comm.group import Group
 
 CASE = Case((6, 20, 3))
 
@@ -70,119 +71,167 @@ def test_ids_out_of_range(backend, on_ranks):
 
 def silent_rank(backend, during):
     with dispatcher(backend, CASE) as warm:
+        round_trip(warm, CASE, "expert", capacity=99)
         round_trip(warm, CASE, "expert")
+    rank, graph = dist.get_rank(), torch.cuda.CUDAGraph() if during == "replay" else None
     with dispatcher(backend, CASE, timeout=1.5) as ep:
         batch, _ = round_trip(ep, CASE, "expert")
-        inputs, start = oracle_for(ep, CASE).inputs(), time.monotonic()
-        if dist.get_rank() != 1:
+        inputs = oracle_for(ep, CASE).inputs()
+        calls = {
+            "dispatch": lambda: ep.dispatch(*inputs),
+            "fixed": lambda: ep.dispatch(*inputs, capacity=99),
+            "combine": lambda: ep.combine(batch.tokens, batch.plan),
+            "replay": graph and graph.replay,
+        }
+        if graph:
+            with torch.cuda.graph(graph):
+                ep.combine((batch := calls["fixed"]()).tokens, batch.plan)
+
+        def fails():
             with pytest.raises(RankTimeoutError, match=r"ranks \[1\] within timeout=1.5") as error:
-                for _ in range(30):  # The queue drains after one timeout, not after thirty.
-                    if during == "combine":
-                        ep.combine(batch.tokens, batch.plan)
-                    else:
-                        ep.dispatch(*inputs, capacity=99 if during == "fixed" else None)
+                # A queue drains after one timeout, and a rank that stops sooner gets no blame.
+                for _ in range(1 + 10 * rank):
+                    calls[during]()
                 ep.check()
             assert pickle.loads(pickle.dumps(error.value)).ranks == (1,)
-            assert time.monotonic() - start < 30
             with pytest.raises(RankTimeoutError):
                 ep.dispatch(*inputs)
+
+        if rank != 1:
+            fails()
         dist.barrier()
+        if rank == 1 and not topology(backend):  # When it wakes up, it takes nothing for good.
+            fails()
     with dispatcher(backend, CASE) as ep:
         round_trip(ep, CASE, "expert")
 
 
 @pytest.mark.parametrize("during", ["dispatch", "fixed", "combine"])
-def test_a_silent_rank_is_named(during, heap_backend, on_ranks):
-    on_ranks(3, silent_rank, heap_backend, during)
+def test_a_silent_rank_is_named(during, backend, on_ranks):
+    on_ranks(3, silent_rank, backend, during)
 
 
-def silent_rank_over_gloo():
-    ep = dispatcher("gloo", CASE, timeout=1)
-    if dist.get_rank() == 0:
-        with pytest.raises(MoECommError, match="all-to-all failed"):
-            ep.dispatch(*oracle_for(ep, CASE).inputs())
-        with pytest.raises(MoECommError, match="out of step"):
-            ep.dispatch(*oracle_for(ep, CASE).inputs())
+def test_a_rank_that_is_silent_under_replay_is_named(gpu_backend, on_ranks):
+    on_ranks(3, silent_rank, gpu_backend, "replay")
 
 
-def test_a_wait_over_gloo_is_bounded():
-    pool = RankPool(2, {"CUDA_VISIBLE_DEVICES": ""})
-    pool.run(silent_rank_over_gloo, limit=60)
-    pool.close(grace=0)
+@pytest.mark.gpu
+def test_a_silent_rank_is_named_over_nccl(on_ranks):
+    on_ranks(3, silent_rank, "nccl", "fixed")
+
+
+def absent_at_construction(backend):
+    if dist.get_rank() != 1:
+        with pytest.raises(RankTimeoutError) as error:
+            dispatcher(backend, CASE, timeout=0.5)
+        assert error.value.ranks == (1,)
+    dist.barrier()
+    time.sleep(0.5 * (dist.get_rank() == 2))  # A late rank is waited for.
+    with dispatcher(backend, CASE) as ep:
+        time.sleep(0.5 * (dist.get_rank() == 0))
+        round_trip(ep, CASE, "expert")
+
+
+def test_a_rank_that_misses_construction_is_named(one_node_backend, on_ranks):
+    on_ranks(3, absent_at_construction, one_node_backend)
+
+
+def test_a_step_that_never_returns_is_bounded():
+    with pytest.raises(MoECommError, match=r"NVSHMEM did not return in 0\.1 s"):
+        Group(None, 0.1).together(lambda: time.sleep(1), torch.device("cpu"))
+
+
+def one_rank_fails(backend):
+    with dispatcher(backend, CASE, timeout=3 if topology(backend) else 200) as ep:
+        oracle, rank = oracle_for(ep, CASE), dist.get_rank()
+        x, ids, weights = oracle.inputs()
+        if rank == 1:  # Bad input sends nothing, so the rank can try again.
+            with pytest.raises(ValueError, match="x has shape"):
+                ep.dispatch(x[:, 1:], ids, weights)
+        round_trip(ep, CASE, "expert")
+        no_memory = mock.patch(
+            "moe_comm.exchange.dispatch._new_outputs", side_effect=torch.OutOfMemoryError
+        )
+        with no_memory if rank == 1 else nullcontext(), pytest.raises(RuntimeError) as error:
+            batch = ep.dispatch(x, ids, weights)
+            ep.check()
+            oracle.check_batch(batch, "expert")
+            ep.combine(batch.tokens, batch.plan)
+            ep.check()
+        if rank == 1:
+            assert error.type is torch.OutOfMemoryError
+            with pytest.raises(MoECommError, match=r"out of step.*OutOfMemoryError"):
+                ep.dispatch(x, ids, weights)
+        else:
+            assert error.value.ranks == (1,)
+        dist.barrier()
+
+
+def test_bad_input_or_no_memory_on_one_rank_hangs_no_other(small_backend, on_ranks):
+    """On one node they are told at once: their timeout is longer than this test's limit."""
+    on_ranks(3, one_rank_fails, small_backend, limit=150)
+
+
+def masking(backend):
+    with dispatcher(backend, CASE) as warm:
+        round_trip(warm, CASE, "batched")
+    with dispatcher(backend, CASE, timeout=2, mask_silent_ranks=True, zero_copy_rows=999) as ep:
+        round_trip(ep, CASE, "batched")
+        assert ep.masked_ranks() == ()
+        for case, layout in (
+            (CASE, "batched"),
+            (replace(CASE, tokens=(70, 9, 0)), "expert"),
+            (CASE, "rank"),
+        ):
+            if dist.get_rank() == 1:
+                break
+            inputs = (oracle := oracle_for(ep, case)).inputs()
+            oracle.without(1)
+            with mock.patch.object(logging.getLogger("moe_comm"), "warning") as warning:
+                batch = ep.dispatch(*inputs, layout=layout)
+                ep.check()
+            assert ep.masked_ranks() == (1,) and warning.call_count == (layout == "batched")
+            oracle.check_batch(batch, layout)
+            y = ep.combine_buffer(batch.plan).copy_(oracle.experts(batch, layout))
+            for zero_copy in False, True:
+                oracle.check_sum(ep.combine(y, batch.plan, zero_copy=zero_copy), layout)
+        dist.barrier()
+
+
+def test_a_silent_rank_can_be_masked(small_backend, on_ranks):
+    on_ranks(3, masking, small_backend)
 
 
 def disagree(backend):
+    odd = dist.get_rank() == 2
     with pytest.raises(ValueError, match="hidden is 64 on rank 0 but 65 on rank 2"):
-        dispatcher(backend, replace(CASE, hidden=64 + dist.get_rank() // 2))
+        dispatcher(backend, replace(CASE, hidden=64 + odd))
+    with pytest.raises(ValueError, match=r"dtype is torch\.bfloat16 on rank 0 but torch\.float16"):
+        dispatcher(backend, replace(CASE, dtype=torch.float16 if odd else CASE.dtype))
+    with (
+        mock.patch("moe_comm.__version__", f"1.{odd:d}"),
+        pytest.raises(ValueError, match=r"version is '1\.0'.*'1\.1'"),
+    ):
+        dispatcher(backend, CASE)
+
+    differences = [
+        ({"fp8": True}, "quantised rows"),
+        ({"layout": "rank"}, "layout='rank'"),
+        ({"capacity": 99}, "a fixed row count"),
+        ({"topk_weights": None}, "no topk_weights"),
+        (None, "quantised rows|made different calls"),
+    ]
+    for options, shown in differences:
+        with dispatcher(backend, CASE) as ep, pytest.raises(MoECommError, match=shown):
+            x, ids, weights = oracle_for(ep, CASE).inputs()
+            batch = ep.dispatch(
+                x, ids, **{"topk_weights": weights} | (options if odd and options else {})
+            )
+            assert not options or batch.plan.packed, "a dispatch that waits must raise by itself"
+            options or ep.combine(batch.tokens, batch.plan, fp8=odd)
+            ep.check()
+        dist.barrier()
 
 
-def test_ranks_must_agree_on_sizes(backend, on_ranks):
-    on_ranks(3, disagree, backend)
-
-
-def lifetime(backend):
-    with dispatcher(backend, CASE) as other:
-        for _ in range(3):
-            with dispatcher(backend, CASE) as ep:
-                oracle = oracle_for(ep, CASE)
-                batch, out = round_trip(ep, CASE, "expert")
-                round_trip(other, CASE, "rank")
-                call = ep.dispatch_send(*oracle.inputs())
-            ep.close()
-            for attempt in call.wait, ep.check, ep.stats:
-                with pytest.raises(MoECommError, match="is closed"):
-                    attempt()
-            oracle.check_batch(batch, "expert")
-            oracle.check_sum(out, "expert")
-
-
-def test_results_outlive_the_dispatcher(backend, on_ranks):
-    on_ranks(3, lifetime, backend)
-
-
-def heaps_are_reused():
-    addresses = set()
-    for cycle in range(8):
-        ep = dispatcher("nvshmem", replace(CASE, max_tokens=2**15), zero_copy_rows=99)
-        addresses.add(ep.combine_buffer(round_trip(ep, CASE, "rank")[0].plan).data_ptr())
-        if cycle % 2:
-            ep.close()
-        del ep
-    assert len(addresses) == 1
-
-
-@pytest.mark.gpu
-def test_closed_and_dropped_dispatchers_return_their_heaps(on_ranks):
-    on_ranks(3, heaps_are_reused)
-
-
-def choose(device, subgroup=False, **options):
-    """The transport that `auto` picks, and what it logs."""
-    group = dist.new_group([0, 1]) if subgroup else None
-    if subgroup and dist.get_rank() == 2:
-        return None
-    sizes = {"num_experts": 16, "hidden": 64, "top_k": 4, "max_tokens": 32}
-    with mock.patch.object(logging.getLogger("moe_comm"), "log") as log:
-        ep = Dispatcher(group, device=device, **sizes, **options)
-    with ep:
-        round_trip(ep, replace(CASE, tokens=CASE.tokens[: 3 - subgroup]), "expert")
-    level, text, *values = log.call_args.args
-    return ep.transport, level, text % tuple(values)
-
-
-def test_auto_on_a_cpu_subgroup(on_ranks):
-    message = "moe_comm uses the collective transport: the device is a CPU."
-    assert on_ranks(3, choose, "cpu", True)[:2] == [("collective", logging.INFO, message)] * 2
-
-
-def choose_on_a_gpu():
-    return choose("cuda"), choose("cuda", ranks_per_node=2), choose("cuda", True)
-
-
-@pytest.mark.gpu
-def test_auto_on_a_gpu_warns_once_when_it_falls_back(on_ranks):
-    (fast, nodes, subgroup), (_, other_rank, _), _ = on_ranks(3, choose_on_a_gpu)
-    assert fast[:2] == ("nvshmem", logging.INFO)
-    assert nodes[:2] == subgroup[:2] == ("collective", logging.WARNING)
-    assert "ranks_per_node=2 does not divide" in nodes[2] and "one set of ranks" in subgroup[2]
-    assert other_rank[:2] == ("collective", logging.INFO)
+def test_ranks_that_disagree_all_see_the_difference(small_backend, on_ranks):
+    on_ranks(3, disagree, small_backend)

@@ -156,9 +156,7 @@ def never_syncs(backend):
         torch.cuda.set_sync_debug_mode("error")
         try:
             # The debug mode does not watch events.
-            with mock.patch(
-                "torch.cuda.Event.synchronize", side_effect=RuntimeError("synchronize")
-            ):
+            with mock.patch("torch.cuda.Event.query", side_effect=RuntimeError("synchronize")):
                 for step, _, layout, _ in GRAPHS:
                     step(ep, oracle, inputs, layout, 96)
                 ep.combine(ep.dispatch(inputs[0], plan=plan).tokens, plan)

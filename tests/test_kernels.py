@@ -9,7 +9,7 @@ from moe_comm.fp8_format import empty_scales, fp8_format
 from moe_comm.parcels import Parcels, Seating, Slots
 from moe_comm.plan import Arrangement, Incoming, Outgoing, Plan, Summary, Unwrapped, Wrapped
 from moe_comm.routing import Block, Mail
-from moe_comm.rows import LINE, Rows, Span
+from moe_comm.rows import LINE, Rows, Span, Terms
 from moe_comm.shape import Shape, Target
 from moe_comm.torch_kernels.addressing import moved
 from moe_comm.transports import build
@@ -114,7 +114,8 @@ def test_survey_and_route(name, device, target, monkeypatch):
         shape, (ids, weights) = shape_of(case, rank), routing_inputs(case, rank)
         if len(ids):
             ids[-1, -1] = case.experts + 5
-        survey = compare(device, "survey", ids, shape, target)
+        if (survey := routing.survey_table(shape, len(ids), "cpu")) is not None:
+            compare(device, "survey", ids, unwritten(survey), shape, target)
         outgoing = unwritten(Outgoing.empty(shape, len(ids), case.weighted, "cpu"))
         for round_ in range(shape.rounds(max(case.tokens))):
             spare = 2 * routing.LINE_WORDS
@@ -122,6 +123,12 @@ def test_survey_and_route(name, device, target, monkeypatch):
             block = Block(unwritten(torch.empty(size).int())[:-spare], torch.tensor([2]))
             args = ids, weights, survey, round_, block, outgoing, torch.zeros(4, dtype=torch.int64)
             compare(device, "route", *args, shape, target, kernel=ours)
+
+
+def surveyed(ids, shape):
+    if (table := routing.survey_table(shape, len(ids), "cpu")) is not None:
+        torch_kernels.survey(ids, table, shape, None)
+    return table
 
 
 def mail_for(case, rank, round_):
@@ -132,12 +139,7 @@ def mail_for(case, rank, round_):
     for owner in range(shape.ranks):
         ids, weights = routing_inputs(case, owner)
         outgoing = Outgoing.empty(shape, len(ids), case.weighted, "cpu")
-        args = (
-            torch_kernels.survey(ids, shape, None),
-            round_,
-            Block(words[:size], table[owner:]),
-            outgoing,
-        )
+        args = surveyed(ids, shape), round_, Block(words[:size], table[owner:]), outgoing
         torch_kernels.route(ids, weights, *args, None, shape, None)
     header_at = rank * routing.header_words(shape)
     return Mail(words, table, header_at, routing.records_start(shape), shape.fanout)
@@ -170,13 +172,18 @@ def test_tally_place_and_announce(name, layout, device, target):
         seen, status = torch.ones(shape.local_experts).long(), torch.zeros(4).long()
         for round_ in range(plan.rounds):
             mail = mail_for(case, rank, round_)
-            compare(device, "tally", mail, align, torch.zeros(3).long(), shape, target)
+            compare(device, "tally", mail, align, torch.zeros(3 + len(seen)).long(), shape, target)
             compare(device, "place", mail, plan, round_, seen, status, shape, target)
             width, lines = shape.fanout if layout == "rank" else case.top_k, 200
             inboxes = unwritten(torch.empty(shape.ranks * lines * LINE // 4, dtype=torch.int32))
             inbox = inboxes[: case.max_tokens * width].view(-1, width)
             table, span = torch.arange(shape.ranks) * lines, plan.span(round_, shape)
             compare(device, "announce", plan.incoming, 11, inbox, table, span, target)
+            if layout == "expert":
+                slots = inboxes[: 2 * inbox.numel()].view(-1, 2)
+                side = Rows(slots, None, plan.incoming.tokens, table, plan.incoming.owners)
+                y = spread(torch.randint(99, (rows, 2)).int())
+                compare(device, "spread", y, side, plan.incoming, span, target)
         if layout == "expert":
             # Small integers, so that a dot product is exact in any order.
             grads, y = torch.randint(-4, 4, (2, rows, 40)).half()
@@ -201,8 +208,8 @@ def test_wrap_and_unwrap(name, device, target):
     shape, rank = shape_of(case, 1), 1
     parcels, (ids, weights) = Parcels(shape, len(nodes[0])), routing_inputs(case, rank)
     block = torch.zeros(routing.block_words(shape, case.max_tokens), dtype=torch.int32)
-    outgoing, survey = Outgoing.empty(shape, len(ids), True, "cpu"), torch_kernels.survey
-    args = survey(ids, shape, None), 0, Block(block), outgoing, None, shape, None
+    outgoing = Outgoing.empty(shape, len(ids), True, "cpu")
+    args = surveyed(ids, shape), 0, Block(block), outgoing, None, shape, None
     torch_kernels.route(ids, weights, *args)
 
     def new(*size):
@@ -310,11 +317,14 @@ def test_reduce(width, dtype, fan, bounds, device, target):
     span = Span(21, bounds and torch.tensor(bounds).int())
     depths, weights = torch.randint(fan + 1, (21,)).int(), torch.rand(21, fan)
     weights.view(-1)[src.row_map < 0] = torch.inf
-    args = src, dst, span, fan, depths, weights, target
+    args = src, dst, span, fan, Terms(depths, weights), target
     compare(device, "reduce", *args, same=same_but_for_rounding)
     shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: 21 * fan]
     src = src._replace(row_map=shifted, map_table=torch.tensor([1]))
-    compare(device, "reduce", src, dst, span, fan, None, None, target, same=same_but_for_rounding)
+    ranks, silent = torch.randint(-1, 4, (21, fan)).int(), torch.tensor([0, 2, 0, 0])
+    biases = torch.randn(21, width).to(dtype), spread(torch.randn(21, width).to(dtype))
+    terms = Terms(None, None, ranks, *((silent, biases) if bounds else ()))
+    compare(device, "reduce", src, dst, span, fan, terms, target, same=same_but_for_rounding)
 
 
 @pytest.fixture(params=["integers", pytest.param("native", marks=pytest.mark.gpu)])
@@ -347,7 +357,7 @@ def test_quantize_and_back(width, dtype, kind, device, fp8_target):
     def same(actual, expected):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
-    compare(device, "reduce", rows, Rows(out), Span(9), 1, None, None, fp8_target, same=same)
+    compare(device, "reduce", rows, Rows(out), Span(9), 1, Terms(), fp8_target, same=same)
 
 
 def test_quantize_rounds_every_bfloat16(device, fp8_target):
@@ -362,7 +372,7 @@ def test_quantize_rounds_every_bfloat16(device, fp8_target):
 def test_reduce_into_fp8(device, fp8_target):
     torch.manual_seed(0)
     src, depths = scattered(30, 300, torch.bfloat16), torch.randint(4, (10,)).int()
-    compare(device, "reduce", src, fp8_rows(10, 300), Span(10), 3, depths, None, fp8_target)
+    compare(device, "reduce", src, fp8_rows(10, 300), Span(10), 3, Terms(depths), fp8_target)
 
 
 def test_a_kernel_is_reused_only_for_rows_that_are_as_well_aligned(device, target):

@@ -43,7 +43,7 @@ def least_traffic(ep, oracle, relays):
 
 def counts(backend, direct=False, **options):
     with dispatcher(backend, CASE, count_traffic=True, **options) as ep:
-        ranks, shape = dist.get_world_size(), ep._local.shape
+        ranks, shape = dist.get_world_size(), ep._engine.local.shape
         relays = [(rank,) for rank in range(ranks)] if direct else ep.nodes
         far = (ranks - len(ep.nodes[0])) // len(relays[0])
         for case, layout in (CASE, "batched"), (replace(CASE, tokens=(70, 0, 9)), "rank"):
@@ -133,7 +133,7 @@ def sabotaged(backend, fault):
     """Whether this rank's results stay right. No routing travels, so no kernel is misdirected."""
     banks = mock.patch("moe_comm.transports.heap.OUTBOX_BANKS", WINDOW * (1 + (fault != "banks")))
     with banks, dispatcher(backend, CASE, timeout=20) as ep:
-        oracle, links = oracle_for(ep, CASE), ep._open.links
+        oracle, links = oracle_for(ep, CASE), ep._engine.ready().links
         batch, _ = round_trip(ep, CASE, "expert")
         x, y, plan = oracle.inputs()[0], oracle.experts(batch, "expert"), batch.plan
         dist.barrier()

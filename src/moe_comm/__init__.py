@@ -53,6 +53,8 @@ _IN_NN = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return import_module("moe_comm.compat")
     if name not in _IN_NN:
         raise AttributeError(f"module 'moe_comm' has no attribute {name!r}")
     return getattr(import_module(f"moe_comm.nn.{_IN_NN[name]}"), name)

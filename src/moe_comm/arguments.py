@@ -9,7 +9,9 @@ from torch import Tensor
 from moe_comm import checks
 from moe_comm import shape as limits
 from moe_comm.context import Local
+from moe_comm.errors import MoECommError
 from moe_comm.exchange.dispatch import Payload, Request
+from moe_comm.exchange.streams import capturing
 from moe_comm.fp8_format import FP8Options, fp8_format
 from moe_comm.group import Group
 from moe_comm.packing import unpack
@@ -56,6 +58,11 @@ def device(value: torch.device | str | int | None) -> torch.device:
     return torch.device(
         "cuda", torch.cuda.current_device() if chosen.index is None else chosen.index
     )
+
+
+def refuse_in_capture(device: torch.device, what: str, remedy: str) -> None:
+    if capturing(device):
+        raise MoECommError(f"{what} cannot be captured in a CUDA graph. {remedy}")
 
 
 def timeout(value: float) -> float:
@@ -173,7 +180,9 @@ def ours(name: str, value: object) -> Plan:
 
 def plan(local: Local, value: object) -> Plan:
     made = ours(local.name, value)
-    return made if made.packed is None else unpack(local, made.packed, made.summary)
+    return (
+        made if made.packed is None or made.outgoing else unpack(local, made.packed, made.summary)
+    )
 
 
 def reused_plan(local: Local, value: object, tokens: int, **given: object) -> Plan:
@@ -235,6 +244,22 @@ def dispatch_outputs(
     )
 
 
+def combine(
+    local: Local, y: object, given: object, fp8: bool, zero_copy: bool, out: object
+) -> tuple[Tensor, Plan, Tensor | None]:
+    made, dtype = plan(local, given), local.shape.dtype
+    if made.packed is not None and made.packed.weights is not None:
+        checks.tensor("plan's topk_weights", made.packed.weights, None, None, None)
+    size = *made.arrangement.batch_shape(local.shape), local.shape.hidden
+    rows = checks.tensor("y", autocast(dtype, y), size, (dtype,), local.device)
+    checks.choice("fp8", fp8, (False, True))
+    checks.choice("zero_copy", zero_copy, (False, True))
+    if fp8 and zero_copy:
+        raise ValueError("fp8=True casts a copy, and zero_copy=True makes none. Choose one.")
+    size = made.num_tokens, local.shape.hidden
+    return rows, made, None if out is None else checks.output("out", out, size, dtype, local.device)
+
+
 def zero_copy_rows(local: Local, plan: Plan, first_row: int) -> range:
     """The rows of the zero-copy region that a plan's results take."""
     rows = math.prod(plan.arrangement.batch_shape(local.shape))
@@ -247,12 +272,19 @@ def zero_copy_rows(local: Local, plan: Plan, first_row: int) -> range:
     return range(first_row, first_row + rows)
 
 
+def rows_of(y: Tensor, region: Tensor) -> range:
+    """The rows that `y` takes, if it lies in the zero-copy region."""
+    start, row = y.data_ptr() - region.data_ptr(), region.shape[1] * region.itemsize
+    return range(start // row, limits.ceil_div(start + y.nbytes, row))
+
+
 def rows_within(local: Local, y: Tensor, region: Tensor, plan: Plan) -> range:
     """Where in the zero-copy region `y` lies."""
     if y.numel() == 0:
         return range(0)
-    first_row, spare = divmod(y.data_ptr() - region.data_ptr(), y.shape[-1] * y.itemsize)
-    if spare or not 0 <= first_row < len(region) or not y.is_contiguous():
+    first_row = rows_of(y, region).start
+    inside = 0 <= first_row < len(region) and region[first_row].data_ptr() == y.data_ptr()
+    if not inside or not y.is_contiguous():
         raise ValueError(
             "zero_copy=True, but y is not in the dispatcher's memory. Have the experts write into "
             "combine_buffer(plan), and pass that as y."

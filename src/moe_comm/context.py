@@ -7,6 +7,7 @@ from types import ModuleType
 
 import torch
 
+from moe_comm import tags
 from moe_comm.shape import Shape, Target
 from moe_comm.status import Status
 
@@ -34,3 +35,10 @@ class Local:
     # In host memory, for `tally`: one for a count made as a call sends, and one as a call receives.
     tallies: tuple[torch.Tensor, ...]
     seats: int | None = None  # With several nodes: G, as the protocol sees it.
+    # The bytes that the heap may take. `shape` then gives only its proportions.
+    budget: int | None = None
+
+    @property
+    def vital(self) -> int:
+        """What to add to a tag, unless the call can do without a silent rank."""
+        return 0 if self.status.masking else tags.VITAL

@@ -1,34 +1,22 @@
 """The public face of the orchestrator."""
 
-import itertools
-from collections.abc import Generator
 from types import TracebackType
-from typing import Any, NamedTuple, Self, TypedDict, Unpack, get_args
+from typing import NamedTuple, Self, TypedDict, Unpack, get_args
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import moe_comm
 from moe_comm import arguments, checks, ops
-from moe_comm.context import Local, kernels_for, on_device
+from moe_comm.engine import Engine, Settings, Tokens
 from moe_comm.errors import MoECommError
-from moe_comm.exchange.combine import pull, push
-from moe_comm.exchange.dispatch import Request, deliver
-from moe_comm.exchange.scheduler import Pending, Scheduler
-from moe_comm.exchange.streams import Streams, capturing
+from moe_comm.exchange.scheduler import Pending
 from moe_comm.fp8_format import FP8Options
-from moe_comm.group import Group
+from moe_comm.group import TIMEOUT, Group
 from moe_comm.plan import Batch, Layout, Plan
-from moe_comm.shape import MAX_ROWS, Target
-from moe_comm.status import Status, host_words
-from moe_comm.transports.base import Transport
+from moe_comm.shape import MAX_ROWS
 from moe_comm.transports.meter import Traffic
-from moe_comm.transports.select import TransportName, open_transport
-
-Tokens = Tensor | tuple[Tensor, Tensor]
-
-_numbers = itertools.count()
+from moe_comm.transports.select import TransportName
 
 
 class DispatchOptions(TypedDict, total=False):
@@ -83,6 +71,8 @@ class Dispatcher:
         ranks_per_node: Cuts each detected NVLink domain into nodes of this size.
         zero_copy_rows: The rows to set aside for `combine_buffer`.
         count_traffic: Whether to keep the counts of `traffic`, which slows every call.
+        mask_silent_ranks: Whether calls go on without a rank that has timed out, and without its
+            experts. `masked_ranks` tells which those are.
 
     Attributes:
         transport: The name of the transport in use.
@@ -102,59 +92,31 @@ class Dispatcher:
         max_tokens: int,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int | None = None,
-        timeout: float = 300.0,
+        timeout: float = TIMEOUT,
         num_sms: int | None = None,
         transport: TransportName = "auto",
         ranks_per_node: int | None = None,
         zero_copy_rows: int = 0,
         count_traffic: bool = False,
+        mask_silent_ranks: bool = False,
     ) -> None:
-        ranks, self.device = Group(group), arguments.device(device)
-        self._refuse_in_capture("Dispatcher()", "Create the dispatcher before the capture begins.")
+        ranks, self.device = Group(group, arguments.timeout(timeout)), arguments.device(device)
+        remedy = "Create the dispatcher before the capture begins."
+        arguments.refuse_in_capture(self.device, "Dispatcher()", remedy)
         shape = arguments.shape(ranks, num_experts, hidden, top_k, max_tokens, dtype)
-        timeout = arguments.timeout(timeout)
         checks.choice("transport", transport, get_args(TransportName))
-        zero_copy_rows = checks.integer("zero_copy_rows", zero_copy_rows, 0, MAX_ROWS)
         checks.choice("count_traffic", count_traffic, (False, True))
-        if num_sms is not None:
-            num_sms = checks.integer("num_sms", num_sms, 1)
-        if ranks_per_node is not None:
-            ranks_per_node = checks.integer("ranks_per_node", ranks_per_node, 1)
-
-        with on_device(self.device):
-            settings = {
-                "moe_comm's version": moe_comm.__version__,
-                "num_experts": shape.experts,
-                "hidden": shape.hidden,
-                "top_k": shape.top_k,
-                "max_tokens": shape.max_tokens,
-                "dtype": dtype,
-                "device": self.device.type,
-                "transport": transport,
-                "ranks_per_node": ranks_per_node,
-                "zero_copy_rows": zero_copy_rows,
-            }
-            arguments.agree(ranks, settings)
-            # State made under inference mode could not be updated outside it.
-            with torch.inference_mode(False):
-                local = Local(
-                    f"{next(_numbers)}: {shape}",
-                    shape,
-                    zero_copy_rows,
-                    count_traffic,
-                    self.device,
-                    Target.of(self.device, num_sms),
-                    kernels_for(self.device),
-                    Status(shape, self.device, timeout),
-                    torch.zeros(shape.local_experts, dtype=torch.int64, device=self.device),
-                    host_words(6, self.device).chunk(2),
-                )
-                opened = open_transport(transport, ranks, local, ranks_per_node)
-        self._local = opened.local
-        self._open: Transport | None = opened
-        self._scheduler = Scheduler(Streams(self.device, self._local.target), opened)
-        self._operators = ops.enrol(self)
-        self._being_read: list[tuple[Pending[Tensor], range]] = []
+        checks.choice("mask_silent_ranks", mask_silent_ranks, (False, True))
+        settings = Settings(
+            None if num_sms is None else checks.integer("num_sms", num_sms, 1),
+            transport,
+            None if ranks_per_node is None else checks.integer("ranks_per_node", ranks_per_node, 1),
+            checks.integer("zero_copy_rows", zero_copy_rows, 0, MAX_ROWS),
+            count_traffic,
+            mask_silent_ranks,
+        )
+        self._engine = Engine.open(ranks, shape, self.device, settings)
+        self._operators, opened = ops.enrol(self._engine), self._engine.ready()
         self.transport, self.heap_bytes, self.nodes = opened.name, opened.heap_bytes, opened.nodes
         self.local_experts = range(*map(shape.first_expert, (shape.rank, shape.rank + 1)))
 
@@ -195,7 +157,7 @@ class Dispatcher:
         if out is None and ops.wanted(x, topk_weights, plan):
             options = layout, align, capacity, fp8, plan
             return self._operators.dispatch(x, topk_idx, topk_weights, *options)
-        return self._dispatch_now(
+        return self._engine.dispatch(
             x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
         )
 
@@ -207,8 +169,8 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """The sending half of `dispatch`; `wait()` is the other. No SM is held in between."""
-        stages, _, _ = self._dispatch(False, x, topk_idx, topk_weights, **options)
-        return self._scheduler.split("dispatch", stages)
+        stages = self._engine.dispatch_stages(False, x, topk_idx, topk_weights, **options)
+        return self._engine.scheduler.split("dispatch", stages)
 
     def dispatch_async(
         self,
@@ -220,8 +182,9 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
-        stages, _, inputs = self._dispatch(True, x, topk_idx, topk_weights, **options)
-        return self._scheduler.overlap("dispatch", stages, after, inputs)
+        stages = self._engine.dispatch_stages(True, x, topk_idx, topk_weights, **options)
+        inputs = x, topk_idx, topk_weights, *options.values()
+        return self._engine.scheduler.overlap("dispatch", stages, after, inputs)
 
     def combine(
         self,
@@ -246,16 +209,13 @@ class Dispatcher:
         """
         if out is None and zero_copy is False and ops.wanted(y, None, plan):
             return self._operators.combine(y, plan, fp8)
-        return self._scheduler.run("combine", self._combine(y, plan, fp8, zero_copy, out)[0])
+        return self._engine.combine(y, plan, fp8, zero_copy, out)
 
     def combine_send(
         self, y: Tensor, plan: Plan, **options: Unpack[CombineOptions]
     ) -> Pending[Tensor]:
         """The sending half of `combine`; `wait()` is the other. No SM is held in between."""
-        stages, rows, _ = self._combine(y, plan, **options)
-        call = self._scheduler.split("combine", stages)
-        self._being_read = [*self._still_being_read(), (call, rows)] if rows else self._being_read
-        return call
+        return self._engine.combine_send(y, plan, **options)
 
     def combine_async(
         self,
@@ -266,8 +226,10 @@ class Dispatcher:
         **options: Unpack[CombineOptions],
     ) -> Pending[Tensor]:
         """`combine` on the communication stream, after the event or else the current stream."""
-        stages, _, inputs = self._combine(y, plan, **options)
-        return self._scheduler.overlap("combine", stages, after, inputs)
+        stages = self._engine.combine_stages(True, y, plan, **options)
+        return self._engine.scheduler.overlap(
+            "combine", stages, after, (y, plan, *options.values())
+        )
 
     def combine_buffer(self, plan: Plan, *, first_row: int = 0) -> Tensor:
         """The tensor that experts fill for `combine(..., zero_copy=True)`.
@@ -276,26 +238,13 @@ class Dispatcher:
         the earlier contents. Micro-batches in flight together take different `first_row`s of the
         dispatcher's `zero_copy_rows`.
         """
-        local, transport = self._local, self._ready()
-        plan, first_row = arguments.plan(local, plan), checks.integer("first_row", first_row, 0)
-        rows = arguments.zero_copy_rows(local, plan, first_row)
-        for _, busy in self._still_being_read():
-            if max(rows.start, busy.start) < min(rows.stop, busy.stop):
-                raise MoECommError(
-                    f"rows {busy.start} to {busy.stop} hold a combine that is in flight. Call its "
-                    f"wait() first, or pass first_row={busy.stop}."
-                )
-        streams = self._scheduler.streams
-        with streams.on(streams.current()):
-            transport.await_readers()
-        size = *plan.arrangement.batch_shape(local.shape), local.shape.hidden
-        return transport.expert_rows[rows.start : rows.stop].view(size)
+        return self._engine.combine_buffer(plan, first_row)
 
     def stats(self, *, reset: bool = False) -> Stats:
         """A copy of the running totals, made with no host sync. `reset` then zeroes them."""
-        waited, streams = self._ready().waited_ns, self._scheduler.streams
-        totals = [self._local.rows_seen, *(() if waited is None else waited)]
-        with streams.on(streams.current()):
+        waited = self._engine.ready().waited_ns
+        totals = [self._engine.local.rows_seen, *(() if waited is None else waited)]
+        with self._engine.in_order():
             rows, *waits = (total.clone() for total in totals)
             for total in totals if reset else ():
                 total.zero_()
@@ -303,31 +252,30 @@ class Dispatcher:
 
     def traffic(self, *, reset: bool = False) -> Traffic:
         """Waits for the GPU, and returns what this rank has moved over each kind of link."""
-        self._refuse_in_capture("traffic()", "Call it after the replay.")
-        meter = self._ready().meter
+        self._engine.refuse_in_capture("traffic()", "Call it after the replay.")
+        meter = self._engine.ready().meter
         if meter is None:
             raise MoECommError(
                 "this dispatcher does not count its traffic. Create it with count_traffic=True "
                 "and transport='nvshmem'."
             )
-        streams = self._scheduler.streams
-        with streams.on(streams.current()):
+        with self._engine.in_order():
             return meter.read(reset)
+
+    def masked_ranks(self) -> tuple[int, ...]:
+        """The ranks that calls go on without. It does not wait for the GPU; `check` does."""
+        return tuple(self._engine.local.status.silent())
 
     def check(self) -> None:
         """Waits for the GPU, and raises any error that it has recorded."""
-        self._refuse_in_capture("check()", "Call it after the replay.")
-        self._synchronize()
-        self._local.status.raise_any()
-        self._scheduler.require_running()
+        self._engine.check()
 
     def close(self) -> None:
         """Waits for the GPU, gives up the heap, and raises any error that has not been raised.
 
         It involves no other rank, and may be called again.
         """
-        if self._release() and not self._local.status.fatal_raised:
-            self._local.status.raise_any()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -335,108 +283,4 @@ class Dispatcher:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if error is None:
-            self.close()
-        else:
-            self._release()
-
-    def _release(self) -> bool:
-        if self._open is None:
-            return False
-        self._refuse_in_capture("close()", "Close the dispatcher after the last replay.")
-        self._synchronize()
-        self._scheduler.stop("is closed")
-        self._open.close()
-        self._open = None
-        return True
-
-    def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
-    def _refuse_in_capture(self, what: str, remedy: str) -> None:
-        if capturing(self.device):
-            raise MoECommError(f"{what} cannot be captured in a CUDA graph. {remedy}")
-
-    def _ready(self, syncs: bool = False) -> Transport:
-        if self._open is not None:
-            self._local.status.raise_fatal()
-        transport = self._scheduler.require_running()
-        if not transport.capturable:
-            self._refuse_in_capture(
-                "a call over gloo", "Use an NCCL group, or transport='nvshmem'."
-            )
-        if syncs:
-            self._refuse_in_capture(
-                "a dispatch that waits for its row count", "Pass capacity, or layout='batched'."
-            )
-        return transport
-
-    def _still_being_read(self) -> list[tuple[Pending[Tensor], range]]:
-        return [entry for entry in self._being_read if self._scheduler.in_flight(entry[0])]
-
-    def _dispatch_now(self, *args: Any) -> Batch:
-        stages, route, _ = self._dispatch(True, *args)
-        batch = self._scheduler.run("dispatch", stages)
-        if isinstance(route, Request) and route.capacity is None:
-            self._local.status.raise_any()
-        return batch
-
-    def _dispatch(
-        self,
-        whole: bool,
-        x: Tokens,
-        topk_idx: Tensor | None,
-        topk_weights: Tensor | None,
-        layout: Layout = "expert",
-        align: int = 1,
-        capacity: int | None = None,
-        fp8: bool | FP8Options = False,
-        plan: Plan | None = None,
-        out: Tokens | None = None,
-    ) -> tuple[Generator[None, None, Batch], Request | Plan, Any]:
-        """The stages of a call, its route, and the tensors that it uses."""
-        local = self._local
-        transport = self._ready(syncs=plan is None and capacity is None and layout != "batched")
-        # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
-        # not see it can finish that call's round trip.
-        local.status.raise_any()
-        payload, route = arguments.dispatch(
-            local, x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
-        )
-        outputs = None if out is None else arguments.dispatch_outputs(local, out, payload, route)
-        stages = deliver(local, transport, payload, route, outputs, whole)
-        return stages, route, (payload, route, outputs)
-
-    def _combine(
-        self,
-        y: Tensor,
-        plan: Plan,
-        fp8: bool = False,
-        zero_copy: bool = False,
-        out: Tensor | None = None,
-    ) -> tuple[Generator[None, None, Tensor], range, Any]:
-        """The stages of a call, the zero-copy rows that it holds, and the tensors that it uses."""
-        local, shape, transport = self._local, self._local.shape, self._ready()
-        if isinstance(plan, Plan) and plan.packed is not None and plan.packed.weights is not None:
-            checks.tensor("plan's topk_weights", plan.packed.weights, None, None, None)
-        plan = arguments.plan(local, plan)
-        size = *plan.arrangement.batch_shape(shape), shape.hidden
-        y = checks.tensor(
-            "y", arguments.autocast(shape.dtype, y), size, (shape.dtype,), local.device
-        )
-        checks.choice("fp8", fp8, (False, True))
-        checks.choice("zero_copy", zero_copy, (False, True))
-        if fp8 and zero_copy:
-            raise ValueError("fp8=True casts a copy, and zero_copy=True makes none. Choose one.")
-        if out is not None:
-            size = plan.num_tokens, shape.hidden
-            out = checks.output("out", out, size, shape.dtype, local.device)
-        rows = (
-            arguments.rows_within(local, y, transport.expert_rows, plan) if zero_copy else range(0)
-        )
-        if zero_copy and transport.peer_lines is not None:
-            stages = pull(local, transport, rows.start, plan, out)
-        else:
-            stages = push(local, transport, y, plan, out, fp8)
-        return stages, rows, (y, plan, out)
+        self._engine.close(error)

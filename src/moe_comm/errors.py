@@ -17,9 +17,9 @@ class RankTimeoutError(MoECommError):
 
     def __str__(self) -> str:
         return (
-            f"no answer from ranks {list(self.ranks)} within timeout={self.timeout:g} s. Check "
-            "that they are alive and make the same calls in the same order, or raise timeout. "
-            "This dispatcher cannot be used again."
+            f"no answer from ranks {list(self.ranks)} within timeout={self.timeout:g} s, or they "
+            "have stopped with an error of their own. Check that they are alive and make the same "
+            "calls in the same order, or raise timeout. Then create a new dispatcher."
         )
 
 

@@ -14,7 +14,7 @@ from moe_comm import checks
 from moe_comm.context import kernels_for, on_device
 from moe_comm.fp8_format import FP8Options, ScaleKind, empty_fp8, fp8_format
 from moe_comm.gradients import is_traced
-from moe_comm.rows import Rows, Span
+from moe_comm.rows import Rows, Span, Terms
 from moe_comm.shape import DTYPES, MAX_ROWS, Target
 
 _E4M3 = torch.float8_e4m3fn
@@ -51,7 +51,7 @@ def _dequantize(data: Tensor, scales: Tensor, source: Tensor | None, dtype: torc
     out = torch.empty(data.shape, dtype=dtype, device=data.device)
     with on_device(data.device):
         src, span = Rows(data, scales), Span(data.shape[:-1].numel())
-        kernels_for(data.device).reduce(src, Rows(out), span, 1, None, None, Target.of(data.device))
+        kernels_for(data.device).reduce(src, Rows(out), span, 1, Terms(), Target.of(data.device))
     return out
 
 

@@ -1,19 +1,28 @@
-"""The process group, for what ranks tell each other while a dispatcher is being made."""
+"""The process group, for what ranks' hosts tell each other."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from moe_comm.errors import MoECommError
+from moe_comm.context import on_device
+from moe_comm.errors import MoECommError, RankTimeoutError
+from moe_comm.rollcall import RollCall
 
 T = TypeVar("T")
+
+TIMEOUT = 300.0
+GRACE = 2.0  # Seconds for ranks that have just met the same fault to say so.
 
 
 class Group:
     """`handle` is None for a lone process outside `torch.distributed`."""
 
-    def __init__(self, handle: "dist.ProcessGroup | None") -> None:
+    def __init__(self, handle: "dist.ProcessGroup | None", timeout: float = TIMEOUT) -> None:
         if handle is None and dist.is_available() and dist.is_initialized():
             handle = dist.group.WORLD
         if handle is not None and not isinstance(handle, dist.ProcessGroup):
@@ -21,31 +30,74 @@ class Group:
                 f"group={handle!r} is not a process group. Pass one that this rank belongs to, "
                 "or None for the default group."
             )
-        self.handle = handle
+        self.handle, self.timeout = handle, timeout
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
 
-    def backend(self, device_type: str) -> str | None:
-        """The name of the backend that serves tensors of a device type."""
-        pairs = (pair.split(":") for pair in dist.get_backend_config(self.handle).split(","))
-        return next((name for kind, name in pairs if kind == device_type), None)
+    def backend(self, device: torch.device) -> str | None:
+        """The name of the backend that serves a device's tensors."""
+        if self.handle is None or device.type not in (d.type for d in self.handle._device_types):
+            return None
+        return str(self.handle._get_backend(device).name()).lower()
 
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.handle)
-        return values
+    @cached_property
+    def roll(self) -> RollCall:
+        assert self.handle is not None
+        return RollCall(self.handle.get_group_store(), self.rank, self.size)
+
+    def answers(
+        self, value: T, timeout: float | None = None, skip: Collection[int] = ()
+    ) -> dict[int, T] | None:
+        """As `RollCall.call`."""
+        if self.size == 1:
+            return {0: value}
+        try:
+            return self.roll.call(value, timeout or self.timeout, skip)
+        except dist.DistError as error:
+            # Unless a launcher serves the store, the job's first rank does.
+            if 0 in (ranks := dist.get_process_group_ranks(self.handle)) and dist.get_rank():
+                raise RankTimeoutError([ranks.index(0)], self.timeout) from error
+            raise MoECommError(
+                "the process group's store does not answer. Check that the job's first rank and "
+                f"its launcher are alive. torch.distributed says: {error}"
+            ) from error
+
+    def gather(self, value: T, timeout: float | None = None) -> list[T]:
+        answers = self.answers(value, timeout)
+        if answers is None:
+            raise RankTimeoutError([self.rank], self.timeout)
+        if silent := [rank for rank in range(self.size) if rank not in answers]:
+            raise RankTimeoutError(silent, self.timeout)
+        return list(answers.values())
 
     def attempt(self, action: Callable[[], T]) -> list[T]:
         """Gathers what `action` returns. If it fails on any rank, every rank raises."""
-        result: Any = None
-        failure = None
+        return self._outcomes(_outcome(action), None)
+
+    def together(self, action: Callable[[], T], device: torch.device) -> list[T]:
+        """`attempt`, for an action that waits for all ranks and has no deadline of its own."""
+        outcome: Future[tuple[Any, str | None]] = Future()
+
+        def act() -> None:
+            with on_device(device):
+                outcome.set_result(_outcome(action))
+
+        threading.Thread(target=act, daemon=True).start()
         try:
-            result = action()
-        except (RuntimeError, OSError, ImportError) as error:
-            failure = str(error)
-        outcomes = self.gather((result, failure))
+            return self._outcomes(outcome.result(self.timeout), None)
+        except TimeoutError:
+            return self._outcomes((None, f"NVSHMEM did not return in {self.timeout:g} s"), GRACE)
+
+    def _outcomes(self, outcome: tuple[Any, str | None], timeout: float | None) -> list[Any]:
+        outcomes = self.gather(outcome, timeout)
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 raise MoECommError(f"on rank {rank}, {failure}")
         return [result for result, _ in outcomes]
+
+
+def _outcome(action: Callable[[], object]) -> tuple[Any, str | None]:
+    try:
+        return action(), None
+    except (RuntimeError, OSError, ImportError) as error:
+        return None, str(error)

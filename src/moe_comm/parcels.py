@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from moe_comm import routing
+from moe_comm.plan import Hop, Unwrapped, Wrapped
 from moe_comm.rows import LINE
 from moe_comm.shape import MAX_EXPERTS, Shape, ceil_div, round_up
 from moe_comm.topology import Nodes
@@ -64,6 +65,20 @@ class Parcels(NamedTuple):
 
     def arrival_slot(self, distance: int) -> int:
         return self.nodes - 1 + distance if distance else 0
+
+
+def hop_sizes(parcels: Parcels, tokens: int) -> list[tuple[int, ...] | None]:
+    """The shapes of the fields of `Wrapped` and `Unwrapped`."""
+    nodes, most = parcels.nodes, parcels.nodes * parcels.shape.round_size
+    wrapped = (1 + nodes,), (nodes,), *[(tokens, parcels.shape.fanout)] * 2
+    sums = [None] * 3 if parcels.seats == 1 else [(most,), (most, parcels.visits), (most,)]
+    return [*wrapped, (2 + nodes,), *sums]
+
+
+def empty_hop(parcels: Parcels, tokens: int, device: torch.device) -> Hop:
+    sizes = hop_sizes(parcels, tokens)
+    maps = [size and torch.empty(size, dtype=torch.int32, device=device) for size in sizes]
+    return Wrapped._make(maps[:4]), Unwrapped._make(maps[4:])
 
 
 class Seating(NamedTuple):

@@ -37,7 +37,8 @@ class Incoming(NamedTuple):
 
     bounds: Tensor  # int32 [rounds + 1]: where each round's tokens begin
     owners: Tensor  # int32 [N]
-    tokens: Tensor  # int32 [N]: the token's number within its round
+    tokens: Tensor  # int32 [N]: the token's number within its round, or its parcel
+    origins: Tensor  # int32 [N]: its number within its round
     inbox_rows: Tensor  # int32 [N]: where its result goes in the owner's inbox
     depths: Tensor  # int32 [N]: how many of its F entries are used; those come first
     rows: Tensor  # int32 [N, F]: rows of the batch; -1 if unused or over capacity
@@ -51,8 +52,8 @@ class Incoming(NamedTuple):
         bounds = torch.empty(rounds + 1, dtype=torch.int32, device=device)
         new = bounds.new_empty
         weights = new(tokens, fan, dtype=torch.float32) if weighted else None
-        per_token = new(tokens), new(tokens), new(tokens), new(tokens)
-        return Incoming(bounds, *per_token, new(tokens, fan), new(tokens, fan), weights)
+        per_token = (new(tokens) for _ in range(5))
+        return Incoming._make((bounds, *per_token, new(tokens, fan), new(tokens, fan), weights))
 
 
 class Summary(NamedTuple):
@@ -60,8 +61,8 @@ class Summary(NamedTuple):
 
     counts: Tensor
     offsets: Tensor | None
-    topk_idx: Tensor | None
-    topk_weights: Tensor | None
+    topk_idx: Tensor | None = None
+    topk_weights: Tensor | None = None
 
 
 class Wrapped(NamedTuple):
@@ -83,6 +84,9 @@ class Unwrapped(NamedTuple):
     depths: Tensor | None  # int32 [n]: how many of this node's ranks the token visits
     terms: Tensor | None  # int32 [n, min(K, G)]: the rows that those write
     sums: Tensor | None  # int32 [n]: the row of their sum
+
+
+Hop = tuple[Wrapped, Unwrapped]
 
 
 class Arrangement(NamedTuple):
@@ -121,8 +125,9 @@ class Plan(NamedTuple):
     incoming: Incoming
     summary: Summary
     splits: Tensor | None  # CPU int64 [rounds, 2, R]: tokens sent and received, for all-to-all
-    hops: tuple[tuple[Wrapped, Unwrapped], ...] = ()  # For each round, between nodes.
-    packed: Packed | None = None  # From a differentiable or compiled call. It replaces the tensors.
+    hops: tuple[Hop, ...] = ()  # For each round, between nodes.
+    packed: Packed | None = None  # With it, the other fields but `summary` may be None.
+    counted: tuple[int, ...] | None = None  # `summary.counts`, if the host has learnt them.
 
     @property
     def num_tokens(self) -> int:

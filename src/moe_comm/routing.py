@@ -7,6 +7,7 @@ header and one run of records, and never looks at routing that is not its own.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moe_comm.rows import LINE
@@ -23,7 +24,8 @@ COUNTS = 5  # From here: the rows for each of the destination's experts, over al
 # The words of a record.
 TOKEN = 0  # The token's number within the round.
 VISIT = 1  # How many lower ranks the token also goes to.
-SLOTS = 2  # From here, K words each: local expert or -1; place among that expert's rows; weight.
+ORIGIN = 2  # TOKEN again, since that changes in a parcel.
+SLOTS = 3  # From here, K words each: local expert or -1; place among that expert's rows; weight.
 
 LINE_WORDS = LINE // 4
 
@@ -86,3 +88,11 @@ class Segments(NamedTuple):
 
     def first_of(self, round_: int) -> int:
         return min(round_ * self.per_round, self.total)
+
+
+def survey_table(shape: Shape, tokens: int, device: torch.device) -> Tensor | None:
+    """Room for the counts that precede each segment. A small batch needs none."""
+    if (segments := Segments.of(shape, tokens)) is None:
+        return None
+    size = segments.total + 1, shape.experts + shape.ranks
+    return torch.empty(size, dtype=torch.int32, device=device)

@@ -39,6 +39,16 @@ class Span(NamedTuple):
     round: int = 0
 
 
+class Terms(NamedTuple):
+    """Which of an item's `fan` rows enter its sum, and how."""
+
+    depths: Tensor | None = None  # int32: only so many, from the first.
+    weights: Tensor | None = None  # float32 [items, fan]
+    ranks: Tensor | None = None  # int32 [items, fan]: where each row is from; -1 leaves it out,
+    silent: Tensor | None = None  # as does a rank whose entry in this int64 [R] is not zero.
+    biases: tuple[Tensor, ...] = ()  # Up to two of [items, width], which come first.
+
+
 class RowFormat(NamedTuple):
     """A row on the wire: its data, then its scales at the next multiple of 16 bytes."""
 

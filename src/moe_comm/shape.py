@@ -42,7 +42,8 @@ class Shape:
     top_k: int
     max_tokens: int
     dtype: torch.dtype
-    waves: int = 1  # M tokens are cut into this many rounds, which are in flight together.
+    waves: int = 1  # The rounds that are in flight together.
+    bursts: int = 1  # M tokens are cut into this many times `waves` rounds.
 
     def first_expert(self, rank: int) -> int:
         """Experts sit in consecutive runs; the first E % R ranks hold one more than the rest."""
@@ -62,7 +63,12 @@ class Shape:
 
     @cached_property
     def round_size(self) -> int:
-        return ceil_div(self.max_tokens, self.waves)
+        return ceil_div(self.max_tokens, self.fixed_rounds)
+
+    @property
+    def fixed_rounds(self) -> int:
+        """Of a call that does not learn the other ranks' sizes."""
+        return self.waves * self.bursts
 
     def rounds(self, tokens: int) -> int:
         """The first waves are sent before a rank knows the others' sizes, so all send them."""

@@ -1,9 +1,11 @@
 """Faults that kernels record without stopping, and the exceptions they become."""
 
 import ctypes
+import logging
 
 import torch
 
+from moe_comm import tags
 from moe_comm.errors import CapacityError, MoECommError, RankTimeoutError
 from moe_comm.shape import Shape
 
@@ -11,8 +13,13 @@ from moe_comm.shape import Shape
 BAD_ID = 0  # (position in topk_idx + 1) << 32 | the id, clamped to int32
 OVERFLOW = 1  # rows needed << 32 | capacity
 OVERRUN = 2  # Nonzero: a third send came before the first one's receive.
-TIMED_OUT = 3  # Nonzero: a wait gave up.
-SILENT = 4  # From here, one word a rank: nonzero if it did not answer.
+MISMATCH = 3  # (rank + 1) << 48 | its tag << 24 | this rank's tag
+TIMED_OUT = 4  # Nonzero: a rank was lost that a call could not do without.
+ABANDON = 5  # Set by the host: waits end at once.
+SILENT = 6  # From here, one word a rank: nonzero if it is no longer waited for.
+GIVEN_UP, DIFFERS = 1, 2  # Why not.
+
+_log = logging.getLogger("moe_comm")
 
 
 def host_words(count: int, device: torch.device) -> torch.Tensor:
@@ -21,49 +28,84 @@ def host_words(count: int, device: torch.device) -> torch.Tensor:
 
 
 class Status:
-    """The record lives in host memory, so reading it needs no sync with the GPU."""
+    """The record lives in host memory, so reading it needs no sync with the GPU.
 
-    def __init__(self, shape: Shape, device: torch.device, timeout: float) -> None:
-        self._shape, self.timeout = shape, timeout
-        self.fatal_raised = False
-        size = SILENT + shape.ranks
-        self.words = host_words(size, device)
-        self._host = (ctypes.c_int64 * size).from_address(self.words.data_ptr())
+    Attributes:
+        masking: Whether calls go on without a silent rank.
+        drops_rows: Whether rows may be left out for want of capacity, with no error.
+    """
+
+    def __init__(
+        self, rank: int, ranks: int, device: torch.device, timeout: float, masking: bool
+    ) -> None:
+        self._rank, self.timeout, self.masking = rank, timeout, masking
+        self.fatal_raised = self.drops_rows = False
+        self.words = host_words(SILENT + ranks, device)
+        self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
+        self._silent = memoryview(self._host).cast("B")[8 * SILENT :]
+        self._logged = bytes(self._silent)
 
     def reports(self) -> dict[str, int]:
         """The addresses that the extension writes to."""
-        words = {"report_overrun": OVERRUN, "report_timeout": TIMED_OUT, "report_silent": SILENT}
-        return {name: self.words[word].data_ptr() for name, word in words.items()}
+        words = {
+            "overrun": OVERRUN,
+            "mismatch": MISMATCH,
+            "timeout": TIMED_OUT,
+            "silent": SILENT,
+            "abandon": ABANDON,
+        }
+        return {f"report_{name}": self.words[word].data_ptr() for name, word in words.items()}
+
+    def silent(self, cause: int = GIVEN_UP) -> list[int]:
+        return [rank for rank, word in enumerate(self._host[SILENT:]) if word == cause]
+
+    def record(self, word: int, value: int) -> None:
+        self._host[word] = value
 
     def raise_fatal(self) -> None:
         """Raises a fault after which ranks are out of step. It stays recorded."""
-        if self._host[OVERRUN]:
+        host = self._host
+        if host[OVERRUN] or host[MISMATCH] or host[TIMED_OUT]:
             self.fatal_raised = True
-            raise MoECommError(
+            raise self._fatal()
+        if self.masking and self._logged != (now := bytes(self._silent)):
+            self._logged = now
+            if silent := self.silent():
+                _log.warning(
+                    "rank %d goes on without ranks %s and their experts", self._rank, silent
+                )
+
+    def _fatal(self) -> MoECommError:
+        if word := self._host[MISMATCH]:
+            (peer, theirs), mine = divmod(word >> tags.BITS, 2**tags.BITS), word % 2**tags.BITS
+            return MoECommError(tags.mismatch(self._rank, mine, peer - 1, theirs))
+        if differing := self.silent(DIFFERS):
+            return MoECommError(
+                f"rank {differing[0]} and another rank of its node made different calls, as their "
+                "errors show. Every rank must make the same calls with the same options."
+            )
+        if not self._host[TIMED_OUT]:
+            return MoECommError(
                 "more than two sends were replayed without their receives. Replay the graph that "
                 "holds wait() after each graph that holds a send, on a new dispatcher."
             )
-        if self._host[TIMED_OUT]:
-            self.fatal_raised = True
-            silent = [rank for rank in range(self._shape.ranks) if self._host[SILENT + rank]]
-            raise RankTimeoutError(silent, self.timeout)
+        return RankTimeoutError(self.silent(), self.timeout)
 
-    def raise_any(self) -> None:
-        """Raises a fatal fault, or else one that spoiled a single call, which it then forgets."""
-        self.raise_fatal()
+    def raise_passing(self, shape: Shape) -> None:
+        """Raises a fault that spoiled a single call, and forgets it."""
         if word := self._host[BAD_ID]:
             self._host[BAD_ID] = 0
-            token, slot = divmod((word >> 32) - 1, self._shape.top_k)
+            token, slot = divmod((word >> 32) - 1, shape.top_k)
             value = ctypes.c_int32(word).value
             beyond = " or beyond" if value in (-(2**31), 2**31 - 1) else ""
             raise ValueError(
                 f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. Use ids "
-                f"from 0 to {self._shape.experts - 1}, or -1 for no expert."
+                f"from 0 to {shape.experts - 1}, or -1 for no expert."
             )
-        if word := self._host[OVERFLOW]:
+        if (word := self._host[OVERFLOW]) and not self.drops_rows:
             self._host[OVERFLOW] = 0
             needed, capacity = divmod(word, 2**32)
             raise CapacityError(
-                f"a dispatch on rank {self._shape.rank} needed {needed} rows but had "
+                f"a dispatch on rank {self._rank} needed {needed} rows but had "
                 f"capacity={capacity}, and left out the rest. Pass capacity={needed} or more."
             )

@@ -4,15 +4,15 @@ import argparse
 import sys
 
 import moe_comm
-from moe_comm.cli import demo, doctor
+from moe_comm.cli import build, demo, doctor, run
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="moe-comm", description=moe_comm.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=moe_comm.__version__)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    demo.add_to(commands)
-    doctor.add_to(commands)
+    for command in demo, doctor, build, run:
+        command.add_to(commands)
     options = parser.parse_args(argv)
     try:
         return int(options.run(options))

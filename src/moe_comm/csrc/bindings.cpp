@@ -1,40 +1,41 @@
 // The Python module. It takes addresses and stream handles as integers, and does not link PyTorch.
-#include <pybind11/stl.h>
-
-#include <array>
-
 #include "fields.h"
 #include "nvlink.h"
 #include "runtime.h"
 #include "signals.h"
+#include "tape.h"
 
 namespace py = pybind11;
 
 namespace moe_comm {
 namespace {
 
-// The fields of two planes and then the three maps, in the order of `Side`.
-using SideFields = std::array<int64_t, 13>;
+constexpr int kSide = 13;  // The fields of two planes and then the three maps.
 
-Side make_side(const SideFields& f) {
+Side make_side(const int64_t* v) {
   const auto plane = [&](int i) {
-    return Plane{Address{f[i]}, f[i + 1], f[i + 2], f[i + 3], int(f[i + 4])};
+    return Plane{Address{v[i]}, v[i + 1], v[i + 2], v[i + 3], int(v[i + 4])};
   };
-  return {plane(0), plane(5), Address{f[10]}, Address{f[11]}, Address{f[12]}};
+  return {plane(0), plane(5), Address{v[10]}, Address{v[11]}, Address{v[12]}};
 }
 
-void move_rows(const Mover& mover, const SideFields& src, const SideFields& dst, int row_bytes,
-               int scale_count, int scale_bytes, int fan, int most, int64_t bounds, int64_t zeros,
-               int64_t stream) {
-  mover.move({make_side(src), make_side(dst), row_bytes, scale_count, scale_bytes, fan, most,
-              Address{bounds}, Address{zeros}},
-             Address{stream});
+// The values are the fields of `Move`, and those of `Step`, in order.
+void launch_move(const Mover& mover, const int64_t* values, cudaStream_t stream) {
+  const int64_t* v = values + 2 * kSide;
+  mover.move({make_side(values), make_side(values + kSide), int(v[0]), int(v[1]), int(v[2]),
+              int(v[3]), int(v[4]), Address{v[5]}, Address{v[6]}},
+             stream);
+}
+
+void launch_step(const Signals& signals, const int64_t* v, cudaStream_t stream) {
+  take_step(signals, {int(v[0]), int(v[1]), int(v[2]), int(v[3]), int(v[4])}, stream);
 }
 
 Channel make_channel(const Fields& f) {
-  return {f.number("first_line"),   f.number("bank_lines"),  int(f.number("banks")),
-          f.address("arrived"),     f.address("sent"),       f.address("received"),
-          f.address("write_table"), f.address("read_table"), f.address("waited")};
+  return {f.number("first_line"), f.number("bank_lines"),   int(f.number("banks")),
+          f.address("arrived"),   f.address("dropped"),     f.address("sent"),
+          f.address("received"),  f.address("write_table"), f.address("read_table"),
+          f.address("waited")};
 }
 
 Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
@@ -44,13 +45,14 @@ Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
           int(f.number("ranks")),
           f.number("chained") != 0,
           int(f.number("window")),
-          uint64_t(f.number("timeout_ns")),
+          f.number("timeout_ns"),
           f.number("zeros_line"),
           f.address("peer_lines"),
           f.address("released"),
           f.address("routed"),
           f.address("published"),
           f.address("silent"),
+          f.address("failed_at"),
           f.reports(),
           {make_channel({dispatch}), make_channel({combine})}};
 }
@@ -59,6 +61,7 @@ Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
 
 PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   using Blocks = py::call_guard<py::gil_scoped_release>;
+  m.attr("arch") = MOE_COMM_ARCH;
   m.def("built_version", built_version);
   m.def("loaded_version", loaded_version);
   m.def("world", world);
@@ -68,14 +71,20 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.def("release", release, Blocks());
   m.def("peer_address", peer_address);
 
-  py::class_<Signals>(m, "Signals", py::module_local())
-      .def(py::init(&make_signals))
-      .def("step", [](const Signals& signals, int signal, int gate, int wait, int64_t stream) {
-        step(signals, signal, gate, wait, Address{stream});
+  launchable<Signals, 5, launch_step>(m, "Signals").def(py::init(&make_signals));
+  launchable<Mover, 2 * kSide + 7, launch_move>(m, "Mover").def(py::init<int, bool, bool>());
+  m.attr("kernel_entry") = std::pair{reinterpret_cast<int64_t>(launch_loaded), 0};
+  py::class_<Tape>(m, "Tape", py::module_local())
+      .def(py::init())
+      .def("add",
+           [](Tape& tape, std::pair<int64_t, int64_t> entry, std::vector<int64_t> values,
+              Tape::Patches patches) {
+             tape.add(reinterpret_cast<Launcher>(entry.first), Address{entry.second},
+                      std::move(values), std::move(patches));
+           })
+      .def("play", [](const Tape& tape, const std::vector<int64_t>& bases, int64_t stream) {
+        tape.play(bases, Address{stream});
       });
-  py::class_<Mover>(m, "Mover", py::module_local())
-      .def(py::init<int, bool, bool>())
-      .def("move", move_rows);
 }
 
 }  // namespace moe_comm

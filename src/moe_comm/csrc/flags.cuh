@@ -6,9 +6,50 @@
 
 namespace moe_comm {
 
+// A flag counts messages in its high bits. The low ones hold the last one's tag (tags.py).
+constexpr int kTagBits = 24;
+constexpr int kVital = 1 << 22;  // In a tag: the call cannot go on without a rank that it loses.
+
+// Why a rank is no longer waited for.
+constexpr int kGivenUp = 1, kDiffers = 2;
+
+__device__ inline uint64_t stamp(uint64_t messages) { return messages << kTagBits; }
+
+__device__ inline int tag_of(uint64_t flag) { return flag % (1 << kTagBits); }
+
 __device__ inline uint64_t* moved(uint64_t* flag, int64_t lines) {
   return flag + lines * (kLine / int64_t{sizeof(uint64_t)});
 }
+
+// Reports a flag that belongs to this very message, but to another kind of call.
+__device__ inline bool differs(const Reports& reports, uint64_t flag, uint64_t messages, int tag,
+                               int rank) {
+  if (flag >> kTagBits != messages || tag_of(flag) == tag) return false;
+  const uint64_t tags = uint64_t(tag_of(flag)) << kTagBits | tag;
+  ptx::store_relaxed(reports.mismatch, uint64_t(rank + 1) << 2 * kTagBits | tags);
+  return true;
+}
+
+// How long one kernel waits. After a fatal fault other ranks stop calling, through no fault of
+// their own, so what is still queued gets only a short while in all and blames nobody.
+struct Patience {
+  static constexpr int64_t kDrain = 2'000'000'000, kBeforeAsking = 1'000'000;
+  uint64_t start;
+  int64_t limit;
+  bool draining;
+
+  __device__ Patience(int64_t timeout_ns, uint64_t failed_at)
+      : start(ptx::nanoseconds()), limit(timeout_ns), draining(failed_at) {
+    if (draining) limit = min(limit, kDrain - int64_t(start - failed_at));
+  }
+
+  __device__ int64_t elapsed() const { return ptx::nanoseconds() - start; }
+
+  // The host's word is slow to read, so a short wait does not look at it.
+  __device__ bool over(const Reports& reports, int64_t elapsed) const {
+    return elapsed >= limit || (elapsed > kBeforeAsking && ptx::load_relaxed(reports.abandon));
+  }
+};
 
 __device__ inline void report_timeout(const Reports& reports) {
   ptx::fence_system();  // The host finds the whole list of ranks once it sees this.

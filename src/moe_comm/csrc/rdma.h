@@ -37,7 +37,8 @@ struct Network {
   const int* ranks;           // [R] by position. A rank is also NVSHMEM's PE.
   const int64_t* mate_lines;  // [G]: from this heap to each node-mate's.
   uint64_t* skipped;          // [R]: nonzero for a rank that is no longer waited for or sent to.
-  uint64_t* culprit;          // One more than a rank that is known to be silent, or zero.
+  uint64_t* culprit;          // Zero, or the tag that names a rank whose loss was fatal.
+  uint64_t* failed_at;        // As in `Signals`.
   uint64_t* blocks_done;
   uint64_t* puts;  // [3, N]: messages, bytes of rows, and bytes in front of those.
   Reports reports;
@@ -48,10 +49,10 @@ struct Network {
 void attach();
 
 // Sends the node at distance k its slot's `counts[k]` rows, and `leads[k]` bytes in front of them.
-void post(const Network& network, int link, const int* counts, const int* leads, int row_bytes,
-          cudaStream_t stream);
+void post(const Network& network, int link, int tag, const int* counts, const int* leads,
+          int row_bytes, cudaStream_t stream);
 
 // Waits for the link's next message from every rank that sends one.
-void collect(const Network& network, int link, cudaStream_t stream);
+void collect(const Network& network, int link, int tag, cudaStream_t stream);
 
 }  // namespace moe_comm

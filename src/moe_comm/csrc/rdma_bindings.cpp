@@ -28,26 +28,25 @@ Network make_network(py::dict common, py::dict dispatch, py::dict meeting, py::d
           f.address("mate_lines"),
           f.address("skipped"),
           f.address("culprit"),
+          f.address("failed_at"),
           f.address("blocks_done"),
           f.address("puts"),
           f.reports(),
           {make_link({dispatch}), make_link({meeting}), make_link({combine})}};
 }
 
+// The values are whether to post, the link, the tag, and for a post its other three arguments.
+void launch_link(const Network& network, const int64_t* v, cudaStream_t stream) {
+  if (v[0]) return post(network, v[1], v[2], Address{v[3]}, Address{v[4]}, v[5], stream);
+  collect(network, v[1], v[2], stream);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(MOE_COMM_MODULE, m) {
+  m.attr("arch") = MOE_COMM_ARCH;
   m.def("attach", attach);
-  py::class_<Network>(m, "Network", py::module_local())
-      .def(py::init(&make_network))
-      .def("post",
-           [](const Network& network, int link, int64_t counts, int64_t leads, int row_bytes,
-              int64_t stream) {
-             post(network, link, Address{counts}, Address{leads}, row_bytes, Address{stream});
-           })
-      .def("collect", [](const Network& network, int link, int64_t stream) {
-        collect(network, link, Address{stream});
-      });
+  launchable<Network, 6, launch_link>(m, "Network").def(py::init(&make_network));
 }
 
 }  // namespace moe_comm

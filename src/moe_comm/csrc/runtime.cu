@@ -14,6 +14,9 @@ void check_nvshmem(int status, const char* doing) {
   }
 }
 
+// These calls come on threads of their own.
+void bind_context() { check(cudaFree(nullptr), "making the CUDA context current"); }
+
 }  // namespace
 
 Version built_version() {
@@ -41,7 +44,7 @@ void start(const std::string& bytes, int rank, int ranks) {
   nvshmemx_uniqueid_t id;
   if (bytes.size() != sizeof(id)) throw std::invalid_argument("a unique id has 128 bytes");
   std::memcpy(&id, bytes.data(), sizeof(id));
-  check(cudaFree(nullptr), "making the CUDA context current");
+  bind_context();
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
   check_nvshmem(nvshmemx_set_attr_uniqueid_args(rank, ranks, &id, &attributes),
                 "nvshmemx_set_attr_uniqueid_args");
@@ -53,10 +56,14 @@ void start(const std::string& bytes, int rank, int ranks) {
 
 uintptr_t allocate(size_t bytes) {
   constexpr size_t kAlignment = 512;
+  bind_context();
   return reinterpret_cast<uintptr_t>(nvshmem_align(kAlignment, bytes));
 }
 
-void release(uintptr_t address) { nvshmem_free(reinterpret_cast<void*>(address)); }
+void release(uintptr_t address) {
+  bind_context();
+  nvshmem_free(reinterpret_cast<void*>(address));
+}
 
 uintptr_t peer_address(uintptr_t address, int pe) {
   return reinterpret_cast<uintptr_t>(nvshmem_ptr(reinterpret_cast<void*>(address), pe));

@@ -7,32 +7,68 @@
 namespace moe_comm {
 namespace {
 
+constexpr uint64_t kLeft = uint64_t{1} << 62;  // In place of a count of dropped messages.
+
 __device__ int64_t bank_line(const Channel& channel, uint64_t message) {
   return channel.first_line + int64_t(message % channel.banks) * channel.bank_lines;
 }
 
-// Waits until `peer`'s flag reaches `epoch`. A peer that misses the deadline is reported, and is
-// not waited for again: whatever is still queued then drains at once.
-__device__ bool await(const Signals& s, const uint64_t* flags, int peer, uint64_t epoch,
-                      uint64_t* waited, uint64_t start) {
-  if (ptx::load_acquire(flags + peer) >= epoch) return true;
-  if (s.silent[peer]) return false;
-  bool arrived;
-  uint64_t elapsed;
-  do {
-    elapsed = ptx::nanoseconds() - start;
-    arrived = ptx::load_acquire(flags + peer) >= epoch;
-  } while (!arrived && int64_t(elapsed) < int64_t(s.timeout_ns));
-  waited[peer] += elapsed;
-  if (!arrived) {
-    s.silent[peer] = 1;
-    ptx::store_relaxed(s.reports.silent + peer, 1);
+// The flags that tell of a channel's message number `count`, counted from one.
+__device__ uint64_t* arrivals(const Signals& s, const Channel& channel, uint64_t count) {
+  return channel.arrived + count % kFlagBanks * s.ranks;
+}
+
+// A peer passes when either of its two flags reaches `count`.
+struct Wait {
+  const Channel& channel;
+  const uint64_t* flags;
+  const uint64_t* or_flags;
+  uint64_t count;
+  bool message;  // Whether this is the channel's message, and not a gate before a write.
+};
+
+// A peer that is lost is not waited for again.
+__device__ bool await(const Signals& s, const Step& step, const Wait& wait, int peer,
+                      const Patience& patience, bool& failed) {
+  const bool silent = s.silent[peer];
+  uint64_t flag;
+  int64_t elapsed = 0;
+  bool dropped, left;
+  while (true) {
+    const uint64_t word = ptx::load_relaxed(wait.channel.dropped + peer);
+    left = word == kLeft, dropped = wait.message && !left && word >= wait.count;
+    if (left) ptx::fence_system();  // The flags that it set before it left still count.
+    flag = ptx::load_acquire(wait.flags + peer);
+    if (flag < stamp(wait.count) && wait.or_flags) flag = ptx::load_acquire(wait.or_flags + peer);
+    if (flag >= stamp(wait.count) || silent || dropped || left) break;
+    if (patience.over(s.reports, elapsed = patience.elapsed())) break;
   }
-  return arrived;
+  if (silent) return false;
+  if (elapsed) wait.channel.waited[peer] += elapsed;
+  if (wait.message && differs(s.reports, flag, wait.count, step.tag, peer)) {
+    s.silent[peer] = kDiffers;  // It is still sent flags, so that it sees the difference too.
+    failed = true;
+    return false;
+  }
+  if (flag >= stamp(wait.count) && !dropped) return true;
+  const bool vital = step.tag & kVital;
+  failed |= vital;
+  s.silent[peer] = kGivenUp;
+  // If the peer gave up first, it is this rank that was late.
+  const int culprit = dropped && vital ? s.rank : peer;
+  if (!patience.draining) ptx::store_relaxed(s.reports.silent + culprit, kGivenUp);
+  // A peer that wakes up must not read banks that this rank goes on to use again.
+  for (int number = 0; number < 2; ++number) {
+    const Channel& channel = s.channels[number];
+    ptx::store_relaxed(moved(channel.dropped + s.rank, s.peer_lines[peer]),
+                       *channel.sent + (step.signal == number));
+  }
+  return false;
 }
 
 __global__ void __launch_bounds__(1024)
-    step_kernel(const __grid_constant__ Signals s, int signal, int gate, int wait) {
+    step_kernel(const __grid_constant__ Signals s, const Step step) {
+  const auto [signal, signal_tag, gate, wait, tag] = step;
   const Channel& out = s.channels[max(signal, 0)];
   const Channel& in = s.channels[max(wait, 0)];
   const Channel& combine = s.channels[kCombine];
@@ -44,23 +80,25 @@ __global__ void __launch_bounds__(1024)
   // A combine's rows are read by the kernel that follows its wait, which is over by now.
   const uint64_t combines_read = *combine.received;
   const bool publish = combines_read != *s.published;
+  const uint64_t failed_at = *s.failed_at;
   const int first_peer = min(int(threadIdx.x), s.ranks - 1);
   const int64_t first_lines = s.peer_lines[first_peer];
+  const uint64_t first_silent = s.silent[first_peer];
   const auto lines_to = [&](int peer) {
     return peer == threadIdx.x ? first_lines : s.peer_lines[peer];
   };
 
-  const uint64_t* gate_flags = gate == kRouted ? s.routed : s.released;
-  uint64_t* gate_waited = gate == kRouted ? out.waited : combine.waited;
-  uint64_t gate_epoch = gate == kRouted ? sent : combines_read;
-  if (gate == kBankFree) {
-    gate_epoch = combines_sent < combine.banks ? 0 : combines_sent + 1 - combine.banks;
-  }
+  const uint64_t bank_free = combines_sent < combine.banks ? 0 : combines_sent + 1 - combine.banks;
+  // A peer that has sent a whole dispatch has routed it too.
+  const Wait at_gate = gate == kRouted ? Wait{out, s.routed, arrivals(s, out, sent), sent, true}
+                                       : Wait{combine, s.released, nullptr,
+                                              gate == kBankFree ? bank_free : combines_read, false};
+  const Wait for_message{in, arrivals(s, in, received), nullptr, received, true};
   // The next kernel is loaded at once only if no peer is late: it would hold SMs until then.
-  const uint64_t gate_now = ptx::load_relaxed(gate_flags + first_peer);
-  const uint64_t arrived_now = ptx::load_relaxed(in.arrived + first_peer);
-  const bool ready = (gate == kNoGate || gate_now >= gate_epoch) &&
-                     (wait == kNoChannel || arrived_now >= received);
+  const uint64_t gate_now = ptx::load_relaxed(at_gate.flags + first_peer);
+  const uint64_t arrived_now = ptx::load_relaxed(for_message.flags + first_peer);
+  const bool ready = (gate == kNoGate || gate_now >= stamp(at_gate.count)) &&
+                     (wait == kNoChannel || arrived_now >= stamp(received));
   if (__syncthreads_and(ready) && s.ranks <= blockDim.x) ptx::admit_next();
 
   if (signal != kNoChannel || publish || gate == kRouted) {
@@ -68,26 +106,28 @@ __global__ void __launch_bounds__(1024)
     ptx::fence_system();
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
       const int64_t lines = lines_to(peer);
-      if (publish) ptx::store_relaxed(moved(s.released + s.rank, lines), combines_read);
-      if (gate == kRouted) ptx::store_relaxed(moved(s.routed + s.rank, lines), sent);
-      if (signal != kNoChannel) {
-        ptx::store_relaxed(moved(out.arrived + s.rank, lines), sent);
-        out.write_table[peer] = lines + bank_line(out, sent);
+      if (publish) ptx::store_relaxed(moved(s.released + s.rank, lines), stamp(combines_read));
+      if (gate == kRouted) ptx::store_relaxed(moved(s.routed + s.rank, lines), stamp(sent) | tag);
+      if (signal == kNoChannel) continue;
+      if ((peer == threadIdx.x ? first_silent : s.silent[peer]) == kGivenUp) {
+        ptx::store_relaxed(moved(out.dropped + s.rank, lines), sent);
+      } else {
+        ptx::store_relaxed(moved(arrivals(s, out, sent) + s.rank, lines), stamp(sent) | signal_tag);
       }
+      out.write_table[peer] = lines + bank_line(out, sent);
     }
   }
   // Every flag is out before any thread waits, and the counters are read before they change.
   __syncthreads();
 
-  const uint64_t start = ptx::nanoseconds();
+  const Patience patience(s.timeout_ns, failed_at);
   bool failed = false;
   for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
-    if (gate != kNoGate) failed |= !await(s, gate_flags, peer, gate_epoch, gate_waited, start);
+    if (gate != kNoGate) await(s, step, at_gate, peer, patience, failed);
     if (wait != kNoChannel) {
       // A silent peer's bank may be half written. Zeros read as a message with no tokens.
-      const bool arrived = await(s, in.arrived, peer, received, in.waited, start);
+      const bool arrived = await(s, step, for_message, peer, patience, failed);
       in.read_table[peer] = arrived ? lines_to(peer) + bank_line(in, received - 1) : s.zeros_line;
-      failed |= !arrived;
     }
   }
   failed = __syncthreads_or(failed);
@@ -96,9 +136,21 @@ __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0) {
     if (publish) *s.published = combines_read;
     if (signal != kNoChannel) *out.sent = sent;
-    if (wait != kNoChannel) *in.received = received;
+    if (wait != kNoChannel) {
+      *in.received = received;
+      in.read_table[s.ranks] = bank_line(in, received - 1);
+    }
     if (signal != kNoChannel && unanswered > s.window) ptx::store_relaxed(s.reports.overrun, 1);
-    if (failed) report_timeout(s.reports);
+    if (failed && !patience.draining) *s.failed_at = ptx::nanoseconds(), report_timeout(s.reports);
+  }
+}
+
+__global__ void leave_kernel(const __grid_constant__ Signals s) {
+  ptx::fence_system();
+  for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
+    for (const Channel& channel : s.channels) {
+      ptx::store_relaxed(moved(channel.dropped + s.rank, s.peer_lines[peer]), kLeft);
+    }
   }
 }
 
@@ -106,12 +158,14 @@ __global__ void __launch_bounds__(1024)
 
 void prepare_signals() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, step_kernel), "loading the signal kernel");
+  check(cudaFuncGetAttributes(&attributes, step_kernel), "loading the signal kernels");
+  check(cudaFuncGetAttributes(&attributes, leave_kernel), "loading the signal kernels");
 }
 
-void step(const Signals& signals, int signal, int gate, int wait, cudaStream_t stream) {
+void take_step(const Signals& signals, const Step& step, cudaStream_t stream) {
   const int threads = std::min((signals.ranks + 31) / 32 * 32, 1024);
-  launch(step_kernel, 1, threads, 0, signals.chained, stream, signals, signal, gate, wait);
+  if (step.gate == kLeave) return launch(leave_kernel, 1, threads, 0, false, stream, signals);
+  launch(step_kernel, 1, threads, 0, signals.chained, stream, signals, step);
 }
 
 }  // namespace moe_comm

@@ -11,6 +11,8 @@ constexpr int kLine = 128;  // Bytes. Offsets into and between heaps are counted
 constexpr int kNoChannel = -1;
 constexpr int kDispatch = 0;
 constexpr int kCombine = 1;
+constexpr int kFlagBanks =
+    4;  // No peer is further ahead, so a message's tag lasts until it is read.
 
 // What must be over on every peer before the stream goes on.
 enum Gate {
@@ -18,6 +20,7 @@ enum Gate {
   kBankFree = 1,  // The last combine that used the next bank.
   kAllRead = 2,   // Every combine that this rank has received.
   kRouted = 3,    // The routing of the next dispatch. Passing this gate announces this rank's.
+  kLeave = 4,     // Nothing. It tells every peer that no more messages will come.
 };
 
 // A sequence of messages from every rank to every rank. Message n uses bank n % banks.
@@ -25,17 +28,20 @@ struct Channel {
   int64_t first_line;
   int64_t bank_lines;
   int banks;
-  uint64_t* arrived;  // Symmetric, [R]: how many messages each peer has sent.
+  uint64_t* arrived;  // Symmetric, [kFlagBanks, R]: how many messages each peer has sent.
+  uint64_t* dropped;  // Symmetric, [R]: the same, from a peer that has given up on this rank.
   uint64_t* sent;
   uint64_t* received;
   int64_t* write_table;  // [R]: each rank's bank for the next message that is sent.
-  int64_t* read_table;   // [R]: each rank's bank for the message that was last awaited.
+  int64_t* read_table;   // [R + 1]: the same for the last one awaited, then this rank's again.
   uint64_t* waited;      // [R]: nanoseconds spent waiting for each rank.
 };
 
 // Words of the record in host memory (status.py).
 struct Reports {
+  const uint64_t* abandon;  // Set by the host, to end all waits.
   uint64_t* overrun;
+  uint64_t* mismatch;
   uint64_t* timeout;
   uint64_t* silent;  // [R]
 };
@@ -45,13 +51,14 @@ struct Signals {
   int ranks;
   bool chained;
   int window;  // The most messages that a channel may have sent and not received.
-  uint64_t timeout_ns;
+  int64_t timeout_ns;
   int64_t zeros_line;
   const int64_t* peer_lines;  // [R]: from this heap to each peer's.
   uint64_t* released;         // Symmetric, [R]: how many combines each peer has finished reading.
   uint64_t* routed;           // Symmetric, [R]: the last dispatch that each peer announced.
   uint64_t* published;        // What this rank last wrote to its peers' `released`.
   uint64_t* silent;           // [R]: nonzero for a rank that is no longer waited for.
+  uint64_t* failed_at;        // The time of the first fatal fault, or zero.
   Reports reports;
   Channel channels[2];
 };
@@ -60,6 +67,14 @@ struct Signals {
 void prepare_signals();
 
 // Signals a message on one channel, passes a gate, then awaits a message on one channel.
-void step(const Signals& signals, int signal, int gate, int wait, cudaStream_t stream);
+struct Step {
+  int signal;
+  int signal_tag;
+  int gate;
+  int wait;
+  int tag;  // Of the message that the gate or the wait belongs to.
+};
+
+void take_step(const Signals& signals, const Step& step, cudaStream_t stream);
 
 }  // namespace moe_comm

@@ -1,15 +1,31 @@
 """The stages of a combine."""
 
 from collections.abc import Generator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_comm import tags
 from moe_comm.context import Local
 from moe_comm.fp8_format import fp8_format
 from moe_comm.plan import Plan
-from moe_comm.rows import LINE, RowFormat, Rows, Span
-from moe_comm.transports.base import Transport
+from moe_comm.rows import LINE, RowFormat, Rows, Span, Terms
+from moe_comm.transports.base import CombineLeg, Message, Transport
+
+
+class Summing(NamedTuple):
+    """Other ways to add up than the plan's."""
+
+    weighted: bool = True  # False leaves the plan's weights out.
+    # Each row travels as it is, and its owner adds in slot order and rounds once. Not for the
+    # rank layout, and only where the transport has `by_slot`.
+    by_slot: bool = False
+    slot_weights: Tensor | None = None  # float32 [T, K]: by slot or zero-copy, the owner's weights.
+    biases: tuple[Tensor, ...] = ()  # Up to two of [T, H], with which a sum begins.
+
+
+PLAIN = Summing()
 
 
 def _of_round(tensor: Tensor, part: slice) -> Tensor:
@@ -20,63 +36,107 @@ def _output(rows: Tensor, plan: Plan, out: Tensor | None) -> Tensor:
     return rows.new_empty(plan.num_tokens, rows.shape[-1]) if out is None else out
 
 
+def _leg(
+    local: Local, transport: Transport, form: RowFormat, plan: Plan, round_: int, traits: int
+) -> CombineLeg:
+    layout, _, _, fixed = plan.arrangement
+    tag = tags.tag(local.shape, layout, form, None, traits | tags.FIXED * fixed) | local.vital
+    return transport.combine_leg(Message(form, tag, round_, plan, fixed))
+
+
+def _add_up(
+    local: Local,
+    transport: Transport,
+    rows: Rows,
+    plan: Plan,
+    round_: int,
+    out: Tensor,
+    how: Summing,
+) -> None:
+    """The owner's sums of one round, over slots or over the ranks that a token visits."""
+    part, outgoing = local.shape.round_tokens(round_, plan.num_tokens), plan.outgoing
+    depths, weights = None, None
+    if how.by_slot:
+        ranks, weights = outgoing.slot_ranks, how.slot_weights
+        if weights is None and how.weighted:
+            weights = outgoing.slot_weights
+    else:
+        ranks, depths = outgoing.ranks, outgoing.visits
+    silent = transport.silent if local.status.masking else None
+    terms = Terms(
+        None if depths is None else _of_round(depths, part),
+        None if weights is None else _of_round(weights, part),
+        _of_round(ranks, part) if how.by_slot or silent is not None else None,
+        silent,
+        tuple(_of_round(bias, part) for bias in how.biases),
+    )
+    sums, span = Rows(_of_round(out, part)), Span(part.stop - part.start)
+    local.kernels.reduce(rows, sums, span, ranks.shape[1], terms, local.target)
+
+
 def push(
-    local: Local, transport: Transport, y: Tensor, plan: Plan, out: Tensor | None, fp8: bool
+    local: Local,
+    transport: Transport,
+    y: Tensor,
+    plan: Plan,
+    out: Tensor | None = None,
+    fp8: bool = False,
+    how: Summing = PLAIN,
 ) -> Generator[None, None, Tensor]:
     """Each expert rank sends the owner one sum for a token, and the owner adds those by rank."""
-    shape, reduce, incoming = local.shape, local.kernels.reduce, plan.incoming
+    shape, kernels, incoming = local.shape, local.kernels, plan.incoming
     form = fp8_format(y.shape[-1]) if fp8 else RowFormat(y.dtype, y.shape[-1])
     results, out = Rows(y, row_map=incoming.rows), _output(y, plan, out)
-    copies = plan.arrangement.layout == "rank" and incoming.weights is None
+    terms = Terms(incoming.depths, incoming.weights if how.weighted else None)
+    copies = plan.arrangement.layout == "rank" and terms.weights is None
     for first in range(0, plan.rounds, shape.waves):
         legs = {}
         for round_ in shape.burst(first, plan.rounds):
-            leg = legs[round_] = transport.combine_leg(form, plan, round_)
-            span = plan.span(round_, shape)
-            if copies and leg.inboxes.scales is None:
+            leg = _leg(local, transport, form, plan, round_, tags.BY_SLOT * how.by_slot)
+            span, legs[round_] = plan.span(round_, shape), leg
+            if how.by_slot:
+                kernels.spread(y, leg.inboxes, incoming, span, local.target)
+            elif copies and leg.inboxes.scales is None:
                 transport.move(results, leg.inboxes, span, 1)
             else:
-                depths, weights = incoming.depths, incoming.weights
-                reduce(results, leg.inboxes, span, plan.fan, depths, weights, local.target)
+                kernels.reduce(results, leg.inboxes, span, plan.fan, terms, local.target)
             transport.count(leg.inboxes, span)
             leg.send()
         yield
 
         for round_, leg in legs.items():
-            part = shape.round_tokens(round_, plan.num_tokens)
-            sums, visits = Rows(_of_round(out, part)), _of_round(plan.outgoing.visits, part)
-            reduce(leg.receive(), sums, Span(len(visits)), shape.fanout, visits, None, local.target)
+            _add_up(local, transport, leg.receive(), plan, round_, out, how)
     return out
 
 
 def pull(
-    local: Local, transport: Transport, first_row: int, plan: Plan, out: Tensor | None
+    local: Local, transport: Transport, first_row: int, plan: Plan, out: Tensor | None, how: Summing
 ) -> Generator[None, None, Tensor]:
     """Only row numbers are sent. The owner reads the rows where the experts wrote them."""
-    shape, kernels, outgoing = local.shape, local.kernels, plan.outgoing
-    if plan.arrangement.layout == "rank":
-        peers, weights = outgoing.ranks, None
-    else:
-        peers, weights = outgoing.slot_ranks, outgoing.slot_weights
+    shape, how = local.shape, how._replace(by_slot=plan.arrangement.layout != "rank")
+    peers = plan.outgoing.slot_ranks if how.by_slot else plan.outgoing.ranks
     fan, out = peers.shape[1], _output(transport.expert_rows, plan, out)
     for round_ in range(plan.rounds):
-        leg = transport.combine_leg(RowFormat(torch.int32, LINE // 4), plan, round_)
-        numbers = leg.inboxes.data.view(-1)[: shape.max_tokens * fan].view(-1, fan)
-        span = plan.span(round_, shape)
-        kernels.announce(plan.incoming, first_row, numbers, leg.inboxes.table, span, local.target)
+        form = RowFormat(torch.int32, LINE // 4)
+        leg, span = (
+            _leg(local, transport, form, plan, round_, tags.ZERO_COPY),
+            plan.span(round_, shape),
+        )
+        numbers = leg.inboxes.data.view(-1)[: shape.round_size * fan].view(-1, fan)
+        local.kernels.announce(
+            plan.incoming, first_row, numbers, leg.inboxes.table, span, local.target
+        )
         leg.send()
         yield
 
-        part = shape.round_tokens(round_, plan.num_tokens)
+        these = _of_round(peers, shape.round_tokens(round_, plan.num_tokens))
         results = Rows(
             transport.expert_rows,
             row_map=numbers,
             map_table=leg.receive().table,
             table=transport.peer_lines,
-            peers=_of_round(peers, part),
+            peers=these,
         )
-        sums, span = Rows(_of_round(out, part)), Span(part.stop - part.start)
-        scaled = None if weights is None else _of_round(weights, part)
-        kernels.reduce(results, sums, span, fan, None, scaled, local.target)
-        transport.count(results, Span(span.most * fan))
+        _add_up(local, transport, results, plan, round_, out, how)
+        transport.count(results, Span(these.numel()))
     return out

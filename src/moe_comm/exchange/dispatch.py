@@ -1,30 +1,21 @@
 """The stages of a dispatch."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_comm import packing, routing, tags
 from moe_comm.context import Local
+from moe_comm.exchange.streams import wait_for
 from moe_comm.fp8_format import ScaleKind, empty_scales
-from moe_comm.plan import (
-    Arrangement,
-    Batch,
-    Incoming,
-    Layout,
-    Outgoing,
-    Plan,
-    Summary,
-    Unwrapped,
-    Wrapped,
-)
+from moe_comm.packing import Form
+from moe_comm.plan import Arrangement, Batch, Hop, Incoming, Layout, Outgoing, Plan, Summary
 from moe_comm.routing import Mail
 from moe_comm.rows import RowFormat, Rows, Span, as_bytes
 from moe_comm.shape import MAX_ROWS
-from moe_comm.transports.base import Transport
-
-Sizes = Callable[[], list[int]]
+from moe_comm.transports.base import DispatchLeg, Message, Transport
 
 
 class Payload(NamedTuple):
@@ -56,62 +47,13 @@ def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> 
     return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
 
 
-def _pack(local: Local, payload: Payload, part: slice, outbox: Rows, beside: bool) -> None:
-    data, scales = payload.data, payload.scales
-    if part.stop - part.start < data.shape[0]:
-        data, scales = data[part], None if scales is None else scales[part]
-    if payload.cast:
-        local.kernels.quantize(data, outbox, payload.cast, local.target, beside)
-    else:
-        rows, span = _raw(data, scales), Span(data.shape[0])
-        local.kernels.permute(rows, outbox, span, 1, local.target, beside)
-
-
-def _tally(local: Local, request: Request, mail: Mail, early: bool) -> Sizes:
-    """Starts counting a batch's rows. Calling the result is where the host waits."""
-    sizes = local.tallies[early]
-    local.kernels.tally(mail, request.align, sizes, local.shape, local.target)
-    counted = None
-    if local.device.type == "cuda":
-        counted = torch.cuda.Event()
-        counted.record()
-
-    def read() -> list[int]:
-        if counted is not None:
-            counted.synchronize()
-        local.status.raise_fatal()
-        return sizes.tolist()
-
-    return read
-
-
-def _new_plan(
-    local: Local, request: Request, outgoing: Outgoing, mail: Mail, sizes: Sizes | None
-) -> Plan:
-    shape, layout, rows = local.shape, request.layout, request.capacity
-    tokens, rounds, splits = shape.ranks * shape.max_tokens, shape.waves, None
-    if rows is None:
-        expert_rows, tokens, largest = (sizes or _tally(local, request, mail, False))()
-        rows, rounds = tokens if layout == "rank" else expert_rows, shape.rounds(largest)
-        splits = torch.zeros(rounds, 2, shape.ranks, dtype=torch.int64, device="cpu")
-        if rows > MAX_ROWS:
-            raise ValueError(
-                f"this batch brings {rows} rows to rank {shape.rank}, above the limit of "
-                f"{MAX_ROWS}. Dispatch it in parts."
-            )
-    weighted, new = request.weights is not None, outgoing.visits.new_empty
-    counts = new(shape.local_experts)
-    if layout == "rank":
-        incoming = Incoming.empty(tokens, 1, rounds, False, local.device)
-        ids = new(rows, shape.top_k, dtype=request.ids.dtype)
-        weights = new(rows, shape.top_k, dtype=torch.float32) if weighted else None
-        summary = Summary(counts, new(shape.ranks), ids, weights)
-    else:
-        incoming = Incoming.empty(tokens, shape.top_k, rounds, weighted, local.device)
-        offsets = new(shape.local_experts) if layout == "expert" else None
-        summary = Summary(counts, offsets, None, None)
-    arrangement = Arrangement(layout, request.align, rows, request.capacity is not None)
-    return Plan(local.name, arrangement, outgoing, incoming, summary, splits)
+def _new_summary(local: Local, request: Request, rows: int) -> Summary:
+    shape, counts = local.shape, request.ids.new_empty(local.shape.local_experts, dtype=torch.int32)
+    if request.layout != "rank":
+        return Summary(counts, torch.empty_like(counts) if request.layout == "expert" else None)
+    ids = request.ids.new_empty(rows, shape.top_k)
+    weights = None if request.weights is None else torch.empty_like(ids, dtype=torch.float32)
+    return Summary(counts, counts.new_empty(shape.ranks), ids, weights)
 
 
 def _new_outputs(local: Local, payload: Payload, plan: Plan) -> tuple[Tensor, Tensor | None]:
@@ -124,60 +66,144 @@ def _new_outputs(local: Local, payload: Payload, plan: Plan) -> tuple[Tensor, Te
     return tokens, empty_scales(size, scale_dtype, payload.column_major, local.device)
 
 
-def deliver(
-    local: Local,
-    transport: Transport,
-    payload: Payload,
-    route: Request | Plan,
-    out: tuple[Tensor, Tensor | None] | None,
-    whole: bool,
-) -> Generator[None, None, Batch]:
-    """`whole` says that the receive follows at once, so that the send may wait for other ranks."""
-    shape, kernels, target, status = local.shape, local.kernels, local.target, local.status.words
-    tokens, form = payload.data.shape[0], payload.form
-    if isinstance(route, Plan):
-        request, reused, outgoing, fixed = None, route, route.outgoing, route.arrangement.fixed
-    else:
-        request, reused, fixed = route, None, route.capacity is not None
-    plan, first, sizes = reused, 0, None
-    hops: list[tuple[Wrapped, Unwrapped]] = []
-    while burst := shape.burst(first, shape.waves if plan is None else plan.rounds):
-        legs = []
-        for round_ in burst:
-            part, preview = shape.round_tokens(round_, tokens), None
-            leg = transport.dispatch_leg(form, part.stop - part.start, round_, fixed, reused)
-            if request is not None:
-                ids, weights, block = request.ids, request.weights, leg.block
-                if round_ == 0:
-                    outgoing = Outgoing.empty(shape, tokens, weights is not None, local.device)
-                    survey = kernels.survey(ids, shape, target)
-                kernels.route(ids, weights, survey, round_, block, outgoing, status, shape, target)
-                # The host then learns the sizes, and launches what follows, while rows are packed.
-                if whole and not fixed and round_ == 0 and (preview := leg.preview()) is not None:
-                    sizes = _tally(local, request, preview, True)
-            _pack(local, payload, part, leg.outbox, beside=request is not None and preview is None)
-            leg.send(outgoing)
-            legs.append(leg)
-        yield
+class Delivery:
+    """One dispatch. `whole` says that its receive follows at once, so its send may wait."""
 
-        for round_, leg in zip(burst, legs, strict=True):
-            mail = leg.receive()
-            if request is not None and mail is not None:
-                plan = plan or _new_plan(local, request, outgoing, mail, sizes)
-                kernels.place(mail, plan, round_, local.rows_seen, status, shape, target)
-            assert plan is not None
-            out = out or _new_outputs(local, payload, plan)
-            arrived, rows = leg.rows(plan), _raw(*out, plan.incoming.rows)
-            span = plan.span(round_, shape)
-            transport.move(arrived, rows, span, plan.fan)
-            transport.count(arrived, span)
-            hops += leg.hops
-        first = burst.stop
+    def __init__(
+        self,
+        local: Local,
+        transport: Transport,
+        payload: Payload,
+        route: Request | Plan,
+        out: tuple[Tensor, Tensor | None] | None,
+        whole: bool,
+    ) -> None:
+        self._local, self._transport, self._payload, self._out = local, transport, payload, out
+        self._request = route if isinstance(route, Request) else None
+        self._plan = route if isinstance(route, Plan) else None
+        if isinstance(route, Plan):
+            layout, self.fixed = route.arrangement.layout, route.arrangement.fixed
+            traits = tags.REUSED
+        else:
+            layout, self.fixed = route.layout, route.capacity is not None
+            traits = tags.WEIGHTED * (route.weights is not None)
+        traits |= tags.FIXED * self.fixed
+        self._tag = tags.tag(local.shape, layout, payload.form, payload.cast, traits)
+        self._previews = whole and not self.fixed and not local.status.masking
+        self._tally: Tensor | None = None
+        self._counted: torch.cuda.Event | None = None
+        self._hops: list[Hop] = []
+        self.survey: Tensor | None = None
 
-    assert out is not None and plan is not None
-    plan = plan._replace(hops=tuple(hops)) if hops else plan
-    if (align := plan.arrangement.align) > 1:
-        for plane in rows.data, rows.scales:
-            if plane is not None and plane.numel():
-                kernels.zero_gaps(plane, plan.summary.counts, plan.summary.offsets, align, target)
-    return Batch(out[0], out[1], *plan.summary, plan)
+    def stages(self) -> Generator[None, None, Batch]:
+        shape, first = self._local.shape, 0
+        self._begin()
+        while burst := shape.burst(first, self._plan.rounds if self._plan else shape.waves):
+            legs = [self._send(round_) for round_ in burst]
+            yield
+            for round_, leg in zip(burst, legs, strict=True):
+                self._receive(round_, leg)
+            first = burst.stop
+        return self._end()
+
+    def _begin(self) -> None:
+        local, request, tokens = self._local, self._request, self._payload.data.shape[0]
+        if request is not None:
+            weighted = request.weights is not None
+            if request.capacity is None:
+                self._outgoing = Outgoing.empty(local.shape, tokens, weighted, local.device)
+            else:
+                form = Form(request.layout, request.align, True, weighted)
+                summary = _new_summary(local, request, request.capacity)
+                self._plan = packing.blank(local, form, tokens, request.capacity, summary)
+            self.survey = routing.survey_table(local.shape, tokens, local.device)
+        if self._plan is not None:
+            self._outgoing = self._plan.outgoing
+
+    def _send(self, round_: int) -> DispatchLeg:
+        local, request, shape = self._local, self._request, self._local.shape
+        part, preview = shape.round_tokens(round_, self._payload.data.shape[0]), None
+        # Every round of a new plan needs the counts of the ranks that had a part in the first.
+        vital = tags.VITAL if request is not None and round_ else local.vital
+        message = Message(self._payload.form, self._tag | vital, round_, self._plan, self.fixed)
+        leg = self._transport.dispatch_leg(message, part.stop - part.start, request is not None)
+        if request is not None:
+            if round_ == 0 and self.survey is not None:
+                local.kernels.survey(request.ids, self.survey, shape, local.target)
+            given = request.ids, request.weights, self.survey, round_
+            places = leg.block, self._outgoing, local.status.words
+            local.kernels.route(*given, *places, shape, local.target)
+            # The host then learns the sizes, and launches what follows, while rows are packed.
+            if self._previews and round_ == 0 and (preview := leg.preview()) is not None:
+                self._start_tally(request, preview, early=True)
+        self._pack(part, leg.outbox, beside=request is not None and preview is None)
+        leg.send(self._outgoing)
+        return leg
+
+    def _pack(self, part: slice, outbox: Rows, beside: bool) -> None:
+        local, (data, scales, cast, *_) = self._local, self._payload
+        if part.stop - part.start < data.shape[0]:
+            data, scales = data[part], None if scales is None else scales[part]
+        if cast:
+            local.kernels.quantize(data, outbox, cast, local.target, beside)
+        else:
+            rows, span = _raw(data, scales), Span(data.shape[0])
+            local.kernels.permute(rows, outbox, span, 1, local.target, beside)
+
+    def _start_tally(self, request: Request, mail: Mail, early: bool) -> Tensor:
+        local = self._local
+        self._tally = local.tallies[early][: 3 + local.shape.local_experts]
+        local.kernels.tally(mail, request.align, self._tally, local.shape, local.target)
+        if local.device.type == "cuda":
+            self._counted = torch.cuda.Event()
+            self._counted.record()
+        return self._tally
+
+    def _counted_plan(self, request: Request, mail: Mail) -> Plan:
+        """This is where the host waits."""
+        local, shape, by_rank = self._local, self._local.shape, request.layout == "rank"
+        tally = self._start_tally(request, mail, False) if self._tally is None else self._tally
+        if self._counted is not None:
+            wait_for(self._counted)
+        local.status.raise_fatal()
+        expert_rows, tokens, largest, *counts = tally.tolist()
+        rows, rounds = tokens if by_rank else expert_rows, shape.rounds(largest)
+        if rows > MAX_ROWS:
+            raise ValueError(
+                f"this batch brings {rows} rows to rank {shape.rank}, above the limit of "
+                f"{MAX_ROWS}. Dispatch it in parts."
+            )
+        fan, weighted = (1, False) if by_rank else (shape.top_k, request.weights is not None)
+        return Plan(
+            local.name,
+            Arrangement(request.layout, request.align, rows, False),
+            self._outgoing,
+            Incoming.empty(tokens, fan, rounds, weighted, local.device),
+            _new_summary(local, request, rows),
+            torch.zeros(rounds, 2, shape.ranks, dtype=torch.int64, device="cpu"),
+            counted=tuple(counts),
+        )
+
+    def _receive(self, round_: int, leg: DispatchLeg) -> None:
+        local, mail = self._local, leg.receive()
+        if self._request is not None and mail is not None:
+            plan = self._plan = self._plan or self._counted_plan(self._request, mail)
+            totals = local.rows_seen, local.status.words
+            local.kernels.place(mail, plan, round_, *totals, local.shape, local.target)
+            self._hops += leg.hops
+        assert self._plan is not None
+        plan = self._plan
+        self._out = self._out or _new_outputs(local, self._payload, plan)
+        arrived, span = leg.rows(plan), plan.span(round_, local.shape)
+        self._transport.move(arrived, _raw(*self._out, plan.incoming.rows), span, plan.fan)
+        self._transport.count(arrived, span)
+
+    def _end(self) -> Batch:
+        assert self._out is not None and self._plan is not None
+        plan = self._plan._replace(hops=tuple(self._hops)) if self._hops else self._plan
+        if (align := plan.arrangement.align) > 1:
+            for plane in _raw(*self._out)[:2]:
+                if plane is not None and plane.numel():
+                    ends = plan.summary[:2]
+                    self._local.kernels.zero_gaps(plane, *ends, align, self._local.target)
+        return Batch(self._out[0], self._out[1], *plan.summary, plan)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
 from torch import Tensor
@@ -10,20 +11,21 @@ from torch.cuda import Event, Stream
 from moe_comm.errors import MoECommError
 from moe_comm.exchange.streams import Streams, capturing
 from moe_comm.plan import Batch
+from moe_comm.status import ABANDON
 from moe_comm.transports.base import WINDOW, Transport
 
 T = TypeVar("T")
 Kind = Literal["dispatch", "combine"]
 
 
-def _gpu_tensors(value: object) -> Iterator[Tensor]:
+def gpu_tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if value.is_cuda:
             yield value
-    elif isinstance(value, tuple | Batch):
+    elif isinstance(value, tuple | list | Batch):
         parts: Iterable[object] = vars(value).values() if isinstance(value, Batch) else value
         for part in parts:
-            yield from _gpu_tensors(part)
+            yield from gpu_tensors(part)
 
 
 class Pending(Generic[T]):
@@ -37,13 +39,14 @@ class Pending(Generic[T]):
         self,
         scheduler: "Scheduler",
         kind: Kind,
-        stages: Generator[None, None, T],
+        stages: Generator[None, None, T] | None,
         stream: Stream | None,
     ) -> None:
         self.event: Event | None = None
         self._scheduler, self._kind, self._stream = scheduler, kind, stream
-        self._stages: Generator[None, None, T] | None = stages
+        self._stages = stages
         self._captured = capturing(scheduler.streams.device)
+        self._held: Tensor | None = None
         self._result: T
 
     def wait(self) -> T:
@@ -60,7 +63,7 @@ class Pending(Generic[T]):
                 current.wait_stream(self._stream)
             else:
                 current.wait_event(self.event)
-            for tensor in _gpu_tensors(self._result):
+            for tensor in gpu_tensors(self._result):
                 tensor.record_stream(current)
         return self._result
 
@@ -69,11 +72,15 @@ class Scheduler:
     def __init__(self, streams: Streams, transport: Transport) -> None:
         self.streams = streams
         self._transport: Transport | None = transport
-        self._stopped = ""
+        self._stopped, self._left, self.closed = "", False, False
         # A call is in its queue while it has a message sent and not received.
         self._queues: dict[Kind, deque[Pending[Any]]] = {"dispatch": deque(), "combine": deque()}
 
-    def stop(self, reason: str) -> None:
+    def close(self) -> None:
+        self._stop("is closed")
+        self.closed = True
+
+    def _stop(self, reason: str) -> None:
         self._transport, self._stopped = None, reason
         for queue in self._queues.values():
             queue.clear()
@@ -83,17 +90,19 @@ class Scheduler:
             raise MoECommError(f"this dispatcher {self._stopped}. Create a new one on every rank.")
         return self._transport
 
-    def in_flight(self, call: Pending[Any]) -> bool:
-        return call in self._queues[call._kind]
+    def busy(self, kind: Kind) -> bool:
+        return bool(self._queues[kind])
+
+    def hold(self, call: Pending[Any], rows: Tensor) -> None:
+        """Marks rows that other ranks may read in place until a combine has ended."""
+        call._held = rows
+
+    def held(self) -> list[Tensor]:
+        return [call._held for call in self._queues["combine"] if call._held is not None]
 
     def _send(
-        self,
-        kind: Kind,
-        stages: Generator[None, None, T],
-        stream: Stream | None,
-        alone: bool = False,
+        self, kind: Kind, stages: Generator[None, None, T], stream: Stream | None
     ) -> Pending[T]:
-        """`alone` says that the receive does not follow at once."""
         self._require_same_mode(kind)
         queue = self._queues[kind]
         if len(queue) == WINDOW:
@@ -105,16 +114,28 @@ class Scheduler:
         try:
             with self.streams.on(stream):
                 next(stages)
-                if alone:
-                    self.require_running().flush()
+                self.require_running().flush()
         except BaseException as error:
             self._break_off(error)
             raise
         queue.append(call)
         return call
 
+    def leave(self, error: BaseException) -> None:
+        """This rank makes no more calls. Other ranks are told, so that they need not wait."""
+        if (transport := self._transport) is None or self._left:
+            return
+        self._left = True
+        if isinstance(error, KeyboardInterrupt):
+            transport.local.status.record(ABANDON, 1)
+        # The error may be CUDA's own, and must not be hidden.
+        with suppress(RuntimeError), self.streams.on(self.streams.current()):
+            if not capturing(self.streams.device):
+                transport.leave()
+
     def _break_off(self, error: BaseException) -> None:
-        self.stop(f"is out of step since a call ended early with {type(error).__name__}")
+        self.leave(error)
+        self._stop(f"is out of step since a call ended early with {type(error).__name__}")
 
     def _require_same_mode(self, kind: Kind) -> None:
         queue = self._queues[kind]
@@ -137,6 +158,7 @@ class Scheduler:
                 with self.streams.on(head._stream):
                     try:
                         next(head._stages)
+                        self.require_running().flush()
                         queue.append(head)
                     except StopIteration as end:
                         head._result, head._stages = end.value, None
@@ -144,13 +166,27 @@ class Scheduler:
             self._break_off(error)
             raise
 
+    def _run_on(self, kind: Kind, stages: Generator[None, None, T], stream: Stream | None) -> T:
+        if self._queues[kind]:
+            call = self._send(kind, stages, stream)
+            self.finish(call)
+            return call._result
+        try:
+            with self.streams.on(stream):
+                try:
+                    while True:
+                        next(stages)
+                except StopIteration as end:
+                    return end.value
+        except BaseException as error:
+            self._break_off(error)
+            raise
+
     def run(self, kind: Kind, stages: Generator[None, None, T]) -> T:
-        call = self._send(kind, stages, self.streams.current())
-        self.finish(call)
-        return call._result
+        return self._run_on(kind, stages, self.streams.current())
 
     def split(self, kind: Kind, stages: Generator[None, None, T]) -> Pending[T]:
-        return self._send(kind, stages, self.streams.current(), alone=True)
+        return self._send(kind, stages, self.streams.current())
 
     def overlap(
         self, kind: Kind, stages: Generator[None, None, T], after: Event | None, inputs: object
@@ -160,9 +196,9 @@ class Scheduler:
         stream, current = self.streams.communication, self.streams.current()
         if stream is not None and current is not None:
             stream.wait_event(after or current.record_event())
-            for tensor in _gpu_tensors(inputs):
+            for tensor in gpu_tensors(inputs):
                 tensor.record_stream(stream)
-        call = self._send(kind, stages, stream)
-        self.finish(call)
+        call = Pending[T](self, kind, None, stream)
+        call._result = self._run_on(kind, stages, stream)
         call.event = None if stream is None else stream.record_event()
         return call

@@ -1,5 +1,6 @@
 """Keeps one dispatcher's GPU work in one order, whichever streams it is put on."""
 
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -8,9 +9,19 @@ from torch.cuda import Event, Stream
 
 from moe_comm.shape import Target
 
+_SPIN_SECONDS = 0.25
+
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(event: Event) -> None:
+    """Unlike `synchronize`, it heeds Ctrl-C."""
+    start = time.monotonic()
+    while not event.query():
+        if time.monotonic() - start > _SPIN_SECONDS:
+            time.sleep(1e-3)
 
 
 class Streams:
@@ -69,6 +80,15 @@ class Streams:
             finally:
                 if self._done is not None:
                     self._done.record(stream)
+
+    def drain(self) -> None:
+        """Waits for the GPU."""
+        if self.communication is not None:
+            with torch.cuda.device(self.device):
+                for stream in self._last_eager, self.current():
+                    if stream is not None:
+                        wait_for(stream.record_event())
+                torch.cuda.synchronize()
 
     def _in_capture(self, stream: Stream) -> bool:
         with torch.cuda.stream(stream):

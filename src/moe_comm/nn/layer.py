@@ -134,7 +134,9 @@ class MoELayer(nn.Module):
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         tokens = tokens.to(compute_dtype(tokens))
-        calls = self._pool.calls(tokens, self.hidden, self.top_k, torch.is_grad_enabled())
+        calls = self._pool.calls(
+            tokens, self.hidden, self.top_k, isinstance(self.experts, SwiGLUExperts)
+        )
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
             half = tokens.shape[0] // 2

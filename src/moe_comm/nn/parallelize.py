@@ -30,7 +30,7 @@ def _experts_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     x, (pool, held, fp8) = hidden_states.to(compute_dtype(hidden_states)), self._moe_comm
-    calls = pool.calls(x, int(x.shape[-1]), int(top_k_index.shape[-1]), torch.is_grad_enabled())
+    calls = pool.calls(x, int(x.shape[-1]), int(top_k_index.shape[-1]))
     batch = calls.dispatch(x, top_k_index, top_k_weights, fp8=fp8)
     rows = batch.tokens
     if batch.scales is not None:

@@ -1,14 +1,17 @@
 """The dispatchers behind layers. Layers that are alike share one, and so one heap."""
 
-from typing import Any, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moe_comm.dispatcher import Dispatcher
+from moe_comm.engine import Engine
 from moe_comm.gradients import is_traced
 from moe_comm.ops import Operators
+from moe_comm.ops.library import roomy_capacity
+from moe_comm.plan import Batch, Plan
 from moe_comm.transports.select import TransportName
 
 MAX_TOKENS = 4096
@@ -25,6 +28,7 @@ class DispatcherOptions(TypedDict, total=False):
     num_sms: int | None
     transport: TransportName
     ranks_per_node: int | None
+    mask_silent_ranks: bool
 
 
 @torch.compiler.assume_constant_result
@@ -69,16 +73,40 @@ class Pool:
             )
         return self.dispatchers[key]
 
-    def calls(self, x: Tensor, hidden: int, top_k: int, training: bool) -> Dispatcher | Operators:
-        """What to dispatch `x` with.
+    def calls(
+        self, x: Tensor, hidden: int, top_k: int, roomy: bool = False
+    ) -> "Operators | Direct":
+        """What to dispatch `x` with. `roomy` says that the experts ignore spare rows.
 
         An expert's gradient is a sum over the ranks' tokens. It is divided by their number, to be
         that of the mean of their losses, as data parallelism makes every other parameter's.
         """
-        if training or is_traced():
+        if torch.is_grad_enabled() or is_traced():
             name = _open(self.name, hidden, top_k, x.dtype, x.device)
-            return Operators(name, x.dtype, 1 / self._ranks)
-        return self.dispatcher(hidden, top_k, x.dtype, x.device)
+            return Operators(name, x.dtype, 1 / self._ranks, roomy)
+        return Direct(self.dispatcher(hidden, top_k, x.dtype, x.device)._engine, roomy)
+
+
+class Direct(NamedTuple):
+    """`Operators` for eager inference."""
+
+    engine: Engine
+    roomy: bool
+
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        capacity: int | None = None,
+        fp8: bool = False,
+    ) -> Batch:
+        if self.roomy and capacity is None:
+            capacity = roomy_capacity(self.engine.local, x.shape[0])
+        return self.engine.dispatch(x, ids, weights, capacity=capacity, fp8=fp8)
+
+    def combine(self, y: Tensor, plan: Plan) -> Tensor:
+        return self.engine.combine(y, plan)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -12,7 +12,7 @@ from moe_comm.packing import Form
 def _keep(ctx: Any, inputs: Any, output: Any, form: str, *tensors: Tensor) -> None:
     """For either dispatch. `tensors` are the plan's words, sizes, tokens and rows, and any more."""
     x, scales, kind, *_, ctx.name, _, ctx.scale, _ = inputs
-    ctx.dispatcher = library.dispatchers[ctx.name]  # The graph keeps it alive.
+    ctx.engine = library.engines[ctx.name]  # The graph keeps it alive.
     ctx.form, ctx.width, ctx.dtype = form, x.shape[1], x.dtype
     # The source stands in for tokens that were cast. Tokens that came quantised have no gradient.
     ctx.gradient_at = 3 if kind else 1 if scales is None else None
@@ -62,7 +62,7 @@ def _redispatch_grads(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, .
 
 def _keep_combine(ctx: Any, inputs: Any, output: Tensor) -> None:
     y, _, words, sizes, ctx.form, *rest, ctx.name, _, ctx.scale, _ = inputs
-    ctx.dispatcher, weights = library.dispatchers[ctx.name], inputs[1]
+    ctx.engine, weights = library.engines[ctx.name], inputs[1]
     ctx.save_for_backward(
         y if weights is not None and weights.requires_grad else None, words, sizes, *rest
     )

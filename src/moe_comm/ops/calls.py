@@ -1,20 +1,18 @@
 """The dispatcher's calls in terms of operators. The compiler traces this module."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_comm import arguments, checks, packing
+from moe_comm.engine import Engine
 from moe_comm.fp8_format import FP8Options
 from moe_comm.gradients import is_traced
 from moe_comm.ops import library, order
 from moe_comm.packing import Form
 from moe_comm.plan import Batch, Layout, Packed, Plan, Summary
 from moe_comm.rows import as_bytes
-
-if TYPE_CHECKING:
-    from moe_comm.dispatcher import Dispatcher
 
 
 def wanted(rows: object, weights: object, plan: object) -> bool:
@@ -28,11 +26,9 @@ def _packed(plan: Plan) -> Packed:
     if plan.packed is not None:
         return plan.packed
     words, sizes = packing.pack(plan)
-    layout, align, rows, fixed = plan.arrangement
-    form = Form(layout, align, fixed, plan.outgoing.slot_weights is not None)
-    size = (plan.summary.counts.shape[0], rows) if layout == "batched" else (rows,)
-    marks = words.new_empty(plan.num_tokens, 0), words.new_empty(*size, 0, dtype=torch.float32)
-    return Packed(words, sizes, form.text(), *marks, None)
+    layout, align, rows, _ = plan.arrangement
+    form = Form(layout, align, False, plan.outgoing.slot_weights is not None)
+    return Packed(words, sizes, form.text(), *packing.marks(words, plan.num_tokens, (rows,)), None)
 
 
 def _operands(plan: Plan, packed: Packed) -> tuple[Any, ...]:
@@ -44,6 +40,7 @@ class Operators(NamedTuple):
     name: str
     dtype: torch.dtype
     scale: float = 1.0  # Of the gradients that the experts see.
+    roomy: bool = False  # As in `Form`, for the expert layout with no capacity.
 
     def dispatch(
         self,
@@ -59,7 +56,7 @@ class Operators(NamedTuple):
         x = arguments.autocast(self.dtype, x)
         if not torch.compiler.is_compiling():
             with torch.no_grad():
-                local = library.dispatchers[self.name]._local
+                local = library.engines[self.name].local
                 arguments.dispatch(
                     local, x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
                 )
@@ -75,7 +72,8 @@ class Operators(NamedTuple):
         common = self.name, torch.is_grad_enabled(), self.scale, order.ticket(data)
         if plan is None:
             by_rank, weighted = layout == "rank", topk_weights is not None
-            form = Form(layout, align, layout == "batched" or capacity is not None, weighted).text()
+            fixed = layout == "batched" or capacity is not None
+            form = Form(layout, align, fixed, weighted, self.roomy and not fixed).text()
             results = library.dispatch(*payload, topk_idx, topk_weights, form, capacity, *common)
             counts, offsets, ids, weights, words, sizes = results[4:]
             summary = Summary(
@@ -94,8 +92,7 @@ class Operators(NamedTuple):
             )
         rows, tokens, scales, source = results[:4]
         order.done(rows)
-        absent: Any = None
-        plan = Plan(self.name, absent, absent, absent, summary, None, (), packed)
+        plan = packing.folded(self.name, packed, summary)
         if kind:
             return Batch(tokens.view(torch.float8_e4m3fn), scales, *summary, plan, source)
         if given is None:
@@ -116,7 +113,7 @@ class Operators(NamedTuple):
         return out
 
 
-def enrol(dispatcher: "Dispatcher") -> Operators:
-    local = dispatcher._local
-    library.dispatchers[local.name] = dispatcher
+def enrol(engine: Engine) -> Operators:
+    local = engine.local
+    library.engines[local.name] = engine
     return Operators(local.name, local.shape.dtype)

@@ -6,32 +6,35 @@ gradients between a combine and its dispatch, and no others. `ticket` comes from
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from moe_comm import packing
+from moe_comm import arguments, backward, packing
 from moe_comm.context import Local
-from moe_comm.exchange import backward
+from moe_comm.engine import Engine
 from moe_comm.fp8_format import FP8Options, ScaleKind, empty_fp8, empty_scales
 from moe_comm.packing import Form
 from moe_comm.plan import Batch, Packed, Plan, Summary
 from moe_comm.rows import as_bytes
 
-if TYPE_CHECKING:
-    from moe_comm.dispatcher import Dispatcher
-
-dispatchers: "weakref.WeakValueDictionary[str, Dispatcher]" = weakref.WeakValueDictionary()
+engines: "weakref.WeakValueDictionary[str, Engine]" = weakref.WeakValueDictionary()
 
 
 def _open(
     name: str, packed: tuple[Any, ...], counts: Tensor, offsets: Tensor
-) -> tuple["Dispatcher", Plan]:
-    ep = dispatchers[name]
-    summary = Summary(counts, offsets, None, None)
-    return ep, packing.unpack(ep._local, Packed._make((*packed, None)), summary)
+) -> tuple[Engine, Plan]:
+    return engines[name], packing.folded(
+        name, Packed._make((*packed, None)), Summary(counts, offsets)
+    )
+
+
+def roomy_capacity(local: Local, tokens: int) -> int | None:
+    """A lone rank knows in advance how many rows it can have."""
+    shape = local.shape
+    return tokens * shape.top_k if shape.ranks == 1 and tokens <= shape.max_tokens else None
 
 
 def _new_rows(
@@ -46,7 +49,7 @@ def _new_rows(
 
 
 def _send(
-    ep: "Dispatcher",
+    engine: Engine,
     payload: tuple[Tensor, Tensor | None, str, bool],
     route: tuple[Any, ...],
     plan: Plan | None,
@@ -62,15 +65,15 @@ def _send(
         tokens, more = _new_rows(x, scales, cleared, kind, by_column)
         tokens = tokens.zero_().view(torch.float8_e4m3fn) if kind else tokens.zero_()
         out = tokens if more is None else (tokens, more.zero_())
-    return ep._dispatch_now(x if scales is None else (x, scales), *route, fp8, plan, out)
+    return engine.dispatch(x if scales is None else (x, scales), *route, fp8, plan, out)
 
 
 def _resend(
-    ep: "Dispatcher", payload: tuple[Tensor, Tensor | None, str, bool], plan: Plan, clear: bool
+    engine: Engine, payload: tuple[Tensor, Tensor | None, str, bool], plan: Plan, clear: bool
 ) -> Batch:
-    size = plan.arrangement.batch_shape(ep._local.shape)
-    cleared = size if clear and plan.arrangement.fixed else None
-    return _send(ep, payload, (None, None, "expert", 1, None), plan, cleared)
+    assert plan.packed is not None
+    cleared = plan.packed.rows.shape[:-1] if clear and Form.of(plan.packed.form).fixed else None
+    return _send(engine, payload, (None, None, "expert", 1, None), plan, cleared)
 
 
 def _rows(x: Tensor, kind: str, tokens: Tensor, scales: Tensor | None) -> tuple[Tensor, ...]:
@@ -107,12 +110,19 @@ def dispatch(
     ticket: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the four of `_rows`, the four of `Summary`, and the plan's words and sizes."""
-    ep, how = dispatchers[name], Form.of(form)
-    cleared = _batch_shape(ep._local, how, capacity) if clear and how.fixed else None
+    engine, how = engines[name], Form.of(form)
+    cleared = _batch_shape(engine.local, how, capacity) if clear and how.fixed else None
+    if how.roomy:
+        capacity = roomy_capacity(engine.local, x.shape[0])
     route = topk_idx, topk_weights, how.layout, how.align, capacity
-    batch = _send(ep, (x, scales, kind, by_column), route, None, cleared)
+    batch = _send(engine, (x, scales, kind, by_column), route, None, cleared)
     rows, summary = _rows(x, kind, batch.tokens, batch.scales), batch.plan.summary
-    return cast(Any, (*rows, *_present(batch.counts, *summary), *packing.pack(batch.plan)))
+    if (packed := batch.plan.packed) is None:
+        words, sizes = packing.pack(batch.plan)
+    else:
+        words, where = packed.words, x.device if how.fixed else "cpu"
+        sizes = torch.empty(0, dtype=torch.int64, device=where)
+    return cast(Any, (*rows, *_present(batch.counts, *summary), words, sizes))
 
 
 @dispatch.register_fake
@@ -120,7 +130,7 @@ def _(
     x: Tensor, scales: Tensor | None, kind: str, by_column: bool, topk_idx: Tensor, *rest: Any
 ) -> Any:
     _, text, capacity, name, *_ = rest
-    local, form = dispatchers[name]._local, Form.of(text)
+    local, form = engines[name].local, Form.of(text)
     shape, size = local.shape, _batch_shape(local, form, capacity)
 
     def new(*size: Any, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -160,8 +170,8 @@ def redispatch(
     ticket: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A dispatch along an earlier plan. Returns the four of `_rows`."""
-    ep, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
-    batch = _resend(ep, (x, scales, kind, by_column), plan, clear)
+    engine, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
+    batch = _resend(engine, (x, scales, kind, by_column), plan, clear)
     return cast(Any, _rows(x, kind, batch.tokens, batch.scales))
 
 
@@ -183,9 +193,8 @@ def dispatch_backward(
     ticket: Tensor | None,
 ) -> Tensor:
     """For each token, the sum of its rows of `grads`, which may have any width."""
-    ep, plan = _open(name, (words, sizes, form, tokens, rows), words, words)
-    stages = backward.return_rows(ep._local, ep._ready(), grads, plan, 1 / scale)
-    return ep._scheduler.run("combine", stages)
+    engine, plan = _open(name, (words, sizes, form, tokens, rows), words, words)
+    return backward.return_rows(engine, grads, plan, 1 / scale)
 
 
 @dispatch_backward.register_fake
@@ -210,8 +219,8 @@ def combine(
     ticket: Tensor | None,
 ) -> Tensor:
     """The plan has its own copy of `topk_weights`, which is here for its gradient."""
-    ep, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
-    return ep._scheduler.run("combine", ep._combine(y, plan, fp8)[0])
+    engine, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
+    return engine.combine(y, plan, fp8)
 
 
 @combine.register_fake
@@ -235,18 +244,18 @@ def combine_backward(
     ticket: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `y` and, given `y`, of `topk_weights`."""
-    ep, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
-    local, scheduler = ep._local, ep._scheduler
-    grads = _resend(ep, (grad, None, "", False), plan, True).tokens
-    with scheduler.streams.on(scheduler.streams.current()):
-        dots = backward.weigh(local, grads, y, plan, scale)
+    engine, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
+    grads = _resend(engine, (grad, None, "", False), plan, True).tokens
+    plan = arguments.plan(engine.local, plan)
+    with engine.in_order():
+        dots = backward.weigh(engine.local, grads, y, plan, scale)
     if dots is None:
         return grads, rows.new_empty(0)
-    return grads, scheduler.run("combine", backward.return_slots(local, ep._ready(), dots, plan))
+    return grads, backward.return_slots(engine, dots, plan)
 
 
 @combine_backward.register_fake
 def _(grad: Tensor, y: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     tokens, rows, name = rest[3], rest[4], rest[7]
-    slots = (0,) if y is None else (tokens.shape[0], dispatchers[name]._local.shape.top_k)
+    slots = (0,) if y is None else (tokens.shape[0], engines[name].local.shape.top_k)
     return grad.new_empty(*rows.shape[:-1], grad.shape[-1]), rows.new_empty(slots)

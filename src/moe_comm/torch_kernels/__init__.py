@@ -2,7 +2,7 @@
 
 from moe_comm.torch_kernels.fp8 import quantize
 from moe_comm.torch_kernels.parcels import unwrap, wrap
-from moe_comm.torch_kernels.permute import announce, permute, zero_gaps
+from moe_comm.torch_kernels.permute import announce, permute, spread, zero_gaps
 from moe_comm.torch_kernels.place import place, tally
 from moe_comm.torch_kernels.reduce import reduce
 from moe_comm.torch_kernels.route import route, survey
@@ -15,6 +15,7 @@ __all__ = [
     "quantize",
     "reduce",
     "route",
+    "spread",
     "survey",
     "tally",
     "unwrap",

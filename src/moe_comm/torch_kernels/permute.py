@@ -18,6 +18,25 @@ def permute(
                 write(place, dst, items * fan + copy, values)
 
 
+def _entries(incoming: Incoming, span: Span) -> tuple[Tensor, Tensor]:
+    """The item and the number of each used entry."""
+    items = items_of(span, incoming.rows.device)
+    entries = torch.arange(incoming.rows.shape[1], device=items.device)
+    which, entry = (entries < incoming.depths[items, None]).nonzero(as_tuple=True)
+    return items[which], entry
+
+
+def spread(y: Tensor, dst: Rows, incoming: Incoming, span: Span, target: Target) -> None:
+    assert dst.row_map is not None
+    (item, entry), fan = _entries(incoming, span), incoming.rows.shape[1]
+    values, _ = read(y, Rows(y, row_map=incoming.rows), item * fan + entry)
+    side = dst._replace(
+        row_map=dst.row_map[item] * fan + incoming.slots[item, entry],
+        peers=None if dst.peers is None else dst.peers[item],
+    )
+    write(side.data, side, torch.arange(len(item), device=y.device), values)
+
+
 def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Target) -> None:
     start = 0
     for count, end in zip(counts.tolist(), ends.tolist(), strict=True):
@@ -28,10 +47,7 @@ def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Ta
 def announce(
     incoming: Incoming, first_row: int, inbox: Tensor, table: Tensor, span: Span, target: Target
 ) -> None:
-    items = items_of(span, inbox.device)
-    entries = torch.arange(incoming.rows.shape[1], device=inbox.device)
-    which, entry = (entries < incoming.depths[items, None]).nonzero(as_tuple=True)
-    item = items[which]
+    item, entry = _entries(incoming, span)
     cells = incoming.tokens[item] * inbox.shape[1] + incoming.slots[item, entry]
     row = incoming.rows[item, entry]
     side = Rows(inbox.view(-1, 1), row_map=cells, table=table, peers=incoming.owners[item])

@@ -24,7 +24,8 @@ def _padded(counts: Tensor, align: int) -> Tensor:
 
 def tally(mail: Mail, align: int, sizes: Tensor, shape: Shape, target: Target) -> None:
     headers = _headers(mail, shape)
-    sizes[0] = _padded(headers[:, routing.COUNTS :].sum(0), align).sum()
+    sizes[3:] = headers[:, routing.COUNTS :].sum(0)
+    sizes[0] = _padded(sizes[3:], align).sum()
     sizes[1], sizes[2] = headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()
 
 
@@ -68,6 +69,7 @@ def place(
     incoming.bounds[round_ + 1] = items.stop
     incoming.owners[items] = owner
     incoming.tokens[items] = records[:, routing.TOKEN]
+    incoming.origins[items] = records[:, routing.ORIGIN]
     incoming.inbox_rows[items] = records[:, routing.TOKEN] * mail.visits + records[:, routing.VISIT]
 
     if summary.topk_idx is not None:

@@ -32,14 +32,13 @@ def _histogram(ids: Tensor, groups: Tensor, count: int, shape: Shape) -> Tensor:
     return torch.cat([by_expert[:, :-1], by_rank], dim=1)
 
 
-def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
+def survey(ids: Tensor, table: Tensor, shape: Shape, target: Target) -> None:
     segments = Segments.of(shape, len(ids))
-    if segments is None:
-        return None
+    assert segments is not None
     token = torch.arange(len(ids), device=ids.device)
     round_, within = token // shape.round_size, token % shape.round_size
     segment = round_ * segments.per_round + within // segments.tokens
-    return _histogram(ids, segment + 1, segments.total + 1, shape).cumsum(0).int()
+    table[:] = _histogram(ids, segment + 1, segments.total + 1, shape).cumsum(0)
 
 
 def _places(experts: Tensor) -> Tensor:
@@ -88,6 +87,7 @@ def route(
     size = routing.record_words(shape)
     records = words[routing.records_start(shape) :][: len(token) * size].view(-1, size)
     records[:, routing.TOKEN], records[:, routing.VISIT] = token, visit
+    records[:, routing.ORIGIN] = token
     local, place, weight = records[:, routing.SLOTS :].split(K, dim=1)
     local[:] = torch.where(ranks[token] == peer[:, None], experts[token] - firsts[peer, None], -1)
     place[:] = (F.pad(earlier[:E], (0, 1))[experts] + _places(experts))[token]

@@ -6,12 +6,15 @@ Places are given as `Rows`, so a transport is free to answer with a peer's heap,
 a receive buffer. Legs of one kind are received in the order in which they were sent.
 """
 
+import copy
 from abc import ABC, abstractmethod
+from types import ModuleType
+from typing import NamedTuple
 
 from torch import Tensor
 
 from moe_comm.context import Local
-from moe_comm.plan import Outgoing, Plan, Unwrapped, Wrapped
+from moe_comm.plan import Hop, Outgoing, Plan
 from moe_comm.routing import Block, Mail
 from moe_comm.rows import LINE, RowFormat, Rows, Span
 from moe_comm.shape import Shape, round_up
@@ -27,10 +30,20 @@ def row_room(shape: Shape) -> int:
     return round_up(max(plain, quantised, 4 * shape.top_k), LINE)
 
 
+class Message(NamedTuple):
+    """What a leg carries."""
+
+    form: RowFormat
+    tag: int
+    round: int
+    plan: Plan | None  # None until the host has learnt a new one's sizes.
+    fixed: bool  # If so, the leg must not sync with the GPU.
+
+
 class DispatchLeg(ABC):
     outbox: Rows  # For this round's tokens, in order.
     block: Block  # For their routing, unless a plan is reused.
-    hops: tuple[tuple[Wrapped, Unwrapped], ...] = ()  # What a new plan must keep, after `receive`.
+    hops: tuple[Hop, ...] = ()  # What a new plan must keep, after `receive`.
 
     def preview(self) -> Mail | None:
         """Waits for every rank's `block` ahead of the rows, if the transport can do so cheaply."""
@@ -50,14 +63,14 @@ class DispatchLeg(ABC):
 
 
 class CombineLeg(ABC):
-    inboxes: Rows  # For the result of each of the plan's incoming tokens.
+    inboxes: Rows  # For the result of each of the plan's incoming tokens; by slot, see `spread`.
 
     @abstractmethod
     def send(self) -> None: ...
 
     @abstractmethod
     def receive(self) -> Rows:
-        """Waits for every rank. Each token has S rows, to be read before any other call."""
+        """Waits for every rank. A token has S rows, or K by slot, to be read before any call."""
 
 
 class Transport(ABC):
@@ -71,15 +84,40 @@ class Transport(ABC):
     waited_ns: Tensor | None = None  # int64 [2, R], where the wait can be told apart by peer.
     meter: Meter | None = None
     nodes: Nodes | None = None  # Where the transport knows them.
+    silent: Tensor  # int64 [R]: nonzero for a rank that is no longer waited for.
+    by_slot = True  # Whether it carries combines whose tag says so.
+    native: ModuleType | None = None  # The extension, if calls of fixed sizes can be taped.
 
     @abstractmethod
-    def dispatch_leg(
-        self, form: RowFormat, tokens: int, round_: int, fixed: bool, plan: Plan | None
-    ) -> DispatchLeg:
-        """With `fixed` the leg must not sync with the host. `plan` is the one reused, if any."""
+    def dispatch_leg(self, message: Message, tokens: int, routed: bool) -> DispatchLeg:
+        """`routed` says that routing travels too, for a new plan."""
 
     @abstractmethod
-    def combine_leg(self, form: RowFormat, plan: Plan, round_: int) -> CombineLeg: ...
+    def combine_leg(self, message: Message) -> CombineLeg: ...
+
+    @abstractmethod
+    def holds(self, shape: Shape, by_slot: bool) -> bool:
+        """Whether a round of another shape fits in this transport's memory."""
+
+    @abstractmethod
+    def take_shape(self, local: Local) -> None:
+        """Sets `local`, and all that depends on its shape."""
+
+    def reshaped(self, local: Local) -> "Transport":
+        """A twin for a shape that it holds. The two share memory and one order of messages."""
+        twin = copy.copy(self)
+        twin.take_shape(local)
+        return twin
+
+    @abstractmethod
+    def spare_memory(self) -> Tensor:
+        """uint8 memory that holds nothing of value while no rank has a call in flight."""
+
+    def leave(self) -> None:  # noqa: B027
+        """Tells the other ranks, if it can, not to wait for any more messages from this one."""
+
+    def rejoin(self) -> None:  # noqa: B027
+        """Skips the messages that other ranks exchanged while they had this one masked."""
 
     @abstractmethod
     def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:

@@ -28,6 +28,17 @@ _HOST_LIBRARY = "libnvshmem_host.so.3"
 _FLAGS = ["-std=c++17", "-O2", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 _SECONDS = 600
 
+# What a failed compile prints, and what to do about it.
+_REMEDIES = {
+    "Unsupported gpu architecture": "Set CUDA_HOME to a CUDA toolkit that knows this GPU",
+    "Python.h": "Install Python's headers, such as the package python3-dev",
+    "unsupported (GNU|clang) version": "Set NVCC_CCBIN to a g++ that this nvcc supports",
+    "(gcc|g\\+\\+|cc1plus).*(No such file|not found|cannot execute)|host compiler": "Install g++",
+    "No space left": "Free some space, or set MOE_COMM_CACHE and TMPDIR to other folders",
+    "nvlink|newer than toolkit": "Use the nvcc and the NVSHMEM wheel of PyTorch's CUDA version",
+    "Killed|signal": "The compiler was stopped. Give it more memory, and run this again",
+}
+
 
 class Module(NamedTuple):
     name: str
@@ -37,7 +48,12 @@ class Module(NamedTuple):
     headers: Path = _SOURCES  # Where `#include <...>` looks first.
 
 
-CORE = Module("_moe_comm_core", ("bindings.cpp", "nvlink.cu", "runtime.cu", "signals.cu"))
+CORE = Module(
+    "_moe_comm_core",
+    ("bindings.cpp", "tape.cpp", "runtime.cu", "nvlink.cu", "signals.cu"),
+    (),
+    ("-ldl",),
+)
 # Only ranks on several nodes build this. PyTorch may hold another copy of the device library, so
 # this one's symbols are kept private.
 NETWORK = Module(
@@ -95,6 +111,8 @@ def _name(module: Module, arch: int, nvshmem: Path) -> str:
     sources = sorted(_SOURCES.iterdir()) + sorted(module.headers.iterdir())
     for path in sources + _version_headers(nvshmem):
         digest.update(path.read_bytes())
+    # The wheels for CUDA 12 and 13 have the same headers.
+    digest.update(str((nvshmem / "lib" / _HOST_LIBRARY).stat().st_size).encode())
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
     return f"{module.name}-sm{arch}-{digest.hexdigest()[:16]}{suffix}"
 
@@ -108,8 +126,10 @@ def _run(command: list[str], log: Path) -> None:
         output = done.stdout + done.stderr
         log.write_text(f"{' '.join(command)}\n{output}")
         cause = re.search(r".*(error|fatal).*", output)
+        known = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, output))
         raise MoECommError(
-            f"the extension did not compile: {cause[0] if cause else 'nvcc failed'}. "
+            f"the extension did not compile: {cause[0][-200:] if cause else 'nvcc failed'}. "
+            f"{next(known, 'Run `moe-comm doctor` to check the toolkit')}. "
             f"The whole output is in {log}"
         )
 
@@ -117,10 +137,14 @@ def _run(command: list[str], log: Path) -> None:
 def _compile(module: Module, arch: int, nvshmem: Path, library: Path) -> None:
     nvcc = [str(find_nvcc()), f"-gencode=arch=compute_{arch},code=sm_{arch}"]
     nvcc += [*_FLAGS, *module.flags, f"-DMOE_COMM_MODULE={module.name}"]
+    nvcc.append(f"-DMOE_COMM_ARCH={arch}")
     python = pybind11.get_include(), sysconfig.get_path("include")
     includes = module.headers, _SOURCES, nvshmem / "include", *python
     log = library.with_suffix(".log")
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+    prefix = f"{library.stem}.part-"
+    for stale in library.parent.glob(f"{prefix}*"):  # From a build that was killed.
+        shutil.rmtree(stale, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as scratch:
         sources = [_SOURCES / name for name in module.sources]
         objects = [f"{scratch}/{path.stem}.o" for path in sources]
         commands = [
@@ -142,7 +166,7 @@ def build(arch: int, module: Module = CORE) -> Path:
     """
     nvshmem = find_nvshmem()
     library = _cache_folder() / _name(module, arch, nvshmem)
-    if library.exists():
+    if os.path.exists(library):
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
@@ -155,7 +179,8 @@ def build(arch: int, module: Module = CORE) -> Path:
     except OSError as error:
         raise MoECommError(
             f"the extension cannot be built in {library.parent} ({error.strerror}). Set "
-            "MOE_COMM_CACHE to a folder that can be written"
+            "MOE_COMM_CACHE to a folder that can be written, or fill this one in advance with "
+            f"`moe-comm build --arch {arch / 10}`"
         ) from error
     return library
 
@@ -166,8 +191,15 @@ def _import(arch: int, module: Module) -> ModuleType:
     ctypes.CDLL(str(find_nvshmem() / "lib" / _HOST_LIBRARY))
     spec = importlib.util.spec_from_file_location(module.name, library)
     assert spec is not None and spec.loader is not None
-    native = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(native)
+    try:
+        native = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(native)
+    except ImportError as error:
+        raise MoECommError(f"the extension cannot be loaded ({error}). Delete that file") from None
+    if native.arch != arch:
+        raise MoECommError(
+            f"{library} was built for sm_{native.arch}, and this GPU is sm_{arch}. Delete that file"
+        )
     return native
 
 

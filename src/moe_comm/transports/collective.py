@@ -4,59 +4,19 @@ A row crosses once for each (token, rank). When the host may sync, just those ro
 it may not, the sizes must be known in advance, and each pair of ranks exchanges M rows.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm import routing
+from moe_comm import routing, tags
 from moe_comm.context import Local
-from moe_comm.errors import MoECommError
 from moe_comm.group import Group
 from moe_comm.plan import Outgoing, Plan
 from moe_comm.routing import Block, Mail
 from moe_comm.rows import RowFormat, Rows, Span
-from moe_comm.shape import round_up
-from moe_comm.transports.base import CombineLeg, DispatchLeg, Transport
-
-
-@contextmanager
-def _named_failure() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise MoECommError(
-            "an all-to-all failed. Check that every rank is alive and makes the same calls in the "
-            f"same order. torch.distributed says: {error}"
-        ) from error
-
-
-class _Exchange:
-    """An all-to-all of the rows of a matrix, under way."""
-
-    def __init__(
-        self, transport: "CollectiveTransport", rows: Tensor, sent: list[int], received: list[int]
-    ) -> None:
-        self._transport, self._result, self._work = transport, rows, None
-        if transport.group.size > 1:
-            self._result = rows.new_empty(sum(received), rows.shape[1])
-            with _named_failure():
-                self._work = dist.all_to_all_single(
-                    self._result, rows, received, sent, transport.group.handle, async_op=True
-                )
-
-    def wait(self) -> Tensor:
-        if self._work is not None:
-            with _named_failure():
-                if self._transport.capturable:
-                    # Given a timeout, NCCL would block the host. The group's own bounds it.
-                    self._work.wait()
-                else:
-                    self._work.wait(timedelta(seconds=self._transport.local.status.timeout))
-        return self._result.view(-1)
+from moe_comm.shape import Shape, round_up
+from moe_comm.transports.all_to_all import AllToAll, AmongTheLiving, Peers
+from moe_comm.transports.base import CombineLeg, DispatchLeg, Message, Transport
+from moe_comm.transports.heap import HeapLayout
 
 
 class _Wire:
@@ -65,7 +25,7 @@ class _Wire:
     def __init__(self, local: Local, splits: Tensor | None) -> None:
         """`splits` is `[2, R]`: the tokens that this rank owns and serves, by peer."""
         self._local, self._exact = local, splits is not None
-        padded = [local.shape.max_tokens] * local.shape.ranks
+        padded = [local.shape.round_size] * local.shape.ranks
         sizes: list[list[int]] = [padded, padded] if splits is None else splits.tolist()
         self.owned, self.served = sizes
 
@@ -76,14 +36,14 @@ class _Wire:
             rows = order.argsort(stable=True).argsort().view_as(ranks)
         else:
             tokens = torch.arange(len(ranks), device=ranks.device)
-            rows = ranks * self._local.shape.max_tokens + tokens[:, None]
+            rows = ranks * self._local.shape.round_size + tokens[:, None]
         return torch.where(ranks < 0, -1, rows).int()
 
     def expert_rows(self, plan: Plan, round_: int) -> Tensor:
         """int32 `[N]`: the row of each incoming token of this round."""
         owners, tokens = plan.incoming.owners, plan.incoming.tokens
         if not self._exact:
-            return owners * self._local.shape.max_tokens + tokens
+            return owners * self._local.shape.round_size + tokens
         items = torch.arange(len(owners), dtype=torch.int32, device=owners.device)
         return items - plan.incoming.bounds[round_]
 
@@ -93,19 +53,14 @@ class _Wire:
 
 class _Scatter(DispatchLeg):
     def __init__(
-        self,
-        transport: "CollectiveTransport",
-        form: RowFormat,
-        tokens: int,
-        round_: int,
-        fixed: bool,
-        plan: Plan | None,
+        self, transport: "CollectiveTransport", message: Message, tokens: int, routed: bool
     ) -> None:
         self._transport, self._local = transport, transport.local
-        self._form, self._round, self._fixed, self._plan = form, round_, fixed, plan
+        form, self._tag, self._round, plan, self._fixed = message
+        self._form, self._plan = form, None if routed else plan
         memory = torch.empty(tokens * form.stride, dtype=torch.uint8, device=self._local.device)
         self.outbox = form.view(memory)
-        words = 0 if plan is not None else routing.block_words(self._local.shape, max(tokens, 1))
+        words = 0 if not routed else routing.block_words(self._local.shape, max(tokens, 1))
         self.block = Block(memory.new_empty(words, dtype=torch.int32))
 
     def _send_routing(self) -> None:
@@ -113,25 +68,26 @@ class _Scatter(DispatchLeg):
         shape, words = self._local.shape, self.block.words
         headers = words[: shape.ranks * routing.header_words(shape)].view(shape.ranks, -1)
         size = round_up(
-            headers.shape[1] + shape.max_tokens * routing.record_words(shape), routing.LINE_WORDS
+            headers.shape[1] + shape.round_size * routing.record_words(shape), routing.LINE_WORDS
         )
         starts = headers[:, routing.START, None].long() * routing.record_words(shape)
         cells = starts + torch.arange(size - headers.shape[1], device=words.device)
         records = words[(cells + routing.records_start(shape)).clamp_(max=len(words) - 1)]
         self._letters = torch.cat([headers, records], dim=1)
         self._letters[:, routing.START].zero_()
-        self._routing = _Exchange(self._transport, self._letters, *[[1] * shape.ranks] * 2)
+        self._routing = self._transport.exchange(self._letters, *[[1] * shape.ranks] * 2)
 
     def _send_rows(self, splits: Tensor | None) -> None:
         wire = self._wire = _Wire(self._local, splits)
         buffer = wire.buffer(wire.owned, self._form)
         rows = self._form.view(buffer.view(-1))._replace(row_map=wire.owner_rows(self._ranks))
         self._transport.move(self.outbox, rows, Span(len(self._ranks)), self._ranks.shape[1])
-        self._payload = _Exchange(self._transport, buffer, wire.owned, wire.served)
+        self._payload = self._transport.exchange(buffer, wire.owned, wire.served)
 
     def send(self, outgoing: Outgoing) -> None:
         ranks = outgoing.ranks
         self._ranks = ranks[self._local.shape.round_tokens(self._round, len(ranks))]
+        self._transport.peers.meet(self._tag)
         if self._plan is None:
             self._send_routing()
         if self._fixed:
@@ -159,23 +115,33 @@ class _Scatter(DispatchLeg):
 
 
 class _Gather(CombineLeg):
-    def __init__(
-        self, transport: "CollectiveTransport", form: RowFormat, plan: Plan, round_: int
-    ) -> None:
-        self._transport, self._form = transport, form
-        local = transport.local
+    def __init__(self, transport: "CollectiveTransport", message: Message) -> None:
+        self._transport, local, (self._form, self._tag, round_, plan, _) = (
+            transport,
+            transport.local,
+            message,
+        )
+        assert plan is not None
         wire = self._wire = _Wire(local, None if plan.splits is None else plan.splits[round_])
-        self._ranks = plan.outgoing.ranks[local.shape.round_tokens(round_, plan.num_tokens)]
-        self._buffer = wire.buffer(wire.served, form)
-        rows = form.view(self._buffer.view(-1))
+        part, by_slot = local.shape.round_tokens(round_, plan.num_tokens), self._tag & tags.BY_SLOT
+        self._ranks = plan.outgoing.ranks[part]
+        self._slot_ranks = plan.outgoing.slot_ranks[part] if by_slot else None
+        # By slot, each row on the wire has room for all K.
+        width = self._form.stride * (local.shape.top_k if by_slot else 1)
+        self._buffer = wire.buffer(wire.served, RowFormat(torch.uint8, width))
+        rows = self._form.view(self._buffer.view(-1))
         self.inboxes = rows._replace(row_map=wire.expert_rows(plan, round_))
 
     def send(self) -> None:
-        wire = self._wire
-        self._exchange = _Exchange(self._transport, self._buffer, wire.served, wire.owned)
+        self._transport.peers.meet(self._tag)
+        self._exchange = self._transport.exchange(self._buffer, self._wire.served, self._wire.owned)
 
     def receive(self) -> Rows:
         row_map = self._wire.owner_rows(self._ranks)
+        if (slot_ranks := self._slot_ranks) is not None:
+            visited = slot_ranks[:, :, None] == self._ranks[:, None, :]
+            slots = torch.arange(slot_ranks.shape[1], device=slot_ranks.device)
+            row_map = ((visited * row_map[:, None, :]).sum(2) * len(slots) + slots).int()
         return self._form.view(self._exchange.wait())._replace(row_map=row_map)
 
 
@@ -184,27 +150,48 @@ class CollectiveTransport(Transport):
     heap_bytes = 0
 
     def __init__(self, group: Group, local: Local) -> None:
-        self.group, self.local = group, local
-        backend = group.backend(local.device.type) if group.size > 1 else "nccl"
-        if backend is None:
-            raise ValueError(
-                f"device={local.device} is not served by this group's backend. Use a gloo group "
-                "for the CPU, and an NCCL or gloo group for GPUs."
-            )
-        self.capturable = backend == "nccl"
-        size = local.zero_copy_rows, local.shape.hidden
+        self.peers = Peers(group, local)
+        self.capturable, self.silent = self.peers.backend == "nccl", self.peers.silent
+        self._spare: Tensor | None = None
+        self.take_shape(local)
+
+    def take_shape(self, local: Local) -> None:
+        self.local, rows = local, local.zero_copy_rows if local.budget is None else 0
+        size = rows, local.shape.hidden
         self.expert_rows = torch.empty(size, dtype=local.shape.dtype, device=local.device)
 
-    def dispatch_leg(
-        self, form: RowFormat, tokens: int, round_: int, fixed: bool, plan: Plan | None
-    ) -> DispatchLeg:
-        return _Scatter(self, form, tokens, round_, fixed, plan)
+    def holds(self, shape: Shape, by_slot: bool) -> bool:
+        """Its buffers come from PyTorch. They are kept near the size of a heap."""
+        return shape.round_size == 1 or HeapLayout.of(shape, 0).size <= (self.local.budget or 0)
 
-    def combine_leg(self, form: RowFormat, plan: Plan, round_: int) -> CombineLeg:
-        return _Gather(self, form, plan, round_)
+    def spare_memory(self) -> Tensor:
+        if self._spare is None:
+            self._spare = self.silent.new_zeros(self.local.budget or 0, dtype=torch.uint8)
+        return self._spare
+
+    def exchange(
+        self, rows: Tensor, sent: list[int], received: list[int]
+    ) -> AllToAll | AmongTheLiving:
+        kind = AmongTheLiving if self.local.status.masking else AllToAll
+        return kind(self.peers, rows, sent, received)
+
+    def dispatch_leg(self, message: Message, tokens: int, routed: bool) -> DispatchLeg:
+        return _Scatter(self, message, tokens, routed)
+
+    def combine_leg(self, message: Message) -> CombineLeg:
+        return _Gather(self, message)
 
     def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         self.local.kernels.permute(src, dst, span, fan, self.local.target)
 
+    def leave(self) -> None:
+        if self.peers.group.size > 1 and not self.local.status.fatal_raised:
+            self.peers.group.roll.leave()
+
+    def rejoin(self) -> None:
+        if self.peers.group.size > 1:
+            self.peers.group.roll.catch_up()
+
     def close(self) -> None:
         del self.expert_rows
+        self._spare = None

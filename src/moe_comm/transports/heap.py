@@ -1,11 +1,13 @@
 """The one place that knows the sizes and offsets of the symmetric heap."""
 
+import operator
+from dataclasses import replace
 from typing import NamedTuple
 
 from moe_comm import routing
 from moe_comm.parcels import Parcels
 from moe_comm.rows import LINE
-from moe_comm.shape import Shape, round_up
+from moe_comm.shape import MAX_TOP_K, Shape, round_up
 from moe_comm.transports.base import WINDOW, row_room
 
 # A rank sends message n only after it has received n - WINDOW. Every peer had then sent that one,
@@ -13,7 +15,10 @@ from moe_comm.transports.base import WINDOW, row_room
 OUTBOX_BANKS = 2 * WINDOW
 # Inboxes are S times larger, so there are fewer, and a sender first checks the peers' flags.
 INBOX_BANKS = WINDOW
-FLAGS = 4  # For each rank: dispatches sent, combines sent, combines read, dispatches routed.
+# The flags of a rank: for each channel, those of its last messages and one for those dropped; then
+# combines read, and dispatches routed.
+FLAG_BANKS = 2 * WINDOW
+FLAGS = 2 * (FLAG_BANKS + 1) + 2
 # A rank writes to its relays' inboxes for message n after it has met them for n - 1, and so after
 # they have added up n - 2.
 RELAY_INBOX_BANKS = 2
@@ -37,26 +42,34 @@ def _stacked(*regions: tuple[int, int]) -> list[Region]:
     return placed[1:]
 
 
+def within(needed: tuple[Region | int, ...], present: tuple[Region | int, ...]) -> bool:
+    """Whether each part of one layout is no larger than that of another."""
+    sizes = ([getattr(part, "bank_bytes", part) for part in layout] for layout in (needed, present))
+    return all(map(operator.le, *sizes))
+
+
 class HeapLayout(NamedTuple):
     flags: Region  # uint64 [FLAGS, R]
     zeros: Region  # Stands in for a silent rank's outbox, and for a row that is missing.
     outbox: Region  # Each bank: a routing block, then M rows.
     inbox: Region  # Each bank: [M, S] rows, or the [M, K] row numbers of a zero-copy combine.
     expert_rows: Region
-    block_bytes: int
 
     @staticmethod
-    def of(shape: Shape, zero_copy_rows: int) -> "HeapLayout":
-        tokens, row = shape.max_tokens, row_room(shape)
+    def of(
+        shape: Shape, zero_copy_rows: int, widest: int = 0, by_slot: bool = False
+    ) -> "HeapLayout":
+        """`widest` is the bytes of the longest row of any other shape that is to fit."""
+        tokens, row = shape.round_size, row_room(shape)
         block = 4 * routing.block_words(shape, tokens)
-        flags, zeros, outbox, inbox, expert_rows = _stacked(
+        regions = _stacked(
             (FLAGS * shape.ranks * 8, 1),
-            (max(4 * routing.records_start(shape), row), 1),
+            (max(4 * routing.records_start(shape), row, widest), 1),
             (block + tokens * row, OUTBOX_BANKS),
-            (tokens * shape.fanout * row, INBOX_BANKS),
+            (tokens * (shape.top_k if by_slot else shape.fanout) * row, INBOX_BANKS),
             (zero_copy_rows * shape.hidden * shape.dtype.itemsize, 1),
         )
-        return HeapLayout(flags, zeros, outbox, inbox, expert_rows, block)
+        return HeapLayout(*regions)
 
     @property
     def size(self) -> int:
@@ -72,22 +85,27 @@ class RelayLayout(NamedTuple):
     dispatch: Region  # Each bank: 2N - 1 slots.
     inbox: Region  # Each bank: for each node, `visits` rows for each token. Empty if G is 1.
     combine: Region  # Each bank: 2N - 1 slots, with no routing in front.
+    front_room: int
 
     @staticmethod
-    def of(parcels: Parcels) -> "RelayLayout":
+    def of(parcels: Parcels, widest: int = 0) -> "RelayLayout":
         shape, row = parcels.shape, row_room(parcels.shape)
         # The reasoning of OUTBOX_BANKS holds for both ends of a put.
         banks, rows = OUTBOX_BANKS * shape.waves, shape.round_size * row
         terms = parcels.nodes * parcels.visits if parcels.seats > 1 else 0
+        front = parcels.front_room
+        if widest:  # A few tokens of any top-k are to fit too.
+            few = replace(shape, top_k=MAX_TOP_K, max_tokens=8 * shape.fixed_rounds)
+            front = max(front, parcels._replace(shape=few).front_room)
         regions = _stacked(
             (2 * shape.ranks * 8, 1),
             (parcels.nodes * LINE, 2 * banks),
-            (max(parcels.front_room, row), 1),
-            (parcels.slots * (parcels.front_room + rows), banks),
+            (max(front, row, widest), 1),
+            (parcels.slots * (front + rows), banks),
             (terms * rows, RELAY_INBOX_BANKS),
             (parcels.slots * rows, banks),
         )
-        return RelayLayout(*regions)
+        return RelayLayout._make((*regions, front))
 
     @property
     def size(self) -> int:

@@ -9,6 +9,8 @@ from torch import Tensor
 from moe_comm.context import Local
 from moe_comm.parcels import Parcels, Seating
 from moe_comm.rows import LINE
+from moe_comm.status import GIVEN_UP
+from moe_comm.tape import Launch, issue
 from moe_comm.transports.base import WINDOW
 from moe_comm.transports.heap import RelayLayout
 from moe_comm.transports.signals import Banks
@@ -20,6 +22,7 @@ DISPATCH, MEETING, COMBINE = range(3)
 
 # An owner waits this much longer for a sum, so that its relay can first tell it who is silent.
 _GRACE_SECONDS = 4.0
+_ALARM = 1 << 23  # As in rdma.cu.
 
 
 class _Tables(NamedTuple):
@@ -38,7 +41,7 @@ class _Tables(NamedTuple):
             parcel = layout.dispatch.bank_bytes // parcels.slots * parcels.arrival_slot(distance)
             terms = layout.inbox.bank_bytes // parcels.nodes * distance
             sums = layout.combine.bank_bytes // parcels.slots * distance
-            origin = layout.dispatch.start + parcel + parcels.front_room
+            origin = layout.dispatch.start + parcel + layout.front_room
             tables.dispatch.append(relay + origin // LINE)
             tables.meeting.append(relay + (layout.inbox.start + terms) // LINE)
             tables.combine.append((layout.combine.start + sums) // LINE)
@@ -62,7 +65,7 @@ class Links:
         self._mates = torch.tensor(heap.peer_lines, device=memory.device)
         new = self._mates.new_zeros
         self._firsts = self._mates.new_tensor(_Tables.of(heap, layout, parcels, positions))
-        self._counters, self._skipped, self._words = new(3, 2), new(shape.ranks), new(2)
+        self.counters, self.silent, self._words = new(3, 2), new(shape.ranks), new(3)
         self.waited_ns, self.puts = new(2, shape.ranks), new(3, parcels.nodes)
         self.passed = memory[: 2 * shape.ranks * 8].view(torch.int64).view(2, -1)
         self.arrived = (
@@ -82,8 +85,8 @@ class Links:
                     "timeout_ns": int(timeouts[link == COMBINE] * 1e9),
                     "arrived": 0 if link == MEETING else self.arrived[link // 2].data_ptr(),
                     "passed": 0 if link == COMBINE else self.passed[link].data_ptr(),
-                    "sent": self._counters[link, 0].data_ptr(),
-                    "received": self._counters[link, 1].data_ptr(),
+                    "sent": self.counters[link, 0].data_ptr(),
+                    "received": self.counters[link, 1].data_ptr(),
                     "first_table": self._firsts[link].data_ptr(),
                     "write_table": write.data_ptr(),
                     "read_table": read.data_ptr(),
@@ -101,18 +104,26 @@ class Links:
             "heap": memory.data_ptr(),
             "ranks": seating.ranks.data_ptr(),
             "mate_lines": self._mates.data_ptr(),
-            "skipped": self._skipped.data_ptr(),
+            "skipped": self.silent.data_ptr(),
             "culprit": self._words[0].data_ptr(),
+            "failed_at": self._words[2].data_ptr(),
             "blocks_done": self._words[1].data_ptr(),
             "puts": self.puts.data_ptr(),
             **record.reports(),
         }
         self._native = network.Network(common, *links)
 
-    def post(self, link: int, counts: Tensor, leads: Tensor | None, row_bytes: int) -> None:
+    def post(self, link: int, tag: int, counts: Tensor, leads: Tensor | None, stride: int) -> None:
         """Puts each other node's `counts` rows, and the `leads` bytes in front of them."""
-        fronts = 0 if leads is None else leads.data_ptr()
-        self._native.post(link, counts.data_ptr(), fronts, row_bytes, self._target.stream())
+        sizes = counts.data_ptr(), 0 if leads is None else leads.data_ptr(), stride
+        issue(Launch(self._native, (True, link, tag, *sizes), (3, 4)), self._target)
 
-    def collect(self, link: int) -> None:
-        self._native.collect(link, self._target.stream())
+    def raise_alarm(self, rank: int) -> None:
+        """Sends other nodes empty messages that name a rank: the one that was lost, or else this."""
+        culprit, nothing = self._words[:1], self._mates.new_zeros(self.puts.shape[1])
+        culprit.copy_(culprit.where(culprit != 0, _ALARM | GIVEN_UP << 16 | rank))
+        for link in DISPATCH, COMBINE:
+            self.post(link, 0, nothing, None, 0)
+
+    def collect(self, link: int, tag: int) -> None:
+        issue(Launch(self._native, (False, link, tag, 0, 0, 0), ()), self._target)

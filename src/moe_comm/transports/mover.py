@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moe_comm.rows import Rows, Span, grouping
 from moe_comm.shape import Target
+from moe_comm.tape import Launch, issue
 
 
 def _plane(tensor: Tensor | None) -> tuple[int, ...]:
@@ -27,6 +28,10 @@ def _side(rows: Rows) -> tuple[int, ...]:
     return *_plane(rows.data), *_plane(rows.scales), *maps
 
 
+# The planes and maps of each side, and the bounds.
+_POINTERS = *(side + at for side in (0, 13) for at in (0, 5, 10, 11, 12)), 31
+
+
 class Mover:
     """Rows must be contiguous within themselves, and spans must have bounds."""
 
@@ -39,14 +44,7 @@ class Mover:
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         assert span.bounds is not None
         scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
-        self._native.move(
-            _side(src),
-            _side(dst),
-            src.data.shape[-1] * src.data.itemsize,
-            *scales,
-            fan,
-            span.most,
-            span.bounds.data_ptr() + 4 * span.round,
-            self._zeros.data_ptr(),
-            self._target.stream(),
-        )
+        sizes = src.data.shape[-1] * src.data.itemsize, *scales, fan, span.most
+        ends = span.bounds.data_ptr() + 4 * span.round, self._zeros.data_ptr()
+        values = *_side(src), *_side(dst), *sizes, *ends
+        issue(Launch(self._native, values, _POINTERS), self._target)

@@ -7,33 +7,43 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_comm import routing
+from moe_comm import routing, tags
 from moe_comm.context import Local
-from moe_comm.plan import Outgoing, Plan
+from moe_comm.plan import Incoming, Outgoing, Plan
 from moe_comm.routing import Block, Mail
 from moe_comm.rows import RowFormat, Rows, Span
-from moe_comm.transports.base import CombineLeg, DispatchLeg, Transport
-from moe_comm.transports.heap import HeapLayout, Region
+from moe_comm.shape import Shape
+from moe_comm.transports.base import CombineLeg, DispatchLeg, Message, Transport
+from moe_comm.transports.heap import HeapLayout, Region, within
 from moe_comm.transports.meter import Meter
 from moe_comm.transports.mover import Mover
-from moe_comm.transports.signals import ALL_READ, BANK_FREE, COMBINE, DISPATCH, ROUTED, Signals
+from moe_comm.transports.signals import (
+    ALL_READ,
+    BANK_FREE,
+    COMBINE,
+    DISPATCH,
+    LEAVE,
+    LEFT,
+    ROUTED,
+    Signals,
+)
 from moe_comm.transports.world import Heap
 
 
 class _Pull(DispatchLeg):
-    def __init__(self, signals: Signals, outbox: Rows, block: Block, mail: Mail) -> None:
-        self._signals, self._mail = signals, mail
+    def __init__(self, signals: Signals, tag: int, outbox: Rows, block: Block, mail: Mail) -> None:
+        self._signals, self._tag, self._mail = signals, tag, mail
         self.outbox, self.block = outbox, block
 
     def preview(self) -> Mail:
-        self._signals.step(gate=ROUTED)
+        self._signals.step(self._tag, gate=ROUTED)
         return self._mail._replace(table=self._signals.banks[DISPATCH].write)
 
     def send(self, outgoing: Outgoing) -> None:
-        self._signals.signal(DISPATCH)
+        self._signals.signal(DISPATCH, self._tag)
 
     def receive(self) -> Mail:
-        self._signals.step(wait=DISPATCH)
+        self._signals.step(self._tag, wait=DISPATCH)
         return self._mail
 
     def rows(self, plan: Plan) -> Rows:
@@ -42,17 +52,18 @@ class _Pull(DispatchLeg):
 
 
 class _Push(CombineLeg):
-    def __init__(self, signals: Signals, inbox: Rows, plan: Plan) -> None:
-        self._signals, self._inbox, incoming = signals, inbox, plan.incoming
-        signals.step(gate=BANK_FREE)
+    def __init__(self, signals: Signals, tag: int, inbox: Rows, incoming: Incoming) -> None:
+        self._signals, self._tag, self._inbox = signals, tag, inbox
+        signals.step(tag, gate=BANK_FREE)
+        rows = incoming.tokens if tag & tags.BY_SLOT else incoming.inbox_rows
         table = signals.banks[COMBINE].write
-        self.inboxes = Rows(inbox.data, inbox.scales, incoming.inbox_rows, table, incoming.owners)
+        self.inboxes = Rows(inbox.data, inbox.scales, rows, table, incoming.owners)
 
     def send(self) -> None:
-        self._signals.signal(COMBINE)
+        self._signals.signal(COMBINE, self._tag)
 
     def receive(self) -> Rows:
-        self._signals.step(wait=COMBINE)
+        self._signals.step(self._tag, wait=COMBINE)
         return self._inbox
 
 
@@ -67,10 +78,19 @@ class HeapTransport(Transport):
     capturable = True
 
     def __init__(self, native: ModuleType, heap: Heap, zeros: Region, local: Local) -> None:
-        self._heap, self.local, self.heap_bytes = heap, local, len(heap.memory)
-        self._mover = Mover(native, local.target, heap.memory[zeros.start :])
+        self._heap, self.heap_bytes = heap, len(heap.memory)
+        self._extension, self._zeros = native, heap.memory[zeros.start : zeros.end]
+        self._spare = heap.memory[zeros.end :]
         if local.count_traffic:
             self.meter = Meter(self.heap_bytes, local.device)
+        elif local.device.type == "cuda":
+            self.native = native
+
+    def take_shape(self, local: Local) -> None:
+        self.local, self._mover = local, Mover(self._extension, local.target, self._zeros)
+
+    def spare_memory(self) -> Tensor:
+        return self._spare
 
     def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         if src.data.stride(-1) == dst.data.stride(-1) == 1:
@@ -86,39 +106,57 @@ class NvshmemTransport(HeapTransport):
     def __init__(self, native: ModuleType, heap: Heap, layout: HeapLayout, local: Local) -> None:
         """The heap's flags and zeros must be clear on every rank before any rank's first call."""
         super().__init__(native, heap, layout.zeros, local)
-        shape, memory = local.shape, heap.memory
-        self.nodes = (tuple(range(shape.ranks)),)
-        self.peer_lines = torch.tensor(heap.peer_lines, device=memory.device)
-        self._signals = Signals(native, memory, self.peer_lines, layout, local)
-        self.waited_ns = self._signals.waited_ns
+        self._layout, self.nodes = layout, (tuple(range(local.shape.ranks)),)
+        self.peer_lines = torch.tensor(heap.peer_lines, device=local.device)
+        self.signals = Signals(native, heap.memory, self.peer_lines, layout, local)
+        self.waited_ns, self.silent = self.signals.waited_ns, self.signals.silent
+        heap.keep(self.signals)
+        self.take_shape(local)
+
+    def take_shape(self, local: Local) -> None:
+        super().take_shape(local)
+        shape, memory, layout = local.shape, self._heap.memory, self._layout
         size = local.zero_copy_rows * shape.hidden
         rows = memory[layout.expert_rows.start :].view(shape.dtype)
         self.expert_rows = rows[:size].view(-1, shape.hidden)
 
         # Views start from the base of the heap; the tables move them to a rank and a bank.
-        outboxes, inboxes = self._signals.banks
-        words = memory[: layout.block_bytes].view(torch.int32)
+        outboxes, inboxes = self.signals.banks
+        block_bytes = 4 * routing.block_words(shape, shape.round_size)
+        words = memory[:block_bytes].view(torch.int32)
         self._block = Block(words, outboxes.own_write)
         header_at = shape.rank * routing.header_words(shape)
         records_at = routing.records_start(shape)
         self._mail = Mail(words, outboxes.read, header_at, records_at, shape.fanout)
-        outbox = memory[layout.block_bytes : layout.outbox.bank_bytes]
+        outbox = memory[block_bytes : layout.outbox.bank_bytes]
         inbox = memory[: layout.inbox.bank_bytes]
         self._outbox: Callable[[RowFormat], Rows] = cache(
             partial(_view, outbox, outboxes.own_write)
         )
         self._inbox: Callable[[RowFormat], Rows] = cache(partial(_view, inbox, inboxes.own_read))
 
-    def dispatch_leg(
-        self, form: RowFormat, tokens: int, round_: int, fixed: bool, plan: Plan | None
-    ) -> DispatchLeg:
-        return _Pull(self._signals, self._outbox(form), self._block, self._mail)
+    def holds(self, shape: Shape, by_slot: bool) -> bool:
+        return within(HeapLayout.of(shape, 0, by_slot=by_slot), self._layout)
 
-    def combine_leg(self, form: RowFormat, plan: Plan, round_: int) -> CombineLeg:
-        return _Push(self._signals, self._inbox(form), plan)
+    def dispatch_leg(self, message: Message, tokens: int, routed: bool) -> DispatchLeg:
+        outbox = self._outbox(message.form)
+        return _Pull(self.signals, message.tag, outbox, self._block, self._mail)
+
+    def combine_leg(self, message: Message) -> CombineLeg:
+        assert message.plan is not None
+        return _Push(self.signals, message.tag, self._inbox(message.form), message.plan.incoming)
 
     def flush(self) -> None:
-        self._signals.step()
+        self.signals.step()
 
     def await_readers(self) -> None:
-        self._signals.step(gate=ALL_READ)
+        self.signals.step(self.local.vital, gate=ALL_READ)
+
+    def rejoin(self) -> None:
+        dropped = self.signals.flags[:, -1]
+        self.signals.skip_to(dropped.where(dropped != LEFT, 0).amax(1))
+
+    def leave(self) -> None:
+        if not self.local.status.fatal_raised:  # Every rank sees such a fault for itself.
+            self.signals.step()
+            self.signals.step(gate=LEAVE)

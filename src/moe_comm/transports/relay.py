@@ -12,13 +12,14 @@ from torch import Tensor
 
 from moe_comm import routing
 from moe_comm.context import Local
-from moe_comm.parcels import HEADERS, Parcels, Seating, Slots
+from moe_comm.parcels import HEADERS, Parcels, Seating, Slots, empty_hop
 from moe_comm.plan import Outgoing, Plan, Unwrapped, Wrapped
 from moe_comm.routing import Block, Mail
-from moe_comm.rows import LINE, RowFormat, Rows, Span
+from moe_comm.rows import LINE, RowFormat, Rows, Span, Terms
+from moe_comm.shape import Shape
 from moe_comm.topology import Nodes
-from moe_comm.transports.base import CombineLeg, DispatchLeg, row_room
-from moe_comm.transports.heap import RelayLayout
+from moe_comm.transports.base import CombineLeg, DispatchLeg, Message, row_room
+from moe_comm.transports.heap import RelayLayout, within
 from moe_comm.transports.links import COMBINE, DISPATCH, MEETING, Links
 from moe_comm.transports.nvshmem import HeapTransport
 from moe_comm.transports.world import Heap
@@ -26,31 +27,34 @@ from moe_comm.transports.world import Heap
 
 class _Out(DispatchLeg):
     def __init__(
-        self, relay: "RelayTransport", form: RowFormat, round_: int, plan: Plan | None
+        self, relay: "RelayTransport", message: Message, tokens: int, routed: bool
     ) -> None:
-        self._relay, self._form, self._round, self._new = relay, form, round_, plan is None
-        if plan is not None:
-            self._wrapped = plan.hops[round_][0]
+        self._relay, self._message, self._routed = relay, message, routed
+        if message.plan is not None and (message.fixed or not routed):
+            self._wrapped, self._unwrapped = message.plan.hops[message.round]
+        else:
+            self.hops = (empty_hop(relay.parcels, tokens, relay.local.device),)
+            self._wrapped, self._unwrapped = self.hops[0]
         self._banks, self.block = relay.links.banks[DISPATCH], relay.block
-        self.outbox = relay.view(form)._replace(table=self._banks.own_write)
+        self.outbox = relay.view(message.form)._replace(table=self._banks.own_write)
 
     def send(self, outgoing: Outgoing) -> None:
-        relay, stride, table = self._relay, self._form.stride, self._banks.own_write
-        if self._new:
-            part = relay.local.shape.round_tokens(self._round, len(outgoing.ranks))
-            self._wrapped = relay.wrap(outgoing.ranks[part])
+        relay, (form, tag, round_, *_), table = self._relay, self._message, self._banks.own_write
+        if self._routed:
+            part = relay.local.shape.round_tokens(round_, len(outgoing.ranks))
+            relay.wrap(outgoing.ranks[part], self._wrapped)
         counts, leads, sent, _ = self._wrapped
-        whole = RowFormat(torch.uint8, stride)  # A row and its scales move as one.
+        whole = RowFormat(torch.uint8, form.stride)  # A row and its scales move as one.
         outbox = relay.view(whole)._replace(table=table)
         parcels = relay.view(whole, DISPATCH)._replace(row_map=sent, table=table)
         relay.move(outbox, parcels, Span(len(sent), counts), sent.shape[1])
-        relay.links.post(DISPATCH, counts[1:], leads if self._new else None, stride)
+        relay.links.post(DISPATCH, tag, counts[1:], leads if self._routed else None, form.stride)
 
     def receive(self) -> Mail | None:
-        self._relay.links.collect(DISPATCH)
-        if not self._new:
+        self._relay.links.collect(DISPATCH, self._message.tag)
+        if not self._routed:
             return None
-        self.hops = ((self._wrapped, self._relay.unwrap()),)
+        self._relay.unwrap(self._unwrapped)
         return self._relay.mail
 
     def rows(self, plan: Plan) -> Rows:
@@ -59,7 +63,9 @@ class _Out(DispatchLeg):
 
 
 class _Back(CombineLeg):
-    def __init__(self, relay: "RelayTransport", form: RowFormat, plan: Plan, round_: int) -> None:
+    def __init__(self, relay: "RelayTransport", message: Message) -> None:
+        form, self._tag, round_, plan, _ = message
+        assert plan is not None
         self._relay, self._form, shape = relay, form, relay.local.shape
         self._wrapped, self._unwrapped = plan.hops[round_]
         # Parts of a sum stay exact within the node, so that FP8 rounds once.
@@ -74,16 +80,16 @@ class _Back(CombineLeg):
         relay, links, local = self._relay, self._relay.links, self._relay.local
         counts, depths, terms, sums = self._unwrapped
         if sums is not None:
-            links.collect(MEETING)
+            links.collect(MEETING, self._tag)
             inbox, outbox = links.banks[MEETING].own_read, links.banks[COMBINE].own_write
             src = relay.view(self._parts, MEETING)._replace(row_map=terms, table=inbox)
             dst = relay.view(self._form, COMBINE)._replace(row_map=sums, table=outbox)
             span, fan = Span(len(sums), counts), relay.parcels.visits
-            local.kernels.reduce(src, dst, span, fan, depths, None, local.target)
-        links.post(COMBINE, counts[2:], None, self._form.stride)
+            local.kernels.reduce(src, dst, span, fan, Terms(depths), local.target)
+        links.post(COMBINE, self._tag, counts[2:], None, self._form.stride)
 
     def receive(self) -> Rows:
-        self._relay.links.collect(COMBINE)
+        self._relay.links.collect(COMBINE, self._tag)
         rows, table = self._relay.view(self._form, COMBINE), self._relay.links.banks[COMBINE]
         return rows._replace(row_map=self._wrapped.returned, table=table.own_read)
 
@@ -104,11 +110,14 @@ def _view(
 
 
 class RelayTransport(HeapTransport):
+    by_slot = False
+
     def __init__(
         self,
         native: ModuleType,
         network: ModuleType,
         heap: Heap,
+        layout: RelayLayout,
         nodes: Nodes,
         relays: Nodes,
         local: Local,
@@ -117,20 +126,26 @@ class RelayTransport(HeapTransport):
 
         The heap must be clear up to the end of its zeros on every rank before any first call.
         """
-        shape, memory = local.shape, heap.memory
-        self.nodes, self.parcels = nodes, Parcels(shape, len(relays[0]))
-        parcels, layout = self.parcels, RelayLayout.of(self.parcels)
+        shape, parcels = local.shape, Parcels(local.shape, len(relays[0]))
         super().__init__(native, heap, layout.zeros, local)
-        self._seating = Seating.of(relays, shape.rank, memory.device)
+        self.nodes, self._layout, self._seats = nodes, layout, parcels.seats
+        self._seating = Seating.of(relays, shape.rank, local.device)
         self.links = Links(network, heap, layout, parcels, self._seating, local)
         self._owners = self._seating.ranks[self.links.seat :: parcels.seats].clone()
-        self.waited_ns = self.links.waited_ns
+        self.waited_ns, self.silent = self.links.waited_ns, self.links.silent
         if self.meter is not None:
             own = next(node for node in nodes if shape.rank in node)
             self.meter.puts = self.links.puts
             self.meter.near = torch.isin(self._owners, self._owners.new_tensor(own))
-        self.expert_rows = memory.new_empty(local.zero_copy_rows, shape.hidden, dtype=shape.dtype)
+        heap.keep(self.links)
+        self.take_shape(local)
 
+    def take_shape(self, local: Local) -> None:
+        super().take_shape(local)
+        shape, memory, layout = local.shape, self._heap.memory, self._layout
+        parcels = self.parcels = Parcels(shape, self._seats)
+        rows = local.zero_copy_rows if local.budget is None else 0
+        self.expert_rows = memory.new_empty(rows, shape.hidden, dtype=shape.dtype)
         banks, words = self.links.banks[DISPATCH], memory[:LINE].view(torch.int32)
         self.block = Block(words.new_empty(routing.block_words(shape, shape.round_size)))
         slot_lines = layout.dispatch.bank_bytes // parcels.slots // LINE
@@ -139,34 +154,23 @@ class RelayTransport(HeapTransport):
         self.mail = Mail(words, banks.read, header_at, head_at, parcels.visits)
         self.view: Callable[..., Rows] = cache(partial(_view, memory, layout, parcels))
 
-    def dispatch_leg(
-        self, form: RowFormat, tokens: int, round_: int, fixed: bool, plan: Plan | None
-    ) -> DispatchLeg:
-        return _Out(self, form, round_, plan)
+    def holds(self, shape: Shape, by_slot: bool) -> bool:
+        return within(RelayLayout.of(Parcels(shape, self._seats)), self._layout)
 
-    def combine_leg(self, form: RowFormat, plan: Plan, round_: int) -> CombineLeg:
-        return _Back(self, form, plan, round_)
+    def dispatch_leg(self, message: Message, tokens: int, routed: bool) -> DispatchLeg:
+        return _Out(self, message, tokens, routed)
 
-    def wrap(self, visited: Tensor) -> Wrapped:
-        new, nodes, local = visited.new_empty, self.parcels.nodes, self.local
-        wrapped = Wrapped(new(1 + nodes), new(nodes), new(visited.shape), new(visited.shape))
-        local.kernels.wrap(
-            visited,
-            self.block.words,
-            self._slots,
-            wrapped,
-            self._seating,
-            self.parcels,
-            local.target,
-        )
-        return wrapped
+    def combine_leg(self, message: Message) -> CombineLeg:
+        return _Back(self, message)
 
-    def unwrap(self) -> Unwrapped:
-        new, parcels, local = self._owners.new_empty, self.parcels, self.local
-        counts, most = new(2 + parcels.nodes), parcels.nodes * local.shape.round_size
-        if parcels.seats == 1:
-            unwrapped = Unwrapped(counts, None, None, None)
-        else:
-            unwrapped = Unwrapped(counts, new(most), new(most, parcels.visits), new(most))
-        local.kernels.unwrap(self.mail, self._owners, unwrapped, parcels, local.target)
-        return unwrapped
+    def leave(self) -> None:
+        if not self.local.status.masking:
+            self.links.raise_alarm(self.local.shape.rank)
+
+    def wrap(self, visited: Tensor, wrapped: Wrapped) -> None:
+        places = self.block.words, self._slots, wrapped
+        self.local.kernels.wrap(visited, *places, self._seating, self.parcels, self.local.target)
+
+    def unwrap(self, unwrapped: Unwrapped) -> None:
+        local = self.local
+        local.kernels.unwrap(self.mail, self._owners, unwrapped, self.parcels, local.target)

@@ -1,9 +1,10 @@
 """Picks the transport that all ranks can use, and opens it."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Literal
 
@@ -11,12 +12,13 @@ import torch
 
 from moe_comm import topology
 from moe_comm.context import Local
-from moe_comm.errors import MoECommError
+from moe_comm.errors import MoECommError, RankTimeoutError
 from moe_comm.group import Group
 from moe_comm.machine import host
 from moe_comm.machine.gpus import read_gpu
 from moe_comm.machine.network import assess
 from moe_comm.parcels import Parcels
+from moe_comm.shape import Shape
 from moe_comm.topology import Nodes
 from moe_comm.transports import build, costs, world
 from moe_comm.transports.base import Transport
@@ -28,8 +30,23 @@ from moe_comm.transports.world import Heap
 
 TransportName = Literal["auto", "nvshmem", "collective"]
 
+_WIDEST_ROW = 2**18  # Bytes, for the shapes that share a heap with a budget.
+
 _log = logging.getLogger("moe_comm")
 _gpu = cache(read_gpu)
+
+
+def _fitted(local: Local, layout_of: Callable[[Shape], HeapLayout | RelayLayout]) -> Shape:
+    """With a budget, the shape with the most tokens that keeps within it."""
+    if local.budget is None:
+        return local.shape
+
+    def size(tokens: int) -> int:
+        layout = layout_of(replace(local.shape, max_tokens=tokens))
+        return layout.size - layout.zeros.end
+
+    most = bisect_right(range(1, local.shape.max_tokens + 1), local.budget, key=size)
+    return replace(local.shape, max_tokens=max(most, 1))
 
 
 def over_nodes(
@@ -40,24 +57,39 @@ def over_nodes(
     local: Local,
 ) -> tuple[Transport, str]:
     """The nvshmem transport for these nodes, with its flags cleared, and a description of it."""
-    if len(nodes) == 1:
-        layout = HeapLayout.of(local.shape, local.zero_copy_rows)
-        heap = open_heap(layout.size, nodes[0])
+    widest, masking = 0 if local.budget is None else _WIDEST_ROW, local.status.masking
+
+    def cleared(layout: HeapLayout | RelayLayout, mates: tuple[int, ...]) -> Heap:
+        heap = open_heap(max(layout.size, layout.zeros.end + (local.budget or 0)), mates)
         heap.memory[: layout.zeros.end].zero_()
-        transport = NvshmemTransport(native, heap, layout, local)
+        heap.keep(local.status)
+        return heap
+
+    if len(nodes) == 1:
+        on_one = partial(HeapLayout.of, zero_copy_rows=local.zero_copy_rows, widest=widest)
+        local = replace(local, shape=_fitted(local, on_one))
+        layout = on_one(local.shape)
+        transport = NvshmemTransport(native, cleared(layout, nodes[0]), layout, local)
         return transport, "every rank can address every other rank's GPU"
-    module, shape, seats = network(), costs.in_waves(local.shape), len(nodes[0])
-    direct = seats == 1 or costs.goes_direct(shape, seats)
-    relays = tuple((rank,) for rank in range(shape.ranks)) if direct else nodes
-    mates = next(node for node in relays if shape.rank in node)
-    regions = RelayLayout.of(Parcels(shape, len(mates)))
-    heap = open_heap(regions.size, mates)
-    heap.memory[: regions.zeros.end].zero_()
-    local = replace(local, shape=shape, seats=len(mates))
+
+    # A rank that is masked must be no other's relay, and is best lost between calls.
+    in_waves = (lambda shape: shape) if masking else costs.in_waves
+    module, seats = network(), len(nodes[0])
+    direct = (
+        seats == 1 or masking or (not widest and costs.goes_direct(in_waves(local.shape), seats))
+    )
+    relays = tuple((rank,) for rank in range(local.shape.ranks)) if direct else nodes
+    mates = next(node for node in relays if local.shape.rank in node)
+
+    def on_several(shape: Shape) -> RelayLayout:
+        return RelayLayout.of(Parcels(in_waves(shape), len(mates)), widest)
+
+    shape = _fitted(local, on_several)
+    regions, local = on_several(shape), replace(local, shape=in_waves(shape), seats=len(mates))
     way = "direct puts" if direct else "relays"
     return (
-        RelayTransport(native, module, heap, nodes, relays, local),
-        f"{len(nodes)} nodes of {seats} ranks, with {way} and {shape.waves} waves",
+        RelayTransport(native, module, cleared(regions, mates), regions, nodes, relays, local),
+        f"{len(nodes)} nodes of {seats} ranks, with {way} and {local.shape.waves} waves",
     )
 
 
@@ -85,11 +117,12 @@ def _open_nvshmem(group: Group, local: Local, ranks_per_node: int | None) -> tup
         return build.load_network(arch, build.NETWORK)
 
     def open_heap(size: int, mates: tuple[int, ...]) -> Heap:
-        return world.open_heap(native, group, device, size, mates, local.status)
+        return world.open_heap(native, group, device, size, mates)
 
     group.attempt(prepare)
     native, wanted = build.load(arch), networks()[group.rank].variables if prospect.network else {}
-    domains = world.join(native, group, device, world.settings(prospect, wanted, host.variables()))
+    variables = world.settings(prospect, wanted, host.variables(), world.pytorch_shares(device))
+    domains = world.join(native, group, device, variables)
     nodes = topology.nodes_of(domains, ranks_per_node)
     transport, text = over_nodes(native, network, open_heap, nodes, local)
     torch.cuda.synchronize(device)
@@ -104,6 +137,8 @@ def open_transport(
         return CollectiveTransport(group, local)
     try:
         (transport, reason), level = _open_nvshmem(group, local, ranks_per_node), logging.INFO
+    except RankTimeoutError:
+        raise
     except MoECommError as error:
         if name == "nvshmem":
             raise MoECommError(

@@ -5,15 +5,18 @@ a closed dispatcher only marks its heap. The next constructor, where all ranks a
 present, frees the heaps that every rank has marked.
 """
 
+import atexit
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import _SymmetricMemory
 
 from moe_comm import topology
 from moe_comm.errors import MoECommError
@@ -23,7 +26,7 @@ from moe_comm.rows import LINE
 from moe_comm.topology import Nodes, Prospect
 
 # moe_comm uses none of NVSHMEM's collectives, and their buffers take memory.
-_ALWAYS = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1", "NVSHMEM_MAX_TEAMS": "8"}
+_UNSHARED = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1", "NVSHMEM_MAX_TEAMS": "8"}
 # With no NIC to register it with, the heap need not grow in steps of 512 MiB.
 _NO_NETWORK = {
     "NVSHMEM_REMOTE_TRANSPORT": "none",
@@ -37,6 +40,7 @@ class _State:
     device: torch.device | None = None
     domains: Nodes | None = None
     heaps: int = 0
+    pid: int = 0
     # By the heap's number, which is the same on all ranks: its address, and what its kernels
     # may still be using if the dispatcher was dropped while they were queued.
     given_up: dict[int, tuple[int, object]] = field(default_factory=dict)
@@ -48,26 +52,40 @@ _state = _State()
 class Heap:
     def __init__(self, memory: Tensor, peer_lines: list[int]) -> None:
         self.memory, self.peer_lines = memory, peer_lines
+        self._in_use: list[object] = []
+
+    def keep(self, state: object) -> None:
+        """Queued kernels may use it for as long as they may use the heap."""
+        self._in_use.append(state)
 
     def give_up(self) -> None:
         """Plain memory goes with its last reference."""
 
 
 class _SymmetricHeap(Heap):
-    def __init__(self, memory: Tensor, peer_lines: list[int], in_use: object) -> None:
+    def __init__(self, memory: Tensor, peer_lines: list[int]) -> None:
         super().__init__(memory, peer_lines)
-        entry = _state.heaps, (memory.data_ptr(), in_use)
+        entry = _state.heaps, (memory.data_ptr(), self._in_use)
         self._mark = weakref.finalize(self, _state.given_up.__setitem__, *entry)
+        self._mark.atexit = False
 
     def give_up(self) -> None:
         self._mark()
 
 
 def settings(
-    prospect: Prospect, for_network: Mapping[str, str], environment: Mapping[str, str]
+    prospect: Prospect,
+    for_network: Mapping[str, str],
+    environment: Mapping[str, str],
+    shared: bool = False,
 ) -> dict[str, str]:
-    """The variables for NVSHMEM's start, none of which `environment` has."""
-    wanted = _ALWAYS | dict(for_network if prospect.network else _NO_NETWORK)
+    """The variables for NVSHMEM's start, none of which `environment` has.
+
+    `shared` says that PyTorch will use the same world.
+    """
+    wanted = dict(for_network if prospect.network else _NO_NETWORK)
+    if not shared:
+        wanted |= _UNSHARED
     if prospect.network != "ibgda":
         wanted.pop(ENABLE_IBGDA, None)
     if not prospect.fabric:  # NVSHMEM would use a fabric that it has no IMEX channel for, and exit.
@@ -76,6 +94,10 @@ def settings(
     if interface := "lo" if prospect.hosts == 1 else interface:
         wanted["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = interface
     return {name: value for name, value in wanted.items() if name not in environment}
+
+
+def pytorch_shares(device: torch.device) -> bool:
+    return _SymmetricMemory.get_backend(device) == "NVSHMEM"
 
 
 @contextmanager
@@ -101,11 +123,19 @@ def obstacle(native: ModuleType, group: Group, device: torch.device) -> str | No
     return None
 
 
-def _allocate(native: ModuleType, group: Group, size: int) -> int:
-    address = native.allocate(size)
-    if not all(group.gather(bool(address))):
+def _allocate(native: ModuleType, group: Group, device: torch.device, size: int) -> int:
+    addresses = group.together(lambda: native.allocate(size), device)
+    if not all(addresses):
         raise MoECommError(f"NVSHMEM has no room for {size / 2**20:.0f} MiB; lower max_tokens")
-    return int(address)
+    return int(addresses[group.rank])
+
+
+@atexit.register
+def _outlast_kernels() -> None:
+    """A dispatcher that was dropped may have work queued that other ranks need."""
+    if _state.given_up and _state.pid == os.getpid():
+        with suppress(RuntimeError):
+            torch.cuda.synchronize(_state.device)
 
 
 def join(
@@ -122,14 +152,14 @@ def join(
     if native.world() is None:
         with _added(variables):
             ids = group.attempt(lambda: native.unique_id() if group.rank == 0 else None)
-            group.attempt(lambda: native.start(ids[0], group.rank, group.size))
+            group.together(lambda: native.start(ids[0], group.rank, group.size), device)
         if not all(group.gather(native.world() is not None)):
             raise MoECommError("NVSHMEM could not set up a GPU; NVSHMEM_DEBUG=INFO shows why")
     if _state.domains is None:
-        probe = _allocate(native, group, LINE)
+        probe = _allocate(native, group, device, LINE)
         reach = tuple(pe for pe in range(group.size) if native.peer_address(probe, pe))
         _state.device, _state.domains = device, topology.domains(group.gather(reach))
-        native.release(probe)
+        group.together(lambda: native.release(probe), device)
     return _state.domains
 
 
@@ -139,7 +169,6 @@ def open_heap(
     device: torch.device,
     size: int,
     mates: tuple[int, ...],
-    in_use: object,
 ) -> Heap:
     """The heap's `peer_lines` lead to the copies of `mates`, who are in this rank's domain."""
     if group.size == 1:
@@ -147,10 +176,10 @@ def open_heap(
     marked = set(_state.given_up)
     torch.cuda.synchronize(device)
     for number in sorted(set.intersection(*group.gather(marked))):
-        native.release(_state.given_up.pop(number)[0])
-    address = _allocate(native, group, size)
-    _state.heaps += 1
+        group.together(partial(native.release, _state.given_up.pop(number)[0]), device)
+    address = _allocate(native, group, device, size)
+    _state.heaps, _state.pid = _state.heaps + 1, os.getpid()
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
     lines = [(native.peer_address(address, pe) - address) // LINE for pe in mates]
-    return _SymmetricHeap(memory, lines, in_use)
+    return _SymmetricHeap(memory, lines)

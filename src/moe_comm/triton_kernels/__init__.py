@@ -2,7 +2,7 @@
 
 from moe_comm.triton_kernels.fp8 import quantize
 from moe_comm.triton_kernels.parcels import unwrap, wrap
-from moe_comm.triton_kernels.permute import announce, permute, zero_gaps
+from moe_comm.triton_kernels.permute import announce, permute, spread, zero_gaps
 from moe_comm.triton_kernels.place import place, tally
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
@@ -16,6 +16,7 @@ __all__ = [
     "quantize",
     "reduce",
     "route",
+    "spread",
     "survey",
     "tally",
     "unwrap",

@@ -7,8 +7,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moe_comm.shape import Target
+from moe_comm.tape import Launch, recording
 
 _WARPS_PER_SM = 256  # Four times what fits, so that SMs finish at about the same time.
+
+_SCRATCH = 2  # Parameters that Triton adds, for memory that these kernels do not use.
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -52,6 +55,28 @@ def _describe(operands: tuple[Any, ...], traits: list[Any]) -> list[Any]:
     return traits
 
 
+def _parameters(args: tuple[Any, ...], types: Any, values: list[int], pointers: list[int]) -> None:
+    """Appends the arguments that were not compiled in."""
+    for arg, kind in zip(args, types, strict=True):
+        if isinstance(kind, tuple):
+            _parameters(arg, kind, values, pointers)
+        elif kind.startswith("*"):
+            pointers.append(len(values))
+            values.append(arg.data_ptr())
+        elif kind != "constexpr":
+            values.append(arg)
+
+
+def as_launch(compiled: Any, blocks: int, chained: bool, args: tuple[Any, ...]) -> Launch:
+    """For `launch_loaded` (tape.h)."""
+    threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
+    values, pointers = [compiled.function, blocks, threads, shared, chained, 0], list[int]()
+    _parameters(args, compiled.src.signature.values(), values, pointers)
+    values += [0] * _SCRATCH
+    values[5] = len(values) - 6
+    return Launch(None, values, pointers)
+
+
 def launch(
     kernel: Any,
     target: Target,
@@ -74,4 +99,6 @@ def launch(
     if (compiled := _compiled.get(key)) is not None:
         compiled[grid](*args, stream=target.stream())
     else:
-        _compiled[key] = kernel[grid](*args, num_warps=warps, launch_pdl=target.chained)
+        compiled = _compiled[key] = kernel[grid](*args, num_warps=warps, launch_pdl=target.chained)
+    if (launches := recording.get()) is not None:
+        launches.append(as_launch(compiled, grid[0], target.chained, args))

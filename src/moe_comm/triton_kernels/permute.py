@@ -1,4 +1,4 @@
-"""Copying rows by a map, and the two small jobs of the same kind."""
+"""Copying rows by a map, and the small jobs of the same kind."""
 
 import triton
 import triton.language as tl
@@ -74,6 +74,52 @@ def permute(
                 (span.most, span.round),
                 (fan, width, tile.rows, tile.cols, beside),
             )
+
+
+@triton.jit(do_not_specialize=["most", "round_"])
+def _spread(
+    src: Plane,
+    dst: Plane,
+    incoming: Incoming,
+    most: tl.tensor,
+    round_: tl.tensor,
+    FAN: tl.constexpr,
+    PITCH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    take_turn(CHAINED)
+    begin, end = span_limits(most, incoming.bounds, round_)
+    first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
+    for unit in range(first, last):
+        items, first_col = tile_of(unit, begin, WIDTH, ROWS, COLS)
+        cols = first_col + tl.arange(0, COLS)
+        inside = (cols < WIDTH)[None, :]
+        depth = tl.load(incoming.depths + items, items < end, other=0)
+        place, _ = locate(dst, items, items < end)
+        for entry in range(tl.max(depth)):
+            used = entry < depth
+            source, found = locate(src, items * FAN + entry, used)
+            slot = tl.load(incoming.slots + items * FAN + entry, used, other=0).to(tl.int64)
+            values = tl.load(cells(src, source, cols), found[:, None] & inside, other=0)
+            tl.store(cells(dst, place + slot * PITCH, cols), values, used[:, None] & inside)
+
+
+def spread(y: Tensor, dst: Rows, incoming: Incoming, span: Span, target: Target) -> None:
+    """Copies each of an item's rows of `y` to row `K * row_map[item] + slot` of `dst`."""
+    fan, width, tile = incoming.rows.shape[1], y.shape[-1], _tile(y, target)
+    if span.most:
+        launch(
+            _spread,
+            target,
+            tile.units(span.most, width),
+            tile.warps,
+            (plane(y, Rows(y, row_map=incoming.rows)), plane(dst.data[::fan], dst), incoming),
+            (span.most, span.round),
+            (fan, dst.data.stride(0), width, tile.rows, tile.cols),
+        )
 
 
 @triton.jit(do_not_specialize=["experts", "gap"])

@@ -15,6 +15,7 @@ from moe_comm.triton_kernels.launch import launch, take_turn
 from moe_comm.triton_kernels.wire import (
     COUNTS,
     EARLIER,
+    ORIGIN,
     OVERFLOW,
     RECORDS,
     SLOTS,
@@ -65,9 +66,11 @@ def _tally(
     take_turn(CHAINED)
     headers, counts = _read_headers(words, table, header_at, local, R, RP, LP)
     real = tl.arange(0, RP) < R
-    tl.store(sizes, tl.sum(tl.cdiv(tl.sum(counts.to(tl.int64), axis=0), align) * align))
+    per_expert = tl.sum(counts.to(tl.int64), axis=0)
+    tl.store(sizes, tl.sum(tl.cdiv(per_expert, align) * align))
     tl.store(sizes + 1, tl.sum(tl.load(headers + TOTAL, real, other=0).to(tl.int64)))
     tl.store(sizes + 2, tl.max(tl.load(headers + TOKENS, real, other=0)))
+    tl.store(sizes + 3 + tl.arange(0, LP), per_expert, tl.arange(0, LP) < local)
 
 
 def _padded_sizes(shape: Shape) -> tuple[int, int, int]:
@@ -75,7 +78,7 @@ def _padded_sizes(shape: Shape) -> tuple[int, int, int]:
 
 
 def tally(mail: Mail, align: int, sizes: Tensor, shape: Shape, target: Target) -> None:
-    """Writes 3 int64s: rows in the expert layout, tokens received, any rank's largest batch."""
+    """Writes int64s: rows in the expert layout, tokens, any rank's largest batch, and counts."""
     numbers = mail.header_at, shape.local_experts, align
     launch(_tally, target, 1, 4, (mail.words, mail.table, sizes), numbers, _padded_sizes(shape))
 
@@ -183,6 +186,7 @@ def _place(
         )
         token = tl.load(record + TOKEN, real)
         visit = tl.load(record + VISIT, real)
+        origin = tl.load(record + ORIGIN, real)
         expert = tl.load(record + SLOTS + slot, inside, other=-1)
         here = expert >= 0
         weight = tl.load(record + SLOTS + 2 * K + slot, inside).to(tl.float32, bitcast=True)
@@ -190,6 +194,7 @@ def _place(
         item = (begin + tl.sum(tl.where(owners < owner, this_round, 0)) + number).to(tl.int64)
         tl.store(incoming.owners + item, owner, real)
         tl.store(incoming.tokens + item, token, real)
+        tl.store(incoming.origins + item, origin, real)
         tl.store(incoming.inbox_rows + item, token * VISITS + visit, real)
         if LAYOUT == "rank":
             first = tl.sum(tl.where(owners < owner, per_owner, 0)) + tl.load(header + EARLIER)

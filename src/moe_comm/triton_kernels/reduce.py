@@ -1,11 +1,12 @@
 """Weighted sums of rows, in float32 and in a fixed order."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from moe_comm import fp8_format
-from moe_comm.rows import Rows, Span
+from moe_comm.rows import Rows, Span, Terms
 from moe_comm.shape import Target
 from moe_comm.triton_kernels.addressing import (
     Plane,
@@ -34,12 +35,35 @@ DENSE = {True: (Tiling(32, 16, 8192), 8), False: (Tiling(4, 16, 1024), 8)}
 SPARSE = {True: (Tiling(32, 32, 8192), 2), False: (Tiling(4, 32, 2048), 2)}
 
 
+class _Factors(NamedTuple):
+    """Of `Terms`."""
+
+    weights: Any
+    ranks: Any
+    silent: Any
+
+
+@triton.jit
+def _add_bias(
+    total: tl.tensor,
+    bias: Plane,
+    items: tl.tensor,
+    real: tl.tensor,
+    cols: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    if bias.base is not None:
+        start, _ = locate(bias, items, real)
+        total += tl.load(cells(bias, start, cols), inside, other=0).to(tl.float32)
+    return total
+
+
 @triton.jit
 def _add_terms(
     total: tl.tensor,
     src: Plane,
     src_scales: Plane,
-    weights: tl.tensor,
+    factors: _Factors,
     position: tl.tensor,
     left: tl.tensor,
     first_col: tl.tensor,
@@ -52,17 +76,24 @@ def _add_terms(
     COLS: tl.constexpr = total.shape[1]
     cols = first_col + tl.arange(0, COLS)
     for term in tl.static_range(TERMS):
-        start, found = locate(src, position + term, term < left)
+        wanted = term < left
+        if factors.ranks is not None:
+            rank = tl.load(factors.ranks + position + term, wanted, other=-1)
+            if factors.silent is not None:
+                wanted = tl.load(factors.silent + rank, rank >= 0, other=1) == 0
+            else:
+                wanted = rank >= 0
+        start, found = locate(src, position + term, wanted)
         values = tl.load(cells(src, start, cols), found[:, None] & (cols < WIDTH)[None, :], other=0)
         if src_scales.base is not None:
             group = (tl.arange(0, COLS // GROUP) + first_col // GROUP)[None, :]
-            start, _ = locate(src_scales, position + term, term < left)
+            start, _ = locate(src_scales, position + term, wanted)
             cell = scale_cells(src_scales, start[:, None], group)
             scale = load_scales(cell, found[:, None] & (group * GROUP < WIDTH))
             grouped = tl.reshape(decode(values, NATIVE), (ROWS, COLS // GROUP, GROUP))
             values = tl.reshape(grouped * scale[:, :, None], (ROWS, COLS))
-        if weights is not None:
-            weight = tl.load(weights + position + term, term < left, other=0)
+        if factors.weights is not None:
+            weight = tl.load(factors.weights + position + term, term < left, other=0)
             total += tl.where(found, weight, 0.0)[:, None] * values.to(tl.float32)
         else:
             total += values.to(tl.float32)
@@ -75,7 +106,9 @@ def _reduce(
     src_scales: Plane,
     dst: Plane,
     dst_scales: Plane,
-    weights: tl.tensor,
+    bias: Plane,
+    second_bias: Plane,
+    factors: _Factors,
     depths: tl.tensor,
     bounds: tl.tensor,
     most: tl.tensor,
@@ -99,15 +132,19 @@ def _reduce(
             depth = tl.where(items < end, FAN, 0)
         place, writable = locate(dst, items, items < end)
         total = tl.zeros((ROWS, COLS), tl.float32)
+        cols = first_col + tl.arange(0, COLS)
+        inside = writable[:, None] & (cols < WIDTH)[None, :]
+        total = _add_bias(total, bias, items, writable, cols, inside)
+        total = _add_bias(total, second_bias, items, writable, cols, inside)
         position = items * FAN
         total = _add_terms(
-            total, src, src_scales, weights, position, depth, first_col, WIDTH, TERMS, NATIVE
+            total, src, src_scales, factors, position, depth, first_col, WIDTH, TERMS, NATIVE
         )
         if FAN > TERMS:
             for done in range(TERMS, tl.max(depth), TERMS):
                 at, left = position + done, depth - done
                 total = _add_terms(
-                    total, src, src_scales, weights, at, left, first_col, WIDTH, TERMS, NATIVE
+                    total, src, src_scales, factors, at, left, first_col, WIDTH, TERMS, NATIVE
                 )
 
         if dst_scales.base is not None:
@@ -120,35 +157,27 @@ def _reduce(
             result = encode(tl.reshape(grouped * factor[:, :, None], (ROWS, COLS)), NATIVE)
         else:
             result = total.to(dst.base.dtype.element_ty)
-        cols = first_col + tl.arange(0, COLS)
-        tl.store(cells(dst, place, cols), result, writable[:, None] & (cols < WIDTH)[None, :])
+        tl.store(cells(dst, place, cols), result, inside)
 
 
-def reduce(
-    src: Rows,
-    dst: Rows,
-    span: Span,
-    fan: int,
-    depths: Tensor | None,
-    weights: Tensor | None,
-    target: Target,
-) -> None:
-    """Writes to each item's row of `dst` the weighted sum of its first `depths` rows of `src`.
+def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, target: Target) -> None:
+    """Writes to each item's row of `dst` the sum of its rows of `src`.
 
     A side that has scales holds e4m3 bytes.
     """
     if not span.most:
         return
-    tiling, terms = (DENSE if span.bounds is None and fan > 2 else SPARSE)[target.bounded]
+    tiling, at_once = (DENSE if span.bounds is None and fan > 2 else SPARSE)[target.bounded]
     width, quantised = src.data.shape[-1], src.scales is not None or dst.scales is not None
     tile = tiling.tile(width, src.data.itemsize, fp8_format.GROUP if quantised else 1)
     planes = (plane(part, side) for side in (src, dst) for part in (side.data, side.scales))
+    biases = map(plane, (*terms.biases, None, None)[:2])
     launch(
         _reduce,
         target,
         tile.units(span.most, width),
         tile.warps,
-        (*planes, weights, depths, span.bounds),
+        (*planes, *biases, _Factors(*terms[1:4]), terms.depths, span.bounds),
         (span.most, span.round),
-        (fan, min(terms, fan), width, tile.rows, tile.cols, has_e4m3(target)),
+        (fan, min(at_once, fan), width, tile.rows, tile.cols, has_e4m3(target)),
     )

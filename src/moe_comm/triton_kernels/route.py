@@ -20,6 +20,7 @@ from moe_comm.triton_kernels.wire import (
     BAD_ID,
     COUNTS,
     EARLIER,
+    ORIGIN,
     RECORDS,
     SLOTS,
     START,
@@ -71,6 +72,7 @@ def _write_records(
 
     record = records + tl.reshape(flat_record, (B, KP, 1)).to(tl.int64) * (SLOTS + 3 * K)
     tl.store(record + TOKEN, (token - begin).to(tl.int32), leads)
+    tl.store(record + ORIGIN, (token - begin).to(tl.int32), leads)
     tl.store(record + VISIT, visit, leads)
     local = tl.where(same, expert - first_expert(rank, E, R), -1)
     tl.store(record + SLOTS + slot, local, leads & real)

@@ -1,6 +1,5 @@
 """Counts the ids of a large batch, so that `route` can place each segment on its own."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -73,13 +72,14 @@ def _accumulate(
             carry += tl.sum(counts, axis=0, keep_dims=True)
 
 
-def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
-    """Counts what precedes each segment: int32 `[segments + 1, E + R]`. None for a small batch."""
-    segments = Segments.of(shape, ids.shape[0])
-    if segments is None:
-        return None
-    bins, slots = shape.experts + shape.ranks, power_of_two(shape.top_k)
-    table = ids.new_empty(segments.total + 1, bins, dtype=torch.int32)
+def survey(ids: Tensor, table: Tensor, shape: Shape, target: Target) -> None:
+    """Fills a `survey_table`."""
+    segments, bins, slots = (
+        Segments.of(shape, ids.shape[0]),
+        table.shape[1],
+        power_of_two(shape.top_k),
+    )
+    assert segments is not None
     launch(
         _count,
         target,
@@ -99,4 +99,3 @@ def survey(ids: Tensor, shape: Shape, target: Target) -> Tensor | None:
         (segments.total,),
         (bins, rows, cols),
     )
-    return table

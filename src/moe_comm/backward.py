@@ -1,14 +1,17 @@
 """The backward passes: a dispatch's is a combine, and a combine's is a dispatch."""
 
-from collections.abc import Generator
-
 import torch
 from torch import Tensor
 
+from moe_comm import arguments
 from moe_comm.context import Local
-from moe_comm.exchange.combine import push
+from moe_comm.engine import Engine
+from moe_comm.exchange.combine import Summing, push
 from moe_comm.plan import Plan
-from moe_comm.transports.base import Transport
+
+
+def _push(engine: Engine, rows: Tensor, plan: Plan) -> Tensor:
+    return engine.scheduler.run("combine", push(engine.local, engine.ready(), rows, plan))
 
 
 def _with_weights(plan: Plan, weights: Tensor | None) -> Plan:
@@ -20,23 +23,23 @@ def _constant(plan: Plan, value: float) -> Tensor | None:
     return None if value == 1 else rows.new_full(rows.shape, value, dtype=torch.float32)
 
 
-def return_rows(
-    local: Local, transport: Transport, grads: Tensor, plan: Plan, scale: float
-) -> Generator[None, None, Tensor]:
-    """For each token, `scale` times the plain sum of its rows."""
-    return push(local, transport, grads, _with_weights(plan, _constant(plan, scale)), None, False)
+def return_rows(engine: Engine, grads: Tensor, plan: Plan, scale: float) -> Tensor:
+    """For each token, `scale` times the plain sum of its rows, which may have any width."""
+    shape = engine.local.shape
+    if scale == 1 and (grads.shape[-1], grads.dtype) == (shape.hidden, shape.dtype):
+        return engine.combine(grads, plan, how=Summing(weighted=False))
+    plan = arguments.plan(engine.local, plan)
+    return _push(engine, grads, _with_weights(plan, _constant(plan, scale)))
 
 
-def return_slots(
-    local: Local, transport: Transport, values: Tensor, plan: Plan
-) -> Generator[None, None, Tensor]:
+def return_slots(engine: Engine, values: Tensor, plan: Plan) -> Tensor:
     """From float32 `[N, K]`, a row for each incoming token, to the owner's `[T, K]`."""
     items = torch.arange(len(values), dtype=torch.int32, device=values.device)
     plan = plan._replace(
         arrangement=plan.arrangement._replace(layout="rank"),
         incoming=plan.incoming._replace(rows=items[:, None], weights=None),
     )
-    return push(local, transport, values, plan, None, False)
+    return _push(engine, values, plan)
 
 
 def weigh(local: Local, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Tensor | None:

@@ -1,0 +1,263 @@
+"""The expert-parallel part of DeepEP's `ElasticBuffer`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_comm import checks
+from moe_comm.compat import grant, layout, sizes
+from moe_comm.compat.elastic_handle import EPHandle, expanded_rows
+from moe_comm.compat.events import EventHandle, EventOverlap, Previous, Turn
+from moe_comm.compat.grant import Grant
+from moe_comm.compat.route import Load, Route, matrix, route_of
+from moe_comm.engine import Tokens
+from moe_comm.group import TIMEOUT, Group
+from moe_comm.plan import Batch
+from moe_comm.shape import DTYPES, Target
+
+_SMS_BESIDE_COMPUTE = 16  # Enough for NVLink: an SM moves about 50 GB/s.
+
+
+def get_logical_domain_size(
+    group: "dist.ProcessGroup | None", allow_hybrid_mode: bool = True
+) -> tuple[int, int]:
+    """Rows are in the order of all ranks, as they are in one scale-up domain."""
+    return 1, Group(group).size
+
+
+def get_physical_domain_size(group: "dist.ProcessGroup | None") -> tuple[int, int]:
+    """Collective. The nodes, and the ranks of each."""
+    buffer = ElasticBuffer(group, num_bytes=0)
+    buffer.destroy()
+    return buffer.get_physical_domain_size()
+
+
+class ElasticBuffer:
+    """Results are always deterministic. The arguments about queues and links only tune."""
+
+    def __init__(
+        self,
+        group: "dist.ProcessGroup | None",
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float = TIMEOUT,
+        num_gpu_timeout_secs: float = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        ranks = Group(group, grant.timeout(max(num_cpu_timeout_secs, num_gpu_timeout_secs)))
+        if num_bytes is None:
+            most = checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
+            num_bytes = self.get_buffer_size_hint(group, most, checks.integer("hidden", hidden, 1))
+        self.group, self.rank_idx, self.num_ranks = group, ranks.rank, ranks.size
+        self.num_bytes = checks.integer("num_bytes", num_bytes, 0)
+        self.num_max_tokens_per_rank, self.deterministic = num_max_tokens_per_rank, deterministic
+        self.allow_hybrid_mode, self.explicitly_destroy = allow_hybrid_mode, explicitly_destroy
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.num_allocated_qps = num_allocated_qps or 1
+        self._grant = Grant(ranks, self.num_bytes)
+        self.runtime: object = self._grant
+        nodes = self._grant.base().ready().nodes or (range(ranks.size),)
+        self.num_rdma_ranks, self.num_nvlink_ranks = len(nodes), len(nodes[0])
+        self.num_scaleout_ranks, self.num_scaleup_ranks = 1, ranks.size
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, ranks.rank
+        self._all_sms = Target.of(self._grant.device).sms
+
+    def destroy(self) -> None:
+        self.runtime = None
+        self._grant.close()
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: "dist.ProcessGroup | None",
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        return sizes.own_bytes(Group(group).size, num_max_tokens_per_rank, hidden)
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 200,
+        sm_write_gbs: float = 50,
+    ) -> int:
+        most = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else self._all_sms
+        return max(min(most, self._all_sms) // 2 * 2, 4)
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        return self.num_allocated_qps
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_comm_stream(self) -> Any:
+        return self._grant.stream or torch.cpu.Stream()
+
+    @staticmethod
+    def capture() -> EventHandle:
+        return EventHandle()
+
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        self._grant.all_to_all(torch.zeros(self.num_ranks, 1, device=self._grant.device))
+        if with_cpu_sync:
+            self._grant.base().check()
+
+    def dispatch(
+        self,
+        x: Tokens,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Previous = None,
+        previous_event_before_epilogue: Previous = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Tokens, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
+        seen, events = (
+            cumulative_local_expert_recv_stats,
+            (previous_event, previous_event_before_epilogue),
+        )
+        inputs = x, topk_idx, topk_weights, seen, handle and route_of(handle, EPHandle).plan
+        with Turn(self._grant.stream, async_with_compute_stream, inputs, *events) as turn:
+            load, expand = Load(x, use_tma_aligned_col_major_sf), bool(do_expand)
+            if seen is not None:
+                seen = checks.tensor(
+                    "cumulative_local_expert_recv_stats", seen, (None,), layout.IDS, load.device
+                )
+            if handle is None:
+                ids, experts = (
+                    matrix("topk_idx", topk_idx),
+                    checks.integer("num_experts", num_experts, 1),
+                )
+                most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+                if not (syncs := do_cpu_sync is None or do_cpu_sync):
+                    most = checks.integer("num_max_tokens_per_rank", most, max(load.tokens, 1))
+                alignment = checks.integer("expert_alignment", expert_alignment or 1, 1)
+                sms = num_sms or self.get_theoretical_num_sms(experts, ids.shape[1])
+                shape = experts, alignment, None if syncs else most, sms
+                batch, route = self._send(load, ids, topk_weights, expand, *shape)
+                handle = EPHandle(
+                    route, ids.clone() if do_handle_copy else ids, expand, alignment, most, sms
+                )
+                results = _results(load, batch, route, topk_weights is not None)
+            elif topk_idx is not None:
+                raise ValueError(
+                    "topk_idx was passed with a handle, which settles it. Leave one out."
+                )
+            else:
+                results = self._again(load, handle, topk_weights, expand)
+            if seen is not None:
+                seen.add_(handle.route.plan.summary.counts)
+            return *results, handle, turn.end((results, handle.topk_idx, handle.route.plan))
+
+    def _send(
+        self,
+        load: Load,
+        ids: Tensor,
+        weights: Tensor | None,
+        expand: bool,
+        experts: int,
+        alignment: int,
+        bound: int | None,
+        num_sms: int,
+        rows: int | None = None,
+    ) -> tuple[Batch, Route]:
+        """With a `bound` on a rank's tokens, the host does not wait."""
+        by_slot, top_k = expand and not self.allow_multiple_reduction, ids.shape[1]
+        sizes = load.device, load.hidden, load.dtype, experts, top_k
+        engine = self._grant.engine(*sizes, num_sms, bound, by_slot)
+        if bound is not None and rows is None:
+            rows, held = self.num_ranks * bound, engine.local.shape.local_experts
+            rows = expanded_rows(rows, top_k, held, alignment) if expand else rows
+        arrangement = ("expert", alignment) if expand else ("rank", 1)
+        batch = engine.dispatch(load.rows, ids, weights, *arrangement, rows, load.fp8)
+        return batch, Route(self._grant, engine, batch.plan, num_sms)
+
+    def _again(
+        self, load: Load, handle: EPHandle, weights: Tensor | None, expand: bool
+    ) -> tuple[Tokens, Tensor | None, Tensor | None]:
+        route = handle.route
+        if expand != handle.do_expand:  # The same ids give the same order.
+            bound = route.maps.rounds * route.engine.local.shape.round_size
+            rows = handle.num_expanded_tokens if expand else handle.num_recv_tokens
+            shape = handle.num_experts, handle.expert_alignment, bound, handle.num_sms, rows
+            batch, route = self._send(load, handle.topk_idx, weights, expand, *shape)
+            return _results(load, batch, route, weights is not None)
+        if weights is not None:
+            weights = checks.tensor(
+                "topk_weights", weights, handle.topk_idx.shape, DTYPES, load.device
+            )
+        received, ids = route.dispatch(load), route.plan.summary.topk_idx
+        if weights is not None:
+            weights = route.weights_by_row(weights) if expand else route.forward(weights.float())
+        return received, None if ids is None else ids.clone(), weights
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor | None, ...] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Previous = None,
+        previous_event_before_epilogue: Previous = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        route, events = route_of(handle, EPHandle), (previous_event, previous_event_before_epilogue)
+        inputs, weights = (x, topk_weights, bias, route.plan), None
+        with Turn(self._grant.stream, async_with_compute_stream, inputs, *events) as turn:
+            route.rows("x", x)
+            if topk_weights is not None and (ids := route.plan.summary.topk_idx) is not None:
+                weights = checks.tensor("topk_weights", topk_weights, ids.shape, DTYPES, ids.device)
+                weights = route.combine(weights.float().where(ids >= 0, 0))
+            elif topk_weights is not None:
+                weights = route.weights_by_slot("topk_weights", topk_weights)
+            sums = route.combine(x, bias, handle.do_expand and not self.allow_multiple_reduction)
+            return sums, weights, turn.end((sums, weights))
+
+
+def _results(
+    load: Load, batch: Batch, route: Route, weighted: bool
+) -> tuple[Tokens, Tensor | None, Tensor | None]:
+    """The ids are a copy, since callers change them in place and the handle needs them."""
+    if batch.topk_idx is not None:
+        return load.received(batch), batch.topk_idx.clone(), batch.topk_weights
+    return load.received(batch), None, route.weights_by_row() if weighted else None

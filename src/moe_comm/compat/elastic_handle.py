@@ -1,0 +1,78 @@
+"""DeepEP's `EPHandle`. Its tensors are computed when they are first read."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moe_comm.compat.route import Route
+from moe_comm.shape import round_up
+
+
+class EPHandle:
+    """The counts of rows are capacities unless the dispatch synced with the host."""
+
+    # DeepEP's own bookkeeping, which has no counterpart.
+    dst_buffer_slot_idx = token_metadata_at_forward = channel_linked_list = None
+
+    def __init__(
+        self,
+        route: Route,
+        topk_idx: Tensor,
+        expanded: bool,
+        alignment: int,
+        most: int,
+        num_sms: int,
+    ) -> None:
+        shape, plan = route.engine.local.shape, route.plan
+        self.route, self.topk_idx, self.do_expand = route, topk_idx, expanded
+        self.num_experts, self.expert_alignment = shape.experts, alignment
+        self.num_max_tokens_per_rank, self.num_sms = most, num_sms
+        self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in plan.counted or ()]
+        if plan.counted is None:
+            self.num_recv_tokens = shape.ranks * most
+            self.num_expanded_tokens = expanded_rows(
+                shape.ranks * most, shape.top_k, shape.local_experts, alignment
+            )
+        else:
+            self.num_recv_tokens = len(plan.incoming.owners)
+            self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
+
+    @cached_property
+    def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
+        self.route.settle()
+        return self.route.plan.summary.counts
+
+    @cached_property
+    def psum_num_recv_tokens_per_expert(self) -> Tensor:
+        counts, alignment = self.num_unaligned_recv_tokens_per_expert, self.expert_alignment
+        padding = -counts % alignment
+        ends = (counts + padding).cumsum(0, dtype=torch.int32)
+        return ends - padding if self.do_expand else ends
+
+    @cached_property
+    def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
+        if not self.do_expand and (ends := self.route.plan.summary.offsets) is not None:
+            self.route.settle()
+            return ends
+        owners = self.route.sources()[0].long()
+        counts = owners.new_zeros(self.route.engine.local.shape.ranks + 1)
+        return counts.scatter_add_(0, owners, torch.ones_like(owners))[:-1].cumsum(0).int()
+
+    @cached_property
+    def recv_src_metadata(self) -> Tensor:
+        (owners, tokens), incoming = self.route.sources(), self.route.maps.incoming
+        top_k = self.route.engine.local.shape.top_k
+        table = owners.new_full((len(owners), 2 + top_k + 1), -1)
+        table[:, 0], table[:, 1] = owners * self.num_max_tokens_per_rank + tokens, 0
+        if self.do_expand:
+            columns = 2 + incoming.slots.where(self.route.entries(), top_k).long()
+            table.scatter_(1, columns, incoming.rows)
+        order = owners.argsort(stable=True)[: self.num_recv_tokens]
+        return table[order, :-1]
+
+
+def expanded_rows(tokens: int, top_k: int, local_experts: int, alignment: int) -> int:
+    """The most that `tokens` can bring to a rank."""
+    rows = tokens * min(top_k, local_experts) + (alignment - 1) * local_experts
+    return round_up(rows, alignment)

@@ -1,0 +1,202 @@
+"""`HybridEPBuffer`, from DeepEP's `hybrid-ep` branch: the expert layout, from a map of experts."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_comm import checks
+from moe_comm.compat import grant, layout, sizes
+from moe_comm.compat.grant import Grant
+from moe_comm.compat.route import Handle, Load, Route, route_of
+from moe_comm.group import Group
+from moe_comm.shape import DTYPES, power_of_two
+
+_UNSEEN_TOP_K = 32  # The experts that a token may have when the host cannot look at the map.
+
+
+class HybridEpConfigInstance(SimpleNamespace):
+    """Holds the settings of DeepEP's kernels, none of which applies."""
+
+
+class _Handle(Handle):
+    """The last of its 11 fields says whether rows were left out. The others are None."""
+
+    def __init__(self, route: Route, ids: Tensor, counts: Tensor, dropped: Tensor) -> None:
+        super().__init__(route, *[None] * 10, dropped)
+        self.ids, self.counts = ids, counts
+
+
+def _spread_out(ids: Tensor, values: Tensor, experts: int) -> Tensor:
+    """From `[T, K]` to `[T, E]`."""
+    columns = ids.where(ids >= 0, experts).long()
+    return values.new_zeros(len(ids), experts + 1).scatter(1, columns, values)[:, :-1].contiguous()
+
+
+def indices_to_map(
+    topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
+) -> tuple[Tensor, Tensor | None]:
+    """The boolean map of each token's experts, and their weights in the same places."""
+    ids = checks.tensor("topk_idx", topk_idx, (num_of_tokens, None), layout.IDS, None)
+    routing_map = _spread_out(ids, torch.ones_like(ids, dtype=torch.bool), num_of_experts)
+    if topk_weights is None:
+        return routing_map, None
+    return routing_map, _spread_out(ids, topk_weights.float(), num_of_experts)
+
+
+def _chosen(probs: Tensor | None, ids: Tensor, experts: int) -> Tensor | None:
+    if probs is None:
+        return None
+    probs = checks.tensor("probs", probs, (len(ids), experts), DTYPES, ids.device)
+    return probs.gather(1, ids.clamp(min=0).long())
+
+
+class HybridEPBuffer:
+    """The first three sizes only choose the heap's. Calls of any other size pass through it."""
+
+    def __init__(
+        self,
+        group: "dist.ProcessGroup | None",
+        hidden_dim: int,
+        max_num_of_tokens_per_rank: int,
+        num_local_experts: int,
+        use_fp8: bool = False,
+        num_sms_dispatch_api: int | None = None,
+        num_sms_combine_api: int | None = None,
+        num_sms_preprocessing_api: int | None = None,
+        num_blocks_permute: int | None = None,
+        num_blocks_unpermute: int | None = None,
+        load_cached_kernels: bool = False,
+        use_shared_buffer: bool = True,
+        enable_custom_allgather: bool = False,
+    ) -> None:
+        ranks = Group(group, grant.timeout())
+        self.group, self.rank, self.group_size, self.use_fp8 = (
+            group,
+            ranks.rank,
+            ranks.size,
+            use_fp8,
+        )
+        self._config = SimpleNamespace(
+            hidden_dim=checks.integer("hidden_dim", hidden_dim, 1),
+            max_num_of_tokens_per_rank=checks.integer(
+                "max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 1
+            ),
+            num_of_experts_per_rank=checks.integer("num_local_experts", num_local_experts, 1),
+        )
+        self.configurer = SimpleNamespace(buffer_config=self._config)
+        self._sms = max(filter(None, (num_sms_dispatch_api, num_sms_combine_api)), default=None)
+        self._grant = Grant(
+            ranks, sizes.own_bytes(ranks.size, max_num_of_tokens_per_rank, hidden_dim)
+        )
+
+    def _ids(self, routing_map: Tensor, may_sync: bool) -> tuple[Tensor, Tensor | None]:
+        """Also whether a token has lost experts, if the host could not rule that out."""
+        per_token = routing_map.sum(1, dtype=torch.int32)
+        if not may_sync:
+            ids = layout.as_ids("routing_map", routing_map, _UNSEEN_TOP_K)
+            return ids, (per_token > _UNSEEN_TOP_K).any()
+        most = torch.nn.functional.pad(per_token, (0, 1), value=1).max()
+        most = self._grant.all_to_all(most.repeat(self.group_size, 1)).max()
+        return layout.as_ids("routing_map", routing_map, power_of_two(int(most))), None
+
+    @torch.no_grad()
+    def dispatch_with_permute(
+        self,
+        *,
+        hidden: Tensor,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        num_of_experts_per_rank: int | None = None,
+        num_of_experts: int | None = None,
+        use_fp8: bool | None = None,
+        routing_map: Tensor | None = None,
+        probs: Tensor | None = None,
+        scaling_factor: Tensor | None = None,
+        num_permuted_tokens: int | None = None,
+        pad_multiple: int | None = None,
+        handle: _Handle | None = None,
+        non_blocking: bool = False,
+        fuse_permute_dispatch: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, _Handle]:
+        load = Load(hidden if scaling_factor is None else (hidden, scaling_factor))
+        if handle is not None:
+            route = route_of(handle, _Handle)
+            if topk_weights is None:
+                topk_weights = _chosen(probs, handle.ids, route.engine.local.shape.experts)
+            rows = route.dispatch(load)
+            weights = None if topk_weights is None else route.weights_by_row(topk_weights)
+        else:
+            if non_blocking and num_permuted_tokens is None:
+                raise ValueError(
+                    "non_blocking=True needs the number of rows. Pass num_permuted_tokens."
+                )
+            held, cut = num_of_experts_per_rank or self._config.num_of_experts_per_rank, None
+            if routing_map is not None:
+                size = load.tokens, None
+                routing_map = checks.tensor(
+                    "routing_map", routing_map, size, (torch.bool,), load.device
+                )
+                experts, (ids, cut) = routing_map.shape[1], self._ids(routing_map, not non_blocking)
+            else:
+                ids = checks.tensor(
+                    "topk_idx", topk_idx, (load.tokens, None), layout.IDS, load.device
+                )
+                experts = num_of_experts or held * self.group_size
+            if routing_map is not None or topk_weights is None:
+                topk_weights = _chosen(probs, ids, experts)
+            shape = experts, pad_multiple or 1, num_permuted_tokens
+            rows, handle = self._send(load, ids, topk_weights, *shape, cut)
+            weights = None if topk_weights is None else handle.route.weights_by_row()
+        if not non_blocking and handle.counts.is_cuda:
+            handle.counts = handle.counts.cpu().pin_memory()
+        tokens, scales = rows if isinstance(rows, tuple) else (rows, None)
+        return tokens, weights, scales, handle.counts, handle
+
+    def _send(
+        self,
+        load: Load,
+        ids: Tensor,
+        weights: Tensor | None,
+        experts: int,
+        alignment: int,
+        rows: int | None,
+        cut: Tensor | None,
+    ) -> tuple[Tensor | tuple[Tensor, Tensor], _Handle]:
+        config, bound = self._config, None
+        if rows is not None:
+            bound = max(config.max_num_of_tokens_per_rank, load.tokens)
+            config.max_num_of_tokens_per_rank = bound
+        engine = self._grant.engine(
+            load.device, load.hidden, load.dtype, experts, ids.shape[1], self._sms, bound
+        )
+        engine.local.status.drops_rows = True
+        batch = engine.dispatch(load.rows, ids, weights, "expert", alignment, rows)
+        route, ends = Route(self._grant, engine, batch.plan, self._sms), batch.offsets
+        assert ends is not None
+        dropped = ends.new_zeros(1)
+        if rows is not None:
+            dropped += (route.entries() & (route.maps.incoming.rows < 0)).any()
+        if cut is not None:
+            dropped |= cut
+        counts = ends.diff(prepend=ends.new_zeros(1)).long()
+        return load.received(batch), _Handle(route, ids, counts, dropped)
+
+    @torch.no_grad()
+    def combine_with_unpermute(
+        self,
+        *,
+        hidden: Tensor,
+        probs: Tensor | None = None,
+        handle: _Handle | None = None,
+        pad_multiple: int | None = None,
+        fuse_unpermute_combine: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        route = route_of(handle, _Handle)
+        assert handle is not None
+        route.rows("hidden", hidden)
+        if probs is not None:
+            by_slot = route.weights_by_slot("probs", probs)
+            probs = _spread_out(handle.ids, by_slot, route.engine.local.shape.experts)
+        return route.combine(hidden), probs

@@ -1,0 +1,280 @@
+"""The low-latency mode of DeepEP's `Buffer`: the batched layout, with weights that come late."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_comm import checks
+from moe_comm.compat import layout, sizes
+from moe_comm.compat.events import EventOverlap, Turn
+from moe_comm.compat.grant import Grant
+from moe_comm.compat.route import Fields, Route, matrix, route_of
+from moe_comm.engine import Engine, Tokens
+from moe_comm.errors import MoECommError
+from moe_comm.exchange.combine import Summing
+from moe_comm.fp8_format import FP8Options, empty_fp8
+from moe_comm.plan import Batch, Plan
+from moe_comm.shape import DTYPES
+
+Hook = Callable[[], None]
+
+_CASTS = {
+    (False, False): FP8Options(column_major=True),
+    (True, False): FP8Options(scale="pow2", column_major=True),
+    (True, True): FP8Options(scale="ue8m0", column_major=True),
+}
+
+
+def _source_tokens(route: Callable[[], Route]) -> Tensor:
+    return route().per_row(route().sources()[1], 0)
+
+
+def _source_runs(route: Callable[[], Route], ranks: int) -> Tensor:
+    owners = route().per_row(route().sources()[0], ranks)
+    every = torch.arange(ranks + 1, dtype=owners.dtype, device=owners.device)
+    starts = torch.searchsorted(owners, every.repeat(len(owners), 1))
+    return starts[:, :-1] << 32 | starts.diff()
+
+
+class LowLatencyHandle(Fields):
+    """Its first two fields, like the batch, are valid once the dispatch's hook has run."""
+
+    def __init__(self, route: Callable[[], Route], ranks: int, *sizes: int) -> None:
+        super().__init__(
+            partial(_source_tokens, route), partial(_source_runs, route, ranks), *sizes
+        )
+        self._route = route
+
+    @property
+    def route(self) -> Route:
+        return self._route()
+
+
+def _refuse(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(
+                f"{name} is not built in moe_comm's adapter, and ignoring it would change the "
+                "result. Turn it off in the caller's settings."
+            )
+
+
+class _Waits:
+    """Adds the nanoseconds that one call waits for each rank to the caller's totals."""
+
+    def __init__(self, engine: Engine, channel: int, name: str, totals: Tensor | None) -> None:
+        self._parts: tuple[Tensor, Tensor, Tensor] | None = None
+        if totals is not None:
+            local = engine.local
+            totals = checks.tensor(name, totals, (local.shape.ranks,), (torch.int64,), local.device)
+            if (waited := engine.ready().waited_ns) is not None:
+                with engine.in_order():
+                    self._parts = totals, waited[channel], waited[channel].clone()
+
+    def end(self) -> None:
+        parts, self._parts = self._parts, None
+        if parts is not None:
+            parts[0].add_(parts[1] - parts[2])
+
+
+class LowLatency:
+    enable_shrink: bool
+
+    def __init__(self, grant: Grant) -> None:
+        self._grant = grant
+        self._filled: Tensor | None = None  # The latest zero-copy buffer.
+
+    def _release(self) -> None:
+        self._filled = None
+        self._grant.close()
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        return sizes.low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """The two modes share flags that are never reset, so this only raises recorded faults."""
+        self._grant.base().ready()
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        *,
+        topk_weights: Tensor | None = None,
+        x_global_scale: Tensor | None = None,
+        use_nvfp4: bool = False,
+        use_ue8m0_for_sf: bool = False,
+    ) -> tuple[Tokens, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        _refuse(use_nvfp4=bool(use_nvfp4), x_global_scale=x_global_scale)
+        if use_fp8 and use_ue8m0 and not round_scale:
+            raise ValueError("use_ue8m0=True stores only powers of two. Pass round_scale=True too.")
+        cast = use_fp8 and _CASTS[bool(round_scale), bool(use_ue8m0)]
+        seen, most = cumulative_local_expert_recv_stats, num_max_dispatch_tokens_per_rank
+        inputs = x, topk_idx, seen, dispatch_wait_recv_cost_stats
+        with Turn(self._grant.stream, async_finish and not return_recv_hook, inputs) as turn:
+            x = checks.tensor("x", x, (None, None), DTYPES, None)
+            most = checks.integer("num_max_dispatch_tokens_per_rank", most, max(len(x), 1))
+            shape = x.shape[1], x.dtype, num_experts, matrix("topk_idx", topk_idx).shape[1]
+            engine = self._grant.engine(x.device, *shape, None, most, by_slot=True)
+            held, ranks = engine.local.shape.local_experts, self._grant.group.size
+            if seen is not None:
+                name = "cumulative_local_expert_recv_stats"
+                seen = checks.tensor(name, seen, (held,), layout.IDS, x.device)
+            waits = _Waits(
+                engine, 0, "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats
+            )
+            routes: list[Route] = []
+
+            def received(batch: Batch) -> None:
+                routes.append(Route(self._grant, engine, batch.plan, None))
+                waits.end()
+                if seen is not None:
+                    seen.add_(batch.counts)
+
+            def route() -> Route:
+                if not routes:
+                    received(batch := call.wait())
+                    counts.copy_(batch.counts)
+                return routes[0]
+
+            options: dict[str, Any] = {"layout": "batched", "fp8": cast or False}
+            if return_recv_hook:
+                rows, counts = (
+                    _empty_batch(x, (held, ranks * most), cast),
+                    x.new_empty(held, dtype=torch.int32),
+                )
+                stages = engine.dispatch_stages(False, x, topk_idx, out=rows, **options)
+                call = engine.scheduler.split("dispatch", stages)
+            else:
+                received(batch := engine.dispatch(x, topk_idx, **options))
+                rows = batch.tokens if batch.scales is None else (batch.tokens, batch.scales)
+                counts = batch.counts
+            handle = LowLatencyHandle(route, ranks, most, x.shape[1], num_experts)
+            event = turn.end((rows, counts, [made.plan for made in routes]))
+        return rows, counts, handle, event, partial(_run, route) if return_recv_hook else None
+
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
+        route = route_of(handle, LowLatencyHandle)
+        engine, shape = route.engine, route.engine.local.shape
+        size = shape.local_experts, shape.ranks * shape.max_tokens, shape.hidden
+        if engine.ready().peer_lines is None:  # Nothing is read in place, so any memory serves.
+            self._filled = torch.empty(size, dtype=shape.dtype, device=engine.local.device)
+            return self._filled
+        rows, room = size[0] * size[1], engine.local.zero_copy_rows
+        if rows > room:
+            raise ValueError(
+                f"the zero-copy buffer takes {rows} rows, and half of num_rdma_bytes holds {room}. "
+                "Pass low_latency_mode=True, and the bytes of get_low_latency_rdma_size_hint."
+            )
+        self._filled = engine.combine_buffer(route.plan, engine.free_row(rows))
+        return self._filled
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: LowLatencyHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
+    ) -> tuple[Tensor, EventOverlap, Hook | None]:
+        """The ids are those of the dispatch. The keywords after `overlap` count only with it."""
+        _refuse(overlap=bool(overlap))
+        route = route_of(handle, LowLatencyHandle)
+        engine, inputs = (
+            route.engine,
+            (x, topk_weights, out, route.plan, combine_wait_recv_cost_stats),
+        )
+        shape, transport = engine.local.shape, engine.ready()
+        if zero_copy and self._filled is None:
+            raise ValueError(
+                "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."
+            )
+        y: Any = self._filled if zero_copy else x
+        with Turn(self._grant.stream, async_finish and not return_recv_hook, inputs) as turn:
+            size, device = (route.tokens, shape.top_k), engine.local.device
+            weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device).float()
+            waits = _Waits(engine, 1, "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
+            plan, how = route.plan, Summing(by_slot=True, slot_weights=weights.contiguous())
+            if not transport.by_slot:
+                plan, how = _weighted(route, weights), Summing()
+            if out is None:
+                out = torch.empty(route.tokens, shape.hidden, dtype=shape.dtype, device=device)
+            in_place = bool(zero_copy) and transport.peer_lines is not None
+            if not return_recv_hook:
+                engine.combine(y, plan, zero_copy=in_place, out=out, how=how)
+                waits.end()
+                return out, turn.end(out), None
+            call = engine.combine_send(y, plan, zero_copy=in_place, out=out, how=how)
+            return out, turn.end(out), partial(_run, call.wait, waits.end)
+
+    def _masking(self) -> list[Engine]:
+        if not self.enable_shrink:
+            raise MoECommError("this buffer has no masks. Create it with enable_shrink=True.")
+        return self._grant.bases()
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        rank = checks.integer("rank_to_mask", rank_to_mask, 0, self._grant.group.size - 1)
+        for engine in self._masking():
+            engine.mask(range(rank, rank + 1), bool(mask))
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        for engine in self._masking():
+            engine.mask(range(self._grant.group.size), False)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        engines, size = self._masking(), (self._grant.group.size,)
+        checks.tensor("mask_status", mask_status, size, layout.IDS, None).zero_()
+        for engine in engines:
+            with engine.in_order():
+                mask_status.logical_or_(engine.ready().silent.to(mask_status.device))
+
+
+def _run(*steps: Callable[[], object]) -> None:
+    for step in steps:
+        step()
+
+
+def _empty_batch(x: Tensor, size: tuple[int, int], cast: FP8Options | bool) -> Tokens:
+    if not isinstance(cast, FP8Options):
+        return x.new_empty(*size, x.shape[1])
+    data, scales = empty_fp8((*size, x.shape[1]), cast.scale, True, x.device)
+    return data.view(torch.float8_e4m3fn), scales
+
+
+def _weighted(route: Route, weights: Tensor) -> Plan:
+    """Between nodes each node sends one sum, so the weights have to reach the experts first."""
+    plan, by_row = route.maps, route.weights_by_row(weights).flatten()
+    rows = plan.incoming.rows.clamp(0, len(by_row) - 1)
+    incoming = plan.incoming._replace(weights=by_row[rows] if len(by_row) else None)
+    return plan._replace(incoming=incoming, packed=None)

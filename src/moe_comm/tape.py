@@ -1,0 +1,115 @@
+"""Records a call's launches, so that later calls of the same sizes can leave Python out.
+
+A call works on a list of tensors, its *slots*. An address within one of those is recorded as an
+offset. Any other must belong to the dispatcher, and the call must put nothing else on the GPU.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from contextvars import ContextVar
+from itertools import pairwise
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from moe_comm.shape import Target
+
+T = TypeVar("T")
+Slots = list[Tensor | None]
+
+
+class Launch(NamedTuple):
+    maker: Any  # An object of the extension; None for a Triton kernel.
+    values: Sequence[int]
+    pointers: Sequence[int]  # Which of the values are addresses.
+
+
+recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+
+
+def issue(launch: Launch, target: Target) -> None:
+    """Launches one of the extension's kernels."""
+    launch.maker.launch(launch.values, target.stream())
+    if (launches := recording.get()) is not None:
+        launches.append(launch)
+
+
+def traits(value: Any) -> tuple[Any, ...] | None:
+    """All about an argument, but for its address and contents, that checks or launches can see."""
+    if value is None:
+        return None
+    if type(value) is tuple:
+        return tuple(map(traits, value))
+    kind = type(value), value.dtype, value.device, value.requires_grad
+    return kind, value.shape, value.stride(), value.data_ptr() % 16
+
+
+def _extent(tensor: Tensor | None) -> range:
+    if tensor is None or not tensor.numel():
+        return range(0)
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+class Tape:
+    def __init__(self, target: Target, stretches: list[Any], slots: Slots, new: list[int]) -> None:
+        self._target, self._stretches = target, stretches
+        self._blanks = [
+            (at, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            for at in new
+            if (tensor := slots[at]) is not None
+        ]
+
+    def play(self, slots: Slots, result: Callable[[Slots], T]) -> Generator[None, None, T]:
+        """The call's stages. The slots that the call itself made are made anew."""
+        for at, size, strides, dtype, device in self._blanks:
+            slots[at] = torch.empty_strided(size, strides, dtype=dtype, device=device)
+        bases = [0 if tensor is None else tensor.data_ptr() for tensor in slots]
+        for number, stretch in enumerate(self._stretches):
+            if number:
+                yield
+            stretch.play(bases, self._target.stream())
+        return result(slots)
+
+
+def record(
+    stages: Generator[None, None, T], at_pause: Callable[[], None] | None, into: list[list[Launch]]
+) -> Generator[None, None, T]:
+    """Runs the stages, and lists the launches between pauses. With no `at_pause`, in one list."""
+    while True:
+        if at_pause is not None or not into:
+            into.append([])
+        token = recording.set(into[-1])
+        try:
+            next(stages)
+            if at_pause is not None:
+                at_pause()
+        except StopIteration as end:
+            return end.value
+        finally:
+            recording.reset(token)
+        yield
+
+
+def cut(
+    native: ModuleType, target: Target, lists: list[list[Launch]], slots: Slots, new: list[int]
+) -> Tape | None:
+    """None if slots share memory, since an address could then belong to either."""
+    extents = sorted(
+        ((extent, at) for at, tensor in enumerate(slots) if (extent := _extent(tensor))),
+        key=lambda entry: entry[0].start,
+    )
+    if any(a.stop > b.start for (a, _), (b, _) in pairwise(extents)):
+        return None
+    stretches = [native.Tape() for _ in lists]
+    for stretch, launches in zip(stretches, lists, strict=True):
+        for maker, fixed, pointers in launches:
+            values, patches = list(fixed), []
+            for index in pointers:
+                for extent, at in extents:
+                    if fixed[index] in extent:
+                        values[index] -= extent.start
+                        patches.append((index, at))
+            stretch.add(native.kernel_entry if maker is None else maker.entry, values, patches)
+    return Tape(target, stretches, slots, new)
