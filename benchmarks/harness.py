@@ -88,7 +88,7 @@ def uniform_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tens
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected).norm() / expected.norm())
+    return float((actual.float() - expected).norm() / expected.float().norm())
 
 
 def require_close(actual: Tensor, expected: Tensor, limit: float) -> None:
@@ -161,7 +161,11 @@ def show_profile(call: Call, calls: int = 10) -> None:
         for _ in range(calls):
             call()
         torch.cuda.synchronize()
-    events = [event for event in profile.events() if event.device_time and "spin" not in event.name]
+    events = [
+        event
+        for event in profile.events()
+        if event.device_time and "spin" not in event.name and "moe_comm." not in event.name
+    ]
     events.sort(key=lambda event: event.time_range.start)
     by_step = defaultdict(list)
     for number, event in enumerate(events):

@@ -9,26 +9,31 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import harness
+import rivals
 import torch
 import torch.distributed as dist
 from harness import Call, Record
 
-from moe_comm import Batch, Dispatcher, FP8Options, Pending, dequantize_fp8
+from moe_comm import Batch, Dispatcher, FP8Options, dequantize_fp8
 
 FP8 = FP8Options(column_major=True)
 
 
-def halves(ep: Dispatcher, send: Callable[[], Pending[Any]]) -> tuple[float, float]:
-    calls: list[Pending[Any]] = []
+Send = Callable[[], Call]  # Sends, and returns the receiving half.
+
+
+def halves(ep: Dispatcher, send: Send) -> tuple[float, float]:
+    calls: list[Call] = []
     arrange = harness.in_turns if ep.nodes and len(ep.nodes) == 1 else harness.at_once
     sending = arrange(lambda: harness.gpu_time(lambda: calls.append(send())))
-    return sending, arrange(lambda: harness.gpu_time(calls[0].wait))
+    return sending, arrange(lambda: harness.gpu_time(calls[0]))
 
 
-def median_halves(ep: Dispatcher, send: Callable[[], Pending[Any]]) -> tuple[float, float]:
+def median_halves(ep: Dispatcher, send: Send) -> tuple[float, float]:
     """Medians over repeats and ranks."""
     samples = [pair for _ in range(8) for pair in harness.everyone(halves(ep, send))]
     sending, receiving = zip(*samples[dist.get_world_size() :], strict=True)
@@ -52,8 +57,8 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
     def dispatch() -> Batch:
         return ep.dispatch(x, ids, weights, layout="batched", fp8=FP8)
 
-    def dispatch_send() -> Pending[Batch]:
-        return ep.dispatch_send(x, ids, weights, layout="batched", fp8=FP8)
+    def dispatch_send() -> Call:
+        return ep.dispatch_send(x, ids, weights, layout="batched", fp8=FP8).wait
 
     batch = dispatch()
     assert batch.scales is not None
@@ -64,8 +69,11 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
     graph.replay()
     harness.require_close(out, x.float(), 0.04)
 
+    def combine_send() -> Call:
+        return ep.combine_send(y, plan).wait
+
     sent, received = median_halves(ep, dispatch_send)
-    returned, summed = median_halves(ep, lambda: ep.combine_send(y, plan))
+    returned, summed = median_halves(ep, combine_send)
     record = harness.report(
         tokens=tokens,
         dispatch_send_us=sent,
@@ -80,9 +88,30 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
     )
     if options.profile:
         harness.show_profile(lambda: halves(ep, dispatch_send), calls=5)
-        harness.show_profile(lambda: halves(ep, lambda: ep.combine_send(y, plan)), calls=5)
+        harness.show_profile(lambda: halves(ep, combine_send), calls=5)
     ep.check()
     return record
+
+
+def through_deep_ep(options: argparse.Namespace, ep: Dispatcher, name: str, api: Any) -> Record:
+    """The same halves through `low_latency_dispatch` and `low_latency_combine`."""
+    tokens, experts, ranks = max(options.tokens), options.experts, dist.get_world_size()
+    size = api.Buffer.get_low_latency_rdma_size_hint(tokens, options.hidden, ranks, experts)
+    buffer = api.Buffer(dist.group.WORLD, 0, size, True, experts // ranks, explicitly_destroy=True)
+    x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
+    ids, weights = harness.uniform_routing(tokens, experts, options.top_k)
+    dispatch = partial(buffer.low_latency_dispatch, x, ids, tokens, experts)
+    rows, _, handle, _, _ = dispatch()
+    combine = partial(buffer.low_latency_combine, dequantize_fp8(*rows), ids, weights, handle)
+    harness.require_close(combine()[0], x.float(), 0.04)
+    times = [
+        *median_halves(ep, lambda: dispatch(return_recv_hook=True)[-1]),
+        *median_halves(ep, lambda: combine(return_recv_hook=True)[-1]),
+    ]
+    buffer.destroy()
+    return harness.report(
+        through=name, tokens=tokens, halves_us=[round(t, 1) for t in times], us=sum(times)
+    )
 
 
 def combine_errors(options: argparse.Namespace, ep: Dispatcher) -> Record:
@@ -130,12 +159,24 @@ def run(options: argparse.Namespace) -> list[Record]:
             empty_event_pair_us=empty,
         )
         timings = [measure(options, ep, tokens) for tokens in options.tokens]
+        apis = {"adapter": rivals.ADAPTER, "deepep": options.deepep and rivals.real_deep_ep()}
+        timings += [through_deep_ep(options, ep, name, api) for name, api in apis.items() if api]
         return [setting, *timings, combine_errors(options, ep)]
 
 
-if __name__ == "__main__":
+def arguments() -> argparse.ArgumentParser:
     parser = harness.parser(__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[128, 32, 8, 1], help="a rank")
     parser.add_argument("--experts", type=int, default=256, help="in all")
     parser.add_argument("--top-k", type=int, default=8, help="experts for a token")
-    harness.main(run, parser.parse_args())
+    parser.add_argument(
+        "--deepep",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time it if it is installed; its low-latency kernels need IBGDA",
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    harness.main(run, arguments().parse_args())

@@ -126,11 +126,15 @@ def run(options: argparse.Namespace) -> list[Record]:
     return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
 
 
-if __name__ == "__main__":
+def arguments() -> argparse.ArgumentParser:
     parser = harness.parser(__doc__, ranks=1)
     parser.set_defaults(hidden=2048)
     parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 16384], help="a rank")
     parser.add_argument("--experts", type=int, default=128, help="in all")
     parser.add_argument("--width", type=int, default=768, help="of an expert")
     parser.add_argument("--top-k", type=int, default=8, help="experts for a token")
-    harness.main(run, parser.parse_args())
+    return parser
+
+
+if __name__ == "__main__":
+    harness.main(run, arguments().parse_args())

@@ -19,12 +19,13 @@ from moe_comm.context import Local, kernels_for, on_device
 from moe_comm.errors import MoECommError
 from moe_comm.exchange.combine import PLAIN, Summing, pull, push
 from moe_comm.exchange.dispatch import Delivery
-from moe_comm.exchange.replay import Replays
-from moe_comm.exchange.scheduler import Pending, Scheduler
+from moe_comm.exchange.replay import Replays, combine_call, dispatch_call
+from moe_comm.exchange.scheduler import Kind, Pending, Scheduler
 from moe_comm.exchange.streams import Streams, capturing
 from moe_comm.fp8_format import FP8Options
 from moe_comm.group import Group
 from moe_comm.plan import Batch, Layout, Plan
+from moe_comm.ranges import profiling
 from moe_comm.shape import MAX_EXPERTS, Shape, Target
 from moe_comm.status import Status, host_words
 from moe_comm.transports.base import Transport
@@ -140,11 +141,12 @@ class Engine:
         # not see it can finish that call's round trip.
         local.status.raise_passing(local.shape)
         syncs = plan is None and capacity is None and layout != "batched"
-        given, options = (x, topk_idx, topk_weights, out), (layout, align, capacity, fp8)
-        alone = whole and not self.scheduler.busy("dispatch")
-        call = None if syncs else self._replays.dispatch(alone, given, options, plan)
-        if call is not None and call.known:
-            return call.replay()
+        options, call = (layout, align, capacity, fp8), None
+        if self._replays.transport is not None and not syncs:
+            alone = whole and not self.scheduler.busy("dispatch")
+            call = dispatch_call(alone, x, topk_idx, topk_weights, options, plan, out)
+            if call is not None and (known := self._replays.get(call[0])):
+                return known.stages(call[1], plan)
         if syncs:
             self.refuse_in_capture(
                 "a dispatch that waits for its row count", "Pass capacity, or layout='batched'."
@@ -152,10 +154,35 @@ class Engine:
         payload, route = arguments.dispatch(local, x, topk_idx, topk_weights, *options, plan)
         outputs = None if out is None else arguments.dispatch_outputs(local, out, payload, route)
         delivery = Delivery(local, transport, payload, route, outputs, whole)
-        return delivery.stages() if call is None else call.record(delivery, payload)
+        if call is None:
+            return delivery.stages()
+        return self._replays.record_dispatch(call, delivery, payload, plan is not None)
 
-    def dispatch(self, *args: Any, **options: Any) -> Batch:
-        batch = self.scheduler.run("dispatch", self.dispatch_stages(True, *args, **options))
+    def _clear_stream(self, kind: Kind) -> int | None:
+        """The stream on which a whole call can be replayed with nothing else to mind, if any."""
+        if self._replays and not self.scheduler.busy(kind) and self.local.status.is_clear():
+            return None if profiling() else self.scheduler.steady_stream()
+        return None
+
+    def dispatch(
+        self,
+        x: Tokens,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        layout: Layout = "expert",
+        align: int = 1,
+        capacity: int | None = None,
+        fp8: bool | FP8Options = False,
+        plan: Plan | None = None,
+        out: Tokens | None = None,
+    ) -> Batch:
+        options = layout, align, capacity, fp8
+        if (stream := self._clear_stream("dispatch")) is not None:
+            call = dispatch_call(True, x, topk_idx, topk_weights, options, plan, out)
+            if call is not None and (known := self._replays.get(call[0])):
+                return known.run(call[1], plan, stream)
+        stages = self.dispatch_stages(True, x, topk_idx, topk_weights, *options, plan, out)
+        batch = self.scheduler.run("dispatch", stages)
         if batch.plan.counted is not None:
             self._raise_any()
         return batch
@@ -171,24 +198,41 @@ class Engine:
         how: Summing = PLAIN,
     ) -> Generator[None, None, Tensor]:
         local, transport = self.local, self.ready()
-        alone = whole and not self.scheduler.busy("combine")
-        call = self._replays.combine(alone, y, plan, fp8, zero_copy, out, how)
-        if call is not None and call.known:
-            return call.replay()
+        call = None
+        if self._replays.transport is not None:
+            alone = whole and not self.scheduler.busy("combine")
+            call = combine_call(alone, y, plan, fp8, zero_copy, out, how)
+            if call is not None and (known := self._replays.get(call[0])):
+                return known.stages(call[1], plan)
         rows, plan, out = arguments.combine(local, y, plan, fp8, zero_copy, out)
         first = (
             arguments.rows_within(local, rows, transport.expert_rows, plan).start
             if zero_copy
             else 0
         )
-        if zero_copy and transport.peer_lines is not None:
+        if in_place := zero_copy and transport.peer_lines is not None:
             stages = pull(local, transport, first, plan, out, how)
         else:
             stages = push(local, transport, rows, plan, out, fp8, how)
-        return stages if call is None or rows.dtype != y.dtype else call.record(stages)
+        if call is None or rows.dtype != y.dtype:  # Autocast has made a copy.
+            return stages
+        return self._replays.record_combine(call, stages, in_place)
 
-    def combine(self, *args: Any, **options: Any) -> Tensor:
-        return self.scheduler.run("combine", self.combine_stages(True, *args, **options))
+    def combine(
+        self,
+        y: Tensor,
+        plan: Plan,
+        fp8: bool = False,
+        zero_copy: bool = False,
+        out: Tensor | None = None,
+        how: Summing = PLAIN,
+    ) -> Tensor:
+        if (stream := self._clear_stream("combine")) is not None:
+            call = combine_call(True, y, plan, fp8, zero_copy, out, how)
+            if call is not None and (known := self._replays.get(call[0])):
+                return known.run(call[1], plan, stream)
+        stages = self.combine_stages(True, y, plan, fp8, zero_copy, out, how)
+        return self.scheduler.run("combine", stages)
 
     def combine_send(self, y: Tensor, plan: Plan, **options: Any) -> Pending[Tensor]:
         call = self.scheduler.split("combine", self.combine_stages(False, y, plan, **options))

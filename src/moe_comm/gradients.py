@@ -8,6 +8,8 @@ def is_traced(*values: object) -> bool:
     """Whether autograd or the compiler has to see a call on these arguments."""
     if torch.compiler.is_compiling():
         return True
-    return torch.is_grad_enabled() and any(
-        isinstance(v, Tensor) and v.requires_grad for v in values
-    )
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False

@@ -19,6 +19,8 @@ ABANDON = 5  # Set by the host: waits end at once.
 SILENT = 6  # From here, one word a rank: nonzero if it is no longer waited for.
 GIVEN_UP, DIFFERS = 1, 2  # Why not.
 
+_NO_FAULTS = bytes(8 * SILENT)
+
 _log = logging.getLogger("moe_comm")
 
 
@@ -43,6 +45,7 @@ class Status:
         self.words = host_words(SILENT + ranks, device)
         self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
         self._silent = memoryview(self._host).cast("B")[8 * SILENT :]
+        self._faults = memoryview(self._host).cast("B")[: len(_NO_FAULTS)]
         self._logged = bytes(self._silent)
 
     def reports(self) -> dict[str, int]:
@@ -58,6 +61,10 @@ class Status:
 
     def silent(self, cause: int = GIVEN_UP) -> list[int]:
         return [rank for rank, word in enumerate(self._host[SILENT:]) if word == cause]
+
+    def is_clear(self) -> bool:
+        """Whether there is nothing to raise or to log."""
+        return self._faults == _NO_FAULTS and not (self.masking and self._silent != self._logged)
 
     def record(self, word: int, value: int) -> None:
         self._host[word] = value
@@ -102,8 +109,9 @@ class Status:
                 f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. Use ids "
                 f"from 0 to {shape.experts - 1}, or -1 for no expert."
             )
-        if (word := self._host[OVERFLOW]) and not self.drops_rows:
+        if word := self._host[OVERFLOW]:
             self._host[OVERFLOW] = 0
+        if word and not self.drops_rows:
             needed, capacity = divmod(word, 2**32)
             raise CapacityError(
                 f"a dispatch on rank {self._rank} needed {needed} rows but had "

@@ -4,13 +4,12 @@ A call works on a list of tensors, its *slots*. An address within one of those i
 offset. Any other must belong to the dispatcher, and the call must put nothing else on the GPU.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextvars import ContextVar
 from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from moe_comm.shape import Target
@@ -35,14 +34,24 @@ def issue(launch: Launch, target: Target) -> None:
         launches.append(launch)
 
 
-def traits(value: Any) -> tuple[Any, ...] | None:
-    """All about an argument, but for its address and contents, that checks or launches can see."""
-    if value is None:
-        return None
-    if type(value) is tuple:
-        return tuple(map(traits, value))
-    kind = type(value), value.dtype, value.device, value.requires_grad
-    return kind, value.shape, value.stride(), value.data_ptr() % 16
+def traits(tensors: Iterable[Any]) -> tuple[Any, ...]:
+    """All that checks and launches can see of arguments, but for their addresses."""
+    return tuple(
+        [
+            t
+            if t is None
+            else (
+                type(t),
+                t.dtype,
+                t.device,
+                t.requires_grad,
+                t.shape,
+                t.stride(),
+                t.data_ptr() % 16,
+            )
+            for t in tensors
+        ]
+    )
 
 
 def _extent(tensor: Tensor | None) -> range:
@@ -53,24 +62,40 @@ def _extent(tensor: Tensor | None) -> range:
 
 
 class Tape:
-    def __init__(self, target: Target, stretches: list[Any], slots: Slots, new: list[int]) -> None:
-        self._target, self._stretches = target, stretches
+    """`result` makes a result from the slots and the plan. The slots in `new` are made anew."""
+
+    def __init__(
+        self,
+        target: Target,
+        stretches: list[Any],
+        slots: Slots,
+        new: list[int],
+        result: Callable[[Slots, Any], Any],
+    ) -> None:
+        self._target, self._stretches, self._result = target, stretches, result
         self._blanks = [
-            (at, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            (at, tensor.new_empty(0).new_empty_strided, tuple(tensor.shape), tensor.stride())
             for at in new
             if (tensor := slots[at]) is not None
         ]
 
-    def play(self, slots: Slots, result: Callable[[Slots], T]) -> Generator[None, None, T]:
-        """The call's stages. The slots that the call itself made are made anew."""
-        for at, size, strides, dtype, device in self._blanks:
-            slots[at] = torch.empty_strided(size, strides, dtype=dtype, device=device)
-        bases = [0 if tensor is None else tensor.data_ptr() for tensor in slots]
+    def _fill(self, slots: Slots) -> list[int]:
+        for at, make, size, strides in self._blanks:
+            slots[at] = make(size, strides)
+        return [0 if tensor is None else tensor.data_ptr() for tensor in slots]
+
+    def run(self, slots: Slots, plan: object, stream: int) -> Any:
+        """A call that has no pause."""
+        self._stretches[0].play(self._fill(slots), stream)
+        return self._result(slots, plan)
+
+    def stages(self, slots: Slots, plan: object) -> Generator[None, None, Any]:
+        bases = self._fill(slots)
         for number, stretch in enumerate(self._stretches):
             if number:
                 yield
             stretch.play(bases, self._target.stream())
-        return result(slots)
+        return self._result(slots, plan)
 
 
 def record(
@@ -92,10 +117,8 @@ def record(
         yield
 
 
-def cut(
-    native: ModuleType, target: Target, lists: list[list[Launch]], slots: Slots, new: list[int]
-) -> Tape | None:
-    """None if slots share memory, since an address could then belong to either."""
+def cut(native: ModuleType, lists: list[list[Launch]], slots: Slots) -> list[Any] | None:
+    """The extension's tapes. None if slots share memory: an address could belong to either."""
     extents = sorted(
         ((extent, at) for at, tensor in enumerate(slots) if (extent := _extent(tensor))),
         key=lambda entry: entry[0].start,
@@ -112,4 +135,4 @@ def cut(
                         values[index] -= extent.start
                         patches.append((index, at))
             stretch.add(native.kernel_entry if maker is None else maker.entry, values, patches)
-    return Tape(target, stretches, slots, new)
+    return stretches

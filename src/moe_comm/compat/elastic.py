@@ -14,7 +14,7 @@ from moe_comm.compat.grant import Grant
 from moe_comm.compat.route import Load, Route, matrix, route_of
 from moe_comm.engine import Tokens
 from moe_comm.group import TIMEOUT, Group
-from moe_comm.plan import Batch
+from moe_comm.plan import Batch, Layout
 from moe_comm.shape import DTYPES, Target
 
 _SMS_BESIDE_COMPUTE = 16  # Enough for NVLink: an SM moves about 50 GB/s.
@@ -205,7 +205,7 @@ class ElasticBuffer:
         if bound is not None and rows is None:
             rows, held = self.num_ranks * bound, engine.local.shape.local_experts
             rows = expanded_rows(rows, top_k, held, alignment) if expand else rows
-        arrangement = ("expert", alignment) if expand else ("rank", 1)
+        arrangement: tuple[Layout, int] = ("expert", alignment) if expand else ("rank", 1)
         batch = engine.dispatch(load.rows, ids, weights, *arrangement, rows, load.fp8)
         return batch, Route(self._grant, engine, batch.plan, num_sms)
 

@@ -10,6 +10,7 @@ from moe_comm import tags
 from moe_comm.context import Local
 from moe_comm.fp8_format import fp8_format
 from moe_comm.plan import Plan
+from moe_comm.ranges import stage
 from moe_comm.rows import LINE, RowFormat, Rows, Span, Terms
 from moe_comm.transports.base import CombineLeg, Message, Transport
 
@@ -71,7 +72,8 @@ def _add_up(
         tuple(_of_round(bias, part) for bias in how.biases),
     )
     sums, span = Rows(_of_round(out, part)), Span(part.stop - part.start)
-    local.kernels.reduce(rows, sums, span, ranks.shape[1], terms, local.target)
+    with stage("sum"):
+        local.kernels.reduce(rows, sums, span, ranks.shape[1], terms, local.target)
 
 
 def push(
@@ -94,18 +96,22 @@ def push(
         for round_ in shape.burst(first, plan.rounds):
             leg = _leg(local, transport, form, plan, round_, tags.BY_SLOT * how.by_slot)
             span, legs[round_] = plan.span(round_, shape), leg
-            if how.by_slot:
-                kernels.spread(y, leg.inboxes, incoming, span, local.target)
-            elif copies and leg.inboxes.scales is None:
-                transport.move(results, leg.inboxes, span, 1)
-            else:
-                kernels.reduce(results, leg.inboxes, span, plan.fan, terms, local.target)
+            with stage("push"):
+                if how.by_slot:
+                    kernels.spread(y, leg.inboxes, incoming, span, local.target)
+                elif copies and leg.inboxes.scales is None:
+                    transport.move(results, leg.inboxes, span, 1)
+                else:
+                    kernels.reduce(results, leg.inboxes, span, plan.fan, terms, local.target)
             transport.count(leg.inboxes, span)
-            leg.send()
+            with stage("send"):
+                leg.send()
         yield
 
         for round_, leg in legs.items():
-            _add_up(local, transport, leg.receive(), plan, round_, out, how)
+            with stage("wait"):
+                rows = leg.receive()
+            _add_up(local, transport, rows, plan, round_, out, how)
     return out
 
 

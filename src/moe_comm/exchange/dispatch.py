@@ -12,6 +12,7 @@ from moe_comm.exchange.streams import wait_for
 from moe_comm.fp8_format import ScaleKind, empty_scales
 from moe_comm.packing import Form
 from moe_comm.plan import Arrangement, Batch, Hop, Incoming, Layout, Outgoing, Plan, Summary
+from moe_comm.ranges import stage
 from moe_comm.routing import Mail
 from moe_comm.rows import RowFormat, Rows, Span, as_bytes
 from moe_comm.shape import MAX_ROWS
@@ -128,16 +129,19 @@ class Delivery:
         message = Message(self._payload.form, self._tag | vital, round_, self._plan, self.fixed)
         leg = self._transport.dispatch_leg(message, part.stop - part.start, request is not None)
         if request is not None:
-            if round_ == 0 and self.survey is not None:
-                local.kernels.survey(request.ids, self.survey, shape, local.target)
-            given = request.ids, request.weights, self.survey, round_
-            places = leg.block, self._outgoing, local.status.words
-            local.kernels.route(*given, *places, shape, local.target)
+            with stage("route"):
+                if round_ == 0 and self.survey is not None:
+                    local.kernels.survey(request.ids, self.survey, shape, local.target)
+                given = request.ids, request.weights, self.survey, round_
+                places = leg.block, self._outgoing, local.status.words
+                local.kernels.route(*given, *places, shape, local.target)
             # The host then learns the sizes, and launches what follows, while rows are packed.
             if self._previews and round_ == 0 and (preview := leg.preview()) is not None:
                 self._start_tally(request, preview, early=True)
-        self._pack(part, leg.outbox, beside=request is not None and preview is None)
-        leg.send(self._outgoing)
+        with stage("pack"):
+            self._pack(part, leg.outbox, beside=request is not None and preview is None)
+        with stage("send"):
+            leg.send(self._outgoing)
         return leg
 
     def _pack(self, part: slice, outbox: Rows, beside: bool) -> None:
@@ -185,17 +189,20 @@ class Delivery:
         )
 
     def _receive(self, round_: int, leg: DispatchLeg) -> None:
-        local, mail = self._local, leg.receive()
+        with stage("wait"):
+            local, mail = self._local, leg.receive()
         if self._request is not None and mail is not None:
             plan = self._plan = self._plan or self._counted_plan(self._request, mail)
             totals = local.rows_seen, local.status.words
-            local.kernels.place(mail, plan, round_, *totals, local.shape, local.target)
+            with stage("place"):
+                local.kernels.place(mail, plan, round_, *totals, local.shape, local.target)
             self._hops += leg.hops
         assert self._plan is not None
         plan = self._plan
         self._out = self._out or _new_outputs(local, self._payload, plan)
         arrived, span = leg.rows(plan), plan.span(round_, local.shape)
-        self._transport.move(arrived, _raw(*self._out, plan.incoming.rows), span, plan.fan)
+        with stage("pull"):
+            self._transport.move(arrived, _raw(*self._out, plan.incoming.rows), span, plan.fan)
         self._transport.count(arrived, span)
 
     def _end(self) -> Batch:

@@ -1,33 +1,34 @@
 """Calls of fixed sizes are taped, and a later one with arguments of the same traits is replayed.
 
-Those traits have passed the checks before, so a replay needs none.
+Those traits have passed the checks before, so a replay needs none. Every microsecond here counts.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from moe_comm import tape
 from moe_comm.exchange.combine import Summing
 from moe_comm.exchange.dispatch import Delivery, Payload
-from moe_comm.packing import folded
 from moe_comm.plan import Batch, Packed, Plan, Summary
 from moe_comm.tape import Launch, Slots, Tape, traits
 from moe_comm.transports.base import Transport
 
 T = TypeVar("T")
 
+# A key, whose first part says that no other call runs between the halves; and the slots, with None
+# for what the call itself makes.
+Call = tuple[tuple[Any, ...], Slots]
+
 _MOST_TAPES = 1024
-_BAD_ARGUMENT = AttributeError, TypeError, RuntimeError  # The checks will say what is wrong.
+_BAD_ARGUMENT = AttributeError, TypeError, RuntimeError, ValueError  # The checks will say which.
+_SIZES = int, type(None)
+_ABSENT: Any = None
 
-# A dispatch's slots are its data, scales, ids and weights, then these, and last its survey.
-_TOKENS, _SCALES, _WORDS, _SUMMARY = 4, 5, 6, slice(7, 11)
 
-
-def _plan_traits(plan: Plan) -> tuple[Any, ...] | None:
+def _plan_traits(plan: Any) -> tuple[Any, ...] | None:
     """None unless its sizes are fixed."""
     if (packed := plan.packed) is None or packed.sizes.numel():
         return None
@@ -35,142 +36,117 @@ def _plan_traits(plan: Plan) -> tuple[Any, ...] | None:
     return plan.dispatcher, packed.form, packed.tokens.shape, packed.rows.shape, trained
 
 
-def _pair(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value, None)
+def dispatch_call(
+    alone: bool, x: Any, ids: Any, weights: Any, options: Any, plan: Any, out: Any
+) -> Call | None:
+    """The slots are x and its scales, ids, weights, the batch's two, words, summary and survey."""
+    try:
+        data, scales = x if type(x) is tuple else (x, None)
+        rows, row_scales = out if type(out) is tuple else (out, None)
+        slots = [data, scales, ids, weights, rows, row_scales, None, None, None, None, None, None]
+        along = None
+        if plan is not None:
+            if (along := _plan_traits(plan)) is None:
+                return None
+            counts, ends = plan.summary[:2]
+            slots[6:9] = plan.packed.words, counts, None if ends is counts else ends
+        layout, align, capacity, fp8 = options
+        # Other types could be equal to these, or have no hash.
+        if not (type(layout) is str and type(align) is int and type(capacity) in _SIZES):
+            return None
+        cast = (fp8.scale, fp8.column_major) if type(fp8) is not bool else fp8
+        key = alone, traits(slots[:6]), layout, align, capacity, cast, along, is_grad_enabled()
+        return key, slots
+    except _BAD_ARGUMENT:
+        return None
 
 
-def _batch(name: str, shared: tuple[Any, ...], slots: Any) -> Batch:
-    summary = Summary(*slots[_SUMMARY])
-    plan = folded(name, Packed(slots[_WORDS], *shared), summary)
-    return Batch(slots[_TOKENS], slots[_SCALES], *summary, plan)
+def combine_call(
+    alone: bool, y: Any, plan: Any, fp8: Any, zero_copy: Any, out: Any, how: Summing
+) -> Call | None:
+    """The slots are y, the owner's weights and biases, words and the result."""
+    try:
+        if (
+            (along := _plan_traits(plan)) is None
+            or type(fp8) is not bool
+            or type(zero_copy) is not bool
+        ):
+            return None
+        given = y, how.slot_weights, *how.biases
+        # Rows that are read in place are named by their numbers, so their address counts.
+        place = y.data_ptr() if zero_copy else None
+        key = alone, traits((*given, out)), fp8, place, how[:2], along, is_grad_enabled()
+        return key, [*given, plan.packed.words, out]
+    except _BAD_ARGUMENT:
+        return None
 
 
-def _batch_along(plan: Plan, slots: Any) -> Batch:
-    return Batch(slots[_TOKENS], slots[_SCALES], *plan.summary, plan)
+def _new_batch(name: str, shared: tuple[Any, ...], slots: Any, _: None) -> Batch:
+    """As `packing.folded` makes its plan."""
+    summary, packed = Summary(*slots[7:11]), Packed(slots[6], *shared)
+    plan = Plan(name, _ABSENT, _ABSENT, _ABSENT, summary, None, (), packed)
+    return Batch(slots[4], slots[5], *summary, plan)
 
 
-class Call(Generic[T]):
-    """A call that can be taped. `slots` has None for what the call itself makes."""
-
-    __slots__ = "_key", "_replays", "_result", "_slots", "known"
-
-    def __init__(
-        self,
-        replays: "Replays",
-        key: tuple[Any, ...],
-        slots: Slots,
-        result: Callable[[Slots], T] | None,
-    ) -> None:
-        self._replays, self._key, self._slots, self._result = replays, key, slots, result
-        self.known = replays.tapes.get(key)
-
-    def replay(self) -> Generator[None, None, T]:
-        assert self.known is not None
-        recorded, result = self.known
-        return recorded.play(self._slots, self._result or result)
-
-    def _taping(
-        self, stages: Generator[None, None, T]
-    ) -> Generator[None, None, tuple[T, list[list[Launch]]]]:
-        lists: list[list[Launch]] = []
-        alone, transport = self._key[0], self._replays.transport
-        assert transport is not None
-        return (yield from tape.record(stages, None if alone else transport.flush, lists)), lists
-
-    def _keep(self, lists: list[list[Launch]], made: Slots, result: Any) -> None:
-        """`made` holds the last slots, as the call left them."""
-        replays, slots = self._replays, self._slots
-        new = [at for at in range(len(slots) - len(made), len(slots)) if slots[at] is None]
-        for at in new:
-            slots[at] = made[at - len(slots)]
-        if (transport := replays.transport) is None or transport.native is None:
-            return
-        if recorded := tape.cut(transport.native, transport.local.target, lists, slots, new):
-            if len(replays.tapes) == _MOST_TAPES:
-                del replays.tapes[next(iter(replays.tapes))]
-            replays.tapes[self._key] = recorded, result
+def _batch_along(slots: Any, plan: Plan) -> Batch:
+    return Batch(slots[4], slots[5], *plan.summary, plan)
 
 
-class Dispatch(Call[Batch]):
-    __slots__ = ()
-
-    def record(self, delivery: Delivery, payload: Payload) -> Generator[None, None, Batch]:
-        x = self._slots[0]
-        batch, lists = yield from self._taping(delivery.stages())
-        if x is None or payload.data.dtype != x.dtype:  # Autocast has made a copy.
-            return batch
-        plan = batch.plan
-        made: Slots = [batch.tokens, batch.scales, *[None] * 6]
-        like = None
-        if self._result is None and plan.packed is not None:
-            made[2:] = plan.packed.words, *plan.summary, delivery.survey
-            like = partial(_batch, plan.dispatcher, plan.packed[1:])
-        self._keep(lists, made, like)
-        return batch
+def _sums(slots: Slots, _: Plan) -> Tensor | None:
+    return slots[-1]
 
 
-class Combine(Call[Tensor]):
-    __slots__ = ()
-
-    def record(self, stages: Generator[None, None, Tensor]) -> Generator[None, None, Tensor]:
-        out, lists = yield from self._taping(stages)
-        self._keep(lists, [out], list.pop)
-        return out
-
-
-class Replays:
-    """The tapes of one engine. `alone` says that no other call runs between a call's halves."""
+class Replays(dict[tuple[Any, ...], Tape]):
+    """The tapes of one engine, by key."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = None if transport.native is None else transport
-        self.tapes: dict[tuple[Any, ...], tuple[Tape, Any]] = {}
 
     def close(self) -> None:
-        self.transport, self.tapes = None, {}
+        self.transport = None
+        self.clear()
 
-    def dispatch(
-        self, alone: bool, given: tuple[Any, ...], options: tuple[Any, ...], plan: Plan | None
-    ) -> Dispatch | None:
-        """`given` is x, the ids, the weights and out."""
-        if self.transport is None:
-            return None
-        try:
-            x, ids, weights, out = given
-            slots = [*_pair(x), ids, weights, *_pair(out), None, None, None, None, None, None]
-            along = None if plan is None else _plan_traits(plan)
-            kinds = tuple(map(type, options))  # True is equal to 1.
-            key = alone, traits(given), options, kinds, along, torch.is_grad_enabled()
-            if plan is None:
-                return Dispatch(self, key, slots, None)
-            if along is None or plan.packed is None:
-                return None
-            counts, ends = plan.summary[:2]
-            slots[_WORDS : _WORDS + 3] = plan.packed.words, counts, None if ends is counts else ends
-            return Dispatch(self, key, slots, partial(_batch_along, plan))
-        except _BAD_ARGUMENT:
-            return None
+    def _taping(
+        self, call: Call, stages: Generator[None, None, T]
+    ) -> Generator[None, None, tuple[T, list[list[Launch]]]]:
+        assert self.transport is not None
+        lists: list[list[Launch]] = []
+        return (
+            yield from tape.record(stages, None if call[0][0] else self.transport.flush, lists)
+        ), lists
 
-    def combine(
-        self,
-        alone: bool,
-        y: Tensor,
-        plan: Plan,
-        fp8: bool,
-        zero_copy: bool,
-        out: Tensor | None,
-        how: Summing,
-    ) -> Combine | None:
-        if self.transport is None:
-            return None
-        try:
-            if (along := _plan_traits(plan)) is None or plan.packed is None:
-                return None
-            # Rows that are read in place are named by their numbers, so their address counts.
-            place = y.data_ptr() if zero_copy else None
-            options = fp8, type(fp8), type(zero_copy), place, *how[:2], torch.is_grad_enabled()
-            key = alone, traits((y, out, *how[2:])), options, along
-            rows = None if zero_copy and self.transport.peer_lines is not None else y
-            slots = [rows, plan.packed.words, how.slot_weights, *how.biases, out]
-            return Combine(self, key, slots, None)
-        except _BAD_ARGUMENT:
-            return None
+    def _keep(self, call: Call, lists: list[list[Launch]], made: Slots, result: Any) -> None:
+        """`made` holds the last slots, as the call left them."""
+        key, slots = call
+        new = [at for at in range(len(slots) - len(made), len(slots)) if slots[at] is None]
+        for at in new:
+            slots[at] = made[at - len(slots)]
+        if (transport := self.transport) is None or transport.native is None:
+            return
+        if stretches := tape.cut(transport.native, lists, slots):
+            if len(self) == _MOST_TAPES:
+                del self[next(iter(self))]
+            self[key] = Tape(transport.local.target, stretches, slots, new, result)
+
+    def record_dispatch(
+        self, call: Call, delivery: Delivery, payload: Payload, reused: bool
+    ) -> Generator[None, None, Batch]:
+        batch, lists = yield from self._taping(call, delivery.stages())
+        x, plan = call[1][0], batch.plan
+        if x is None or payload.data.dtype != x.dtype or plan.packed is None:
+            return batch  # Autocast has made a copy.
+        if reused:
+            self._keep(call, lists, [batch.tokens, batch.scales, *[None] * 6], _batch_along)
+        else:
+            made = [batch.tokens, batch.scales, plan.packed.words, *plan.summary, delivery.survey]
+            self._keep(call, lists, made, partial(_new_batch, plan.dispatcher, plan.packed[1:]))
+        return batch
+
+    def record_combine(
+        self, call: Call, stages: Generator[None, None, Tensor], in_place: bool
+    ) -> Generator[None, None, Tensor]:
+        out, lists = yield from self._taping(call, stages)
+        if in_place:  # The launches have the address of the whole region, and not of y.
+            call[1][0] = None
+        self._keep(call, lists, [out], _sums)
+        return out

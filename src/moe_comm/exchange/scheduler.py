@@ -11,6 +11,7 @@ from torch.cuda import Event, Stream
 from moe_comm.errors import MoECommError
 from moe_comm.exchange.streams import Streams, capturing
 from moe_comm.plan import Batch
+from moe_comm.ranges import stage
 from moe_comm.status import ABANDON
 from moe_comm.transports.base import WINDOW, Transport
 
@@ -93,6 +94,9 @@ class Scheduler:
     def busy(self, kind: Kind) -> bool:
         return bool(self._queues[kind])
 
+    def steady_stream(self) -> int | None:
+        return None if self._transport is None else self.streams.steady()
+
     def hold(self, call: Pending[Any], rows: Tensor) -> None:
         """Marks rows that other ranks may read in place until a combine has ended."""
         call._held = rows
@@ -112,7 +116,7 @@ class Scheduler:
             )
         call = Pending(self, kind, stages, stream)
         try:
-            with self.streams.on(stream):
+            with self.streams.on(stream), stage(kind):
                 next(stages)
                 self.require_running().flush()
         except BaseException as error:
@@ -155,7 +159,7 @@ class Scheduler:
             while call._stages is not None:
                 head = queue.popleft()
                 assert head._stages is not None
-                with self.streams.on(head._stream):
+                with self.streams.on(head._stream), stage(head._kind):
                     try:
                         next(head._stages)
                         self.require_running().flush()
@@ -172,7 +176,7 @@ class Scheduler:
             self.finish(call)
             return call._result
         try:
-            with self.streams.on(stream):
+            with self.streams.on(stream), stage(kind):
                 try:
                     while True:
                         next(stages)

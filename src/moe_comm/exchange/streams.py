@@ -49,15 +49,17 @@ class Streams:
             self._by_handle[handle] = torch.cuda.current_stream(self.device)
         return self._by_handle[handle]
 
+    def steady(self) -> int | None:
+        """The handle of the current stream, if work can go on it with no more ado."""
+        handle, last = self._target.stream(), self._last_eager
+        if last is None or self._done is not None or self._by_handle.get(handle) is not last:
+            return None
+        same_gpu = torch._C._cuda_getDevice() == self._target.gpu
+        return handle if same_gpu and not torch._C._cuda_isCurrentStreamCapturing() else None
+
     def on(self, stream: Stream | None) -> AbstractContextManager[None]:
         """A scope whose work goes on `stream`, after all of the dispatcher's earlier work."""
-        if stream is None or (
-            stream is self._last_eager
-            and self._done is None
-            and stream is self.current()
-            and torch.cuda.current_device() == self.device.index
-            and not capturing(self.device)
-        ):
+        if stream is None or (stream is self._last_eager and self.steady() is not None):
             return nullcontext()
         return self._switch(stream)
 

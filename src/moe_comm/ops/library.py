@@ -51,7 +51,7 @@ def _new_rows(
 def _send(
     engine: Engine,
     payload: tuple[Tensor, Tensor | None, str, bool],
-    route: tuple[Any, ...],
+    route: tuple[Any, Any, Any, int, int | None],
     plan: Plan | None,
     cleared: tuple[int, ...] | None,
 ) -> Batch:
@@ -65,7 +65,8 @@ def _send(
         tokens, more = _new_rows(x, scales, cleared, kind, by_column)
         tokens = tokens.zero_().view(torch.float8_e4m3fn) if kind else tokens.zero_()
         out = tokens if more is None else (tokens, more.zero_())
-    return engine.dispatch(x if scales is None else (x, scales), *route, fp8, plan, out)
+    rows = x if scales is None else (x, scales)
+    return engine.dispatch(rows, *route, fp8=fp8, plan=plan, out=out)
 
 
 def _resend(

@@ -119,7 +119,7 @@ class Links:
         issue(Launch(self._native, (True, link, tag, *sizes), (3, 4)), self._target)
 
     def raise_alarm(self, rank: int) -> None:
-        """Sends other nodes empty messages that name a rank: the one that was lost, or else this."""
+        """Sends other nodes empty messages that name the rank that was lost, or else this."""
         culprit, nothing = self._words[:1], self._mates.new_zeros(self.puts.shape[1])
         culprit.copy_(culprit.where(culprit != 0, _ALARM | GIVEN_UP << 16 | rank))
         for link in DISPATCH, COMBINE:

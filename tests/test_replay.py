@@ -1,0 +1,88 @@
+"""Calls of fixed sizes are replayed from tapes. Without a GPU there are no launches to tape."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from harness import LAYOUTS, dispatcher, oracle_for, round_trip
+from oracle import Case, spread
+
+from moe_comm import quantize_fp8, tape
+from moe_comm.shape import Target
+
+CASE = Case((6, 20, 3))
+
+
+def calls(ep, case):
+    oracle, kept = oracle_for(ep, case), []
+    for layout in LAYOUTS:
+        options = {"layout": layout, "align": 8 if layout == "expert" else 1, "capacity": 2400}
+        kept.append(batch := round_trip(ep, case, **options)[0])
+        x, ids, weights = oracle.inputs()
+        cast = ep.dispatch_send(x, ids, weights, fp8=True, **options)
+        again = ep.dispatch(x, plan=batch.plan, out=torch.empty_like(batch.tokens))
+        oracle.check_rows(cast.wait().tokens, quantize_fp8(oracle.x)[0], layout, options["align"])
+        oracle.check_batch(again, **options)
+        y = oracle.experts(batch, layout, options["align"])
+        oracle.check_sum(ep.combine_send(y, batch.plan, out=spread(x)).wait(), layout)
+        y = ep.combine_buffer(batch.plan).copy_(y)
+        oracle.check_sum(ep.combine(y, batch.plan, zero_copy=True), layout)
+    return kept
+
+
+def replays(backend):
+    small, large = replace(CASE, max_tokens=600), Case((600, 0, 9), max_tokens=600, strided=True)
+    with dispatcher(backend, small, zero_copy_rows=15000) as ep:
+        kept = [calls(ep, case) for case in (small, large)]  # So that later tensors lie elsewhere.
+        with mock.patch.object(tape, "record", side_effect=AssertionError("taped twice")):
+            for seed, case in enumerate((small, large, small), 1):
+                kept.append(calls(ep, replace(case, seed=seed)))
+        x, ids, weights = oracle_for(ep, small).inputs()
+        for wrong in {"align": 8.0}, {"topk_idx": ids.cpu()}, {"x": x.clone().requires_grad_()}:
+            given = {"x": x, "topk_idx": ids, "topk_weights": weights, "align": 8} | wrong
+            with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
+                ep.dispatch_send(**given, capacity=2400, fp8=True)
+
+
+@pytest.mark.parametrize("backend", ["nvshmem", "worst-3x2", "nvshmem-8x1"])
+@pytest.mark.gpu
+def test_replays_give_the_same_results_and_the_same_errors(backend, on_ranks):
+    on_ranks(3, replays, backend)
+
+
+def test_a_tape_moves_addresses_within_slots_and_no_others():
+    played = []
+
+    class Stretch(list):
+        def add(self, *step):
+            self.append(step)
+
+        def play(self, bases, stream):
+            for _, values, patches in self:
+                moves = {index: bases[slot] for index, slot in patches}
+                played.append([value + moves.get(at, 0) for at, value in enumerate(values)])
+
+    native, own = mock.Mock(Tape=Stretch), torch.zeros(4)
+
+    def launches(x, out):
+        values = x[2].data_ptr(), own.data_ptr(), out[-1:, -1].data_ptr(), 7
+        return [tape.Launch(None, values, (0, 1, 2))]
+
+    slots = [torch.zeros(3, 5), None, torch.zeros(4, 2).T]
+    stretches = tape.cut(native, [launches(slots[0], slots[2])], slots)
+    recorded = tape.Tape(Target(1, True, 0), stretches, slots, [2], lambda slots, _: slots[2])
+    out = recorded.run([x := torch.zeros(3, 5), None, None], None, 0)
+    assert out.stride() == (1, 2) and out.data_ptr() != slots[2].data_ptr()
+    assert played == [list(launches(x, out)[0].values)]
+    assert tape.cut(native, [[]], [x[:, :2], x[:, 2:]]) is None
+
+
+def test_stages_carry_profiler_ranges(device):
+    case = Case((9,))
+    with dispatcher("nvshmem" if device.type == "cuda" else "gloo", case) as ep:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            round_trip(ep, case, "expert")
+        names = {event.name for event in profile.events() if event.name.startswith("moe_comm.")}
+    stages = "dispatch route pack send wait place pull combine push sum"
+    assert names == {f"moe_comm.{stage}" for stage in stages.split()}
