@@ -78,7 +78,8 @@ def measure(
         x.grad = None
         module(x).backward(direction)
 
-    both()
+    for _ in range(3):
+        both()
     forward, total = median_time(lambda: module(x)), median_time(both)
     layer.zero_grad()
     torch.cuda.reset_peak_memory_stats()

@@ -97,7 +97,9 @@ def measured(options: argparse.Namespace) -> dict[int, Kernels]:
     bounded = calls["dispatch"]["us"] / (calls["dispatch"]["rows"] * 2 * HIDDEN)
     return {
         DECODE: Kernels((decode["dispatch_us"], decode["combine_us"]), launch, whole_gpu),
-        PREFILL: Kernels((calls["dispatch and cast"]["us"], calls["combine"]["us"]), launch, bounded),
+        PREFILL: Kernels(
+            (calls["dispatch and cast"]["us"], calls["combine"]["us"]), launch, bounded
+        ),
     }
 
 

@@ -18,10 +18,10 @@ from harness import Call, Record
 from rivals import NormalMode
 from torch import Tensor
 
-from moe_comm import Batch, Dispatcher, dequantize_fp8, granite, quantize_fp8, triton_kernels
+from moe_comm import Batch, Dispatcher, dequantize_fp8, granite, quantize_fp8
+from moe_comm.arguments import plan as unpacked
 from moe_comm.plan import Layout
 from moe_comm.rows import Rows, Span, Terms
-from moe_comm.shape import Target
 
 LAYOUTS: tuple[Layout, ...] = "rank", "expert"
 _ADAPTED = "dispatch", "dispatch fp8", "combine"
@@ -71,6 +71,7 @@ def own_calls(
 def rival_calls(mode: NormalMode, ep: Dispatcher, work: Work) -> dict[tuple[str, str], Call]:
     """By layout and name. For the expert layout it gets our kernels, and their maps for nothing."""
     x, ids, weights, experts, sms = work
+    mode.buffer.set_num_sms(sms)
     plain, fp8 = (
         mode.at_its_best(partial(mode.dispatch, rows, ids, weights, experts), sms)
         for rows in (x, quantize_fp8(x))
@@ -83,16 +84,14 @@ def rival_calls(mode: NormalMode, ep: Dispatcher, work: Work) -> dict[tuple[str,
     harness.require_close(combine(), ep.combine(y, ours.plan), 0.01)
 
     ours = ep.dispatch(x, ids, weights)
-    maps, span, target = (
-        ours.plan.incoming,
-        Span(len(y), ours.plan.incoming.bounds),
-        Target.of(x.device, sms),
-    )
+    plan, kernels = unpacked(ep._engine.local, ours.plan), ep._engine.ready()
+    maps = plan.incoming
+    span = Span(len(y), maps.bounds)
     by_expert, terms = Rows(ours.tokens, row_map=maps.rows), Terms(maps.depths, maps.weights)
 
     def round_trip() -> Tensor:
-        triton_kernels.permute(Rows(plain()[0]), by_expert, span, ids.shape[1], target)
-        triton_kernels.reduce(by_expert, Rows(y), span, ids.shape[1], terms, target)
+        kernels.move(Rows(plain()[0]), by_expert, span, ids.shape[1])
+        kernels.add(by_expert, Rows(y), span, ids.shape[1], terms)
         return combine()
 
     calls: dict[tuple[str, str], Call] = {
@@ -100,7 +99,7 @@ def rival_calls(mode: NormalMode, ep: Dispatcher, work: Work) -> dict[tuple[str,
         ("rank", "dispatch fp8"): fp8,
     }
     calls |= {("rank", "combine"): combine, ("rank", "combine zero-copy"): combine}
-    if ours.plan.rounds == 1:  # The maps are then in DeepEP's order.
+    if plan.rounds == 1:  # The maps are then in DeepEP's order.
         harness.require_close(round_trip(), x.float() * weights.sum(1, keepdim=True), 0.01)
         calls["expert", "round trip"] = round_trip
     return calls

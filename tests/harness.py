@@ -21,7 +21,7 @@ from oracle import Oracle
 
 import moe_comm
 from moe_comm import arguments
-from moe_comm.engine import Settings
+from moe_comm.engine import Engine
 from moe_comm.transports import build
 
 LAYOUTS = "expert", "rank", "batched"
@@ -120,9 +120,13 @@ def as_deep_ep(backend):
     with arranged(backend) as settings:
         device, nodes = arguments.device(settings.pop("device")), topology(backend)
         where = SimpleNamespace(device=device, nodes=nodes and [range(nodes.size)] * nodes.count)
+
+        def open_engine(group, shape, on, given):
+            return Engine.open(group, shape, on, given._replace(**settings if on == device else {}))
+
         with (
             mock.patch("moe_comm.arguments.device", lambda _: device),
-            mock.patch("moe_comm.compat.grant.Settings", partial(Settings, **settings)),
+            mock.patch("moe_comm.compat.grant.Engine", SimpleNamespace(open=open_engine)),
         ):
             yield sys.modules["deep_ep"], partial(oracle_for, where)
 

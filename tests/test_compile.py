@@ -89,7 +89,8 @@ def compile_every_stage(arch):
             plan = ep.dispatch(*inputs, layout=layout, align=align, capacity=capacity).plan
         ep.dispatch(inputs[0], plan=plan, fp8=True)
         rows = torch.zeros(2000, 2880).bfloat16()
-        triton_kernels.weigh(rows, rows, rows.float(), plan.incoming, target)
+        triton_kernels.weigh(rows, rows, rows.float(), plan.incoming, 0.5, target)
+        triton_kernels.census(inputs[1], rows.byte(), *torch.zeros(2, 8).int(), target)
         ep.dispatch(inputs[0], plan=plan, fp8=moe_comm.FP8Options(scale="ue8m0"))
         y = ep.combine_buffer(plan).zero_()
         for options in {}, {"fp8": True}, {"zero_copy": True}:
@@ -122,5 +123,5 @@ def compile_every_stage(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_triton(arch, compiler):
     names = "permute zero_gaps announce quantize reduce count accumulate route tally place"
-    names += " wrap unwrap weigh spread"
+    names += " wrap unwrap weigh spread census"
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{n}" for n in names.split()}

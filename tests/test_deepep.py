@@ -104,7 +104,7 @@ def any_shape(backend):
     for case in MESSY, replace(CASE, experts=2, top_k=33, routing="messy", hidden=7), long:
         oracle = oracle_of(case)
         handle = normal_round_trip(buffer, oracle)
-    assert handle.route.plan.rounds > 2
+    assert handle.route.maps.rounds > 2
     normal_round_trip(buffer, oracle, num_worst_tokens=25 * dist.get_world_size())
     owners = torch.bucketize(
         oracle.tokens_here, torch.tensor(oracle.ends).to(oracle.ids), right=True

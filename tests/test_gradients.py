@@ -119,7 +119,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args, kwargs=None):
         if operator.namespace == "moe_comm":
-            self.calls.append((operator, args))
+            name = operator.name().removeprefix("moe_comm::").removesuffix("_forward")
+            self.calls.append((getattr(torch.ops.moe_comm, name).default, args))
         return operator(*args, **kwargs or {})
 
 

@@ -13,7 +13,7 @@ from moe_comm.rows import LINE, Rows, Span, Terms
 from moe_comm.shape import Shape, Target
 from moe_comm.torch_kernels.addressing import moved
 from moe_comm.transports import build
-from moe_comm.transports.mover import Mover
+from moe_comm.transports.mover import Adder, Mover
 
 UNWRITTEN = 77
 MANY_EXPERTS = 4096 if torch.cuda.is_available() else 300  # The interpreter is slow.
@@ -125,6 +125,23 @@ def test_survey_and_route(name, device, target, monkeypatch):
             compare(device, "route", *args, shape, target, kernel=ours)
 
 
+@pytest.mark.parametrize("name", ["small", "rounds", "few-experts", "widest"])
+def test_census(name, device, target):
+    case = ROUTINGS[name]
+    ids, ranks = routing_inputs(case, 0)[0], len(case.tokens)
+    ids[0, 0] = case.experts
+    marks = unwritten(torch.empty(len(ids), ranks, dtype=torch.uint8))
+    compare(
+        device,
+        "census",
+        ids,
+        marks,
+        torch.ones(ranks).int(),
+        torch.ones(case.experts).int(),
+        target,
+    )
+
+
 def surveyed(ids, shape):
     if (table := routing.survey_table(shape, len(ids), "cpu")) is not None:
         torch_kernels.survey(ids, table, shape, None)
@@ -187,8 +204,8 @@ def test_tally_place_and_announce(name, layout, device, target):
         if layout == "expert":
             # Small integers, so that a dot product is exact in any order.
             grads, y = torch.randint(-4, 4, (2, rows, 40)).half()
-            dots = torch.zeros(plan.incoming.rows.shape)
-            compare(device, "weigh", grads, spread(y), dots, plan.incoming, target)
+            dots = unwritten(torch.empty(plan.incoming.rows.shape))
+            compare(device, "weigh", grads, spread(y), dots, plan.incoming, 0.25, target)
 
 
 PARCELS = {
@@ -323,8 +340,43 @@ def test_reduce(width, dtype, fan, bounds, device, target):
     src = src._replace(row_map=shifted, map_table=torch.tensor([1]))
     ranks, silent = torch.randint(-1, 4, (21, fan)).int(), torch.tensor([0, 2, 0, 0])
     biases = torch.randn(21, width).to(dtype), spread(torch.randn(21, width).to(dtype))
-    terms = Terms(None, None, ranks, *((silent, biases) if bounds else ()))
+    terms = Terms(None, None, ranks, *((silent, biases, 0.3) if bounds else ()))
     compare(device, "reduce", src, dst, span, fan, terms, target, same=same_but_for_rounding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("items", [5, 300])
+@pytest.mark.parametrize(
+    ("width", "dtype", "fan"),
+    [(7168, torch.bfloat16, 8), (2888, torch.float16, 32), (260, torch.float32, 1)],
+)
+def test_the_bulk_sum_gives_tritons_bits(width, dtype, fan, items, device, target):
+    if target.arch < 90:
+        pytest.skip("needs bulk copies")
+    torch.manual_seed(0)
+    src, dst = scattered(items * fan, width, dtype), scattered(items, width, dtype)
+    src.peers[2::9] = -1
+    tensors(src.data)[0].normal_()
+    depths, weights = torch.randint(fan + 1, (items,)).int(), torch.rand(items, fan)
+    weights.view(-1)[src.row_map < 0] = torch.inf
+    shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: items * fan]
+    ranks, silent = torch.randint(-1, 4, (items, fan)).int(), torch.tensor([0, 2, 0, 0])
+    for rows, bounds, terms in (
+        (src, torch.tensor([0, 2, items - 1]).int(), Terms(depths, weights)),
+        (
+            src._replace(row_map=shifted, map_table=torch.tensor([1])),
+            None,
+            Terms(None, None, ranks, silent, scale=0.3),
+        ),
+    ):
+        ours, theirs = (
+            on(device, (rows, dst, Span(items, bounds, 1), fan, terms)) for _ in range(2)
+        )
+        assert Adder.takes(*ours[:2], *ours[3:])
+        Adder(build.load(target.arch), target)(*ours)
+        triton_kernels.reduce(*theirs, target)
+        for actual, expected in zip(tensors(ours), tensors(theirs), strict=True):
+            assert_same(actual, expected)
 
 
 @pytest.fixture(params=["integers", pytest.param("native", marks=pytest.mark.gpu)])

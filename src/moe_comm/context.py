@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -10,8 +11,10 @@ import torch
 from moe_comm import tags
 from moe_comm.shape import Shape, Target
 from moe_comm.status import Status
+from moe_comm.tally import Tally
 
 
+@cache
 def kernels_for(device: torch.device) -> ModuleType:
     """Triton is imported only where there is a GPU to use it on."""
     return import_module(f"moe_comm.{'triton' if device.type == 'cuda' else 'torch'}_kernels")
@@ -32,8 +35,7 @@ class Local:
     kernels: ModuleType
     status: Status
     rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
-    # In host memory, for `tally`: one for a count made as a call sends, and one as a call receives.
-    tallies: tuple[torch.Tensor, ...]
+    tallies: tuple[Tally, Tally]  # For a count made as a call receives, and as one sends.
     seats: int | None = None  # With several nodes: G, as the protocol sees it.
     # The bytes that the heap may take. `shape` then gives only its proportions.
     budget: int | None = None

@@ -14,20 +14,22 @@ import torch
 from torch import Tensor
 
 import moe_comm
-from moe_comm import arguments, checks, status
+from moe_comm import arguments, checks, packing, status
 from moe_comm.context import Local, kernels_for, on_device
 from moe_comm.errors import MoECommError
+from moe_comm.exchange.backward import weigh_rows, weight_gradients
 from moe_comm.exchange.combine import PLAIN, Summing, pull, push
 from moe_comm.exchange.dispatch import Delivery
-from moe_comm.exchange.replay import Replays, combine_call, dispatch_call
+from moe_comm.exchange.replay import Replays, combine_call, dispatch_call, weigh_call
 from moe_comm.exchange.scheduler import Kind, Pending, Scheduler
 from moe_comm.exchange.streams import Streams, capturing
 from moe_comm.fp8_format import FP8Options
 from moe_comm.group import Group
 from moe_comm.plan import Batch, Layout, Plan
 from moe_comm.ranges import profiling
-from moe_comm.shape import MAX_EXPERTS, Shape, Target
-from moe_comm.status import Status, host_words
+from moe_comm.shape import Shape, Target
+from moe_comm.status import Status
+from moe_comm.tally import Tally
 from moe_comm.transports.base import Transport
 from moe_comm.transports.select import TransportName, open_transport
 
@@ -88,7 +90,7 @@ class Engine:
                 status=Status(
                     group.rank, group.size, device, group.timeout, settings.mask_silent_ranks
                 ),
-                tallies=host_words(2 * (4 + MAX_EXPERTS), device).chunk(2),
+                tallies=(Tally(device), Tally(device)),
                 budget=settings.budget,
             )
             opened = open_transport(settings.transport, group, local, settings.ranks_per_node)
@@ -140,23 +142,27 @@ class Engine:
         # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
         # not see it can finish that call's round trip.
         local.status.raise_passing(local.shape)
-        syncs = plan is None and capacity is None and layout != "batched"
         options, call = (layout, align, capacity, fp8), None
-        if self._replays.transport is not None and not syncs:
-            alone = whole and not self.scheduler.busy("dispatch")
-            call = dispatch_call(alone, x, topk_idx, topk_weights, options, plan, out)
-            if call is not None and (known := self._replays.get(call[0])):
-                return known.stages(call[1], plan)
-        if syncs:
+        if syncs := plan is None and capacity is None and layout != "batched":
             self.refuse_in_capture(
                 "a dispatch that waits for its row count", "Pass capacity, or layout='batched'."
             )
-        payload, route = arguments.dispatch(local, x, topk_idx, topk_weights, *options, plan)
-        outputs = None if out is None else arguments.dispatch_outputs(local, out, payload, route)
-        delivery = Delivery(local, transport, payload, route, outputs, whole)
-        if call is None:
+
+        def checked() -> Delivery:
+            payload, route = arguments.dispatch(local, x, topk_idx, topk_weights, *options, plan)
+            given = None if out is None else arguments.dispatch_outputs(local, out, payload, route)
+            return Delivery(local, transport, payload, route, given, whole)
+
+        alone = whole and not self.scheduler.busy("dispatch")
+        previews = alone and transport.plain_legs and not local.status.masking
+        if self._replays.transport is not None and (previews or not syncs):
+            call = dispatch_call(alone and not syncs, x, topk_idx, topk_weights, options, plan, out)
+            if call is not None and (known := self._replays.get(call[0])):
+                return known.stages(call[1], checked) if syncs else known.stages(*call[1:], plan)
+        delivery = checked()
+        if call is None or not self._replays.recurs(call):
             return delivery.stages()
-        return self._replays.record_dispatch(call, delivery, payload, plan is not None)
+        return self._replays.record_dispatch(call, delivery, plan is not None)
 
     def _clear_stream(self, kind: Kind) -> int | None:
         """The stream on which a whole call can be replayed with nothing else to mind, if any."""
@@ -177,10 +183,11 @@ class Engine:
         out: Tokens | None = None,
     ) -> Batch:
         options = layout, align, capacity, fp8
-        if (stream := self._clear_stream("dispatch")) is not None:
+        fixed = plan is not None or capacity is not None or layout == "batched"
+        if fixed and (stream := self._clear_stream("dispatch")) is not None:
             call = dispatch_call(True, x, topk_idx, topk_weights, options, plan, out)
             if call is not None and (known := self._replays.get(call[0])):
-                return known.run(call[1], plan, stream)
+                return known.run(call[1], call[2], plan, stream)
         stages = self.dispatch_stages(True, x, topk_idx, topk_weights, *options, plan, out)
         batch = self.scheduler.run("dispatch", stages)
         if batch.plan.counted is not None:
@@ -201,9 +208,9 @@ class Engine:
         call = None
         if self._replays.transport is not None:
             alone = whole and not self.scheduler.busy("combine")
-            call = combine_call(alone, y, plan, fp8, zero_copy, out, how)
+            call = combine_call(alone, y, plan, fp8, zero_copy, out, how, self._replays.end)
             if call is not None and (known := self._replays.get(call[0])):
-                return known.stages(call[1], plan)
+                return known.stages(*call[1:], plan)
         rows, plan, out = arguments.combine(local, y, plan, fp8, zero_copy, out)
         first = (
             arguments.rows_within(local, rows, transport.expert_rows, plan).start
@@ -214,9 +221,10 @@ class Engine:
             stages = pull(local, transport, first, plan, out, how)
         else:
             stages = push(local, transport, rows, plan, out, fp8, how)
-        if call is None or rows.dtype != y.dtype:  # Autocast has made a copy.
+        copied = rows.dtype != y.dtype  # By autocast.
+        if call is None or copied or not self._replays.recurs(call):
             return stages
-        return self._replays.record_combine(call, stages, in_place)
+        return self._replays.record_sums(call, stages, in_place)
 
     def combine(
         self,
@@ -228,10 +236,42 @@ class Engine:
         how: Summing = PLAIN,
     ) -> Tensor:
         if (stream := self._clear_stream("combine")) is not None:
-            call = combine_call(True, y, plan, fp8, zero_copy, out, how)
+            call = combine_call(True, y, plan, fp8, zero_copy, out, how, self._replays.end)
             if call is not None and (known := self._replays.get(call[0])):
-                return known.run(call[1], plan, stream)
+                return known.run(call[1], call[2], plan, stream)
         stages = self.combine_stages(True, y, plan, fp8, zero_copy, out, how)
+        return self.scheduler.run("combine", stages)
+
+    def weigh(self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Tensor | None:
+        """Turns the dispatched gradient of a combine into `scale` times that of `y`, in place.
+
+        Given `y`, it returns the gradient of the weights. The plan is packed.
+        """
+        assert plan.packed is not None
+        local, transport = self.local, self.ready()
+        if y is None:
+            with self.in_order():
+                weigh_rows(local, grads, None, None, arguments.plan(local, plan), scale)
+            return None
+        y, size = y.contiguous(), (packing.room(local, plan.packed)[0], local.shape.top_k)
+        dots, call = grads.new_empty(size, dtype=torch.float32), None
+        if self._replays.transport is not None and not self.scheduler.busy("combine"):
+            call = weigh_call(grads, y, dots, plan, scale)
+            if call is not None and (known := self._replays.get(call[0])):
+                return self.scheduler.run("combine", known.stages(*call[1:], plan))
+        stages = weight_gradients(
+            local, transport, grads, y, dots, arguments.plan(local, plan), scale
+        )
+        if call is not None and self._replays.recurs(call):
+            stages = self._replays.record_sums(call, stages)
+        return self.scheduler.run("combine", stages)
+
+    def return_rows(self, grads: Tensor, plan: Plan, scale: float) -> Tensor:
+        """For each token, `scale` times the plain sum of its rows, which may have any width."""
+        local, how = self.local, Summing(weighted=False, scale=scale)
+        if (grads.shape[-1], grads.dtype) == (local.shape.hidden, local.shape.dtype):
+            return self.combine(grads, plan, how=how)
+        stages = push(local, self.ready(), grads, arguments.plan(local, plan), how=how)
         return self.scheduler.run("combine", stages)
 
     def combine_send(self, y: Tensor, plan: Plan, **options: Any) -> Pending[Tensor]:

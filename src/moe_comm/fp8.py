@@ -8,12 +8,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from moe_comm import checks
 from moe_comm.context import kernels_for, on_device
 from moe_comm.fp8_format import FP8Options, ScaleKind, empty_fp8, fp8_format
-from moe_comm.gradients import is_traced
+from moe_comm.registry import differentiable, is_traced
 from moe_comm.rows import Rows, Span, Terms
 from moe_comm.shape import DTYPES, MAX_ROWS, Target
 
@@ -59,13 +58,19 @@ def _no_gradient(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.mark_non_differentiable(*output)
 
 
-_quantize_op = custom_op("moe_comm::quantize_fp8", _quantize, mutates_args=())
-_quantize_op.register_fake(lambda x, kind, by_column: empty_fp8(x.shape, kind, by_column, x.device))
-_quantize_op.register_autograd(lambda ctx, *grads: (None,) * 3, setup_context=_no_gradient)
-_dequantize_op = custom_op("moe_comm::dequantize_fp8", _dequantize, mutates_args=())
-_dequantize_op.register_fake(lambda data, _, __, dtype: data.new_empty(data.shape, dtype=dtype))
-_dequantize_op.register_autograd(
-    lambda ctx, grad: (None, None, grad if ctx.needs_input_grad[2] else None, None)
+_quantize_op = differentiable(
+    "quantize_fp8",
+    _quantize,
+    lambda x, kind, by_column: empty_fp8(x.shape, kind, by_column, x.device),
+    _no_gradient,
+    lambda ctx, *grads: (None,) * 3,
+)
+_dequantize_op = differentiable(
+    "dequantize_fp8",
+    _dequantize,
+    lambda data, _, __, dtype: data.new_empty(data.shape, dtype=dtype),
+    lambda *_: None,
+    lambda ctx, grad: (None, None, grad if ctx.needs_input_grad[2] else None, None),
 )
 
 

@@ -17,6 +17,8 @@ from moe_comm.context import Local
 from moe_comm.parcels import Parcels, hop_sizes
 from moe_comm.plan import (
     Arrangement,
+    Counted,
+    Hop,
     Incoming,
     Layout,
     Outgoing,
@@ -72,7 +74,7 @@ def _sizes(local: Local, form: Form, tokens: int, came: int, rounds: int) -> Ite
         yield from hop_sizes(Parcels(shape, seats or 1), part.stop - part.start)
 
 
-def _room(size: Size) -> int:
+def _padded(size: Size) -> int:
     return 0 if size is None else (math.prod(size) + _ALIGN - 1) // _ALIGN * _ALIGN
 
 
@@ -83,7 +85,7 @@ def _fixed_sizes(local: Local) -> tuple[int, int]:
 
 def fixed_words(local: Local, form: Form, tokens: int) -> int:
     """The words of a plan whose sizes were fixed. `tokens` may be symbolic."""
-    return sum(map(_room, _sizes(local, form, tokens, *_fixed_sizes(local))))
+    return sum(map(_padded, _sizes(local, form, tokens, *_fixed_sizes(local))))
 
 
 def marks(like: Tensor, tokens: int, rows: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -91,13 +93,22 @@ def marks(like: Tensor, tokens: int, rows: tuple[int, ...]) -> tuple[Tensor, Ten
     return like.new_empty(tokens, 0), like.new_empty(*rows, 0, dtype=torch.float32)
 
 
-def blank(local: Local, form: Form, tokens: int, rows: int, summary: Summary) -> Plan:
-    """A plan of fixed sizes, for kernels to fill. Its maps are views of its words."""
-    words = summary.counts.new_empty(fixed_words(local, form, tokens))
+def new_words(local: Local, form: Form, tokens: int) -> Tensor:
+    return torch.empty(fixed_words(local, form, tokens), dtype=torch.int32, device=local.device)
+
+
+def around(local: Local, words: Tensor, form: Form, tokens: int, rows: int) -> Packed:
+    """For the words of a plan of fixed sizes."""
     size = Arrangement(form.layout, form.align, rows, True).batch_shape(local.shape)
     with torch.inference_mode(False):  # Later plans share these, and may be saved for backward.
-        empty = words.new_empty(0, dtype=torch.int64), *marks(words, tokens, size)
-    return unpack(local, Packed(words, empty[0], form.text(), *empty[1:], None), summary)
+        sizes = torch.empty(0, dtype=torch.int64, device=local.device if form.fixed else "cpu")
+        return Packed(words, sizes, form.text(), *marks(words, tokens, size), None)
+
+
+def room(local: Local, packed: Packed) -> tuple[int, int]:
+    """The incoming tokens that a plan has room for, and its rounds."""
+    came, rounds = packed.sizes[:2].tolist() if packed.sizes.numel() else _fixed_sizes(local)
+    return came, rounds
 
 
 def pack(plan: Plan) -> tuple[Tensor, Tensor]:
@@ -113,23 +124,21 @@ def pack(plan: Plan) -> tuple[Tensor, Tensor]:
     return torch.cat(parts), torch.cat([counts, plan.splits.view(-1)])
 
 
-def folded(name: str, packed: Packed, summary: Summary) -> Plan:
+def folded(name: str, packed: Packed, summary: Summary, counted: Counted | None = None) -> Plan:
     """A plan whose maps stay in its words until something needs them."""
     absent: Any = None
-    return Plan(name, absent, absent, absent, summary, None, (), packed)
+    return Plan(name, absent, absent, absent, summary, None, (), packed, counted)
 
 
-def unpack(local: Local, packed: Packed, summary: Summary) -> Plan:
-    shape, form, splits = local.shape, Form.of(packed.form), None
-    came, rounds = _fixed_sizes(local)
-    if packed.sizes.numel():
-        came, rounds = packed.sizes[:2].tolist()
-        splits = packed.sizes[2:].view(rounds, 2, shape.ranks)
-    words, at = packed.words, int(packed.words.storage_offset())
+def views(
+    local: Local, words: Tensor, form: Form, tokens: int, sizes: tuple[int, int] | None = None
+) -> tuple[Outgoing, Incoming, tuple[Hop, ...]]:
+    """`sizes` are those of `room`."""
+    at = int(words.storage_offset())
     maps: list[Tensor | None] = []
-    for size in _sizes(local, form, packed.tokens.shape[0], came, rounds):
+    for size in _sizes(local, form, tokens, *sizes or _fixed_sizes(local)):
         maps.append(None if size is None else words.as_strided(size, (*size[1:], 1), at))
-        at += _room(size)
+        at += _padded(size)
     for index in 3, 12:  # The weights.
         if (weights := maps[index]) is not None:
             maps[index] = weights.view(torch.float32)
@@ -137,6 +146,12 @@ def unpack(local: Local, packed: Packed, summary: Summary) -> Plan:
         (Wrapped._make(maps[at : at + 4]), Unwrapped._make(maps[at + 4 : at + 8]))
         for at in range(13, len(maps), 8)
     )
+    return Outgoing._make(maps[:4]), Incoming._make(maps[4:13]), hops
+
+
+def unpack(local: Local, packed: Packed, summary: Summary) -> Plan:
+    form, sizes = Form.of(packed.form), room(local, packed)
+    splits = packed.sizes[2:].view(-1, 2, local.shape.ranks) if packed.sizes.numel() else None
+    outgoing, incoming, hops = views(local, packed.words, form, packed.tokens.shape[0], sizes)
     arrangement = Arrangement(form.layout, form.align, packed.rows.shape[-2], splits is None)
-    outgoing, incoming = Outgoing._make(maps[:4]), Incoming._make(maps[4:13])
     return Plan(local.name, arrangement, outgoing, incoming, summary, splits, hops, packed)

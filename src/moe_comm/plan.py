@@ -30,7 +30,7 @@ class Outgoing(NamedTuple):
 
 
 class Incoming(NamedTuple):
-    """The N tokens that came to this rank, ordered by round, owner and token.
+    """The tokens that came to this rank, ordered by round, owner and token, in room for N.
 
     A token becomes up to F rows of the batch: F is 1 in the rank layout and K in the others.
     """
@@ -95,17 +95,29 @@ class Arrangement(NamedTuple):
     layout: Layout
     align: int
     rows: int  # In the batched layout, the rows of each expert.
-    fixed: bool  # Whether `rows` was set in advance, with no host sync.
+    fixed: bool  # Whether the plan has room for all that M tokens a rank could bring.
 
     def batch_shape(self, shape: Shape) -> tuple[int, ...]:
         return (shape.local_experts, self.rows) if self.layout == "batched" else (self.rows,)
+
+
+class Counted(NamedTuple):
+    """What the host learns of a batch that it waits for."""
+
+    expert_rows: int  # In the expert layout, with padding.
+    tokens: int
+    largest: int  # The most tokens that any rank sends.
+    per_expert: list[int]
+
+    def rows(self, layout: Layout) -> int:
+        return self.tokens if layout == "rank" else self.expert_rows
 
 
 class Packed(NamedTuple):
     """A plan as operators pass it (see `packing`), and what its gradients flow to."""
 
     words: Tensor  # int32
-    sizes: Tensor  # int64, on the CPU if the plan's sizes were not fixed; otherwise empty
+    sizes: Tensor  # int64 on the CPU; empty if the arrangement is fixed
     form: str
     tokens: Tensor  # [T, 0]
     rows: Tensor  # [*batch shape, 0]. It ties a combine's backward pass to its dispatch's.
@@ -127,7 +139,7 @@ class Plan(NamedTuple):
     splits: Tensor | None  # CPU int64 [rounds, 2, R]: tokens sent and received, for all-to-all
     hops: tuple[Hop, ...] = ()  # For each round, between nodes.
     packed: Packed | None = None  # With it, the other fields but `summary` may be None.
-    counted: tuple[int, ...] | None = None  # `summary.counts`, if the host has learnt them.
+    counted: Counted | None = None
 
     @property
     def num_tokens(self) -> int:

@@ -47,6 +47,7 @@ class Terms(NamedTuple):
     ranks: Tensor | None = None  # int32 [items, fan]: where each row is from; -1 leaves it out,
     silent: Tensor | None = None  # as does a rank whose entry in this int64 [R] is not zero.
     biases: tuple[Tensor, ...] = ()  # Up to two of [items, width], which come first.
+    scale: float = 1.0  # The weight of every row, if there are no `weights`.
 
 
 class RowFormat(NamedTuple):

@@ -2,9 +2,10 @@
 
 A call works on a list of tensors, its *slots*. An address within one of those is recorded as an
 offset. Any other must belong to the dispatcher, and the call must put nothing else on the GPU.
+One number may differ between the calls of a tape: the rows of the batch.
 """
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from contextvars import ContextVar
 from itertools import pairwise
 from types import ModuleType
@@ -16,6 +17,10 @@ from moe_comm.shape import Target
 
 T = TypeVar("T")
 Slots = list[Tensor | None]
+
+
+class RowCount(int):
+    """Marks the rows of the batch among a launch's values."""
 
 
 class Launch(NamedTuple):
@@ -62,35 +67,41 @@ def _extent(tensor: Tensor | None) -> range:
 
 
 class Tape:
-    """`result` makes a result from the slots and the plan. The slots in `new` are made anew."""
+    """`result` makes a result from the slots and the plan.
+
+    The slots in `new` are made anew. Those that are in `per_row` too get the call's rows.
+    """
 
     def __init__(
         self,
         target: Target,
         stretches: list[Any],
         slots: Slots,
-        new: list[int],
+        new: Iterable[int],
         result: Callable[[Slots, Any], Any],
+        per_row: Container[int] = (),
     ) -> None:
         self._target, self._stretches, self._result = target, stretches, result
         self._blanks = [
-            (at, tensor.new_empty(0).new_empty_strided, tuple(tensor.shape), tensor.stride())
+            (at, t.new_empty(0).new_empty_strided, tuple(t.shape), t.stride(), at in per_row)
             for at in new
-            if (tensor := slots[at]) is not None
+            if (t := slots[at]) is not None
         ]
 
-    def _fill(self, slots: Slots) -> list[int]:
-        for at, make, size, strides in self._blanks:
-            slots[at] = make(size, strides)
-        return [0 if tensor is None else tensor.data_ptr() for tensor in slots]
+    def _fill(self, slots: Slots, rows: int) -> list[int]:
+        for at, make, size, strides, per_row in self._blanks:
+            slots[at] = make((rows, *size[1:]) if per_row else size, strides)
+        bases = [0 if tensor is None else tensor.data_ptr() for tensor in slots]
+        bases.append(rows)
+        return bases
 
-    def run(self, slots: Slots, plan: object, stream: int) -> Any:
+    def run(self, slots: Slots, rows: int, plan: object, stream: int) -> Any:
         """A call that has no pause."""
-        self._stretches[0].play(self._fill(slots), stream)
+        self._stretches[0].play(self._fill(slots, rows), stream)
         return self._result(slots, plan)
 
-    def stages(self, slots: Slots, plan: object) -> Generator[None, None, Any]:
-        bases = self._fill(slots)
+    def stages(self, slots: Slots, rows: int, plan: object) -> Generator[None, None, Any]:
+        bases = self._fill(slots, rows)
         for number, stretch in enumerate(self._stretches):
             if number:
                 yield
@@ -128,7 +139,8 @@ def cut(native: ModuleType, lists: list[list[Launch]], slots: Slots) -> list[Any
     stretches = [native.Tape() for _ in lists]
     for stretch, launches in zip(stretches, lists, strict=True):
         for maker, fixed, pointers in launches:
-            values, patches = list(fixed), []
+            patches = [(at, len(slots)) for at, n in enumerate(fixed) if type(n) is RowCount]
+            values = [0 if type(n) is RowCount else n for n in fixed]
             for index in pointers:
                 for extent, at in extents:
                     if fixed[index] in extent:

@@ -141,7 +141,8 @@ class Buffer(LowLatency):
             nodes = tuple(tuple(range(ranks)[at : at + NODE]) for at in range(0, ranks, NODE))
         with Turn(self._grant.stream, async_finish, topk_idx, previous_event) as turn:
             ids = checks.tensor("topk_idx", topk_idx, (None, None), layout.IDS, None)
-            counts = layout.layout(ids, ranks, checks.integer("num_experts", num_experts, 1), nodes)
+            experts = checks.integer("num_experts", num_experts, 1)
+            counts = layout.layout(ids, ranks, experts, nodes, Buffer.num_sms)
             return *counts, turn.end(counts)
 
     def dispatch(
@@ -218,7 +219,7 @@ class Buffer(LowLatency):
                 "number of ranks times the most tokens that any of them has."
             )
         batch = engine.dispatch(load.rows, ids, weights, "rank", capacity=worst or None)
-        counts = batch.plan.counted or ()
+        counts = batch.plan.counted.per_expert if batch.plan.counted else []
         if not (by_expert or worst):
             counts = self._counts(per_expert)
         handle = _handle(Route(self._grant, engine, batch.plan, num_sms), in_rank)
@@ -231,13 +232,13 @@ class Buffer(LowLatency):
             handle,
         )
 
-    def _counts(self, per_expert: Tensor) -> tuple[int, ...]:
+    def _counts(self, per_expert: Tensor) -> list[int]:
         """Adds up what every rank says that it has for this one's experts."""
         firsts = per_expert.new_tensor(layout.first_experts(self.group_size, len(per_expert)))
         most, held = firsts.diff()[[0, self.rank]].tolist()
         columns = firsts[:-1, None] + torch.arange(most, device=firsts.device)
         rows = per_expert[columns.clamp(max=len(per_expert) - 1)]
-        return tuple(self._grant.all_to_all(rows).sum(0)[:held].tolist())
+        return self._grant.all_to_all(rows).sum(0)[:held].tolist()
 
     def combine(
         self,

@@ -28,14 +28,15 @@ class EPHandle:
         self.route, self.topk_idx, self.do_expand = route, topk_idx, expanded
         self.num_experts, self.expert_alignment = shape.experts, alignment
         self.num_max_tokens_per_rank, self.num_sms = most, num_sms
-        self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in plan.counted or ()]
+        counts = plan.counted.per_expert if plan.counted else []
+        self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in counts]
         if plan.counted is None:
             self.num_recv_tokens = shape.ranks * most
             self.num_expanded_tokens = expanded_rows(
                 shape.ranks * most, shape.top_k, shape.local_experts, alignment
             )
         else:
-            self.num_recv_tokens = len(plan.incoming.owners)
+            self.num_recv_tokens = plan.counted.tokens
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
 
     @cached_property

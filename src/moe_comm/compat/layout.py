@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from moe_comm import checks
-from moe_comm.shape import MAX_TOP_K, Shape
+from moe_comm.context import kernels_for, on_device
+from moe_comm.shape import MAX_TOP_K, Shape, Target
 from moe_comm.topology import Nodes
+from moe_comm.torch_kernels.census import homes, visited
 
 IDS = torch.int64, torch.int32
 
@@ -16,20 +18,6 @@ IDS = torch.int64, torch.int32
 def first_experts(ranks: int, experts: int) -> list[int]:
     shape = Shape(0, ranks, experts, 1, 1, 1, torch.bfloat16)
     return [shape.first_expert(rank) for rank in range(ranks + 1)]
-
-
-def _homes(ids: Tensor, ranks: int, experts: int) -> Tensor:
-    """Each slot's rank, or R."""
-    each, longer = divmod(experts, ranks)
-    homes = ids // (each + bool(longer))
-    if longer and each:
-        homes = homes.maximum((ids - longer) // each)
-    return homes.where((ids >= 0) & (ids < experts), ranks).long()
-
-
-def _in_rank(homes: Tensor, ranks: int) -> Tensor:
-    marks = homes.new_zeros(len(homes), ranks + 1, dtype=torch.bool).scatter_(1, homes, True)
-    return marks[:, :ranks].contiguous()
 
 
 @cache
@@ -41,19 +29,24 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+_target = cache(Target.of)
+
+
 def layout(
-    ids: Tensor, ranks: int, experts: int, nodes: Nodes
+    ids: Tensor, ranks: int, experts: int, nodes: Nodes, num_sms: int
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     """Tokens by rank and by node, ids by expert, and the ranks that each token visits."""
-    bins = (ids.clamp(-1, experts) + 1).flatten().long()
-    per_expert = ids.new_zeros(experts + 2, dtype=torch.int32)
-    per_expert.scatter_add_(0, bins, per_expert.new_ones(()).expand(len(bins)))
-    in_rank, per_node = _in_rank(_homes(ids, ranks, experts), ranks), None
+    device, per_node = ids.device, None
+    per_expert, per_rank = ids.new_zeros(experts + ranks, dtype=torch.int32).split([experts, ranks])
+    in_rank = ids.new_empty(ids.shape[0], ranks, dtype=torch.bool)
+    with on_device(device):
+        marks, target = in_rank.view(torch.uint8), _target(device, num_sms)
+        kernels_for(device).census(ids, marks, per_rank, per_expert, target)
     if len(nodes) > 1:
         in_node = torch.stack([in_rank[:, _columns(node)].any(1) for node in nodes], dim=1)
         per_node = in_node.sum(0, dtype=torch.int32)
     vars(in_rank)["_moe_comm"] = weakref.ref(ids), _version(in_rank)
-    return in_rank.sum(0, dtype=torch.int32), per_node, per_expert[1:-1], in_rank
+    return per_rank, per_node, per_expert, in_rank
 
 
 def as_ids(name: str, chosen: Tensor, width: int) -> Tensor:
@@ -73,11 +66,11 @@ def kept_ids(ids: Tensor, in_rank: Tensor, experts: int, may_sync: bool) -> Tens
     if source() is ids and version == _version(in_rank):
         return ids
     ranks = in_rank.shape[1]
-    homes = _homes(ids, ranks, experts)
-    if may_sync and len(extra := (in_rank & ~_in_rank(homes, ranks)).nonzero()):
+    places = homes(ids, ranks, experts)
+    if may_sync and len(extra := (in_rank & ~visited(places, ranks)).nonzero()):
         token, rank = extra[0].tolist()
         raise ValueError(
             f"is_token_in_rank[{token}, {rank}] is set, but topk_idx[{token}] has no expert on "
             "that rank. Pass the layout of topk_idx, or leave topk_idx out."
         )
-    return ids.where(torch.nn.functional.pad(in_rank, (0, 1), value=True).gather(1, homes), -1)
+    return ids.where(torch.nn.functional.pad(in_rank, (0, 1), value=True).gather(1, places), -1)

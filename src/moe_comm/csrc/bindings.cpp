@@ -1,4 +1,6 @@
 // The Python module. It takes addresses and stream handles as integers, and does not link PyTorch.
+#include <cstring>
+
 #include "fields.h"
 #include "nvlink.h"
 #include "runtime.h"
@@ -19,12 +21,22 @@ Side make_side(const int64_t* v) {
   return {plane(0), plane(5), Address{v[10]}, Address{v[11]}, Address{v[12]}};
 }
 
-// The values are the fields of `Move`, and those of `Step`, in order.
+// The values are the fields of `Move`, `Sum` or `Step`, in order. A float comes as its bits.
 void launch_move(const Mover& mover, const int64_t* values, cudaStream_t stream) {
   const int64_t* v = values + 2 * kSide;
   mover.move({make_side(values), make_side(values + kSide), int(v[0]), int(v[1]), int(v[2]),
               int(v[3]), int(v[4]), Address{v[5]}, Address{v[6]}},
              stream);
+}
+
+void launch_sum(const Adder& adder, const int64_t* values, cudaStream_t stream) {
+  const int64_t* v = values + 2 * kSide;
+  float scale;
+  std::memcpy(&scale, v + 10, sizeof scale);
+  adder.add({make_side(values), make_side(values + kSide), Address{v[0]}, Address{v[1]},
+             Address{v[2]}, Address{v[3]}, Address{v[4]}, Address{v[5]}, int(v[6]), int(v[7]),
+             int(v[8]), int(v[9]), scale},
+            stream);
 }
 
 void launch_step(const Signals& signals, const int64_t* v, cudaStream_t stream) {
@@ -73,6 +85,7 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
 
   launchable<Signals, 5, launch_step>(m, "Signals").def(py::init(&make_signals));
   launchable<Mover, 2 * kSide + 7, launch_move>(m, "Mover").def(py::init<int, bool, bool>());
+  launchable<Adder, 2 * kSide + 11, launch_sum>(m, "Adder").def(py::init<int, bool>());
   m.attr("kernel_entry") = std::pair{reinterpret_cast<int64_t>(launch_loaded), 0};
   py::class_<Tape>(m, "Tape", py::module_local())
       .def(py::init())

@@ -1,70 +1,21 @@
-// A row is cut into equal pieces, and each warp takes a run of pieces. Items are ordered by peer,
-// so runs keep every peer's link busy at once. Warps never wait for each other: while one waits
-// for its load, the others' stores drain.
+// A row is cut into equal pieces, and each warp takes a run of pieces. Warps never wait for each
+// other: while one waits for its load, the others' stores drain.
 #include <algorithm>
 
 #include "launch.cuh"
-#include "nvlink.h"
 #include "ptx.cuh"
-#include "signals.h"
+#include "rows.cuh"
 
 namespace moe_comm {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kMostWarps = 32;
 constexpr int kLargestPiece = 8192;
 constexpr int kVectorsInFlight = 8;
-
-template <typename T>
-__host__ __device__ constexpr T ceil_div(T n, int d) {
-  return (n + d - 1) / d;
-}
 
 struct Cut {
   int pieces;  // In a row.
   int piece_bytes;
   int batch;  // Pieces that a warp loads at once.
-};
-
-// Where a row is, for either plane.
-struct Spot {
-  int row;
-  int64_t shift;
-
-  __device__ Spot(const Side& side, int64_t position) {
-    row = side.row_map ? side.row_map[position] : int(position);
-    const int peer = side.peers ? side.peers[position] : 0;
-    shift = side.table && peer >= 0 ? side.table[peer] * kLine : 0;
-    if (peer < 0) row = -1;
-  }
-
-  __device__ bool exists() const { return row >= 0; }
-
-  __device__ char* in(const Plane& plane) const {
-    const int group = plane.group_rows ? row / plane.group_rows : 0;
-    const int within = row - group * plane.group_rows;
-    return plane.base + shift + group * plane.group_stride + within * plane.row_stride;
-  }
-};
-
-// This warp's run of pieces: `count` of them, from piece `first_piece` of item `first_item`.
-struct Run {
-  int first_item;
-  int first_piece;
-  int count;
-
-  __device__ Run(const Move& job, const Cut& cut) {
-    const int begin = job.bounds[0];
-    const unsigned total = unsigned(job.bounds[1] - begin) * cut.pieces;
-    const unsigned warps = gridDim.x * (blockDim.x / kWarp);
-    // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
-    const unsigned me = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
-    const unsigned first = total / warps * me + min(me, total % warps);
-    count = total / warps + (me < total % warps);
-    first_item = begin + first / cut.pieces;
-    first_piece = first % cut.pieces;
-  }
 };
 
 struct Piece {
@@ -147,7 +98,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   if (lane == 0) ptx::barrier_init(barrier, kWarp);
   ptx::await_earlier();
   ptx::admit_next();
-  const Run run(job, cut);
+  const Run run(job.bounds[0], job.bounds[1], cut.pieces);
 
   uint32_t parity = 0;
   for (int first = 0; first < run.count; first += cut.batch, parity ^= 1) {
@@ -182,7 +133,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const int lane = threadIdx.x % kWarp;
   ptx::await_earlier();
   ptx::admit_next();
-  const Run run(job, cut);
+  const Run run(job.bounds[0], job.bounds[1], cut.pieces);
   for (int number = 0; number < run.count; ++number) {
     const Piece piece(job, cut, run, number);
     const auto* source = reinterpret_cast<const Vector*>(piece.source(job));
@@ -228,16 +179,7 @@ Mover::Mover(int sms, bool chained, bool bulk) : sms_(sms), chained_(chained) {
   for (Kernel kernel : kVectorKernels) {
     check(cudaFuncGetAttributes(&attributes, kernel), "loading the transfer kernels");
   }
-  check(cudaFuncGetAttributes(&attributes, bulk_kernel), "loading the transfer kernels");
-  if (!bulk || attributes.ptxVersion < 90) return;
-  int device, shared;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-        "reading the size of shared memory");
-  buffer_bytes_ = shared - int(attributes.sharedSizeBytes);
-  check(
-      cudaFuncSetAttribute(bulk_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, buffer_bytes_),
-      "reserving shared memory");
+  if (bulk) buffer_bytes_ = reserve_shared(bulk_kernel);
 }
 
 void Mover::move(const Move& job, cudaStream_t stream) const {

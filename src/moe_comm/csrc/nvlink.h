@@ -1,5 +1,5 @@
-// Moves rows by row maps between memory that this GPU can address, its peers' heaps included.
-// The fields mean what they do in `Rows` and `Span` (rows.py). Strides are in bytes.
+// Moves and adds rows by row maps, in memory that this GPU can address, its peers' heaps included.
+// The fields mean what they do in `Rows`, `Span` and `Terms` (rows.py). Strides are in bytes.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -48,6 +48,38 @@ class Mover {
   int sms_;
   bool chained_;
   int buffer_bytes_ = 0;  // Shared memory for bulk copies; zero if they are not used.
+};
+
+enum Type { kBfloat16, kFloat16, kFloat32 };
+
+// Rows are aligned to 16 bytes and have no scales, and `fan` is at most 32.
+struct Sum {
+  Side src;
+  Side dst;
+  const int64_t* map_table;
+  const int* bounds;
+  const int* depths;
+  const float* weights;
+  const int* ranks;
+  const int64_t* silent;
+  int type;
+  int row_bytes;
+  int fan;
+  int most;
+  float scale;
+};
+
+// For SM90 and later.
+class Adder {
+ public:
+  Adder(int sms, bool chained);
+
+  void add(const Sum& job, cudaStream_t stream) const;
+
+ private:
+  int sms_;
+  bool chained_;
+  int buffer_bytes_;
 };
 
 }  // namespace moe_comm

@@ -10,7 +10,7 @@ namespace {
 constexpr uint64_t kLeft = uint64_t{1} << 62;  // In place of a count of dropped messages.
 
 __device__ int64_t bank_line(const Channel& channel, uint64_t message) {
-  return channel.first_line + int64_t(message % channel.banks) * channel.bank_lines;
+  return channel.first_line + int64_t(message & (channel.banks - 1)) * channel.bank_lines;
 }
 
 // The flags that tell of a channel's message number `count`, counted from one.
@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(1024)
   const int first_peer = min(int(threadIdx.x), s.ranks - 1);
   const int64_t first_lines = s.peer_lines[first_peer];
   const uint64_t first_silent = s.silent[first_peer];
+  const uint64_t first_dropped = ptx::load_relaxed(in.dropped + first_peer);
   const auto lines_to = [&](int peer) {
     return peer == threadIdx.x ? first_lines : s.peer_lines[peer];
   };
@@ -94,16 +95,23 @@ __global__ void __launch_bounds__(1024)
                                        : Wait{combine, s.released, nullptr,
                                               gate == kBankFree ? bank_free : combines_read, false};
   const Wait for_message{in, arrivals(s, in, received), nullptr, received, true};
-  // The next kernel is loaded at once only if no peer is late: it would hold SMs until then.
-  const uint64_t gate_now = ptx::load_relaxed(at_gate.flags + first_peer);
-  const uint64_t arrived_now = ptx::load_relaxed(for_message.flags + first_peer);
-  const bool ready = (gate == kNoGate || gate_now >= stamp(at_gate.count)) &&
-                     (wait == kNoChannel || arrived_now >= stamp(received));
-  if (__syncthreads_and(ready) && s.ranks <= blockDim.x) ptx::admit_next();
+  // Often every peer has passed already, and one look is enough. Only then is the next kernel
+  // loaded at once: it would hold SMs for as long as a peer is late.
+  bool passed = s.ranks <= blockDim.x && gate != kRouted;
+  if (gate != kNoGate) {
+    passed &= ptx::load_acquire(at_gate.flags + first_peer) >= stamp(at_gate.count);
+  }
+  if (wait != kNoChannel) {
+    const uint64_t flag = ptx::load_acquire(for_message.flags + first_peer);
+    passed &= flag == (stamp(received) | tag) && first_dropped < received && !first_silent;
+  }
+  passed = __syncthreads_and(passed);
+  if (passed) ptx::admit_next();
 
   if (signal != kNoChannel || publish || gate == kRouted) {
     // Earlier kernels' writes, here and in peers' heaps, must be visible before the flags are.
-    ptx::fence_system();
+    // Their reads have returned, so publishing those needs no fence.
+    if (signal != kNoChannel || gate == kRouted) ptx::fence_system();
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
       const int64_t lines = lines_to(peer);
       if (publish) ptx::store_relaxed(moved(s.released + s.rank, lines), stamp(combines_read));
@@ -120,18 +128,23 @@ __global__ void __launch_bounds__(1024)
   // Every flag is out before any thread waits, and the counters are read before they change.
   __syncthreads();
 
-  const Patience patience(s.timeout_ns, failed_at);
-  bool failed = false;
-  for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
-    if (gate != kNoGate) await(s, step, at_gate, peer, patience, failed);
-    if (wait != kNoChannel) {
+  if (passed) {
+    if (wait != kNoChannel) in.read_table[first_peer] = first_lines + bank_line(in, received - 1);
+  } else {
+    const Patience patience(s.timeout_ns, failed_at);
+    bool failed = false;
+    for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
+      if (gate != kNoGate) await(s, step, at_gate, peer, patience, failed);
+      if (wait == kNoChannel) continue;
       // A silent peer's bank may be half written. Zeros read as a message with no tokens.
       const bool arrived = await(s, step, for_message, peer, patience, failed);
       in.read_table[peer] = arrived ? lines_to(peer) + bank_line(in, received - 1) : s.zeros_line;
     }
+    if (__syncthreads_or(failed) && !failed_at && threadIdx.x == 0) {
+      *s.failed_at = ptx::nanoseconds(), report_timeout(s.reports);
+    }
+    ptx::admit_next();
   }
-  failed = __syncthreads_or(failed);
-  ptx::admit_next();
 
   if (threadIdx.x == 0) {
     if (publish) *s.published = combines_read;
@@ -141,7 +154,6 @@ __global__ void __launch_bounds__(1024)
       in.read_table[s.ranks] = bank_line(in, received - 1);
     }
     if (signal != kNoChannel && unanswered > s.window) ptx::store_relaxed(s.reports.overrun, 1);
-    if (failed && !patience.draining) *s.failed_at = ptx::nanoseconds(), report_timeout(s.reports);
   }
 }
 

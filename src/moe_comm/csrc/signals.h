@@ -11,8 +11,8 @@ constexpr int kLine = 128;  // Bytes. Offsets into and between heaps are counted
 constexpr int kNoChannel = -1;
 constexpr int kDispatch = 0;
 constexpr int kCombine = 1;
-constexpr int kFlagBanks =
-    4;  // No peer is further ahead, so a message's tag lasts until it is read.
+// No peer is further ahead than this, so a message's tag lasts until it is read.
+constexpr int kFlagBanks = 4;
 
 // What must be over on every peer before the stream goes on.
 enum Gate {
@@ -27,7 +27,7 @@ enum Gate {
 struct Channel {
   int64_t first_line;
   int64_t bank_lines;
-  int banks;
+  int banks;          // A power of two.
   uint64_t* arrived;  // Symmetric, [kFlagBanks, R]: how many messages each peer has sent.
   uint64_t* dropped;  // Symmetric, [R]: the same, from a peer that has given up on this rank.
   uint64_t* sent;

@@ -22,7 +22,7 @@ class Tape {
 
   void add(Launcher launcher, const void* self, std::vector<int64_t> values, Patches patches);
 
-  // `bases` are the addresses of the tensors.
+  // `bases` are the addresses of the tensors, or other numbers that differ between calls.
   void play(const std::vector<int64_t>& bases, cudaStream_t stream) const;
 
  private:

@@ -24,6 +24,8 @@ class Summing(NamedTuple):
     by_slot: bool = False
     slot_weights: Tensor | None = None  # float32 [T, K]: by slot or zero-copy, the owner's weights.
     biases: tuple[Tensor, ...] = ()  # Up to two of [T, H], with which a sum begins.
+    scale: float = 1.0  # The weight of every row that is pushed with no other.
+    per_token: bool = False  # `y` has a row for each incoming token, which is pushed as it is.
 
 
 PLAIN = Summing()
@@ -73,7 +75,7 @@ def _add_up(
     )
     sums, span = Rows(_of_round(out, part)), Span(part.stop - part.start)
     with stage("sum"):
-        local.kernels.reduce(rows, sums, span, ranks.shape[1], terms, local.target)
+        transport.add(rows, sums, span, ranks.shape[1], terms)
 
 
 def push(
@@ -88,9 +90,10 @@ def push(
     """Each expert rank sends the owner one sum for a token, and the owner adds those by rank."""
     shape, kernels, incoming = local.shape, local.kernels, plan.incoming
     form = fp8_format(y.shape[-1]) if fp8 else RowFormat(y.dtype, y.shape[-1])
-    results, out = Rows(y, row_map=incoming.rows), _output(y, plan, out)
-    terms = Terms(incoming.depths, incoming.weights if how.weighted else None)
-    copies = plan.arrangement.layout == "rank" and terms.weights is None
+    results = Rows(y, row_map=None if how.per_token else incoming.rows)
+    terms = Terms(incoming.depths, incoming.weights if how.weighted else None, scale=how.scale)
+    unweighted, out = terms.weights is None and how.scale == 1, _output(y, plan, out)
+    copies = how.per_token or (plan.arrangement.layout == "rank" and unweighted)
     for first in range(0, plan.rounds, shape.waves):
         legs = {}
         for round_ in shape.burst(first, plan.rounds):
@@ -102,7 +105,7 @@ def push(
                 elif copies and leg.inboxes.scales is None:
                     transport.move(results, leg.inboxes, span, 1)
                 else:
-                    kernels.reduce(results, leg.inboxes, span, plan.fan, terms, local.target)
+                    transport.add(results, leg.inboxes, span, plan.fan, terms)
             transport.count(leg.inboxes, span)
             with stage("send"):
                 leg.send()

@@ -8,14 +8,25 @@ from torch import Tensor
 
 from moe_comm import packing, routing, tags
 from moe_comm.context import Local
-from moe_comm.exchange.streams import wait_for
 from moe_comm.fp8_format import ScaleKind, empty_scales
 from moe_comm.packing import Form
-from moe_comm.plan import Arrangement, Batch, Hop, Incoming, Layout, Outgoing, Plan, Summary
+from moe_comm.plan import (
+    Arrangement,
+    Batch,
+    Counted,
+    Hop,
+    Incoming,
+    Layout,
+    Outgoing,
+    Plan,
+    Summary,
+)
 from moe_comm.ranges import stage
 from moe_comm.routing import Mail
 from moe_comm.rows import RowFormat, Rows, Span, as_bytes
 from moe_comm.shape import MAX_ROWS
+from moe_comm.tally import Tally
+from moe_comm.tape import RowCount
 from moe_comm.transports.base import DispatchLeg, Message, Transport
 
 
@@ -43,6 +54,10 @@ class Request(NamedTuple):
     align: int
     capacity: int | None
 
+    @property
+    def form(self) -> Form:
+        return Form(self.layout, self.align, self.capacity is not None, self.weights is not None)
+
 
 def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> Rows:
     return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
@@ -67,6 +82,13 @@ def _new_outputs(local: Local, payload: Payload, plan: Plan) -> tuple[Tensor, Te
     return tokens, empty_scales(size, scale_dtype, payload.column_major, local.device)
 
 
+def count(local: Local, tally: Tally) -> Counted:
+    """This is where the host waits."""
+    counted = tally.read(local.shape.local_experts)
+    local.status.raise_fatal()
+    return counted
+
+
 class Delivery:
     """One dispatch. `whole` says that its receive follows at once, so its send may wait."""
 
@@ -79,7 +101,7 @@ class Delivery:
         out: tuple[Tensor, Tensor | None] | None,
         whole: bool,
     ) -> None:
-        self._local, self._transport, self._payload, self._out = local, transport, payload, out
+        self.local, self._transport, self.payload, self._out = local, transport, payload, out
         self._request = route if isinstance(route, Request) else None
         self._plan = route if isinstance(route, Plan) else None
         if isinstance(route, Plan):
@@ -91,13 +113,20 @@ class Delivery:
         traits |= tags.FIXED * self.fixed
         self._tag = tags.tag(local.shape, layout, payload.form, payload.cast, traits)
         self._previews = whole and not self.fixed and not local.status.masking
-        self._tally: Tensor | None = None
-        self._counted: torch.cuda.Event | None = None
+        self._tally: Tally | None = None
         self._hops: list[Hop] = []
+        self._words: Tensor | None = None  # Of a new plan that may have fixed sizes.
+        self._resumed = False
         self.survey: Tensor | None = None
 
+    def resumed(self, words: Tensor, survey: Tensor | None) -> Generator[None, None, Batch]:
+        """Goes on from a first round that a tape has sent, and has had counted."""
+        self._words, self.survey, self._resumed = words, survey, True
+        self._tally = self.local.tallies[True]
+        return self.stages()
+
     def stages(self) -> Generator[None, None, Batch]:
-        shape, first = self._local.shape, 0
+        shape, first = self.local.shape, 0
         self._begin()
         while burst := shape.burst(first, self._plan.rounds if self._plan else shape.waves):
             legs = [self._send(round_) for round_ in burst]
@@ -108,26 +137,48 @@ class Delivery:
         return self._end()
 
     def _begin(self) -> None:
-        local, request, tokens = self._local, self._request, self._payload.data.shape[0]
-        if request is not None:
-            weighted = request.weights is not None
-            if request.capacity is None:
-                self._outgoing = Outgoing.empty(local.shape, tokens, weighted, local.device)
-            else:
-                form = Form(request.layout, request.align, True, weighted)
-                summary = _new_summary(local, request, request.capacity)
-                self._plan = packing.blank(local, form, tokens, request.capacity, summary)
-            self.survey = routing.survey_table(local.shape, tokens, local.device)
-        if self._plan is not None:
+        local, request, tokens = self.local, self._request, self.payload.data.shape[0]
+        if request is None:
+            assert self._plan is not None
             self._outgoing = self._plan.outgoing
+            return
+        shape, form = local.shape, request.form
+        one_round = shape.fixed_rounds == 1 and tokens <= shape.max_tokens
+        if not self._resumed:
+            self.survey = routing.survey_table(shape, tokens, local.device)
+            if form.fixed or (one_round and self._transport.plain_legs):
+                self._words = packing.new_words(local, form, tokens)
+        if self._words is None:
+            self._outgoing = Outgoing.empty(shape, tokens, form.weighted, local.device)
+            return
+        self._outgoing, self._incoming, hops = packing.views(local, self._words, form, tokens)
+        if request.capacity is not None:
+            self._plan = self._plan_in_words(request, request.capacity)._replace(hops=hops)
+
+    def _plan_in_words(self, request: Request, rows: int) -> Plan:
+        assert self._words is not None
+        local, tokens = self.local, self.payload.data.shape[0]
+        return Plan(
+            local.name,
+            Arrangement(
+                request.layout, request.align, rows if self.fixed else RowCount(rows), True
+            ),
+            self._outgoing,
+            self._incoming,
+            _new_summary(local, request, rows),
+            None,
+            packed=packing.around(local, self._words, request.form, tokens, rows),
+        )
 
     def _send(self, round_: int) -> DispatchLeg:
-        local, request, shape = self._local, self._request, self._local.shape
-        part, preview = shape.round_tokens(round_, self._payload.data.shape[0]), None
+        local, request, shape = self.local, self._request, self.local.shape
+        part, preview = shape.round_tokens(round_, self.payload.data.shape[0]), None
         # Every round of a new plan needs the counts of the ranks that had a part in the first.
         vital = tags.VITAL if request is not None and round_ else local.vital
-        message = Message(self._payload.form, self._tag | vital, round_, self._plan, self.fixed)
+        message = Message(self.payload.form, self._tag | vital, round_, self._plan, self.fixed)
         leg = self._transport.dispatch_leg(message, part.stop - part.start, request is not None)
+        if self._resumed and round_ == 0:
+            return leg
         if request is not None:
             with stage("route"):
                 if round_ == 0 and self.survey is not None:
@@ -145,7 +196,7 @@ class Delivery:
         return leg
 
     def _pack(self, part: slice, outbox: Rows, beside: bool) -> None:
-        local, (data, scales, cast, *_) = self._local, self._payload
+        local, (data, scales, cast, *_) = self.local, self.payload
         if part.stop - part.start < data.shape[0]:
             data, scales = data[part], None if scales is None else scales[part]
         if cast:
@@ -154,43 +205,41 @@ class Delivery:
             rows, span = _raw(data, scales), Span(data.shape[0])
             local.kernels.permute(rows, outbox, span, 1, local.target, beside)
 
-    def _start_tally(self, request: Request, mail: Mail, early: bool) -> Tensor:
-        local = self._local
-        self._tally = local.tallies[early][: 3 + local.shape.local_experts]
-        local.kernels.tally(mail, request.align, self._tally, local.shape, local.target)
-        if local.device.type == "cuda":
-            self._counted = torch.cuda.Event()
-            self._counted.record()
+    def _start_tally(self, request: Request, mail: Mail, early: bool) -> Tally:
+        local = self.local
+        self._tally = local.tallies[early]
+        words = self._tally.cleared(local.shape.local_experts)
+        local.kernels.tally(mail, request.align, words, local.shape, local.target)
         return self._tally
 
     def _counted_plan(self, request: Request, mail: Mail) -> Plan:
-        """This is where the host waits."""
-        local, shape, by_rank = self._local, self._local.shape, request.layout == "rank"
-        tally = self._start_tally(request, mail, False) if self._tally is None else self._tally
-        if self._counted is not None:
-            wait_for(self._counted)
-        local.status.raise_fatal()
-        expert_rows, tokens, largest, *counts = tally.tolist()
-        rows, rounds = tokens if by_rank else expert_rows, shape.rounds(largest)
+        local, shape = self.local, self.local.shape
+        counted = count(local, self._tally or self._start_tally(request, mail, False))
+        rows, rounds = counted.rows(request.layout), shape.rounds(counted.largest)
         if rows > MAX_ROWS:
             raise ValueError(
                 f"this batch brings {rows} rows to rank {shape.rank}, above the limit of "
                 f"{MAX_ROWS}. Dispatch it in parts."
             )
-        fan, weighted = (1, False) if by_rank else (shape.top_k, request.weights is not None)
+        # Every rank learns the same rounds, and so makes the same kind of plan.
+        if self._words is not None and rounds == 1:
+            return self._plan_in_words(request, rows)._replace(counted=counted)
+        fan, weighted = shape.top_k, request.weights is not None
+        if request.layout == "rank":
+            fan, weighted = 1, False
         return Plan(
             local.name,
             Arrangement(request.layout, request.align, rows, False),
             self._outgoing,
-            Incoming.empty(tokens, fan, rounds, weighted, local.device),
+            Incoming.empty(counted.tokens, fan, rounds, weighted, local.device),
             _new_summary(local, request, rows),
             torch.zeros(rounds, 2, shape.ranks, dtype=torch.int64, device="cpu"),
-            counted=tuple(counts),
+            counted=counted,
         )
 
     def _receive(self, round_: int, leg: DispatchLeg) -> None:
         with stage("wait"):
-            local, mail = self._local, leg.receive()
+            local, mail = self.local, leg.receive()
         if self._request is not None and mail is not None:
             plan = self._plan = self._plan or self._counted_plan(self._request, mail)
             totals = local.rows_seen, local.status.words
@@ -199,7 +248,7 @@ class Delivery:
             self._hops += leg.hops
         assert self._plan is not None
         plan = self._plan
-        self._out = self._out or _new_outputs(local, self._payload, plan)
+        self._out = self._out or _new_outputs(local, self.payload, plan)
         arrived, span = leg.rows(plan), plan.span(round_, local.shape)
         with stage("pull"):
             self._transport.move(arrived, _raw(*self._out, plan.incoming.rows), span, plan.fan)
@@ -212,5 +261,5 @@ class Delivery:
             for plane in _raw(*self._out)[:2]:
                 if plane is not None and plane.numel():
                     ends = plan.summary[:2]
-                    self._local.kernels.zero_gaps(plane, *ends, align, self._local.target)
+                    self.local.kernels.zero_gaps(plane, *ends, align, self.local.target)
         return Batch(self._out[0], self._out[1], *plan.summary, plan)

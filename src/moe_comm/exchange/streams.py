@@ -9,7 +9,7 @@ from torch.cuda import Event, Stream
 
 from moe_comm.shape import Target
 
-_SPIN_SECONDS = 0.25
+SPIN_SECONDS = 0.25
 
 
 def capturing(device: torch.device) -> bool:
@@ -20,7 +20,7 @@ def wait_for(event: Event) -> None:
     """Unlike `synchronize`, it heeds Ctrl-C."""
     start = time.monotonic()
     while not event.query():
-        if time.monotonic() - start > _SPIN_SECONDS:
+        if time.monotonic() - start > SPIN_SECONDS:
             time.sleep(1e-3)
 
 

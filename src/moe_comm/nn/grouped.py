@@ -1,13 +1,13 @@
 """PyTorch's grouped GEMM, as operators that compile for any dtype and an unknown row count."""
 
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.library import custom_op
 
-from moe_comm.gradients import is_traced
+from moe_comm.registry import differentiable, is_traced, operator
 
 
 def require_aligned(name: str, width: int) -> None:
@@ -21,37 +21,34 @@ def _product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(x.contiguous(), weight, offs=ends)
 
 
-@custom_op("moe_comm::grouped_mm", mutates_args=())
-def _grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    return _product(x, weight, ends)
-
-
-@_grouped_mm.register_fake
-def _(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _product_like(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[2])
 
 
-@custom_op("moe_comm::grouped_outer", mutates_args=())
-def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+@cache
+def _clears_idle_experts(device: torch.device) -> bool:
+    """Only Hopper's kernel is known to write zeros for an expert with no rows."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """For each expert, the transpose of its rows of `left` times its rows of `right`."""
     if not (left.shape[0] and ends.shape[0]):
         return left.new_zeros(ends.shape[0], left.shape[1], right.shape[1])
     out = F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
-    if not left.is_cuda or torch.cuda.get_device_capability(left.device)[0] != 9:
-        # Only Hopper's kernel is known to write zeros for an expert with no rows.
+    if not _clears_idle_experts(left.device):
         out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
     return out
 
 
-@_grouped_outer.register_fake
-def _(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def _outer_like(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
 
 
 def _grads(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     x, weight, ends = ctx.saved_tensors
     of_x, of_weight = ctx.needs_input_grad[:2]
-    x_grad = _grouped_mm(grad, weight.mT, ends) if of_x else None
+    x_grad = torch.ops.moe_comm.grouped_mm_forward.default(grad, weight.mT, ends) if of_x else None
     if not of_weight:
         return x_grad, None, None
     # The gradient is laid out as the parameter is, so that it need not be copied.
@@ -60,9 +57,12 @@ def _grads(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     return x_grad, _grouped_outer(grad, x, ends).mT, None
 
 
-_grouped_mm.register_autograd(
-    _grads, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-)
+def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+_grouped_outer = operator("grouped_outer", _outer, _outer_like)
+_grouped_mm = differentiable("grouped_mm", _product, _product_like, _keep, _grads)
 
 
 def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from moe_comm.dispatcher import Dispatcher
 from moe_comm.engine import Engine
-from moe_comm.gradients import is_traced
 from moe_comm.ops import Operators
 from moe_comm.ops.library import roomy_capacity
 from moe_comm.plan import Batch, Plan
+from moe_comm.registry import is_traced
 from moe_comm.transports.select import TransportName
 
 MAX_TOKENS = 4096
@@ -83,7 +83,7 @@ class Pool:
         """
         if torch.is_grad_enabled() or is_traced():
             name = _open(self.name, hidden, top_k, x.dtype, x.device)
-            return Operators(name, x.dtype, 1 / self._ranks, roomy)
+            return Operators(name, x.dtype, self._ranks == 1, 1 / self._ranks, roomy)
         return Direct(self.dispatcher(hidden, top_k, x.dtype, x.device)._engine, roomy)
 
 

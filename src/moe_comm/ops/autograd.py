@@ -1,4 +1,4 @@
-"""The operators' backward rules. A rank that has no gradient for a call still takes part in it."""
+"""The operators and their backward rules. A rank with no gradient for a call still takes part."""
 
 from typing import Any
 
@@ -7,6 +7,14 @@ from torch import Tensor
 
 from moe_comm.ops import library, order
 from moe_comm.packing import Form
+from moe_comm.registry import differentiable, operator
+
+_dispatch_backward = operator(
+    "dispatch_backward", library.dispatch_backward, library.fake_dispatch_backward
+)
+_combine_backward = operator(
+    "combine_backward", library.combine_backward, library.fake_combine_backward
+)
 
 
 def _keep(ctx: Any, inputs: Any, output: Any, form: str, *tensors: Tensor) -> None:
@@ -34,8 +42,9 @@ def _keep_redispatch(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _to_owners(ctx: Any, saved: tuple[Tensor, ...], grads: Tensor) -> Tensor:
     plan = *saved[:2], ctx.form, *saved[2:4]
-    sums = library.dispatch_backward(grads, *plan, ctx.name, ctx.scale, order.ticket(saved[0]))
-    order.done(sums)
+    alone = ctx.engine.local.shape.ranks == 1
+    sums = _dispatch_backward(grads, *plan, ctx.name, ctx.scale, order.ticket(saved[0], alone))
+    order.done(sums, alone)
     return sums
 
 
@@ -70,15 +79,20 @@ def _keep_combine(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 def _combine_grads(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     y, words, sizes, *rest = ctx.saved_tensors
-    plan = words, sizes, ctx.form, *rest
-    of_y, of_weights = library.combine_backward(
-        grad, y, *plan, ctx.name, ctx.scale, order.ticket(words)
+    plan, alone = (words, sizes, ctx.form, *rest), ctx.engine.local.shape.ranks == 1
+    of_y, of_weights = _combine_backward(
+        grad, y, *plan, ctx.name, ctx.scale, order.ticket(words, alone)
     )
-    order.done(of_weights)
+    order.done(of_weights, alone)
     return of_y, None if y is None else of_weights, *[None] * 11
 
 
-def register() -> None:
-    library.dispatch.register_autograd(_dispatch_grads, setup_context=_keep_dispatch)
-    library.redispatch.register_autograd(_redispatch_grads, setup_context=_keep_redispatch)
-    library.combine.register_autograd(_combine_grads, setup_context=_keep_combine)
+dispatch = differentiable(
+    "dispatch", library.dispatch, library.fake_dispatch, _keep_dispatch, _dispatch_grads
+)
+redispatch = differentiable(
+    "redispatch", library.redispatch, library.fake_redispatch, _keep_redispatch, _redispatch_grads
+)
+combine = differentiable(
+    "combine", library.combine, library.fake_combine, _keep_combine, _combine_grads
+)

@@ -8,10 +8,10 @@ from torch import Tensor
 from moe_comm import arguments, checks, packing
 from moe_comm.engine import Engine
 from moe_comm.fp8_format import FP8Options
-from moe_comm.gradients import is_traced
-from moe_comm.ops import library, order
+from moe_comm.ops import autograd, library, order
 from moe_comm.packing import Form
 from moe_comm.plan import Batch, Layout, Packed, Plan, Summary
+from moe_comm.registry import is_traced
 from moe_comm.rows import as_bytes
 
 
@@ -39,6 +39,7 @@ def _operands(plan: Plan, packed: Packed) -> tuple[Any, ...]:
 class Operators(NamedTuple):
     name: str
     dtype: torch.dtype
+    alone: bool  # Whether the group has one rank.
     scale: float = 1.0  # Of the gradients that the experts see.
     roomy: bool = False  # As in `Form`, for the expert layout with no capacity.
 
@@ -69,12 +70,12 @@ class Operators(NamedTuple):
             kind,
             cast.column_major,
         )
-        common = self.name, torch.is_grad_enabled(), self.scale, order.ticket(data)
+        common = self.name, torch.is_grad_enabled(), self.scale, order.ticket(data, self.alone)
         if plan is None:
             by_rank, weighted = layout == "rank", topk_weights is not None
             fixed = layout == "batched" or capacity is not None
             form = Form(layout, align, fixed, weighted, self.roomy and not fixed).text()
-            results = library.dispatch(*payload, topk_idx, topk_weights, form, capacity, *common)
+            results = autograd.dispatch(*payload, topk_idx, topk_weights, form, capacity, *common)
             counts, offsets, ids, weights, words, sizes = results[4:]
             summary = Summary(
                 counts,
@@ -86,12 +87,12 @@ class Operators(NamedTuple):
             packed = Packed(words, sizes, form, *marks, None if by_rank else topk_weights)
         else:
             packed, summary = _packed(plan), plan.summary
-            results = library.redispatch(*payload, *_operands(plan, packed), *common)
+            results = autograd.redispatch(*payload, *_operands(plan, packed), *common)
             packed = Packed(
                 packed.words, packed.sizes, packed.form, packed.tokens, results[0], packed.weights
             )
         rows, tokens, scales, source = results[:4]
-        order.done(rows)
+        order.done(rows, self.alone)
         plan = packing.folded(self.name, packed, summary)
         if kind:
             return Batch(tokens.view(torch.float8_e4m3fn), scales, *summary, plan, source)
@@ -107,13 +108,13 @@ class Operators(NamedTuple):
             if not isinstance(y, Tensor):
                 raise TypeError(f"y is a {type(y).__name__}. Pass a tensor.")
         packed = _packed(plan)
-        common = self.name, fp8, self.scale, order.ticket(packed.words)
-        out = library.combine(y, packed.weights, *_operands(plan, packed), *common)
-        order.done(out)
+        common = self.name, fp8, self.scale, order.ticket(packed.words, self.alone)
+        out = autograd.combine(y, packed.weights, *_operands(plan, packed), *common)
+        order.done(out, self.alone)
         return out
 
 
 def enrol(engine: Engine) -> Operators:
     local = engine.local
     library.engines[local.name] = engine
-    return Operators(local.name, local.shape.dtype)
+    return Operators(local.name, local.shape.dtype, local.shape.ranks == 1)

@@ -1,4 +1,4 @@
-"""The operators and their fake rules. `autograd` has their backward rules.
+"""What the operators do, and their fake rules. `autograd` defines them, with their backward rules.
 
 An operator cannot return None, so a result that a layout does not have is an empty tensor. One-byte
 types travel as uint8. A plan travels as the first five fields of `Packed`. `scale` multiplies the
@@ -10,9 +10,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
-from moe_comm import arguments, backward, packing
+from moe_comm import packing
 from moe_comm.context import Local
 from moe_comm.engine import Engine
 from moe_comm.fp8_format import FP8Options, ScaleKind, empty_fp8, empty_scales
@@ -95,7 +94,6 @@ def _batch_shape(local: Local, form: Form, capacity: int | None) -> tuple[Any, .
     return (torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity,)
 
 
-@custom_op("moe_comm::dispatch", mutates_args=())
 def dispatch(
     x: Tensor,
     scales: Tensor | None,
@@ -126,8 +124,7 @@ def dispatch(
     return cast(Any, (*rows, *_present(batch.counts, *summary), words, sizes))
 
 
-@dispatch.register_fake
-def _(
+def fake_dispatch(
     x: Tensor, scales: Tensor | None, kind: str, by_column: bool, topk_idx: Tensor, *rest: Any
 ) -> Any:
     _, text, capacity, name, *_ = rest
@@ -152,7 +149,6 @@ def _(
     return *rows, *_present(counts, counts, offsets, ids, weights), words, sizes
 
 
-@custom_op("moe_comm::redispatch", mutates_args=())
 def redispatch(
     x: Tensor,
     scales: Tensor | None,
@@ -176,12 +172,12 @@ def redispatch(
     return cast(Any, _rows(x, kind, batch.tokens, batch.scales))
 
 
-@redispatch.register_fake
-def _(x: Tensor, scales: Tensor | None, kind: str, by_column: bool, *plan: Any) -> Any:
+def fake_redispatch(
+    x: Tensor, scales: Tensor | None, kind: str, by_column: bool, *plan: Any
+) -> Any:
     return _rows(x, kind, *_new_rows(x, scales, plan[4].shape[:-1], kind, by_column))
 
 
-@custom_op("moe_comm::dispatch_backward", mutates_args=())
 def dispatch_backward(
     grads: Tensor,
     words: Tensor,
@@ -195,15 +191,13 @@ def dispatch_backward(
 ) -> Tensor:
     """For each token, the sum of its rows of `grads`, which may have any width."""
     engine, plan = _open(name, (words, sizes, form, tokens, rows), words, words)
-    return backward.return_rows(engine, grads, plan, 1 / scale)
+    return engine.return_rows(grads, plan, 1 / scale)
 
 
-@dispatch_backward.register_fake
-def _(grads: Tensor, *plan: Any) -> Tensor:
+def fake_dispatch_backward(grads: Tensor, *plan: Any) -> Tensor:
     return grads.new_empty(plan[3].shape[0], grads.shape[-1])
 
 
-@custom_op("moe_comm::combine", mutates_args=())
 def combine(
     y: Tensor,
     topk_weights: Tensor | None,
@@ -224,12 +218,10 @@ def combine(
     return engine.combine(y, plan, fp8)
 
 
-@combine.register_fake
-def _(y: Tensor, topk_weights: Tensor | None, *plan: Any) -> Tensor:
+def fake_combine(y: Tensor, topk_weights: Tensor | None, *plan: Any) -> Tensor:
     return y.new_empty(plan[3].shape[0], y.shape[-1])
 
 
-@custom_op("moe_comm::combine_backward", mutates_args=())
 def combine_backward(
     grad: Tensor,
     y: Tensor | None,
@@ -247,16 +239,11 @@ def combine_backward(
     """The gradients of `y` and, given `y`, of `topk_weights`."""
     engine, plan = _open(name, (words, sizes, form, tokens, rows), counts, offsets)
     grads = _resend(engine, (grad, None, "", False), plan, True).tokens
-    plan = arguments.plan(engine.local, plan)
-    with engine.in_order():
-        dots = backward.weigh(engine.local, grads, y, plan, scale)
-    if dots is None:
-        return grads, rows.new_empty(0)
-    return grads, backward.return_slots(engine, dots, plan)
+    of_weights = engine.weigh(grads, y, plan, scale)
+    return grads, rows.new_empty(0) if of_weights is None else of_weights
 
 
-@combine_backward.register_fake
-def _(grad: Tensor, y: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+def fake_combine_backward(grad: Tensor, y: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     tokens, rows, name = rest[3], rest[4], rest[7]
     slots = (0,) if y is None else (tokens.shape[0], engines[name].local.shape.top_k)
     return grad.new_empty(*rows.shape[:-1], grad.shape[-1]), rows.new_empty(slots)

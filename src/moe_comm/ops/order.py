@@ -2,7 +2,7 @@
 
 Inductor cannot lower an effectful operator whose sizes depend on data. So the operators that
 communicate have no effect of their own. Each takes a ticket from one ordered effect, and hands a
-result to another.
+result to another. A rank that is `alone` has nobody to keep in step with, and needs neither.
 """
 
 from typing import Any
@@ -10,23 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.effects import EffectType
-from torch.library import custom_op
+
+from moe_comm.registry import library, operator
 
 
-@custom_op("moe_comm::ticket", mutates_args=())
-def _ticket(device: torch.device) -> Tensor:
+def _new_ticket(device: torch.device) -> Tensor:
     return torch.empty(0, device=device)
 
 
-@custom_op("moe_comm::done", mutates_args=())
-def _done(result: Tensor) -> None:
+def _nothing(result: Tensor) -> None:
     pass
 
 
-_ticket.register_fake(lambda device: torch.empty(0, device=device))
-_done.register_fake(lambda result: None)
-_ticket.register_effect(EffectType.ORDERED)
-_done.register_effect(EffectType.ORDERED)
+_ticket, _done = operator("ticket", _new_ticket, _new_ticket), operator("done", _nothing, _nothing)
+library._register_effectful_op("moe_comm::ticket", EffectType.ORDERED)
+library._register_effectful_op("moe_comm::done", EffectType.ORDERED)
 
 
 def _in_checkpoint() -> bool:
@@ -48,13 +46,17 @@ def _is_tracing(tensor: Tensor) -> bool:
     return torch.compiler.is_dynamo_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter)
 
 
-def ticket(like: Tensor) -> Tensor | None:
+def ticket(like: Tensor, alone: bool) -> Tensor | None:
     """A checkpointed call gets none, since an effect cannot be recomputed."""
-    if not _is_tracing(like) or (torch.compiler.is_dynamo_compiling() and _in_checkpoint()):
+    if (
+        alone
+        or not _is_tracing(like)
+        or (torch.compiler.is_dynamo_compiling() and _in_checkpoint())
+    ):
         return None
     return _ticket(like.device)
 
 
-def done(result: Tensor) -> None:
-    if _is_tracing(result):
+def done(result: Tensor, alone: bool) -> None:
+    if not alone and _is_tracing(result):
         _done(result.detach())

@@ -1,5 +1,6 @@
 """The plain PyTorch twins of `triton_kernels`, which document them. These run on a CPU."""
 
+from moe_comm.torch_kernels.census import census
 from moe_comm.torch_kernels.fp8 import quantize
 from moe_comm.torch_kernels.parcels import unwrap, wrap
 from moe_comm.torch_kernels.permute import announce, permute, spread, zero_gaps
@@ -10,6 +11,7 @@ from moe_comm.torch_kernels.weigh import weigh
 
 __all__ = [
     "announce",
+    "census",
     "permute",
     "place",
     "quantize",

@@ -24,8 +24,8 @@ def _padded(counts: Tensor, align: int) -> Tensor:
 
 def tally(mail: Mail, align: int, sizes: Tensor, shape: Shape, target: Target) -> None:
     headers = _headers(mail, shape)
-    sizes[3:] = headers[:, routing.COUNTS :].sum(0)
-    sizes[0] = _padded(sizes[3:], align).sum()
+    counts = sizes[3 : 3 + shape.local_experts] = headers[:, routing.COUNTS :].sum(0)
+    sizes[0] = _padded(counts, align).sum()
     sizes[1], sizes[2] = headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()
 
 

@@ -27,6 +27,8 @@ def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, target: Tar
             # In float64 the product is exact, as it is in a GPU's fused multiply-add.
             weights = torch.where(found, terms.weights.flatten()[positions], 0.0)
             values = weights.double()[:, None] * values
+        elif terms.scale != 1:
+            values = torch.tensor(terms.scale).item() * values.double()
         total[which] += values
     if dst.scales is None:
         write(dst.data, dst, items, total.to(dst.data.dtype))

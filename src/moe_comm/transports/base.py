@@ -16,7 +16,7 @@ from torch import Tensor
 from moe_comm.context import Local
 from moe_comm.plan import Hop, Outgoing, Plan
 from moe_comm.routing import Block, Mail
-from moe_comm.rows import LINE, RowFormat, Rows, Span
+from moe_comm.rows import LINE, RowFormat, Rows, Span, Terms
 from moe_comm.shape import Shape, round_up
 from moe_comm.topology import Nodes
 from moe_comm.transports.meter import Meter
@@ -86,7 +86,9 @@ class Transport(ABC):
     nodes: Nodes | None = None  # Where the transport knows them.
     silent: Tensor  # int64 [R]: nonzero for a rank that is no longer waited for.
     by_slot = True  # Whether it carries combines whose tag says so.
-    native: ModuleType | None = None  # The extension, if calls of fixed sizes can be taped.
+    native: ModuleType | None = None  # The extension, if calls can be taped.
+    # Whether legs keep nothing in a plan and need none of its sizes, and have a `preview`.
+    plain_legs = False
 
     @abstractmethod
     def dispatch_leg(self, message: Message, tokens: int, routed: bool) -> DispatchLeg:
@@ -122,6 +124,10 @@ class Transport(ABC):
     @abstractmethod
     def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
         """The `permute` stage, for rows that cross between ranks."""
+
+    def add(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:
+        """The `reduce` stage, likewise."""
+        self.local.kernels.reduce(src, dst, span, fan, terms, self.local.target)
 
     def count(self, rows: Rows, span: Span) -> None:
         """Is told of the rows that a stage has read from or written to places that a leg gave."""

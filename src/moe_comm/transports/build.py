@@ -50,7 +50,7 @@ class Module(NamedTuple):
 
 CORE = Module(
     "_moe_comm_core",
-    ("bindings.cpp", "tape.cpp", "runtime.cu", "nvlink.cu", "signals.cu"),
+    ("bindings.cpp", "tape.cpp", "runtime.cu", "nvlink.cu", "sum.cu", "signals.cu"),
     (),
     ("-ldl",),
 )

@@ -11,12 +11,12 @@ from moe_comm import routing, tags
 from moe_comm.context import Local
 from moe_comm.plan import Incoming, Outgoing, Plan
 from moe_comm.routing import Block, Mail
-from moe_comm.rows import RowFormat, Rows, Span
+from moe_comm.rows import RowFormat, Rows, Span, Terms
 from moe_comm.shape import Shape
 from moe_comm.transports.base import CombineLeg, DispatchLeg, Message, Transport
 from moe_comm.transports.heap import HeapLayout, Region, within
 from moe_comm.transports.meter import Meter
-from moe_comm.transports.mover import Mover
+from moe_comm.transports.mover import Adder, Mover
 from moe_comm.transports.signals import (
     ALL_READ,
     BANK_FREE,
@@ -88,6 +88,9 @@ class HeapTransport(Transport):
 
     def take_shape(self, local: Local) -> None:
         self.local, self._mover = local, Mover(self._extension, local.target, self._zeros)
+        # On a whole GPU, Triton's many small programs keep enough in flight.
+        bulk = local.device.type == "cuda" and local.target.arch >= 90 and local.target.bounded
+        self._adder = Adder(self._extension, local.target) if bulk else None
 
     def spare_memory(self) -> Tensor:
         return self._spare
@@ -98,11 +101,19 @@ class HeapTransport(Transport):
         else:
             self.local.kernels.permute(src, dst, span, fan, self.local.target)
 
+    def add(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:
+        if self._adder is not None and self._adder.takes(src, dst, fan, terms):
+            self._adder(src, dst, span, fan, terms)
+        else:
+            super().add(src, dst, span, fan, terms)
+
     def close(self) -> None:
         self._heap.give_up()
 
 
 class NvshmemTransport(HeapTransport):
+    plain_legs = True
+
     def __init__(self, native: ModuleType, heap: Heap, layout: HeapLayout, local: Local) -> None:
         """The heap's flags and zeros must be clear on every rank before any rank's first call."""
         super().__init__(native, heap, layout.zeros, local)

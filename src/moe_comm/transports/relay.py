@@ -77,7 +77,7 @@ class _Back(CombineLeg):
 
     def send(self) -> None:
         """The node's sums are made here, so that they cross the network between the halves."""
-        relay, links, local = self._relay, self._relay.links, self._relay.local
+        relay, links = self._relay, self._relay.links
         counts, depths, terms, sums = self._unwrapped
         if sums is not None:
             links.collect(MEETING, self._tag)
@@ -85,7 +85,7 @@ class _Back(CombineLeg):
             src = relay.view(self._parts, MEETING)._replace(row_map=terms, table=inbox)
             dst = relay.view(self._form, COMBINE)._replace(row_map=sums, table=outbox)
             span, fan = Span(len(sums), counts), relay.parcels.visits
-            local.kernels.reduce(src, dst, span, fan, Terms(depths), local.target)
+            relay.add(src, dst, span, fan, Terms(depths))
         links.post(COMBINE, self._tag, counts[2:], None, self._form.stride)
 
     def receive(self) -> Rows:

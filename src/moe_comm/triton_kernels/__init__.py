@@ -1,5 +1,6 @@
 """The stages that run on a GPU. `torch_kernels` has a twin of each, with the same signature."""
 
+from moe_comm.triton_kernels.census import census
 from moe_comm.triton_kernels.fp8 import quantize
 from moe_comm.triton_kernels.parcels import unwrap, wrap
 from moe_comm.triton_kernels.permute import announce, permute, spread, zero_gaps
@@ -11,6 +12,7 @@ from moe_comm.triton_kernels.weigh import weigh
 
 __all__ = [
     "announce",
+    "census",
     "permute",
     "place",
     "quantize",

@@ -95,10 +95,11 @@ def launch(
     most = target.sms if target.bounded else target.sms * (_WARPS_PER_SM // warps)
     grid = max(1, min(units, most)), 1, 1
     key = id(kernel), target, warps, constants, *_describe(operands, [])
-    args = *operands, *numbers, *constants, target.chained
+    args = *operands, *map(int, numbers), *constants, target.chained
     if (compiled := _compiled.get(key)) is not None:
         compiled[grid](*args, stream=target.stream())
     else:
         compiled = _compiled[key] = kernel[grid](*args, num_warps=warps, launch_pdl=target.chained)
     if (launches := recording.get()) is not None:
+        args = *operands, *numbers, *constants, target.chained  # With any `RowCount` as it came.
         launches.append(as_launch(compiled, grid[0], target.chained, args))

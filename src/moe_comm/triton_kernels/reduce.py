@@ -69,6 +69,7 @@ def _add_terms(
     first_col: tl.tensor,
     WIDTH: tl.constexpr,
     TERMS: tl.constexpr,
+    SCALE: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
     """Adds the next TERMS rows from `position`, of the `left` that remain."""
@@ -96,7 +97,7 @@ def _add_terms(
             weight = tl.load(factors.weights + position + term, term < left, other=0)
             total += tl.where(found, weight, 0.0)[:, None] * values.to(tl.float32)
         else:
-            total += values.to(tl.float32)
+            total += SCALE * values.to(tl.float32)
     return total
 
 
@@ -118,6 +119,7 @@ def _reduce(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    SCALE: tl.constexpr,
     NATIVE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -138,13 +140,23 @@ def _reduce(
         total = _add_bias(total, second_bias, items, writable, cols, inside)
         position = items * FAN
         total = _add_terms(
-            total, src, src_scales, factors, position, depth, first_col, WIDTH, TERMS, NATIVE
+            total, src, src_scales, factors, position, depth, first_col, WIDTH, TERMS, SCALE, NATIVE
         )
         if FAN > TERMS:
             for done in range(TERMS, tl.max(depth), TERMS):
                 at, left = position + done, depth - done
                 total = _add_terms(
-                    total, src, src_scales, factors, at, left, first_col, WIDTH, TERMS, NATIVE
+                    total,
+                    src,
+                    src_scales,
+                    factors,
+                    at,
+                    left,
+                    first_col,
+                    WIDTH,
+                    TERMS,
+                    SCALE,
+                    NATIVE,
                 )
 
         if dst_scales.base is not None:
@@ -179,5 +191,5 @@ def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, target: Tar
         tile.warps,
         (*planes, *biases, _Factors(*terms[1:4]), terms.depths, span.bounds),
         (span.most, span.round),
-        (fan, min(at_once, fan), width, tile.rows, tile.cols, has_e4m3(target)),
+        (fan, min(at_once, fan), width, tile.rows, tile.cols, terms.scale, has_e4m3(target)),
     )

@@ -14,6 +14,20 @@ BOUNDED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
 WHOLE = Tiling(warps=4, bytes_per_thread=32, widest=2048)
 
 
+@triton.jit
+def _store_dots(
+    dots: tl.tensor,
+    values: tl.tensor,
+    incoming: Incoming,
+    items: tl.tensor,
+    entry: tl.tensor,
+    end: tl.tensor,
+    K: tl.constexpr,
+) -> None:
+    slot = tl.load(incoming.slots + items * K + entry, items < end)
+    tl.store(dots + items * K + slot, values, items < end)
+
+
 @triton.jit(do_not_specialize=["rounds"])
 def _weigh(
     grads: Plane,
@@ -25,6 +39,7 @@ def _weigh(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
+    SCALE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     take_turn(CHAINED)
@@ -45,24 +60,35 @@ def _weigh(
                     results = tl.load(cells(y, locate(y, row, found)[0], cols), inside, other=0)
                     dot += tl.sum(values * results.to(tl.float32), 1)
                 if incoming.weights is not None:
-                    values *= tl.load(incoming.weights + position, found)[:, None]
-                    # Several warps may hold one cell, and all must have read it.
-                    tl.debug_barrier()
-                    tl.store(cells(grads, place, cols), values, inside)
+                    values *= SCALE * tl.load(incoming.weights + position, found)[:, None]
+                else:
+                    values *= SCALE
+                # Several warps may hold one cell, and all must have read it.
+                tl.debug_barrier()
+                tl.store(cells(grads, place, cols), values, inside)
             if y.base is not None:
-                tl.store(dots + items * K + tl.load(incoming.slots + position, found), dot, found)
+                _store_dots(dots, dot, incoming, items, entry, end, K)
+        if y.base is not None:
+            for entry in range(tl.max(depth), K):
+                _store_dots(dots, tl.zeros((ROWS,), tl.float32), incoming, items, entry, end, K)
 
 
 def weigh(
-    grads: Tensor, y: Tensor | None, dots: Tensor | None, incoming: Incoming, target: Target
+    grads: Tensor,
+    y: Tensor | None,
+    dots: Tensor | None,
+    incoming: Incoming,
+    scale: float,
+    target: Target,
 ) -> None:
-    """Multiplies each row of `grads` by its weight.
+    """Multiplies each row of `grads` by `scale` and by its weight.
 
-    Before that, its dot product with the same row of `y` goes to `dots[item, slot]`.
+    Before that, its dot product with the same row of `y` goes to `dots[item, slot]`. A slot with
+    no row gets zero.
     """
     (items, top_k), width = incoming.rows.shape, grads.shape[-1]
     tile = (BOUNDED if target.bounded else WHOLE).tile(width, grads.itemsize)
-    if items and grads.numel():
+    if items:
         launch(
             _weigh,
             target,
@@ -70,5 +96,5 @@ def weigh(
             tile.warps,
             (plane(grads), plane(y), dots, incoming),
             (incoming.bounds.shape[0] - 1,),
-            (top_k, width, tile.rows, tile.cols),
+            (top_k, width, tile.rows, tile.cols, scale),
         )

@@ -1,0 +1,74 @@
+// How the kernels of nvlink.h find rows, and share them out among warps.
+#pragma once
+
+#include "check.h"
+#include "nvlink.h"
+#include "signals.h"
+
+namespace moe_comm {
+
+constexpr int kWarp = 32;
+constexpr int kMostWarps = 32;
+
+template <typename T>
+__host__ __device__ constexpr T ceil_div(T n, int d) {
+  return (n + d - 1) / d;
+}
+
+// Where a row is, for either plane.
+struct Spot {
+  int row;
+  int64_t shift;
+
+  __device__ Spot(const Side& side, int64_t position) {
+    row = side.row_map ? side.row_map[position] : int(position);
+    const int peer = side.peers ? side.peers[position] : 0;
+    shift = side.table && peer >= 0 ? side.table[peer] * kLine : 0;
+    if (peer < 0) row = -1;
+  }
+
+  __device__ bool exists() const { return row >= 0; }
+
+  __device__ char* in(const Plane& plane) const {
+    const int group = plane.group_rows ? row / plane.group_rows : 0;
+    const int within = row - group * plane.group_rows;
+    return plane.base + shift + group * plane.group_stride + within * plane.row_stride;
+  }
+};
+
+// This warp's run of pieces: `count` of them, from piece `first_piece` of item `first_item`.
+// Items are ordered by peer, so runs keep every peer's link busy at once.
+struct Run {
+  int first_item;
+  int first_piece;
+  int count;
+
+  __device__ Run(int begin, int end, int pieces) {
+    const unsigned total = unsigned(end - begin) * pieces;
+    const unsigned warps = gridDim.x * (blockDim.x / kWarp);
+    // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
+    const unsigned me = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
+    const unsigned first = total / warps * me + min(me, total % warps);
+    count = total / warps + (me < total % warps);
+    first_item = begin + first / pieces;
+    first_piece = first % pieces;
+  }
+};
+
+// Lets a kernel have all of an SM's shared memory, and returns the bytes that it may ask for.
+template <typename Kernel>
+int reserve_shared(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading the transfer kernels");
+  if (attributes.ptxVersion < 90) return 0;
+  int device, bytes;
+  check(cudaGetDevice(&device), "cudaGetDevice");
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "reading the size of shared memory");
+  bytes -= int(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  return bytes;
+}
+
+}  // namespace moe_comm
