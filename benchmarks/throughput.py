@@ -140,6 +140,8 @@ def measure(
             )
             if options.profile:
                 harness.show_profile(call)
+                if "adapter_us" in columns:
+                    harness.show_profile(others["adapter"][layout, name])
 
 
 def run(options: argparse.Namespace) -> list[Record]:
@@ -185,7 +187,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--experts", type=int, default=256, help="for uniform routing")
     parser.add_argument("--top-k", type=int, default=8, help="for uniform routing")
     parser.add_argument("--sms", type=int, nargs="+", default=[16, 4], help="for each rank")
-    parser.add_argument("--calls", type=int, default=20, help="in each of 7 samples")
+    parser.add_argument("--calls", type=int, default=50, help="in each of 7 samples")
     parser.add_argument("--zero-copy", action=either, default=True, help="takes a larger heap")
     parser.add_argument("--adapter", action=either, default=True, help="time DeepEP's API on ours")
     return parser

@@ -165,7 +165,7 @@ class Mover:
         src, dst, (row_bytes, scales, scale_bytes, fan, _, bounds, zeros) = (
             values[:13],
             values[13:26],
-            values[26:],
+            values[26:33],
         )
         for item in range(*(word(bounds, i, ctypes.c_int32).value for i in (0, 1))):
             for position in range(item * fan, (item + 1) * fan):

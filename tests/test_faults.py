@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LAYOUTS, dispatcher, oracle_for, round_trip, topology
+from harness import LAYOUTS, dispatcher, marked, oracle_for, round_trip, topology
 from oracle import Case, assert_same
 
 from moe_comm import CapacityError, MoECommError, RankTimeoutError
@@ -74,13 +74,16 @@ def silent_rank(backend, during):
         round_trip(warm, CASE, "expert", capacity=99)
         round_trip(warm, CASE, "expert")
     rank, graph = dist.get_rank(), torch.cuda.CUDAGraph() if during == "replay" else None
-    with dispatcher(backend, CASE, timeout=1.5) as ep:
-        batch, _ = round_trip(ep, CASE, "expert")
+    with dispatcher(backend, CASE, timeout=1.5, zero_copy_rows=200) as ep:
+        for _ in range(2):  # Each inbox then holds rows, which make wild row numbers.
+            batch, _ = round_trip(ep, CASE, "expert")
+        y = ep.combine_buffer(batch.plan)
         inputs = oracle_for(ep, CASE).inputs()
         calls = {
             "dispatch": lambda: ep.dispatch(*inputs),
             "fixed": lambda: ep.dispatch(*inputs, capacity=99),
             "combine": lambda: ep.combine(batch.tokens, batch.plan),
+            "zero-copy": lambda: ep.combine(y, batch.plan, zero_copy=True),
             "replay": graph and graph.replay,
         }
         if graph:
@@ -109,6 +112,11 @@ def silent_rank(backend, during):
 @pytest.mark.parametrize("during", ["dispatch", "fixed", "combine"])
 def test_a_silent_rank_is_named(during, backend, on_ranks):
     on_ranks(3, silent_rank, backend, during)
+
+
+@pytest.mark.parametrize("backend", marked("model", "nvshmem"))
+def test_a_silent_ranks_row_numbers_are_not_followed(backend, on_ranks):
+    on_ranks(3, silent_rank, backend, "zero-copy")
 
 
 def test_a_rank_that_is_silent_under_replay_is_named(gpu_backend, on_ranks):

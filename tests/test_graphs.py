@@ -155,8 +155,8 @@ def never_syncs(backend):
         plan = ep.dispatch(*inputs).plan
         torch.cuda.set_sync_debug_mode("error")
         try:
-            # The debug mode does not watch events.
-            with mock.patch("torch.cuda.Event.query", side_effect=RuntimeError("synchronize")):
+            # The debug mode does not see the host watch its own memory.
+            with mock.patch("moe_comm.tally.Tally.read", side_effect=RuntimeError("synchronize")):
                 for step, _, layout, _ in GRAPHS:
                     step(ep, oracle, inputs, layout, 96)
                 ep.combine(ep.dispatch(inputs[0], plan=plan).tokens, plan)

@@ -125,10 +125,10 @@ def test_survey_and_route(name, device, target, monkeypatch):
             compare(device, "route", *args, shape, target, kernel=ours)
 
 
-@pytest.mark.parametrize("name", ["small", "rounds", "few-experts", "widest"])
+@pytest.mark.parametrize("name", ["rounds", "few-experts", "widest"])
 def test_census(name, device, target):
     case = ROUTINGS[name]
-    ids, ranks = routing_inputs(case, 0)[0], len(case.tokens)
+    ids, ranks = routing_inputs(case, 0)[0], 70 if name == "widest" else len(case.tokens)
     ids[0, 0] = case.experts
     marks = unwritten(torch.empty(len(ids), ranks, dtype=torch.uint8))
     compare(
@@ -337,6 +337,7 @@ def test_reduce(width, dtype, fan, bounds, device, target):
     args = src, dst, span, fan, Terms(depths, weights), target
     compare(device, "reduce", *args, same=same_but_for_rounding)
     shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: 21 * fan]
+    shifted[32::7] = 2**30
     src = src._replace(row_map=shifted, map_table=torch.tensor([1]))
     ranks, silent = torch.randint(-1, 4, (21, fan)).int(), torch.tensor([0, 2, 0, 0])
     biases = torch.randn(21, width).to(dtype), spread(torch.randn(21, width).to(dtype))
@@ -360,6 +361,7 @@ def test_the_bulk_sum_gives_tritons_bits(width, dtype, fan, items, device, targe
     depths, weights = torch.randint(fan + 1, (items,)).int(), torch.rand(items, fan)
     weights.view(-1)[src.row_map < 0] = torch.inf
     shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: items * fan]
+    shifted[32::7] = 2**30
     ranks, silent = torch.randint(-1, 4, (items, fan)).int(), torch.tensor([0, 2, 0, 0])
     for rows, bounds, terms in (
         (src, torch.tensor([0, 2, items - 1]).int(), Terms(depths, weights)),

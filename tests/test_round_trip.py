@@ -31,6 +31,8 @@ CASES = {
     "rounds": Case((100, 0, 33)),
     "rounds-of-one-token": Case((2, 5, 1), max_tokens=1),
     "segments-in-rounds-on-2-sms": Case((1500, 600, 520), max_tokens=700, num_sms=2),
+    "long-rows-in-rounds-on-3-sms": Case((50, 0, 21), hidden=4104, num_sms=3),
+    "long-rows-on-3-sms": Case((30, 0, 21), hidden=4104, num_sms=3),
 }
 
 

@@ -28,7 +28,9 @@ class Rows(NamedTuple):
     row_map: Tensor | None = None  # int32
     table: Tensor | None = None  # int64
     peers: Tensor | None = None  # int32
-    map_table: Tensor | None = None  # int64: its first entry moves `row_map` itself.
+    # int64: its first entry moves `row_map` itself. Other ranks wrote such a map, and after a
+    # fault it may hold anything, so a row beyond `data` counts as missing.
+    map_table: Tensor | None = None
 
 
 class Span(NamedTuple):
@@ -48,6 +50,7 @@ class Terms(NamedTuple):
     silent: Tensor | None = None  # as does a rank whose entry in this int64 [R] is not zero.
     biases: tuple[Tensor, ...] = ()  # Up to two of [items, width], which come first.
     scale: float = 1.0  # The weight of every row, if there are no `weights`.
+    own: tuple[int, Tensor] | None = None  # The rank and the rows of `Transport.push_others`.
 
 
 class RowFormat(NamedTuple):

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch._C._dynamo import guards
 
 from moe_comm.shape import Target
 
@@ -82,15 +83,17 @@ class Tape:
         per_row: Container[int] = (),
     ) -> None:
         self._target, self._stretches, self._result = target, stretches, result
+        # Inductor's allocators, for the current device, take half the time of `torch.empty`.
+        self._new = getattr(guards, f"_empty_strided_{'cuda' if target.arch else 'cpu'}")
         self._blanks = [
-            (at, t.new_empty(0).new_empty_strided, tuple(t.shape), t.stride(), at in per_row)
+            (at, tuple(t.shape), t.stride(), t.dtype, at in per_row)
             for at in new
             if (t := slots[at]) is not None
         ]
 
     def _fill(self, slots: Slots, rows: int) -> list[int]:
-        for at, make, size, strides, per_row in self._blanks:
-            slots[at] = make((rows, *size[1:]) if per_row else size, strides)
+        for at, size, strides, dtype, per_row in self._blanks:
+            slots[at] = self._new((rows, *size[1:]) if per_row else size, strides, dtype)
         bases = [0 if tensor is None else tensor.data_ptr() for tensor in slots]
         bases.append(rows)
         return bases

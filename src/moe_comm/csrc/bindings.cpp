@@ -25,7 +25,7 @@ Side make_side(const int64_t* v) {
 void launch_move(const Mover& mover, const int64_t* values, cudaStream_t stream) {
   const int64_t* v = values + 2 * kSide;
   mover.move({make_side(values), make_side(values + kSide), int(v[0]), int(v[1]), int(v[2]),
-              int(v[3]), int(v[4]), Address{v[5]}, Address{v[6]}},
+              int(v[3]), int(v[4]), Address{v[5]}, Address{v[6]}, int(v[7])},
              stream);
 }
 
@@ -33,10 +33,11 @@ void launch_sum(const Adder& adder, const int64_t* values, cudaStream_t stream) 
   const int64_t* v = values + 2 * kSide;
   float scale;
   std::memcpy(&scale, v + 10, sizeof scale);
-  adder.add({make_side(values), make_side(values + kSide), Address{v[0]}, Address{v[1]},
-             Address{v[2]}, Address{v[3]}, Address{v[4]}, Address{v[5]}, int(v[6]), int(v[7]),
-             int(v[8]), int(v[9]), scale},
-            stream);
+  adder.add(
+      {make_side(values), make_side(values + kSide), Address{v[0]}, Address{v[1]}, Address{v[2]},
+       Address{v[3]}, Address{v[4]}, Address{v[5]}, int(v[6]), int(v[7]), int(v[8]), int(v[9]),
+       scale, Plane{Address{v[11]}, v[12]}, int(v[13]), unsigned(v[14])},
+      stream);
 }
 
 void launch_step(const Signals& signals, const int64_t* v, cudaStream_t stream) {
@@ -84,8 +85,8 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.def("peer_address", peer_address);
 
   launchable<Signals, 5, launch_step>(m, "Signals").def(py::init(&make_signals));
-  launchable<Mover, 2 * kSide + 7, launch_move>(m, "Mover").def(py::init<int, bool, bool>());
-  launchable<Adder, 2 * kSide + 11, launch_sum>(m, "Adder").def(py::init<int, bool>());
+  launchable<Mover, 2 * kSide + 8, launch_move>(m, "Mover").def(py::init<int, bool, bool>());
+  launchable<Adder, 2 * kSide + 15, launch_sum>(m, "Adder").def(py::init<int, bool>());
   m.attr("kernel_entry") = std::pair{reinterpret_cast<int64_t>(launch_loaded), 0};
   py::class_<Tape>(m, "Tape", py::module_local())
       .def(py::init())

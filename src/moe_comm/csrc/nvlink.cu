@@ -34,6 +34,10 @@ struct Piece {
     return (spot.exists() ? spot.in(job.src.data) : job.zeros) + offset;
   }
 
+  __device__ bool stays(const Move& job) const {
+    return job.own_peer >= 0 && job.dst.peers[item] == job.own_peer;
+  }
+
   __device__ char* destination(const Move& job, int copy) const {
     const Spot spot(job.dst, item * job.fan + copy);
     return spot.exists() ? spot.in(job.dst.data) + offset : nullptr;
@@ -106,10 +110,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     const int count = min(cut.batch, run.count - first);
     const Piece mine(job, cut, run, first + min(lane, count - 1));
     const char* source = mine.source(job);
+    const bool loads = lane < count && !mine.stays(job);
     ptx::bulk_wait_read();
     __syncwarp();  // Any lane may have stored from the part that this lane overwrites.
-    ptx::barrier_arrive_expecting(barrier, lane < count ? mine.bytes : 0);
-    if (lane < count) ptx::bulk_load(buffer + lane * cut.piece_bytes, source, mine.bytes, barrier);
+    ptx::barrier_arrive_expecting(barrier, loads ? mine.bytes : 0);
+    if (loads) ptx::bulk_load(buffer + lane * cut.piece_bytes, source, mine.bytes, barrier);
     move_scales(job, cut, run, first, count);  // While the loads are under way.
 
     for (int store = lane; store < count * job.fan; store += kWarp) {
@@ -117,7 +122,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
       const Piece piece(job, cut, run, first + held);
       char* destination = piece.destination(job, store % job.fan);
       ptx::barrier_wait(barrier, parity);
-      if (destination) ptx::bulk_store(destination, buffer + held * cut.piece_bytes, piece.bytes);
+      if (!destination) continue;
+      if (piece.stays(job)) {
+        *reinterpret_cast<int*>(destination) = Spot(job.src, piece.item).row;
+      } else {
+        ptx::bulk_store(destination, buffer + held * cut.piece_bytes, piece.bytes);
+      }
     }
     ptx::bulk_commit();
   }
@@ -186,6 +196,7 @@ void Mover::move(const Move& job, cudaStream_t stream) const {
   if (job.most == 0) return;
   const int alignment = log2_alignment(job);
   const bool bulk = buffer_bytes_ && alignment == 4;
+  if (job.own_peer >= 0 && !bulk) throw std::invalid_argument("rows stay only in a bulk copy");
   Cut cut;
   const int64_t even_share = ceil_div(job.row_bytes, ceil_div(job.row_bytes, kLargestPiece));
   cut.piece_bytes = int(ceil_div(even_share, kLine) * kLine);

@@ -34,6 +34,7 @@ struct Move {
   int most;
   const int* bounds;  // The first item and the end.
   const char* zeros;  // A row of zeros, read in place of a missing row.
+  int own_peer;       // A row for this peer is not copied; its number stands in its place. Or -1.
 };
 
 class Mover {
@@ -67,6 +68,9 @@ struct Sum {
   int fan;
   int most;
   float scale;
+  Plane own;       // Where `Move` left the rows
+  int own_rank;    // of this one of `ranks`; or -1.
+  unsigned limit;  // Of the row numbers that are read from an inbox, which a fault can spoil.
 };
 
 // For SM90 and later.

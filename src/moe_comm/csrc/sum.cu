@@ -32,7 +32,12 @@ struct Term {
     weight = job.weights ? job.weights[position] : job.scale;
     const Spot from(src, position), to(job.dst, item);
     const bool left_out = rank < 0 || (job.silent && job.silent[rank]);
-    if (lane < min(depth, job.fan) && !left_out && from.exists()) row = from.in(src.data);
+    const bool exists = from.exists() && !(job.map_table && from.row >= job.limit);
+    if (lane < min(depth, job.fan) && !left_out && exists) row = from.in(src.data);
+    if (row && rank == job.own_rank) {
+      const unsigned number = *reinterpret_cast<const unsigned*>(row);
+      row = number < job.limit ? job.own.base + number * job.own.row_stride : nullptr;
+    }
     sum = to.exists() ? to.in(job.dst.data) : nullptr;
   }
 };

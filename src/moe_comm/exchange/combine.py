@@ -55,6 +55,7 @@ def _add_up(
     round_: int,
     out: Tensor,
     how: Summing,
+    own: Tensor | None = None,
 ) -> None:
     """The owner's sums of one round, over slots or over the ranks that a token visits."""
     part, outgoing = local.shape.round_tokens(round_, plan.num_tokens), plan.outgoing
@@ -69,9 +70,10 @@ def _add_up(
     terms = Terms(
         None if depths is None else _of_round(depths, part),
         None if weights is None else _of_round(weights, part),
-        _of_round(ranks, part) if how.by_slot or silent is not None else None,
+        _of_round(ranks, part) if how.by_slot or silent is not None or own is not None else None,
         silent,
         tuple(_of_round(bias, part) for bias in how.biases),
+        own=None if own is None else (local.shape.rank, own),
     )
     sums, span = Rows(_of_round(out, part)), Span(part.stop - part.start)
     with stage("sum"):
@@ -92,6 +94,8 @@ def push(
     form = fp8_format(y.shape[-1]) if fp8 else RowFormat(y.dtype, y.shape[-1])
     results = Rows(y, row_map=None if how.per_token else incoming.rows)
     terms = Terms(incoming.depths, incoming.weights if how.weighted else None, scale=how.scale)
+    # A caller's `out` might overlap `y`, which could then not be read late.
+    may_stay, own = out is None and not how.biases and not how.per_token, None
     unweighted, out = terms.weights is None and how.scale == 1, _output(y, plan, out)
     copies = how.per_token or (plan.arrangement.layout == "rank" and unweighted)
     for first in range(0, plan.rounds, shape.waves):
@@ -102,10 +106,12 @@ def push(
             with stage("push"):
                 if how.by_slot:
                     kernels.spread(y, leg.inboxes, incoming, span, local.target)
-                elif copies and leg.inboxes.scales is None:
-                    transport.move(results, leg.inboxes, span, 1)
-                else:
+                elif not copies or leg.inboxes.scales is not None:
                     transport.add(results, leg.inboxes, span, plan.fan, terms)
+                elif may_stay and transport.push_others(results, leg.inboxes, span):
+                    own = y
+                else:
+                    transport.move(results, leg.inboxes, span, 1)
             transport.count(leg.inboxes, span)
             with stage("send"):
                 leg.send()
@@ -114,7 +120,7 @@ def push(
         for round_, leg in legs.items():
             with stage("wait"):
                 rows = leg.receive()
-            _add_up(local, transport, rows, plan, round_, out, how)
+            _add_up(local, transport, rows, plan, round_, out, how, own)
     return out
 
 

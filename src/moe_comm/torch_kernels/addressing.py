@@ -34,6 +34,8 @@ def locate(
     if side.row_map is not None:
         row_map = side.row_map if side.map_table is None else moved(side.row_map, side.map_table[0])
         rows = row_map.flatten()[positions].long()
+        if side.map_table is not None:
+            rows = rows.where(rows < len(plane), -1)
     if side.peers is not None:
         peers = side.peers.flatten()[positions]
     for peer in peers[(peers >= 0) & (rows >= 0)].unique().tolist():

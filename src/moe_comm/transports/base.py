@@ -129,6 +129,13 @@ class Transport(ABC):
         """The `reduce` stage, likewise."""
         self.local.kernels.reduce(src, dst, span, fan, terms, self.local.target)
 
+    def push_others(self, src: Rows, dst: Rows, span: Span) -> bool:
+        """Like `move`, but this rank's own rows stay in `src`, for `add` to read there.
+
+        If it cannot do so, it does nothing and returns False.
+        """
+        return False
+
     def count(self, rows: Rows, span: Span) -> None:
         """Is told of the rows that a stage has read from or written to places that a leg gave."""
         if self.meter is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_comm.rows import Rows, Span, Terms, grouping
 from moe_comm.shape import DTYPES, Target
-from moe_comm.tape import Launch, issue
+from moe_comm.tape import Launch, RowCount, issue
 
 
 def _plane(tensor: Tensor | None) -> tuple[int, ...]:
@@ -37,7 +37,7 @@ def _bounds(span: Span) -> int:
 
 
 _SIDES = [side + at for side in (0, 13) for at in (0, 5, 10, 11, 12)]  # Their planes and maps.
-_MOVE_POINTERS, _SUM_POINTERS = (*_SIDES, 31), (*_SIDES, *range(26, 32))
+_MOVE_POINTERS, _SUM_POINTERS = (*_SIDES, 31), (*_SIDES, *range(26, 32), 37)
 
 _SHORTEST_ROW = 1024  # Bytes. Triton takes many shorter rows at a time.
 _MOST_TERMS = 32
@@ -52,11 +52,11 @@ class Mover:
         self._native = native.Mover(target.sms, target.chained, bulk)
         self._target, self._zeros = target, zeros
 
-    def __call__(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
+    def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, own_peer: int = -1) -> None:
         assert span.bounds is not None
         scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
         sizes = src.data.shape[-1] * src.data.itemsize, *scales, fan, span.most
-        values = *_side(src), *_side(dst), *sizes, _bounds(span), self._zeros.data_ptr()
+        values = *_side(src), *_side(dst), *sizes, _bounds(span), self._zeros.data_ptr(), own_peer
         issue(Launch(self._native, values, _MOVE_POINTERS), self._target)
 
 
@@ -80,9 +80,13 @@ class Adder:
         return plain and fits and _in_vectors(src) and _in_vectors(dst)
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:
+        own: tuple[int, ...] = 0, 0, -1, src.data.shape[0]
+        if terms.own is not None:
+            rank, rows = terms.own
+            own = *_plane(rows)[:2], rank, RowCount(rows.shape[0])
         maps = *_addresses(src.map_table), _bounds(span), *_addresses(*terms[:4])
         sizes = DTYPES.index(src.data.dtype), src.data.shape[-1] * src.data.itemsize, fan, span.most
         scale = struct.unpack("i", struct.pack("f", terms.scale))
         if span.most:
-            values = *_side(src), *_side(dst), *maps, *sizes, *scale
+            values = *_side(src), *_side(dst), *maps, *sizes, *scale, *own
             issue(Launch(self._native, values, _SUM_POINTERS), self._target)

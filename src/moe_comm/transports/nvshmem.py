@@ -157,6 +157,13 @@ class NvshmemTransport(HeapTransport):
         assert message.plan is not None
         return _Push(self.signals, message.tag, self._inbox(message.form), message.plan.incoming)
 
+    def push_others(self, src: Rows, dst: Rows, span: Span) -> bool:
+        shape = self.local.shape
+        if self._adder is None or not self._adder.takes(src, dst, shape.fanout, Terms()):
+            return False
+        self._mover(src, dst, span, 1, shape.rank)
+        return True
+
     def flush(self) -> None:
         self.signals.step()
 

@@ -23,6 +23,7 @@ class Plane(NamedTuple):
     table: Any
     peers: Any
     map_table: Any
+    limit: Any
 
 
 def plane(tensor: Tensor | None, maps: rows.Rows | None = None) -> Plane:
@@ -31,7 +32,8 @@ def plane(tensor: Tensor | None, maps: rows.Rows | None = None) -> Plane:
         return Plane._make([None] * len(Plane._fields))
     groups = rows.grouping(tensor) or (None, None)
     lookups = maps[2:] if maps else (None,) * 4
-    return Plane._make((tensor, *tensor.stride()[-2:], *groups, *lookups))
+    limit = None if lookups[-1] is None else tensor.shape[0]
+    return Plane._make((tensor, *tensor.stride()[-2:], *groups, *lookups, limit))
 
 
 @triton.jit
@@ -50,6 +52,8 @@ def locate(side: Plane, position: tl.tensor, wanted: tl.tensor) -> tuple[tl.tens
             row_map = moved(row_map, tl.load(side.map_table))
         row = tl.load(row_map + position, wanted, other=-1).to(tl.int64)
         found = found & (row >= 0)
+        if side.limit is not None:
+            found = found & (row < side.limit)
     if side.group_rows is not None:
         group = row.to(tl.int32) // side.group_rows
         offset = group.to(tl.int64) * side.group_stride

@@ -10,7 +10,7 @@ from moe_comm.triton_kernels.ids import targets
 from moe_comm.triton_kernels.launch import launch, take_turn
 
 _WARPS = 16
-_CELLS = 4096  # In a step: tokens times ranks.
+_SLOTS, _MOST_TOKENS = 2048, 256  # In a step.
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -22,23 +22,25 @@ def _census(
     tokens: tl.tensor,
     E: tl.constexpr,
     R: tl.constexpr,
-    RP: tl.constexpr,
+    RANKS: tl.constexpr,
     K: tl.constexpr,
+    KP: tl.constexpr,
     B: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """RANKS of a token's ranks, up to 32, are gathered as the bits of one word."""
     take_turn(CHAINED)
-    every = tl.arange(0, RP)
+    slot, bit = tl.arange(0, KP)[None, :], tl.arange(0, RANKS)
     for first in range(tl.program_id(0) * B, tokens, tl.num_programs(0) * B):
-        token = first + tl.arange(0, B)
-        visits = tl.zeros((B, RP), tl.int32)
-        for slot in tl.range(K, loop_unroll_factor=8):
-            expert, rank = targets(ids, token, token * 0 + slot, token < tokens, E, R)
-            tl.atomic_add(per_expert + expert, 1, expert < E, sem="relaxed")
-            visits |= (rank[:, None] == every[None, :]).to(tl.int32)
-        cells = in_rank + token.to(tl.int64)[:, None] * R + every[None, :]
-        tl.store(cells, visits, (token < tokens)[:, None] & (every < R)[None, :])
-        tl.atomic_add(per_rank + every, tl.sum(visits, 0), every < R, sem="relaxed")
+        token = (first + tl.arange(0, B))[:, None]
+        expert, rank = targets(ids, token, slot, (token < tokens) & (slot < K), E, R)
+        tl.atomic_add(per_expert + expert, 1, expert < E, sem="relaxed")
+        for low in range(0, R, RANKS):
+            bits = tl.where((rank >= low) & (rank < low + RANKS), 1 << rank % RANKS, 0)
+            visits = tl.reduce_or(bits, 1)[:, None] >> bit[None, :] & 1
+            cells = in_rank + token.to(tl.int64) * R + low + bit[None, :]
+            tl.store(cells, visits, (token < tokens) & (low + bit < R)[None, :])
+            tl.atomic_add(per_rank + low + bit, tl.sum(visits, 0), low + bit < R, sem="relaxed")
 
 
 def census(
@@ -46,7 +48,8 @@ def census(
 ) -> None:
     """Marks the ranks that each token visits in uint8 `[T, R]`, and adds to the two counts."""
     (tokens, top_k), ranks = ids.shape, per_rank.shape[0]
-    step = min(_CELLS // power_of_two(ranks), 32 * _WARPS)
-    constants = per_expert.shape[0], ranks, power_of_two(ranks), top_k, step
+    slots = power_of_two(top_k)
+    step = min(_SLOTS // slots, _MOST_TOKENS)
+    constants = per_expert.shape[0], ranks, min(power_of_two(ranks), 32), top_k, slots, step
     operands = plane(ids), in_rank, per_rank, per_expert
     launch(_census, target, ceil_div(tokens, step), _WARPS, operands, (tokens,), constants)
