@@ -12,13 +12,16 @@ endif
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test lint format
+.PHONY: demo test install-check lint format
 
 demo: $(SETUP)
 	$(PYTHON) -m moe_comm demo $(ARGS)
 
 test: $(SETUP)
 	$(PYTHON) -m pytest $(ARGS)
+
+install-check:
+	TORCH='$(TORCH)' .ci/install
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -154,7 +154,8 @@ def wall_times(call: Call, calls: int = 50, samples: int = 7) -> list[float]:
     return sorted(times[1:])
 
 
-def show_profile(call: Call, calls: int = 10) -> None:
+def show_profile(call: Call, calls: int = 10) -> str:
+    """Each kernel of a call, with its median microseconds."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         dist.barrier()
@@ -171,5 +172,6 @@ def show_profile(call: Call, calls: int = 10) -> None:
     for number, event in enumerate(events):
         name = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("::")[-1]
         by_step[number % max(len(events) // calls, 1), name].append(event.device_time)
-    steps = (f"{name} {statistics.median(times):.1f}" for (_, name), times in by_step.items())
-    say("    kernels, µs: " + ", ".join(steps))
+    steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for (_, name), ts in by_step.items())
+    say(f"    kernels, µs: {steps}")
+    return steps

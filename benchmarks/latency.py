@@ -87,8 +87,8 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
         combine_host_us=host_time(lambda: ep.combine(y, plan)),
     )
     if options.profile:
-        harness.show_profile(lambda: halves(ep, dispatch_send), calls=5)
-        harness.show_profile(lambda: halves(ep, combine_send), calls=5)
+        for name, send in ("dispatch", dispatch_send), ("combine", combine_send):
+            record[f"{name}_kernels"] = harness.show_profile(partial(halves, ep, send), calls=5)
     ep.check()
     return record
 
@@ -157,6 +157,7 @@ def run(options: argparse.Namespace) -> list[Record]:
             heap_mib=ep.heap_bytes / 2**20,
             reserved_mib=(used_memory() - before) / len(harness.on_my_gpu(None)) / 2**20,
             empty_event_pair_us=empty,
+            torch_op_host_us=host_time(partial(torch.neg, torch.ones(8, device="cuda"))),
         )
         timings = [measure(options, ep, tokens) for tokens in options.tokens]
         apis = {"adapter": rivals.ADAPTER, "deepep": options.deepep and rivals.real_deep_ep()}

@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> list[Record]:
                 harness.report(hidden=hidden, kernel=name, us=time, share_of_copy_rate=share)
             )
             if options.profile:
-                harness.show_profile(call)
+                records[-1]["kernels"] = harness.show_profile(call)
     return records
 
 

@@ -128,7 +128,7 @@ def measure(
                 columns["speedup"] = deepep / median
                 if adapter := columns.get("adapter_us"):
                     columns["adapter_speedup"] = deepep / adapter
-            yield harness.report(
+            record = harness.report(
                 **label,
                 layout=layout,
                 call=name,
@@ -139,9 +139,12 @@ def measure(
                 **columns,
             )
             if options.profile:
-                harness.show_profile(call)
+                record["kernels"] = harness.show_profile(call)
                 if "adapter_us" in columns:
-                    harness.show_profile(others["adapter"][layout, name])
+                    record["adapter_kernels"] = harness.show_profile(
+                        others["adapter"][layout, name]
+                    )
+            yield record
 
 
 def run(options: argparse.Namespace) -> list[Record]:

@@ -203,12 +203,12 @@ def test_ten_times_the_batch_takes_ten_times_the_memory(on_ranks):
 def soak(backend, calls):
     """Each result is compared on the GPU with one that the oracle has passed."""
     shared, mine = random.Random(0), random.Random(1 + dist.get_rank())
-    with dispatcher(backend, CASE, zero_copy_rows=999) as ep:
+    with dispatcher(backend, CASE, zero_copy_rows=1200) as ep:
         forms, wrong = [], torch.zeros((), dtype=torch.bool, device=ep.device)
         for seed in range(24):
             case = replace(CASE, tokens=tuple(shared.choices([0, 1, 7, 32], k=3)), seed=seed)
             oracle, layout = oracle_for(ep, case), LAYOUTS[seed % 3]
-            options = {"layout": layout, "capacity": None if seed < 3 else 200}
+            options = {"layout": layout, "capacity": None if seed % 4 == 0 else 200}
             batch, out = round_trip(ep, case, **options)
             y = ep.combine_buffer(batch.plan).copy_(oracle.experts(batch, layout))
             oracle.check_sum(pulled := ep.combine(y, batch.plan, zero_copy=True), layout)
@@ -236,7 +236,6 @@ def soak(backend, calls):
         assert not wrong
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "calls"), [("nvshmem", 100_000), ("worst-3x2", 4000)])
-def test_soak(backend, calls, on_ranks):
-    on_ranks(3, soak, backend, calls)
+@pytest.mark.parametrize("backend", marked("model", "model-3x2", "nvshmem", "worst-3x2"))
+def test_soak(backend, on_ranks):
+    on_ranks(3, soak, backend, {"nvshmem": 100_000, "worst-3x2": 4000}.get(backend, 40))

@@ -320,8 +320,9 @@ class Engine:
 
     def check(self) -> None:
         self.refuse_in_capture("check()", "Call it after the replay.")
-        self.scheduler.streams.drain()
-        self._raise_any()
+        if not self.scheduler.closed:
+            self.scheduler.streams.drain()
+            self._raise_any()
         self.scheduler.require_running()
 
     def _raise_fatal(self) -> None:

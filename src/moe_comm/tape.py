@@ -11,6 +11,7 @@ from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 
@@ -91,9 +92,15 @@ class Tape:
             if (t := slots[at]) is not None
         ]
 
+    def _filled(self, size: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        device = "cuda" if self._target.arch else "cpu"
+        return torch.empty_strided(size, strides, dtype=dtype, device=device)
+
     def _fill(self, slots: Slots, rows: int) -> list[int]:
+        # In deterministic mode `torch.empty` fills its memory, and that is kept.
+        new = self._filled if torch._C._get_deterministic_algorithms() else self._new
         for at, size, strides, dtype, per_row in self._blanks:
-            slots[at] = self._new((rows, *size[1:]) if per_row else size, strides, dtype)
+            slots[at] = new((rows, *size[1:]) if per_row else size, strides, dtype)
         bases = [0 if tensor is None else tensor.data_ptr() for tensor in slots]
         bases.append(rows)
         return bases

@@ -12,6 +12,7 @@ from moe_comm.triton_kernels.launch import launch, take_turn
 
 _WARPS = 32
 _SLOTS = 1024  # In a step.
+_SCAN = 4, 512, 8  # Of the running sums: warps, and the segments and bins in a step.
 
 
 @triton.jit(do_not_specialize=["tokens", "round_tokens", "per_round", "segments"])
@@ -89,12 +90,12 @@ def survey(ids: Tensor, table: Tensor, shape: Shape, target: Target) -> None:
         (ids.shape[0], shape.round_size, segments.per_round, segments.total),
         (shape.experts, shape.ranks, shape.top_k, slots, segments.tokens, _SLOTS),
     )
-    rows, cols = 256, 32
+    warps, rows, cols = _SCAN
     launch(
         _accumulate,
         target,
         ceil_div(bins, cols),
-        16,
+        warps,
         (table,),
         (segments.total,),
         (bins, rows, cols),
