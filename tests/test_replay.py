@@ -78,9 +78,12 @@ def waiting_replays(sms):
         with mock.patch.object(tape, "record", side_effect=AssertionError("taped twice")):
             kept += [waiting_calls(ep, replace(case, seed=seed)) for seed in range(1, 5)]
         assert len({len(batch.tokens) for batch in kept}) > 1
-        # Rank 0 replays its send, and then learns of more rounds, or of few rows.
-        for tokens in (40, 150, 33), (40, 0, 0), (40, 20, 33):
-            batch = waiting_calls(ep, replace(case, tokens=tokens))
+        # Rank 0 replays its send, and then learns of more rounds, or of no rows.
+        others = [{"tokens": (40, 150, 33)}, {"tokens": (40, 9, 70)}, {"routing": "one"}, {}]
+        for seed, changes in enumerate(others * 3):
+            with mock.patch.object(tape, "record", wraps=tape.record) as record:
+                batch = waiting_calls(ep, replace(case, seed=seed % 4, **changes))
+            assert seed < 8 or not record.called
         with pytest.raises(ValueError, match="y has shape"):
             ep.combine(batch.tokens[1:], batch.plan)
 

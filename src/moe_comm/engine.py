@@ -17,6 +17,7 @@ import moe_comm
 from moe_comm import arguments, checks, packing, status
 from moe_comm.context import Local, kernels_for, on_device
 from moe_comm.errors import MoECommError
+from moe_comm.exchange import halves
 from moe_comm.exchange.backward import weigh_rows, weight_gradients
 from moe_comm.exchange.combine import PLAIN, Summing, pull, push
 from moe_comm.exchange.dispatch import Delivery
@@ -142,7 +143,7 @@ class Engine:
         # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
         # not see it can finish that call's round trip.
         local.status.raise_passing(local.shape)
-        options, call = (layout, align, capacity, fp8), None
+        options = layout, align, capacity, fp8
         if syncs := plan is None and capacity is None and layout != "batched":
             self.refuse_in_capture(
                 "a dispatch that waits for its row count", "Pass capacity, or layout='batched'."
@@ -155,14 +156,24 @@ class Engine:
 
         alone = whole and not self.scheduler.busy("dispatch")
         previews = alone and transport.plain_legs and not local.status.masking
-        if self._replays.transport is not None and (previews or not syncs):
-            call = dispatch_call(alone and not syncs, x, topk_idx, topk_weights, options, plan, out)
-            if call is not None and (known := self._replays.get(call[0])):
-                return known.stages(call[1], checked) if syncs else known.stages(*call[1:], plan)
+        replays, call = self._replays, None
+        if replays.transport is not None and (
+            not syncs or (previews and local.shape.fixed_rounds == 1)
+        ):
+            call = dispatch_call(alone, x, topk_idx, topk_weights, options, plan, out)
+            if call is not None and (known := replays.get(call[0])):
+                if syncs:
+                    return known.stages(replays, call[1], checked)
+                return known.stages(*call[1:], plan)
         delivery = checked()
-        if call is None or not self._replays.recurs(call):
+        copied = (
+            call is not None and call[1][0].dtype != delivery.payload.data.dtype
+        )  # By autocast.
+        if call is None or copied or not replays.recurs(call):
             return delivery.stages()
-        return self._replays.record_dispatch(call, delivery, plan is not None)
+        if syncs:
+            return halves.record(replays, call, delivery)
+        return replays.record_dispatch(call, delivery)
 
     def _clear_stream(self, kind: Kind) -> int | None:
         """The stream on which a whole call can be replayed with nothing else to mind, if any."""

@@ -2,12 +2,13 @@
 
 All of a plan's maps go into one tensor of words. Their shapes follow from the dispatcher, the
 plan's form and its counts of tokens and rows. Where the host had to learn more, `sizes` has that:
-the tokens that came, the rounds, and `splits`.
+the room for incoming tokens, the rounds, and any `splits`.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,7 +19,6 @@ from moe_comm.parcels import Parcels, hop_sizes
 from moe_comm.plan import (
     Arrangement,
     Counted,
-    Hop,
     Incoming,
     Layout,
     Outgoing,
@@ -30,6 +30,7 @@ from moe_comm.plan import (
 )
 
 _ALIGN = 4  # Words. Kernels are compiled again for a map that is not aligned to 16 bytes.
+_WEIGHTS = 3, 12  # The maps that are float32.
 
 Size = tuple[int, ...] | None
 
@@ -78,14 +79,15 @@ def _padded(size: Size) -> int:
     return 0 if size is None else (math.prod(size) + _ALIGN - 1) // _ALIGN * _ALIGN
 
 
-def _fixed_sizes(local: Local) -> tuple[int, int]:
-    """The tokens that may come, and the rounds."""
-    return local.shape.ranks * local.shape.max_tokens, local.shape.fixed_rounds
+def _fixed_sizes(local: Local, batches: int = 1) -> tuple[int, int]:
+    """The tokens that may come in so many batches of M, and their rounds."""
+    shape = local.shape
+    return batches * shape.ranks * shape.max_tokens, batches * shape.fixed_rounds
 
 
-def fixed_words(local: Local, form: Form, tokens: int) -> int:
+def fixed_words(local: Local, form: Form, tokens: int, batches: int = 1) -> int:
     """The words of a plan whose sizes were fixed. `tokens` may be symbolic."""
-    return sum(map(_padded, _sizes(local, form, tokens, *_fixed_sizes(local))))
+    return sum(map(_padded, _sizes(local, form, tokens, *_fixed_sizes(local, batches))))
 
 
 def marks(like: Tensor, tokens: int, rows: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -97,11 +99,22 @@ def new_words(local: Local, form: Form, tokens: int) -> Tensor:
     return torch.empty(fixed_words(local, form, tokens), dtype=torch.int32, device=local.device)
 
 
-def around(local: Local, words: Tensor, form: Form, tokens: int, rows: int) -> Packed:
+def grown(local: Local, words: Tensor, form: Form, tokens: int, batches: int) -> Tensor:
+    """Words with room for more batches, and with the same `Outgoing`, which comes first."""
+    larger = words.new_empty(fixed_words(local, form, tokens, batches))
+    larger[: len(words)] = words
+    return larger
+
+
+def around(
+    local: Local, words: Tensor, form: Form, tokens: int, rows: int, batches: int = 1
+) -> Packed:
     """For the words of a plan of fixed sizes."""
     size = Arrangement(form.layout, form.align, rows, True).batch_shape(local.shape)
     with torch.inference_mode(False):  # Later plans share these, and may be saved for backward.
         sizes = torch.empty(0, dtype=torch.int64, device=local.device if form.fixed else "cpu")
+        if batches > 1:
+            sizes = sizes.new_tensor(_fixed_sizes(local, batches))
         return Packed(words, sizes, form.text(), *marks(words, tokens, size), None)
 
 
@@ -130,28 +143,28 @@ def folded(name: str, packed: Packed, summary: Summary, counted: Counted | None 
     return Plan(name, absent, absent, absent, summary, None, (), packed, counted)
 
 
-def views(
-    local: Local, words: Tensor, form: Form, tokens: int, sizes: tuple[int, int] | None = None
-) -> tuple[Outgoing, Incoming, tuple[Hop, ...]]:
-    """`sizes` are those of `room`."""
+def _views(words: Tensor, sizes: Iterable[Size]) -> list[Tensor | None]:
     at = int(words.storage_offset())
     maps: list[Tensor | None] = []
-    for size in _sizes(local, form, tokens, *sizes or _fixed_sizes(local)):
-        maps.append(None if size is None else words.as_strided(size, (*size[1:], 1), at))
+    for index, size in enumerate(sizes):
+        view = None if size is None else words.as_strided(size, (*size[1:], 1), at)
+        maps.append(view.view(torch.float32) if view is not None and index in _WEIGHTS else view)
         at += _padded(size)
-    for index in 3, 12:  # The weights.
-        if (weights := maps[index]) is not None:
-            maps[index] = weights.view(torch.float32)
+    return maps
+
+
+def outgoing(local: Local, words: Tensor, form: Form, tokens: int) -> Outgoing:
+    return Outgoing._make(_views(words, islice(_sizes(local, form, tokens, 0, 0), 4)))
+
+
+def unpack(local: Local, packed: Packed, summary: Summary) -> Plan:
+    form, tokens = Form.of(packed.form), packed.tokens.shape[0]
+    maps = _views(packed.words, _sizes(local, form, tokens, *room(local, packed)))
     hops = tuple(
         (Wrapped._make(maps[at : at + 4]), Unwrapped._make(maps[at + 4 : at + 8]))
         for at in range(13, len(maps), 8)
     )
-    return Outgoing._make(maps[:4]), Incoming._make(maps[4:13]), hops
-
-
-def unpack(local: Local, packed: Packed, summary: Summary) -> Plan:
-    form, sizes = Form.of(packed.form), room(local, packed)
-    splits = packed.sizes[2:].view(-1, 2, local.shape.ranks) if packed.sizes.numel() else None
-    outgoing, incoming, hops = views(local, packed.words, form, packed.tokens.shape[0], sizes)
+    splits = packed.sizes[2:].view(-1, 2, local.shape.ranks) if len(packed.sizes) > 2 else None
     arrangement = Arrangement(form.layout, form.align, packed.rows.shape[-2], splits is None)
-    return Plan(local.name, arrangement, outgoing, incoming, summary, splits, hops, packed)
+    ends = Outgoing._make(maps[:4]), Incoming._make(maps[4:13])
+    return Plan(local.name, arrangement, *ends, summary, splits, hops, packed)

@@ -95,7 +95,7 @@ class Arrangement(NamedTuple):
     layout: Layout
     align: int
     rows: int  # In the batched layout, the rows of each expert.
-    fixed: bool  # Whether the plan has room for all that M tokens a rank could bring.
+    fixed: bool  # Whether the plan has room for all that its rounds could bring.
 
     def batch_shape(self, shape: Shape) -> tuple[int, ...]:
         return (shape.local_experts, self.rows) if self.layout == "batched" else (self.rows,)
@@ -117,7 +117,7 @@ class Packed(NamedTuple):
     """A plan as operators pass it (see `packing`), and what its gradients flow to."""
 
     words: Tensor  # int32
-    sizes: Tensor  # int64 on the CPU; empty if the arrangement is fixed
+    sizes: Tensor  # int64, on the CPU unless the form is fixed
     form: str
     tokens: Tensor  # [T, 0]
     rows: Tensor  # [*batch shape, 0]. It ties a combine's backward pass to its dispatch's.

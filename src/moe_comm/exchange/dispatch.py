@@ -29,6 +29,9 @@ from moe_comm.tally import Tally
 from moe_comm.tape import RowCount
 from moe_comm.transports.base import DispatchLeg, Message, Transport
 
+# A plan that a tape can replay has room for all that its rounds could bring, up to so many tokens.
+_MOST_ROOM = 2**22
+
 
 class Payload(NamedTuple):
     data: Tensor
@@ -102,7 +105,7 @@ class Delivery:
         whole: bool,
     ) -> None:
         self.local, self._transport, self.payload, self._out = local, transport, payload, out
-        self._request = route if isinstance(route, Request) else None
+        self.request = route if isinstance(route, Request) else None
         self._plan = route if isinstance(route, Plan) else None
         if isinstance(route, Plan):
             layout, self.fixed = route.arrangement.layout, route.arrangement.fixed
@@ -115,13 +118,13 @@ class Delivery:
         self._previews = whole and not self.fixed and not local.status.masking
         self._tally: Tally | None = None
         self._hops: list[Hop] = []
-        self._words: Tensor | None = None  # Of a new plan that may have fixed sizes.
+        self.words: Tensor | None = None  # Of a new plan that may have fixed sizes.
         self._resumed = False
         self.survey: Tensor | None = None
 
     def resumed(self, words: Tensor, survey: Tensor | None) -> Generator[None, None, Batch]:
         """Goes on from a first round that a tape has sent, and has had counted."""
-        self._words, self.survey, self._resumed = words, survey, True
+        self.words, self.survey, self._resumed = words, survey, True
         self._tally = self.local.tallies[True]
         return self.stages()
 
@@ -137,41 +140,37 @@ class Delivery:
         return self._end()
 
     def _begin(self) -> None:
-        local, request, tokens = self.local, self._request, self.payload.data.shape[0]
+        local, request, tokens = self.local, self.request, self.payload.data.shape[0]
         if request is None:
             assert self._plan is not None
             self._outgoing = self._plan.outgoing
             return
         shape, form = local.shape, request.form
-        one_round = shape.fixed_rounds == 1 and tokens <= shape.max_tokens
         if not self._resumed:
             self.survey = routing.survey_table(shape, tokens, local.device)
-            if form.fixed or (one_round and self._transport.plain_legs):
-                self._words = packing.new_words(local, form, tokens)
-        if self._words is None:
+            if form.fixed or (shape.fixed_rounds == 1 and self._transport.plain_legs):
+                self.words = packing.new_words(local, form, tokens)
+        if self.words is None:
             self._outgoing = Outgoing.empty(shape, tokens, form.weighted, local.device)
-            return
-        self._outgoing, self._incoming, hops = packing.views(local, self._words, form, tokens)
-        if request.capacity is not None:
-            self._plan = self._plan_in_words(request, request.capacity)._replace(hops=hops)
+        elif request.capacity is None:
+            self._outgoing = packing.outgoing(local, self.words, form, tokens)
+        else:
+            self._plan = self._plan_in_words(request, request.capacity)
 
-    def _plan_in_words(self, request: Request, rows: int) -> Plan:
-        assert self._words is not None
-        local, tokens = self.local, self.payload.data.shape[0]
-        return Plan(
-            local.name,
-            Arrangement(
-                request.layout, request.align, rows if self.fixed else RowCount(rows), True
-            ),
-            self._outgoing,
-            self._incoming,
-            _new_summary(local, request, rows),
-            None,
-            packed=packing.around(local, self._words, request.form, tokens, rows),
-        )
+    def _plan_in_words(self, request: Request, rows: int, batches: int = 1) -> Plan:
+        assert self.words is not None
+        local, form, tokens = self.local, request.form, self.payload.data.shape[0]
+        if batches > 1:
+            self.words = packing.grown(local, self.words, form, tokens, batches)
+        packed = packing.around(local, self.words, form, tokens, rows, batches)
+        plan = packing.unpack(local, packed, _new_summary(local, request, rows))
+        if not self.fixed:
+            plan = plan._replace(arrangement=plan.arrangement._replace(rows=RowCount(rows)))
+        self._outgoing = plan.outgoing
+        return plan
 
     def _send(self, round_: int) -> DispatchLeg:
-        local, request, shape = self.local, self._request, self.local.shape
+        local, request, shape = self.local, self.request, self.local.shape
         part, preview = shape.round_tokens(round_, self.payload.data.shape[0]), None
         # Every round of a new plan needs the counts of the ranks that had a part in the first.
         vital = tags.VITAL if request is not None and round_ else local.vital
@@ -222,8 +221,9 @@ class Delivery:
                 f"{MAX_ROWS}. Dispatch it in parts."
             )
         # Every rank learns the same rounds, and so makes the same kind of plan.
-        if self._words is not None and rounds == 1:
-            return self._plan_in_words(request, rows)._replace(counted=counted)
+        roomy = rounds == 1 or rounds * shape.ranks * shape.max_tokens <= _MOST_ROOM
+        if self.words is not None and roomy:
+            return self._plan_in_words(request, rows, rounds)._replace(counted=counted)
         fan, weighted = shape.top_k, request.weights is not None
         if request.layout == "rank":
             fan, weighted = 1, False
@@ -240,8 +240,8 @@ class Delivery:
     def _receive(self, round_: int, leg: DispatchLeg) -> None:
         with stage("wait"):
             local, mail = self.local, leg.receive()
-        if self._request is not None and mail is not None:
-            plan = self._plan = self._plan or self._counted_plan(self._request, mail)
+        if self.request is not None and mail is not None:
+            plan = self._plan = self._plan or self._counted_plan(self.request, mail)
             totals = local.rows_seen, local.status.words
             with stage("place"):
                 local.kernels.place(mail, plan, round_, *totals, local.shape, local.target)

@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 from torch import Tensor, is_grad_enabled
 
 from moe_comm import packing, tape
-from moe_comm.context import Local
 from moe_comm.exchange.combine import Summing
-from moe_comm.exchange.dispatch import Delivery, count
-from moe_comm.plan import Batch, Counted, Layout, Packed, Plan, Summary
-from moe_comm.shape import MAX_ROWS
+from moe_comm.exchange.dispatch import Delivery
+from moe_comm.plan import Batch, Packed, Plan, Summary
 from moe_comm.tape import Launch, Slots, Tape, traits
 from moe_comm.transports.base import Transport
 
@@ -22,11 +20,11 @@ T = TypeVar("T")
 
 # A key, whose first part says that the call has no pause; the slots, with None for what the call
 # itself makes; and the rows of the batch.
-Call = tuple[tuple[Any, ...], Slots, int]
+Call = tuple[tuple[Any, ...], list[Any], int]
 
 # The slots of a dispatch, after x and its scales, ids and weights.
-_TOKENS, _SCALES, _WORDS, _COUNTS, _ENDS, _IDS, _WEIGHTS, _SURVEY = range(4, 12)
-_PER_ROW = _TOKENS, _SCALES, _IDS, _WEIGHTS
+TOKENS, SCALES, WORDS, COUNTS, _ENDS, _IDS, _WEIGHTS, SURVEY = range(4, 12)
+PER_ROW = TOKENS, SCALES, _IDS, _WEIGHTS
 
 _MOST_KEYS = 1024
 _BAD_ARGUMENT = AttributeError, IndexError, TypeError, RuntimeError, ValueError  # For the checks.
@@ -35,11 +33,13 @@ _SIZES = int, type(None)
 
 def _plan_traits(plan: Any) -> tuple[tuple[Any, ...] | None, int]:
     """None unless its sizes are fixed; and its rows. Strides mean little below two of those."""
-    if (packed := plan.packed) is None or packed.sizes.numel():
+    if (packed := plan.packed) is None or (learnt := packed.sizes.numel()) > 2:
         return None, 0
+    rounds = packed.sizes.tolist()[1] if learnt else 0
     trained = packed.weights is not None and packed.weights.requires_grad
     rows, *more = packed.rows.shape
-    return (plan.dispatcher, packed.form, packed.tokens.shape, min(rows, 2), *more, trained), rows
+    sizes = packed.tokens.shape, rounds, min(rows, 2), *more
+    return (plan.dispatcher, packed.form, sizes, trained), rows
 
 
 def dispatch_call(
@@ -59,7 +59,7 @@ def dispatch_call(
             if along is None:
                 return None
             counts, ends = plan.summary[:2]
-            slots[_WORDS:_IDS] = plan.packed.words, counts, None if ends is counts else ends
+            slots[WORDS:_IDS] = plan.packed.words, counts, None if ends is counts else ends
             if out is not None or capacity is not None or (type(cast) is tuple and cast[1]):
                 along = *along, rows  # The checks or the strides depend on them.
         key = pauseless, traits(slots[:6]), layout, align, capacity, cast, along, is_grad_enabled()
@@ -101,46 +101,28 @@ def weigh_call(grads: Tensor, y: Tensor, dots: Tensor, plan: Any, scale: float) 
     return None if along is None else (key, [grads, y, dots, plan.packed.words, None], rows)
 
 
+def slots_of(batch: Batch, delivery: Delivery) -> dict[int, Tensor | None]:
+    """What a dispatch with a new plan has made."""
+    made = batch.tokens, batch.scales, delivery.words, *batch.plan.summary, delivery.survey
+    return dict(enumerate(made, TOKENS))
+
+
 def _new_batch(name: str, shared: tuple[Any, ...], slots: Any, _: None) -> Batch:
-    summary = Summary(*slots[_COUNTS:_SURVEY])
-    plan = packing.folded(name, Packed(slots[_WORDS], *shared), summary)
-    return Batch(slots[_TOKENS], slots[_SCALES], *summary, plan)
-
-
-def _counted_batch(name: str, shared: tuple[Any, ...], slots: Any, counted: Counted) -> Batch:
-    summary, tokens = Summary(*slots[_COUNTS:_SURVEY]), slots[_TOKENS]
-    packed = Packed._make((slots[_WORDS], *shared[:3], shared[3].new_empty(len(tokens), 0), None))
-    return Batch(tokens, slots[_SCALES], *summary, packing.folded(name, packed, summary, counted))
+    summary = Summary(*slots[COUNTS:SURVEY])
+    plan = packing.folded(name, Packed(slots[WORDS], *shared), summary)
+    return Batch(slots[TOKENS], slots[SCALES], *summary, plan)
 
 
 def _batch_along(slots: Any, plan: Plan) -> Batch:
-    return Batch(slots[_TOKENS], slots[_SCALES], *plan.summary, plan)
+    return Batch(slots[TOKENS], slots[SCALES], *plan.summary, plan)
 
 
-def _last(slots: Slots, _: object) -> Tensor | None:
+def last_slot(slots: Slots, _: object) -> Tensor | None:
     return slots[-1]
 
 
-class Halves:
-    """A whole dispatch whose host waits for its row count between two tapes."""
-
-    def __init__(self, local: Local, layout: Layout, send: Tape, receive: Tape | None) -> None:
-        self._local, self._layout, self._send, self._receive = local, layout, send, receive
-
-    def stages(self, slots: Any, delivery: Callable[[], Delivery]) -> Generator[None, None, Batch]:
-        """The delivery takes over if the second tape does not serve."""
-        local, tally = self._local, self._local.tallies[True]
-        tally.cleared(local.shape.local_experts)
-        self._send.run(slots, 0, None, stream := local.target.stream())
-        counted = count(local, tally)
-        rows = counted.rows(self._layout)
-        if self._receive and counted.largest <= local.shape.max_tokens and rows <= MAX_ROWS:
-            return self._receive.run(slots, rows, counted, stream)
-        return (yield from delivery().resumed(slots[_WORDS], slots[_SURVEY]))
-
-
 class Replays(dict[tuple[Any, ...], Any]):
-    """The tapes of one engine by key, or their `Halves`. A key that was met once has None."""
+    """The tapes of one engine by key, or `halves.Halves`. A key that was met once has None."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = None if transport.native is None else transport
@@ -159,60 +141,51 @@ class Replays(dict[tuple[Any, ...], Any]):
         self[call[0]] = None
         return False
 
-    def _taping(
-        self, call: Call, stages: Generator[None, None, T]
-    ) -> Generator[None, None, tuple[T, list[list[Launch]]]]:
+    def taping(
+        self, stages: Generator[None, None, T], pauseless: bool, into: list[list[Launch]]
+    ) -> Generator[None, None, T]:
         assert self.transport is not None
-        lists: list[list[Launch]] = []
-        result = yield from tape.record(stages, None if call[0][0] else self.transport.flush, lists)
-        return result, lists
+        return tape.record(stages, None if pauseless else self.transport.flush, into)
 
-    def _cut(
-        self, slots: Slots, lists: list[list[Launch]], made: Slots
-    ) -> tuple[list[Any] | None, list[int]]:
-        """The stretches, and the slots that the call made. `made` is how it left the last ones."""
-        new = [at for at in range(len(slots) - len(made), len(slots)) if slots[at] is None]
+    def cut(
+        self,
+        lists: list[list[Launch]],
+        slots: Slots,
+        made: dict[int, Tensor | None],
+        result: Callable[[Any, Any], Any],
+        per_row: tuple[int, ...] = (),
+    ) -> Tape | None:
+        """`made` fills the slots that are empty. The tape makes those anew."""
+        new = [at for at in made if slots[at] is None]
         for at in new:
-            slots[at] = made[at - len(slots)]
-        native = None if self.transport is None else self.transport.native
-        return None if native is None else tape.cut(native, lists, slots), new
+            slots[at] = made[at]
+        if self.transport is None or self.transport.native is None:
+            return None
+        stretches, target = (
+            tape.cut(self.transport.native, lists, slots),
+            self.transport.local.target,
+        )
+        return None if stretches is None else Tape(target, stretches, slots, new, result, per_row)
 
-    def record_dispatch(
-        self, call: Call, delivery: Delivery, reused: bool
-    ) -> Generator[None, None, Batch]:
-        batch, lists = yield from self._taping(call, delivery.stages())
-        (key, slots, _), plan, local, payload = call, batch.plan, delivery.local, delivery.payload
-        waited = not reused and plan.counted is not None
-        copied = slots[0] is None or payload.data.dtype != slots[0].dtype  # By autocast.
-        if copied or plan.packed is None or (waited and len(batch.tokens) < 2):
-            return batch
-        made = [plan.packed.words, *plan.summary, delivery.survey]
-        made = [batch.tokens, batch.scales, *([None] * len(made) if reused else made)]
-        stretches, new = self._cut(slots, lists, made)
-        if stretches is None:
-            return batch
-        shared, target = (plan.dispatcher, plan.packed[1:]), local.target
-        if reused:
-            self[key] = Tape(target, stretches, slots, new, _batch_along, _PER_ROW)
-        elif not waited:
-            self[key] = Tape(target, stretches, slots, new, partial(_new_batch, *shared))
+    def record_dispatch(self, call: Call, delivery: Delivery) -> Generator[None, None, Batch]:
+        """For one that does not wait on the host."""
+        (key, slots, _), lists = call, list[list[Launch]]()
+        batch = yield from self.taping(delivery.stages(), key[0], lists)
+        assert batch.plan.packed is not None
+        if delivery.request is None:
+            made = {TOKENS: batch.tokens, SCALES: batch.scales}
+            self[key] = self.cut(lists, slots, made, _batch_along, PER_ROW)
         else:
-            early, result = {_WORDS, _SURVEY}, partial(_counted_batch, *shared)
-            send = Tape(target, stretches[:1], slots, early, _last)
-            receive = Tape(target, stretches[1:], slots, {*new} - early, result, _PER_ROW)
-            # The stride of column-major scales follows the rows.
-            layout = plan.arrangement.layout
-            self[key] = Halves(local, layout, send, None if payload.column_major else receive)
+            result = partial(_new_batch, batch.plan.dispatcher, batch.plan.packed[1:])
+            self[key] = self.cut(lists, slots, slots_of(batch, delivery), result)
         return batch
 
     def record_sums(
         self, call: Call, stages: Generator[None, None, Tensor], in_place: bool = False
     ) -> Generator[None, None, Tensor]:
-        out, lists = yield from self._taping(call, stages)
-        key, slots, _ = call
+        (key, slots, _), lists = call, list[list[Launch]]()
+        out = yield from self.taping(stages, key[0], lists)
         if in_place:  # The launches have the address of the whole region, and not of y.
             slots[0] = None
-        stretches, new = self._cut(slots, lists, [out])
-        if stretches is not None and self.transport is not None:
-            self[key] = Tape(self.transport.local.target, stretches, slots, new, _last)
+        self[key] = self.cut(lists, slots, {len(slots) - 1: out}, last_slot)
         return out

@@ -120,7 +120,11 @@ def dispatch(
         words, sizes = packing.pack(batch.plan)
     else:
         words, where = packed.words, x.device if how.fixed else "cpu"
-        sizes = torch.empty(0, dtype=torch.int64, device=where)
+        sizes = (
+            packed.sizes.clone()
+            if len(packed.sizes)
+            else torch.empty(0, dtype=torch.int64, device=where)
+        )
     return cast(Any, (*rows, *_present(batch.counts, *summary), words, sizes))
 
 
