@@ -1,4 +1,4 @@
-"""Whole programs, as users start them: the demo, the README's example, and compute-sanitizer."""
+"""Whole programs, as users start them: the demo, the examples, and compute-sanitizer."""
 
 import os
 import re

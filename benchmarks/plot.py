@@ -1,0 +1,90 @@
+"""Draws the plots of the manual from the results of throughput.py and sweep.py."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+HERE = Path(__file__).parent
+CALLS = {
+    ("rank", "dispatch"): "Dispatch, BF16",
+    ("rank", "dispatch fp8"): "Dispatch, FP8",
+    ("rank", "combine"): "Combine",
+    ("rank", "combine zero-copy"): "Zero-copy combine",
+    ("expert", "round trip"): "Expert-layout round trip",
+}
+OURS, THEIRS = "#1f6feb", "#9aa4af"
+
+
+def _setting(run: dict[str, Any]) -> str:
+    return f"{run['ranks']} ranks on {run['hardware']}"
+
+
+def against_deep_ep(run: dict[str, Any]) -> Figure:
+    first, *records = run["results"]
+    records = [r for r in records if "deepep_us" in r]
+    if not records:
+        raise SystemExit("These results have no DeepEP column. Run throughput.py beside DeepEP.")
+    records = [r for r in records if r["routing"] == records[0]["routing"]]
+    budgets = list(dict.fromkeys(record["sms"] for record in records))
+    figure = Figure(figsize=(4.6 * len(budgets), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(budgets), sharey=True, squeeze=False)[0]
+    for axes, sms in zip(panels, budgets, strict=True):
+        rows = [record for record in records if record["sms"] == sms]
+        places = range(len(rows))
+        for name, key, shift, color in (
+            ("moe_comm", "us", -0.2, OURS),
+            ("DeepEP", "deepep_us", 0.2, THEIRS),
+        ):
+            times = [row[key] / 1e3 for row in rows]
+            bars = axes.barh([at + shift for at in places], times, 0.4, color=color, label=name)
+            if key == "us":
+                axes.bar_label(bars, [f"{row['speedup']:.2f}x" for row in rows], padding=3)
+        axes.set_yticks(places, [CALLS[row["layout"], row["call"]] for row in rows])
+        axes.set(title=f"{sms} SMs a rank", xlabel="ms a call", ylim=(len(rows) - 0.5, -0.5))
+    panels[-1].legend(frameon=False)
+    figure.suptitle(f"{first['tokens']:,} tokens, hidden {first['hidden']:,}; {_setting(run)}")
+    return figure
+
+
+def over_sizes(run: dict[str, Any]) -> Figure:
+    records = run["results"][1:]
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for hidden in dict.fromkeys(record["hidden"] for record in records):
+        points = [(r["tokens"], r["us"]) for r in records if r["hidden"] == hidden]
+        axes.loglog(*zip(*points, strict=True), marker=".", label=f"hidden {hidden:,}")
+    axes.set(title=_setting(run), xlabel="tokens a rank", ylabel="µs a round trip")
+    axes.legend(frameon=False)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--results", type=Path, default=HERE / "results", help="has the JSON")
+    parser.add_argument("--out", type=Path, default=HERE.parent / "docs" / "plots", help="a folder")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    matplotlib.rcParams.update(
+        {
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "svg.fonttype": "none",
+            "svg.hashsalt": "moe_comm",  # The same results then give the same file.
+        }
+    )
+    for name, draw in ("throughput", against_deep_ep), ("sweep", over_sizes):
+        figure = draw(json.loads((options.results / f"{name}.json").read_text()))
+        figure.savefig(
+            path := options.out / f"{name}.svg", metadata={"Date": None, "Creator": None}
+        )
+        print(path)
+
+
+if __name__ == "__main__":
+    main()
