@@ -53,6 +53,20 @@ def test_other_forms_trace(name, on_ranks):
     on_ranks(2, traced, name)
 
 
+def without_fullgraph():
+    layer = make_layer()
+    torch._dynamo.reset()
+    run, x = torch.compile(layer, backend="aot_eager"), inputs((9, 20))
+    check(layer, run, x)
+    with torch.inference_mode():
+        mine = x[dist.get_rank()].detach()
+        close(run(mine), layer(mine).double(), 1e-5, "result")
+
+
+def test_graph_breaks_and_inference_mode(on_ranks):
+    on_ranks(2, without_fullgraph)
+
+
 def test_sigmoid_router_balance_loss_and_autocast_trace():
     layer, x = (
         make_layer(experts=8, router=SigmoidRouter(HIDDEN, 8, TOP_K, groups=2)),

@@ -166,9 +166,8 @@ class Engine:
                     return known.stages(replays, call[1], checked)
                 return known.stages(*call[1:], plan)
         delivery = checked()
-        copied = (
-            call is not None and call[1][0].dtype != delivery.payload.data.dtype
-        )  # By autocast.
+        # Autocast makes a copy, which a tape would not.
+        copied = call is not None and call[1][0].dtype != delivery.payload.data.dtype
         if call is None or copied or not replays.recurs(call):
             return delivery.stages()
         if syncs:
