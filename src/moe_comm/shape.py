@@ -49,6 +49,10 @@ class Shape:
         """Experts sit in consecutive runs; the first E % R ranks hold one more than the rest."""
         return rank * (self.experts // self.ranks) + min(rank, self.experts % self.ranks)
 
+    def first_experts(self) -> list[int]:
+        """Each rank's, and then E."""
+        return [self.first_expert(rank) for rank in range(self.ranks + 1)]
+
     @cached_property
     def local_experts(self) -> int:
         return self.first_expert(self.rank + 1) - self.first_expert(self.rank)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from moe_comm.errors import MoECommError
-from moe_comm.machine.gpus import Gpu
+from moe_comm.machine.gpus import OLDEST_ARCH, Gpu
 from moe_comm.machine.network import ENABLE_IBGDA, Network
 
 Nodes = tuple[tuple[int, ...], ...]  # The ranks of each node, ascending.
@@ -87,9 +87,10 @@ def foresee(
 ) -> Prospect:
     """`networks` gives every rank's, and is called only if the ranks need one."""
     for rank, (_, gpu) in enumerate(sites):
-        if gpu.arch < 80:
+        if gpu.arch < OLDEST_ARCH:
             raise MoECommError(
-                f"rank {rank}'s GPU has compute capability {gpu.arch / 10}, below 8.0"
+                f"rank {rank}'s GPU has compute capability {gpu.arch / 10}, "
+                f"below {OLDEST_ARCH / 10}"
             )
     hosts = Counter(site.host for site in sites)
     if len(counts := sorted(set(hosts.values()))) > 1:

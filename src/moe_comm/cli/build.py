@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from moe_comm.errors import MoECommError
+from moe_comm.machine.gpus import OLDEST_ARCH
 from moe_comm.transports import build
 
-_OLDEST = 80
 # The names that TORCH_CUDA_ARCH_LIST may have in place of numbers.
 _FAMILIES = {
     "volta": "7.0",
@@ -63,12 +63,12 @@ def wanted(words: list[str] | None) -> list[int]:
             raise MoECommError("there is no GPU to build for. Pass --arch, such as --arch 9.0.")
         name = "this machine"
     archs = parse(name, text)
-    if old := [arch / 10 for arch in archs if arch < _OLDEST]:
-        remark = f"{name} has {old}, and the extension needs {_OLDEST / 10} or later"
+    if old := [arch / 10 for arch in archs if arch < OLDEST_ARCH]:
+        remark = f"{name} has {old}, and the extension needs {OLDEST_ARCH / 10} or later"
         if words or len(old) == len(archs):
             raise MoECommError(f"{remark}. Older GPUs use the collective transport.")
         print(f"moe-comm: {remark}; building the rest", file=sys.stderr)
-    return [arch for arch in archs if arch >= _OLDEST]
+    return [arch for arch in archs if arch >= OLDEST_ARCH]
 
 
 def run(options: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ import torch
 import moe_comm
 from moe_comm import topology
 from moe_comm.errors import MoECommError
-from moe_comm.machine.gpus import Gpu, read_gpu
+from moe_comm.machine.gpus import OLDEST_ARCH, Gpu, read_gpu
 from moe_comm.machine.host import Host, identity, read_host
 from moe_comm.machine.network import Finding, Network, assess
 from moe_comm.topology import Nodes, Site
@@ -110,8 +110,8 @@ def _gpu_faults(machine: Machine) -> Iterator[Finding]:
         if not machine.versions["cuda"]:
             remedy = "This PyTorch is a CPU build. To use GPUs, install a CUDA build."
         yield Finding("warning", "PyTorch sees no GPU", remedy)
-    if any(gpu.arch < 80 for gpu in gpus):
-        problem = "a GPU has a compute capability below 8.0"
+    if any(gpu.arch < OLDEST_ARCH for gpu in gpus):
+        problem = f"a GPU has a compute capability below {OLDEST_ARCH / 10}"
         yield Finding("error", problem, "Hide it with CUDA_VISIBLE_DEVICES.")
     if cut_off := [index for index, gpu in enumerate(gpus) if gpu.no_access]:
         yield Finding(

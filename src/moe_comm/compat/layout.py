@@ -10,14 +10,13 @@ from moe_comm import checks
 from moe_comm.context import kernels_for, on_device
 from moe_comm.shape import MAX_TOP_K, Shape, Target
 from moe_comm.topology import Nodes
-from moe_comm.torch_kernels.census import homes, visited
+from moe_comm.torch_kernels.census import homes, visited_ranks
 
 IDS = torch.int64, torch.int32
 
 
 def first_experts(ranks: int, experts: int) -> list[int]:
-    shape = Shape(0, ranks, experts, 1, 1, 1, torch.bfloat16)
-    return [shape.first_expert(rank) for rank in range(ranks + 1)]
+    return Shape(0, ranks, experts, 1, 1, 1, torch.bfloat16).first_experts()
 
 
 @cache
@@ -67,7 +66,7 @@ def kept_ids(ids: Tensor, in_rank: Tensor, experts: int, may_sync: bool) -> Tens
         return ids
     ranks = in_rank.shape[1]
     places = homes(ids, ranks, experts)
-    if may_sync and len(extra := (in_rank & ~visited(places, ranks)).nonzero()):
+    if may_sync and len(extra := (in_rank & ~visited_ranks(places, ranks)).nonzero()):
         token, rank = extra[0].tolist()
         raise ValueError(
             f"is_token_in_rank[{token}, {rank}] is set, but topk_idx[{token}] has no expert on "

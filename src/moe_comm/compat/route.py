@@ -28,7 +28,7 @@ class Load:
     """A tensor of any dtype, or a quantised pair, as an engine takes it."""
 
     def __init__(self, x: object, by_column: bool = False) -> None:
-        self.by_column, self._scales = by_column, None
+        self.by_column = by_column
         if isinstance(x, tuple | list) and len(x) == 2:
             data, scales = matrix("x[0]", x[0]), matrix("x[1]", x[1])
             form = RowFormat(data.dtype, data.shape[1], scales.dtype, scales.shape[1])

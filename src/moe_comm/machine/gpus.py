@@ -11,6 +11,7 @@ import torch
 
 from moe_comm.machine.host import is_on
 
+OLDEST_ARCH = 80  # That the extension supports.
 _DMA_BUF_SUPPORTED = 124  # A CUdevice_attribute.
 
 

@@ -13,7 +13,7 @@ def homes(ids: Tensor, ranks: int, experts: int) -> Tensor:
     return found.where((ids >= 0) & (ids < experts), ranks).long()
 
 
-def visited(slot_ranks: Tensor, ranks: int) -> Tensor:
+def visited_ranks(slot_ranks: Tensor, ranks: int) -> Tensor:
     marks = slot_ranks.new_zeros(len(slot_ranks), ranks + 1, dtype=torch.bool)
     return marks.scatter_(1, slot_ranks, True)[:, :ranks]
 
@@ -22,6 +22,6 @@ def census(
     ids: Tensor, in_rank: Tensor, per_rank: Tensor, per_expert: Tensor, target: Target
 ) -> None:
     ranks, experts = len(per_rank), len(per_expert)
-    in_rank[:] = visited(homes(ids, ranks, experts), ranks)
+    in_rank[:] = visited_ranks(homes(ids, ranks, experts), ranks)
     per_rank += in_rank.sum(0)
     per_expert += ids[(ids >= 0) & (ids < experts)].bincount(minlength=experts)

@@ -8,19 +8,14 @@ from moe_comm.routing import Block, Segments
 from moe_comm.shape import Shape, Target
 from moe_comm.status import BAD_ID
 from moe_comm.torch_kernels.addressing import moved
-
-
-def _first_experts(shape: Shape, device: torch.device) -> Tensor:
-    return torch.tensor([shape.first_expert(r) for r in range(shape.ranks + 1)], device=device)
+from moe_comm.torch_kernels.census import homes, visited_ranks
 
 
 def _targets(ids: Tensor, shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     """Each slot's expert and rank (E and R for none), and bool `[T, R]`: the ranks visited."""
     experts = torch.where((ids >= 0) & (ids < shape.experts), ids, shape.experts).long()
-    firsts = _first_experts(shape, ids.device)
-    ranks = torch.bucketize(experts.contiguous(), firsts, right=True) - 1
-    visited = ids.new_zeros(len(ids), shape.ranks + 1, dtype=torch.bool).scatter_(1, ranks, True)
-    return experts, ranks, visited[:, :-1]
+    ranks = homes(ids, shape.ranks, shape.experts)
+    return experts, ranks, visited_ranks(ranks, shape.ranks)
 
 
 def _histogram(ids: Tensor, groups: Tensor, count: int, shape: Shape) -> Tensor:
@@ -70,7 +65,7 @@ def route(
     else:
         whole, earlier = surveyed[-1], surveyed[segments.first_of(round_)]
     experts, ranks, visited = _targets(ids[part], shape)
-    firsts = _first_experts(shape, ids.device)
+    firsts = torch.tensor(shape.first_experts(), device=ids.device)
 
     headers = words[: R * routing.header_words(shape)].view(R, -1)
     per_rank = visited.sum(0)
