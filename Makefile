@@ -2,7 +2,7 @@
 # a machine with no network, name it:  make test PYTHON=python3
 
 TORCH ?= torch==2.13.0
-CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/worst_network/*)
+CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/support/worst_network/*)
 
 ifeq ($(origin PYTHON), undefined)
 PYTHON := .venv/bin/python
@@ -12,13 +12,16 @@ endif
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test install-check lint format
+.PHONY: demo test test-quick install-check lint format
 
 demo: $(SETUP)
 	$(PYTHON) -m moe_comm demo $(ARGS)
 
 test: $(SETUP)
 	$(PYTHON) -m pytest $(ARGS)
+
+test-quick: $(SETUP)
+	$(PYTHON) -m pytest -m quick $(ARGS)
 
 install-check:
 	TORCH='$(TORCH)' .ci/install
@@ -27,6 +30,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
 	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
 
 format: $(SETUP)

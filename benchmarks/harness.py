@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import moe_comm
-from moe_comm.local.launch import describe_hardware, run_ranks
+from moe_comm.cli.launcher.launch import describe_hardware, run_ranks
 
 Record = dict[str, Any]
 Call = Callable[[], object]

@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import harness
@@ -93,6 +94,21 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
     return record
 
 
+def new_token_counts(options: argparse.Namespace, ep: Dispatcher) -> Record:
+    """Host time when every call has another number of tokens than the one before."""
+    most = max(options.tokens)
+    x = torch.randn(most, options.hidden, dtype=torch.bfloat16, device="cuda")
+    whole = x, *harness.uniform_routing(most, options.experts, options.top_k)
+    dispatch = partial(ep.dispatch, layout="batched", fp8=FP8)
+    inputs = [[part[:tokens] for part in whole] for tokens in range(1, most + 1)]
+    sends, plans = cycle(inputs), cycle([dispatch(*parts).plan for parts in inputs])
+    y = torch.zeros_like(dispatch(*whole).tokens, dtype=x.dtype)
+    return harness.report(
+        new_count_dispatch_host_us=host_time(lambda: dispatch(*next(sends))),
+        new_count_combine_host_us=host_time(lambda: ep.combine(y, next(plans))),
+    )
+
+
 def through_deep_ep(options: argparse.Namespace, ep: Dispatcher, name: str, api: Any) -> Record:
     """The same halves through `low_latency_dispatch` and `low_latency_combine`."""
     tokens, experts, ranks = max(options.tokens), options.experts, dist.get_world_size()
@@ -160,6 +176,7 @@ def run(options: argparse.Namespace) -> list[Record]:
             torch_op_host_us=host_time(partial(torch.neg, torch.ones(8, device="cuda"))),
         )
         timings = [measure(options, ep, tokens) for tokens in options.tokens]
+        timings.append(new_token_counts(options, ep))
         apis = {"adapter": rivals.ADAPTER, "deepep": options.deepep and rivals.real_deep_ep()}
         timings += [through_deep_ep(options, ep, name, api) for name, api in apis.items() if api]
         return [setting, *timings, combine_errors(options, ep)]

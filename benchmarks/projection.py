@@ -14,15 +14,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_comm import routing, torch_kernels
-from moe_comm.fp8_format import fp8_format
-from moe_comm.parcels import Parcels, Seating, Slots
-from moe_comm.plan import Outgoing, Wrapped
-from moe_comm.routing import Block
-from moe_comm.rows import LINE
-from moe_comm.shape import Shape, Target
-from moe_comm.transports import costs
-from moe_comm.transports.heap import RelayLayout
+from moe_comm import reference_kernels
+from moe_comm.formats import routing
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.maps import NodeSendMaps, SendMaps
+from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.routing import SendRouting
+from moe_comm.formats.rows import LINE
+from moe_comm.transports.nvshmem import costs
+from moe_comm.transports.nvshmem.heap import RelayLayout
+from moe_comm.utils.device import DeviceLimits
 
 HIDDEN, TOP_K, DECODE, PREFILL, GROUPS = 7168, 8, 128, 4096, 4
 RESULTS = Path(__file__).parent / "results"
@@ -51,39 +53,39 @@ class Kernels(NamedTuple):
     per_byte: float  # Written.
 
 
-def choose_experts(shape: Shape, seats: int, tokens: int) -> Tensor:
+def choose_experts(config: EPConfig, node_size: int, tokens: int) -> Tensor:
     """A large batch's tokens keep to four nodes, as in the published figures."""
-    scores, nodes = torch.rand(tokens, shape.experts), shape.ranks // seats
+    scores, nodes = torch.rand(tokens, config.experts), config.ranks // node_size
     if tokens == PREFILL:
         kept = torch.rand(tokens, nodes).argsort(1) < GROUPS
-        scores *= kept.repeat_interleave(shape.experts // nodes, dim=1)
+        scores *= kept.repeat_interleave(config.experts // nodes, dim=1)
     return scores.topk(TOP_K).indices
 
 
-def plan(parcels: Parcels, ids: Tensor) -> Load:
-    """Makes rank 0's parcels."""
-    shape, cpu, target = parcels.shape, torch.device("cpu"), Target(1, True, 0)
-    nodes = tuple(map(tuple, torch.arange(shape.ranks).view(-1, parcels.seats).tolist()))
-    seating, lines = Seating.of(nodes, 0, cpu), parcels.front_room // LINE
-    block = torch.zeros(routing.block_words(shape, shape.round_size), dtype=torch.int32)
+def plan(messages: NodeMessageLayout, ids: Tensor) -> Load:
+    """Makes rank 0's node messages."""
+    config, cpu, limits = messages.config, torch.device("cpu"), DeviceLimits(1, True, 0)
+    nodes = tuple(map(tuple, torch.arange(config.ranks).view(-1, messages.node_size).tolist()))
+    rank_map, lines = RankMap.of(nodes, 0, cpu), messages.front_room // LINE
+    block = torch.zeros(routing.block_words(config, config.round_size), dtype=torch.int32)
     new, status = block.new_zeros, torch.zeros(4, dtype=torch.int64)
     slots = Slots(new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines)
-    outgoing = Outgoing.empty(shape, len(ids), False, cpu)
-    if (surveyed := routing.survey_table(shape, len(ids), cpu)) is not None:
-        torch_kernels.survey(ids, surveyed, shape, target)
+    maps = SendMaps(new(len(ids), config.fanout), new(len(ids)), new(ids.shape), None)
+    histogram = new(routing.histogram_shape(config, len(ids)))
+    reference_kernels.histogram(ids, histogram, config, limits)
     node_visits, rows, routing_bytes = 0, 0, 0
-    for round_ in range(shape.rounds(len(ids))):
-        torch_kernels.route(
-            ids, None, surveyed, round_, Block(block), outgoing, status, shape, target
+    for round_ in range(config.rounds(len(ids))):
+        reference_kernels.route(
+            ids, None, histogram, round_, SendRouting(block), maps, status, config, limits
         )
-        visited = outgoing.ranks[shape.round_tokens(round_, len(ids))]
-        wrapped = Wrapped(new(1 + len(nodes)), new(len(nodes)), visited.clone(), visited.clone())
-        torch_kernels.wrap(visited, block, slots, wrapped, seating, parcels, target)
-        node_visits += int((wrapped.returned >= 0).sum())
-        rows += int(wrapped.counts[2:].sum())
-        routing_bytes += int(wrapped.leads[1:].sum())
-    other_seats = (outgoing.ranks >= 0) & (outgoing.ranks % parcels.seats != 0)
-    return Load(node_visits, rows, routing_bytes, int(other_seats.sum()))
+        ranks = maps.ranks[config.round_tokens(round_, len(ids))]
+        sent = NodeSendMaps(new(1 + len(nodes)), new(len(nodes)), ranks.clone(), ranks.clone())
+        reference_kernels.pack_node_messages(ranks, block, slots, sent, rank_map, messages, limits)
+        node_visits += int((sent.returned >= 0).sum())
+        rows += int(sent.counts[2:].sum())
+        routing_bytes += int(sent.header_bytes[1:].sum())
+    other_peers = (maps.ranks >= 0) & (maps.ranks % messages.node_size != 0)
+    return Load(node_visits, rows, routing_bytes, int(other_peers.sum()))
 
 
 def measured(options: argparse.Namespace) -> dict[int, Kernels]:
@@ -94,31 +96,36 @@ def measured(options: argparse.Namespace) -> dict[int, Kernels]:
     launch = (least["dispatch_us"] + least["combine_us"]) / 11  # They have 6 and 5 kernels.
     calls = {r["call"]: r for r in reversed(large) if r.get("layout") == "expert"}
     whole_gpu = 2 / (card["copy_gb_per_s"] * 1e3)
-    bounded = calls["dispatch"]["us"] / (calls["dispatch"]["rows"] * 2 * HIDDEN)
+    on_few_sms = calls["dispatch"]["us"] / (calls["dispatch"]["rows"] * 2 * HIDDEN)
     return {
         DECODE: Kernels((decode["dispatch_us"], decode["combine_us"]), launch, whole_gpu),
         PREFILL: Kernels(
-            (calls["dispatch and cast"]["us"], calls["combine"]["us"]), launch, bounded
+            (calls["dispatch and cast"]["us"], calls["combine"]["us"]), launch, on_few_sms
         ),
     }
 
 
-def arrange(options: argparse.Namespace, ranks: int, tokens: int) -> Parcels:
+def arrange(options: argparse.Namespace, ranks: int, tokens: int) -> NodeMessageLayout:
     """A large batch gets a smaller `max_tokens` until the heap fits, and goes in more rounds."""
-    seats, most = options.ranks_per_node, tokens
+    node_size, most = options.ranks_per_node, tokens
     while True:
         sizes = max(256, ranks), HIDDEN, TOP_K, most
-        shape = costs.in_waves(Shape(0, ranks, *sizes, torch.bfloat16))
-        parcels = Parcels(shape, 1 if costs.goes_direct(shape, seats) else seats)
-        if most == DECODE or RelayLayout.of(parcels).size <= options.heap_gib * 2**30:
-            return parcels
+        config = costs.pipelined(EPConfig(0, ranks, *sizes, torch.bfloat16))
+        messages = NodeMessageLayout(
+            config, 1 if costs.goes_direct(config, node_size) else node_size
+        )
+        if most == DECODE or RelayLayout.of(messages).size <= options.heap_gib * 2**30:
+            return messages
         most //= 2
 
 
 def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: int) -> list[str]:
-    seats, parcels = options.ranks_per_node, arrange(options, ranks, tokens)
-    shape, rounds = parcels.shape, parcels.shape.rounds(tokens)
-    load, waves = plan(parcels, choose_experts(shape, seats, tokens)), shape.waves
+    node_size, messages = options.ranks_per_node, arrange(options, ranks, tokens)
+    config, rounds = messages.config, messages.config.rounds(tokens)
+    load, pipeline_depth = (
+        plan(messages, choose_experts(config, node_size, tokens)),
+        config.pipeline_depth,
+    )
     times, rates = [], []
     # A dispatch has three kernels more than on one node, and a combine one.
     for row, routing_bytes, call, extra in (
@@ -132,18 +139,18 @@ def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: i
             work, load.nvlink_rows * row / (options.nvlink * 1e3) + launches * kernels.launch
         )
         network = (load.network_rows * row + routing_bytes) / (options.network * 1e3)
-        network += rounds * (parcels.nodes - 1) * costs.PUT_TIME
-        # All but one wave of the shorter stage is hidden behind the longer.
-        waiting = rounds / waves * options.latency_us
-        times.append(max(node, network) + min(node, network) / waves + waiting)
+        network += rounds * (messages.nodes - 1) * costs.PUT_TIME
+        # All but one round of the shorter stage is hidden behind the longer.
+        waiting = rounds / pipeline_depth * options.latency_us
+        times.append(max(node, network) + min(node, network) / pipeline_depth + waiting)
         rates.append(load.node_visits * row / times[-1] / 1e3)
     return [
         str(ranks),
         f"{times[0]:,.0f} / {times[1]:,.0f}",
         f"{rates[0]:.0f} / {rates[1]:.0f}",
-        str(shape.max_tokens),
-        f"{RelayLayout.of(parcels).size / 2**30:.2f}",
-        PUBLISHED[tokens].get(ranks, "") if seats == 8 else "",
+        str(config.max_tokens),
+        f"{RelayLayout.of(messages).size / 2**30:.2f}",
+        PUBLISHED[tokens].get(ranks, "") if node_size == 8 else "",
     ]
 
 
@@ -161,12 +168,17 @@ def main() -> None:
     add("--latency", type=Path, default=RESULTS / "latency.json", help="from latency.py")
     add("--throughput", type=Path, default=RESULTS / "throughput-1-rank.json", help="of one rank")
     options = parser.parse_args()
-    seats = options.ranks_per_node
+    node_size = options.ranks_per_node
     for ranks in options.ranks:
-        if seats < 1 or ranks % seats or ranks <= seats or max(256, ranks) % (ranks // seats):
+        if (
+            node_size < 1
+            or ranks % node_size
+            or ranks <= node_size
+            or max(256, ranks) % (ranks // node_size)
+        ):
             parser.error(
-                f"--ranks {ranks} does not make two or more nodes of {seats} with equal shares of "
-                "the experts. Pass a multiple, such as a power of two times --ranks-per-node."
+                f"--ranks {ranks} does not make two or more nodes of {node_size} with equal "
+                "shares of the experts. Pass a power of two times --ranks-per-node."
             )
     torch.manual_seed(0)
     for tokens, kernels in measured(options).items():

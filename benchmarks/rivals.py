@@ -17,7 +17,7 @@ from moe_comm.compat.sizes import Config
 
 ADAPTER = SimpleNamespace(Buffer=Buffer, Config=Config)
 
-_BYTES = 2 * 10**9  # What DeepEP's own tests grant.
+_BYTES = 2 * 10**9  # What DeepEP's own tests ask for.
 _CHUNKS = 4, 6, 8, 12, 16, 24, 32  # Tokens that DeepEP sends at a time.
 
 

@@ -11,8 +11,8 @@ from harness import Call, Record
 from torch import Tensor
 
 from moe_comm import FP8Options, dequantize_fp8, quantize_fp8, triton_kernels
-from moe_comm.rows import Rows, Span, Terms
-from moe_comm.shape import Target
+from moe_comm.formats.rows import Rows, Span, Terms
+from moe_comm.utils.device import DeviceLimits
 
 FORMS = {
     "cast": FP8Options(),
@@ -29,18 +29,18 @@ def calls(x: Tensor) -> Iterator[tuple[str, Call, int]]:
         harness.require_close(dequantize_fp8(data, scales), x.float(), 0.04)
         yield name, partial(quantize_fp8, x, form), x.nbytes + data.nbytes + scales.nbytes
 
-    target, places = Target.of(x.device), torch.randperm(len(x), device=x.device).int()
+    limits, places = DeviceLimits.of(x.device), torch.randperm(len(x), device=x.device).int()
     moved = Rows(torch.empty_like(x), row_map=places)
     for name, fan in ("permute", 1), (f"permute to {TOP_K} rows", TOP_K):
         rows = x[: len(x) // fan]
-        call = partial(triton_kernels.permute, Rows(rows), moved, Span(len(rows)), fan, target)
+        call = partial(triton_kernels.permute, Rows(rows), moved, Span(len(rows)), fan, limits)
         call()
         harness.require_close(moved.data[places], rows.repeat_interleave(fan, 0), 1e-9)
         yield name, call, rows.nbytes + x.nbytes
 
     weights, sums = torch.rand(len(rows), TOP_K, device=x.device), torch.empty_like(rows)
     source, terms = Rows(x, row_map=places), Terms(weights=weights)
-    add = partial(triton_kernels.reduce, source, Rows(sums), Span(len(rows)), TOP_K, terms, target)
+    add = partial(triton_kernels.reduce, source, Rows(sums), Span(len(rows)), TOP_K, terms, limits)
     add()
     harness.require_close(
         sums, (x[places].view(*weights.shape, -1) * weights[..., None]).sum(1), 0.01

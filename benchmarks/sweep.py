@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from harness import Record
 
-from moe_comm import Dispatcher, granite
+from moe_comm import Dispatcher
+from moe_comm.cli import workload
 
 
 def measure(ep: Dispatcher, hidden: int, tokens: int, rate: float) -> Record:
     x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device="cuda")
-    ids, weights = (part.cuda() for part in granite.routing(dist.get_rank(), tokens))
+    ids, weights = (part.cuda() for part in workload.routing(dist.get_rank(), tokens))
 
     def round_trip() -> torch.Tensor:
         batch = ep.dispatch(x, ids, weights)
@@ -40,7 +41,7 @@ def run(options: argparse.Namespace) -> list[Record]:
     ]
     for hidden in 1024, 2048, 2880, options.hidden:
         with Dispatcher(
-            num_experts=granite.EXPERTS,
+            num_experts=workload.EXPERTS,
             hidden=hidden,
             top_k=8,
             max_tokens=options.max_tokens,

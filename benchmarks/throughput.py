@@ -18,10 +18,10 @@ from harness import Call, Record
 from rivals import NormalMode
 from torch import Tensor
 
-from moe_comm import Batch, Dispatcher, dequantize_fp8, granite, quantize_fp8
-from moe_comm.arguments import plan as unpacked
+from moe_comm import Batch, Dispatcher, dequantize_fp8, quantize_fp8
+from moe_comm.cli import workload
+from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.plan import Layout
-from moe_comm.rows import Rows, Span, Terms
 
 LAYOUTS: tuple[Layout, ...] = "rank", "expert"
 _ADAPTED = "dispatch", "dispatch fp8", "combine"
@@ -84,14 +84,14 @@ def rival_calls(mode: NormalMode, ep: Dispatcher, work: Work) -> dict[tuple[str,
     harness.require_close(combine(), ep.combine(y, ours.plan), 0.01)
 
     ours = ep.dispatch(x, ids, weights)
-    plan, kernels = unpacked(ep._engine.local, ours.plan), ep._engine.ready()
-    maps = plan.incoming
+    plan, kernels = ep._engine.view(ours.plan), ep._engine._transport
+    maps = plan.recv_maps()
     span = Span(len(y), maps.bounds)
-    by_expert, terms = Rows(ours.tokens, row_map=maps.rows), Terms(maps.depths, maps.weights)
+    by_expert, terms = Rows(ours.tokens, row_map=maps.rows), Terms(maps.num_valid, maps.weights)
 
     def round_trip() -> Tensor:
-        kernels.move(Rows(plain()[0]), by_expert, span, ids.shape[1])
-        kernels.add(by_expert, Rows(y), span, ids.shape[1], terms)
+        kernels.copy(Rows(plain()[0]), by_expert, span, ids.shape[1])
+        kernels.reduce(by_expert, Rows(y), span, ids.shape[1], terms)
         return combine()
 
     calls: dict[tuple[str, str], Call] = {
@@ -157,7 +157,7 @@ def run(options: argparse.Namespace) -> list[Record]:
     x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
     for routing in options.routing:
         if routing == "granite":
-            experts, (ids, weights) = granite.EXPERTS, granite.routing(dist.get_rank(), tokens)
+            experts, (ids, weights) = workload.EXPERTS, workload.routing(dist.get_rank(), tokens)
         else:
             experts = options.experts
             ids, weights = harness.uniform_routing(tokens, experts, options.top_k)

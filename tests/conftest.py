@@ -1,21 +1,23 @@
 import os
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from multiprocessing import forkserver
 
 import pytest
 import torch
-from harness import NODES, marked, topology
 from hypothesis import HealthCheck, Phase, settings
+from support import schedule
+from support.harness import GPU, NODES, WORST_NETWORK, marked, topology
 
-from moe_comm.local.mps import private_mps
-from moe_comm.local.pool import RankPool
+from moe_comm.cli.launcher.mps import private_mps
+from moe_comm.cli.launcher.pool import RankPool
+from moe_comm.transports.nvshmem import build
 
-GPU = torch.cuda.is_available()
+# The server that forks the ranks imports these for all of them, before the interpreter is on.
+os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
+forkserver.set_forkserver_preload(["hypothesis", "torch._dynamo", "torch.distributed.tensor"])
+forkserver.ensure_running()
 if not GPU:
-    # The server that forks the ranks imports these for all of them, before the interpreter is on.
-    os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
-    forkserver.set_forkserver_preload(["hypothesis", "torch._dynamo", "torch.distributed.tensor"])
-    forkserver.ensure_running()
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 settings.register_profile(
@@ -30,44 +32,35 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU")
-
-
-# Without a GPU, a second worker takes the modules that only compute, in this order. It yields to
-# the first, whose ranks have deadlines.
-BACKGROUND = ["test_kernels", "test_protocol", "test_compile", "test_build"]
+    """On a GPU, starts one MPS daemon for all workers, and the extension's builds."""
+    if GPU and not hasattr(config, "workerinput"):
+        config.add_cleanup((stack := ExitStack()).close)
+        os.environ.update(stack.enter_context(private_mps()))
+        builders = stack.enter_context(ThreadPoolExecutor())
+        major, minor = torch.cuda.get_device_capability()
+        for module in build.CORE, build.NETWORK, WORST_NETWORK:
+            builders.submit(build.build, 10 * major + minor, module)
 
 
 def pytest_xdist_auto_num_workers():
-    return 0 if GPU else 2
+    return schedule.WORKERS
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    places = {name: place for place, name in enumerate(BACKGROUND, 1)}
-    items.sort(key=lambda item: places.get(item.path.stem, 0))
-    for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("background" if item.path.stem in places else "ranks")
-        )
+def pytest_collection_modifyitems(config, items):
+    schedule.arrange(config, items)
 
 
-def pytest_runtest_setup(item):
-    if item.path.stem in BACKGROUND and not GPU:
-        os.nice(19)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a GPU")
+    with schedule.turn(item):
+        return (yield)
 
 
 @pytest.fixture(scope="session")
-def sharing():
-    """The variables that let ranks share a GPU."""
-    with private_mps() if GPU else nullcontext({}) as variables:
-        yield variables
-
-
-@pytest.fixture(scope="session")
-def on_ranks(sharing):
+def on_ranks():
     """`on_ranks(n, function, *args)` runs a function on n ranks, which are kept between tests.
 
     If the first argument is a backend with nodes, it has as many ranks as those.
@@ -77,11 +70,13 @@ def on_ranks(sharing):
     def run(size, function, *args, limit=240):
         if args and (nodes := topology(args[0])):
             size = nodes.count * nodes.size
-        if size not in pools or pools[size].closed:
-            for idle in set(pools) - {2, 3, 6, 8}:  # Those are common, and MPS limits its clients.
-                pools.pop(idle).close()
-            pools[size] = RankPool(size, sharing)
-        return pools[size].run(function, *args, limit=limit)
+        pool = pools.pop(size, None)
+        if pool is None or pool.closed:
+            while len(pools) >= schedule.POOLS:
+                pools.pop(next(iter(pools))).close()
+            pool = RankPool(size)
+        pools[size] = pool
+        return pool.run(function, *args, limit=limit)
 
     yield run
     for pool in pools.values():
@@ -89,15 +84,18 @@ def on_ranks(sharing):
 
 
 def backends(*names):
-    """A fixture over backends, which `harness.dispatcher` describes."""
+    """A fixture over backends, which `harness.arranged` describes."""
     return pytest.fixture(params=marked(*names))(lambda request: request.param)
 
 
-ON_NODES = [f"{network}-{nodes}" for network in ("nvshmem", "worst") for nodes in NODES]
+# Relays with several rounds in flight, relays with one, and direct puts.
+ON_NODES = "worst-3x2", "nvshmem-4x2", "worst-8x1"
 gpu_backend = backends("nvshmem", *ON_NODES)
 heap_backend = backends("model", "model-3x2", "nvshmem", *ON_NODES)
 backend = backends("gloo", "model", "model-3x2", "nvshmem", *ON_NODES)
-nodes_backend = backends(*(f"model-{nodes}" for nodes in NODES), *ON_NODES)
+nodes_backend = backends(
+    *(f"{n}-{nodes}" for n in ("model", "nvshmem", "worst") for nodes in NODES)
+)
 small_backend = backends("gloo", "model", "model-3x2", "nvshmem", "worst-3x2")
 one_node_backend = backends("gloo", "nvshmem")
 worst_backend = backends("model-3x2", "worst-3x2")

@@ -6,12 +6,13 @@ The names in `__all__` are the public API. The modules behind them are private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from moe_comm import old_pickles as old_pickles
 from moe_comm.dispatcher import Dispatcher, Stats
 from moe_comm.errors import CapacityError, MoECommError, RankTimeoutError
-from moe_comm.exchange.scheduler import Pending
 from moe_comm.fp8 import dequantize_fp8, quantize_fp8
 from moe_comm.fp8_format import FP8Options
 from moe_comm.plan import Batch, Plan
+from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 
 if TYPE_CHECKING:

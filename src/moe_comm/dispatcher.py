@@ -1,4 +1,4 @@
-"""The public face of the orchestrator."""
+"""`Dispatcher`, the public interface to dispatch and combine."""
 
 from types import TracebackType
 from typing import NamedTuple, Self, TypedDict, Unpack, get_args
@@ -7,16 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm import arguments, checks, ops
-from moe_comm.engine import Engine, Settings, Tokens
-from moe_comm.errors import MoECommError
-from moe_comm.exchange.scheduler import Pending
+from moe_comm import ops
+from moe_comm.cluster.group import TIMEOUT, Group
+from moe_comm.formats.config import MAX_ROWS
 from moe_comm.fp8_format import FP8Options
-from moe_comm.group import TIMEOUT, Group
 from moe_comm.plan import Batch, Layout, Plan
-from moe_comm.shape import MAX_ROWS
+from moe_comm.runtime import validate
+from moe_comm.runtime.args import Tokens
+from moe_comm.runtime.engine import Engine, Settings
+from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName
+from moe_comm.utils import checks
 
 
 class DispatchOptions(TypedDict, total=False):
@@ -100,10 +102,10 @@ class Dispatcher:
         count_traffic: bool = False,
         mask_silent_ranks: bool = False,
     ) -> None:
-        ranks, self.device = Group(group, arguments.timeout(timeout)), arguments.device(device)
+        ranks, self.device = Group(group, validate.timeout(timeout)), validate.device(device)
         remedy = "Create the dispatcher before the capture begins."
-        arguments.refuse_in_capture(self.device, "Dispatcher()", remedy)
-        shape = arguments.shape(ranks, num_experts, hidden, top_k, max_tokens, dtype)
+        validate.refuse_in_capture(self.device, "Dispatcher()", remedy)
+        config = validate.config(ranks, num_experts, hidden, top_k, max_tokens, dtype)
         checks.choice("transport", transport, get_args(TransportName))
         checks.choice("count_traffic", count_traffic, (False, True))
         checks.choice("mask_silent_ranks", mask_silent_ranks, (False, True))
@@ -115,10 +117,10 @@ class Dispatcher:
             count_traffic,
             mask_silent_ranks,
         )
-        self._engine = Engine.open(ranks, shape, self.device, settings)
-        self._operators, opened = ops.enrol(self._engine), self._engine.ready()
-        self.transport, self.heap_bytes, self.nodes = opened.name, opened.heap_bytes, opened.nodes
-        self.local_experts = range(*map(shape.first_expert, (shape.rank, shape.rank + 1)))
+        engine = self._engine = Engine.open(ranks, config, self.device, settings)
+        self._operators, self.transport = ops.register(engine), engine.transport_name
+        self.heap_bytes, self.nodes = engine.heap_bytes, engine.nodes
+        self.local_experts = range(*map(config.first_expert, (config.rank, config.rank + 1)))
 
     def dispatch(
         self,
@@ -154,11 +156,12 @@ class Dispatcher:
                 not wait.
             out: Where to put the tokens, or `(tokens, scales)`. Needs a fixed number of rows.
         """
-        if out is None and ops.wanted(x, topk_weights, plan):
+        if out is None and ops.needs_op(x, topk_weights, plan):
             options = layout, align, capacity, fp8, plan
             return self._operators.dispatch(x, topk_idx, topk_weights, *options)
-        return self._engine.dispatch(
-            x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
+        engine = self._engine
+        return engine.dispatch(
+            engine.dispatch_args(x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out)
         )
 
     def dispatch_send(
@@ -169,8 +172,8 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """The sending half of `dispatch`; `wait()` is the other. No SM is held in between."""
-        stages = self._engine.dispatch_stages(False, x, topk_idx, topk_weights, **options)
-        return self._engine.scheduler.split("dispatch", stages)
+        args = self._engine.dispatch_args(x, topk_idx, topk_weights, **options)
+        return self._engine.dispatch_send(args)
 
     def dispatch_async(
         self,
@@ -182,9 +185,8 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
-        stages = self._engine.dispatch_stages(True, x, topk_idx, topk_weights, **options)
-        inputs = x, topk_idx, topk_weights, *options.values()
-        return self._engine.scheduler.overlap("dispatch", stages, after, inputs)
+        args = self._engine.dispatch_args(x, topk_idx, topk_weights, **options)
+        return self._engine.dispatch_async(args, after)
 
     def combine(
         self,
@@ -207,15 +209,15 @@ class Dispatcher:
             zero_copy: Whether `y` is from `combine_buffer`, for its owners to read in place.
             out: Where to put the result.
         """
-        if out is None and zero_copy is False and ops.wanted(y, None, plan):
+        if out is None and zero_copy is False and ops.needs_op(y, None, plan):
             return self._operators.combine(y, plan, fp8)
-        return self._engine.combine(y, plan, fp8, zero_copy, out)
+        return self._engine.combine(self._engine.combine_args(y, plan, fp8, zero_copy, out))
 
     def combine_send(
         self, y: Tensor, plan: Plan, **options: Unpack[CombineOptions]
     ) -> Pending[Tensor]:
         """The sending half of `combine`; `wait()` is the other. No SM is held in between."""
-        return self._engine.combine_send(y, plan, **options)
+        return self._engine.combine_send(self._engine.combine_args(y, plan, **options))
 
     def combine_async(
         self,
@@ -226,10 +228,7 @@ class Dispatcher:
         **options: Unpack[CombineOptions],
     ) -> Pending[Tensor]:
         """`combine` on the communication stream, after the event or else the current stream."""
-        stages = self._engine.combine_stages(True, y, plan, **options)
-        return self._engine.scheduler.overlap(
-            "combine", stages, after, (y, plan, *options.values())
-        )
+        return self._engine.combine_async(self._engine.combine_args(y, plan, **options), after)
 
     def combine_buffer(self, plan: Plan, *, first_row: int = 0) -> Tensor:
         """The tensor that experts fill for `combine(..., zero_copy=True)`.
@@ -242,8 +241,7 @@ class Dispatcher:
 
     def stats(self, *, reset: bool = False) -> Stats:
         """A copy of the running totals, made with no host sync. `reset` then zeroes them."""
-        waited = self._engine.ready().waited_ns
-        totals = [self._engine.local.rows_seen, *(() if waited is None else waited)]
+        totals = self._engine.totals()
         with self._engine.in_order():
             rows, *waits = (total.clone() for total in totals)
             for total in totals if reset else ():
@@ -252,19 +250,11 @@ class Dispatcher:
 
     def traffic(self, *, reset: bool = False) -> Traffic:
         """Waits for the GPU, and returns what this rank has moved over each kind of link."""
-        self._engine.refuse_in_capture("traffic()", "Call it after the replay.")
-        meter = self._engine.ready().meter
-        if meter is None:
-            raise MoECommError(
-                "this dispatcher does not count its traffic. Create it with count_traffic=True "
-                "and transport='nvshmem'."
-            )
-        with self._engine.in_order():
-            return meter.read(reset)
+        return self._engine.traffic(reset)
 
     def masked_ranks(self) -> tuple[int, ...]:
         """The ranks that calls go on without. It does not wait for the GPU; `check` does."""
-        return tuple(self._engine.local.status.silent())
+        return tuple(self._engine.masked_ranks())
 
     def check(self) -> None:
         """Waits for the GPU, and raises any error that it has recorded."""

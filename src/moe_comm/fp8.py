@@ -9,12 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from moe_comm import checks
-from moe_comm.context import kernels_for, on_device
-from moe_comm.fp8_format import FP8Options, ScaleKind, empty_fp8, fp8_format
-from moe_comm.registry import differentiable, is_traced
-from moe_comm.rows import Rows, Span, Terms
-from moe_comm.shape import DTYPES, MAX_ROWS, Target
+from moe_comm.formats.config import DTYPES, MAX_ROWS
+from moe_comm.formats.quant import empty_fp8, fp8_format
+from moe_comm.formats.rows import Rows, Span, Terms
+from moe_comm.fp8_format import FP8Options, ScaleKind
+from moe_comm.ops.define import differentiable, is_traced
+from moe_comm.transports.context import kernels_for
+from moe_comm.utils import checks
+from moe_comm.utils.device import DeviceLimits, on_device
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -35,7 +37,7 @@ def _quantize(x: Tensor, kind: str, column_major: bool) -> tuple[Tensor, Tensor]
     scale = cast(ScaleKind, kind)
     rows = Rows(*empty_fp8(x.shape, scale, column_major, x.device))
     with on_device(x.device):
-        kernels_for(x.device).quantize(x.detach(), rows, scale, Target.of(x.device))
+        kernels_for(x.device).quantize(x.detach(), rows, scale, DeviceLimits.of(x.device))
     return rows.data, cast(Tensor, rows.scales)
 
 
@@ -50,7 +52,9 @@ def _dequantize(data: Tensor, scales: Tensor, source: Tensor | None, dtype: torc
     out = torch.empty(data.shape, dtype=dtype, device=data.device)
     with on_device(data.device):
         src, span = Rows(data, scales), Span(data.shape[:-1].numel())
-        kernels_for(data.device).reduce(src, Rows(out), span, 1, Terms(), Target.of(data.device))
+        kernels_for(data.device).reduce(
+            src, Rows(out), span, 1, Terms(), DeviceLimits.of(data.device)
+        )
     return out
 
 

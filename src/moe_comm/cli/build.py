@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from moe_comm.cluster.gpus import OLDEST_ARCH
 from moe_comm.errors import MoECommError
-from moe_comm.machine.gpus import OLDEST_ARCH
-from moe_comm.transports import build
+from moe_comm.transports.nvshmem import build
 
 # The names that TORCH_CUDA_ARCH_LIST may have in place of numbers.
 _FAMILIES = {

@@ -9,10 +9,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_comm import Batch, Dispatcher, MoECommError, granite
-from moe_comm.cli.timing import seconds
-from moe_comm.group import Group
-from moe_comm.local.launch import describe_hardware, run_ranks
+from moe_comm import Batch, Dispatcher, MoECommError
+from moe_comm.cli import workload
+from moe_comm.cli.launcher.launch import describe_hardware, run_ranks
+from moe_comm.cli.workload import seconds
+from moe_comm.cluster.group import Group
 
 _EXPERT_WIDTH = 32
 _TOLERANCE = 0.01  # Of the result's norm. Rounding to bfloat16 accounts for about 0.003.
@@ -63,8 +64,8 @@ def _main(options: argparse.Namespace) -> int:
 def _expert(number: int, rows: Tensor) -> Tensor:
     """A small MLP with random weights that follow from its number."""
     generator = torch.Generator().manual_seed(number)
-    up, down = torch.randn(2, _EXPERT_WIDTH, granite.HIDDEN, generator=generator).to(rows.device)
-    return F.silu(rows.float() @ up.T * granite.HIDDEN**-0.5) @ down
+    up, down = torch.randn(2, _EXPERT_WIDTH, workload.HIDDEN, generator=generator).to(rows.device)
+    return F.silu(rows.float() @ up.T * workload.HIDDEN**-0.5) @ down
 
 
 def _run_experts(batch: Batch, experts: range) -> Tensor:
@@ -76,7 +77,7 @@ def _run_experts(batch: Batch, experts: range) -> Tensor:
 def _single_process(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     terms = (
         (weights * (ids == number)).sum(1, keepdim=True) * _expert(number, x)
-        for number in range(granite.EXPERTS)
+        for number in range(workload.EXPERTS)
     )
     return sum(terms, torch.zeros(x.shape, device=x.device))
 
@@ -92,9 +93,9 @@ def _run(tokens: int, device: str, transport: Any) -> bool | str:
     _say(f"Starting {group.size} ranks. The first run on a GPU compiles its kernels.")
     try:
         ep = Dispatcher(
-            num_experts=granite.EXPERTS,
-            hidden=granite.HIDDEN,
-            top_k=granite.TOP_K,
+            num_experts=workload.EXPERTS,
+            hidden=workload.HIDDEN,
+            top_k=workload.TOP_K,
             max_tokens=tokens,
             device=device,
             transport=transport,
@@ -104,9 +105,9 @@ def _run(tokens: int, device: str, transport: Any) -> bool | str:
     with ep:
         _say(f"hardware:  {describe_hardware(ep.device)}\ntransport: {ep.transport}")
         _say(f"routing:   Granite 3.1 1B-A400M, top-8 of 32 experts, {tokens} tokens a rank\n")
-        ids, weights = (part.to(ep.device) for part in granite.routing(group.rank, tokens))
+        ids, weights = (part.to(ep.device) for part in workload.routing(group.rank, tokens))
         torch.manual_seed(group.rank)
-        x = torch.randn(tokens, granite.HIDDEN, dtype=torch.bfloat16, device=ep.device)
+        x = torch.randn(tokens, workload.HIDDEN, dtype=torch.bfloat16, device=ep.device)
 
         batch = ep.dispatch(x, ids, weights)
         y = _run_experts(batch, ep.local_experts)

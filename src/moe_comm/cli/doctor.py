@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from moe_comm import Dispatcher
-from moe_comm.cli import checkup
-from moe_comm.cli.checkup import Machine
-from moe_comm.cli.timing import seconds
-from moe_comm.group import Group
-from moe_comm.local.launch import launched_rank, run_ranks
-from moe_comm.machine.network import Finding
+from moe_comm.cli import diagnostics
+from moe_comm.cli.diagnostics import Machine
+from moe_comm.cli.launcher.launch import launched_rank, run_ranks
+from moe_comm.cli.workload import seconds
+from moe_comm.cluster.group import Group
+from moe_comm.cluster.network import Finding
 
 Report = dict[str, Any]
 
@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
 
 
 def _main(options: argparse.Namespace) -> int:
-    machine, launched = checkup.examine(), launched_rank()
+    machine, launched = diagnostics.examine(), launched_rank()
     if launched is None:
         result = report([(machine, gpu) for gpu in range(len(machine.gpus) or 1)])
     else:
@@ -66,18 +66,18 @@ def report(ranks: list[tuple[Machine, int]]) -> Report:
     machines = {machine.name: machine for machine, _ in ranks}
     fabrics = {gpu.fabric for machine in machines.values() for gpu in machine.gpus}
     needs_network = len(machines) > 1 and bool(fabrics) and (len(fabrics) > 1 or None in fabrics)
-    result: Report = {"machines": [], **_plain(checkup.verdict(ranks)), "findings": []}
+    result: Report = {"machines": [], **_plain(diagnostics.choose_transport(ranks)), "findings": []}
     where: dict[Finding, list[str]] = {}
     for name, machine in machines.items():
         host = name.split()[0]
         described = _plain(machine) | {"name": host, "network": _plain(machine.network)}
         del described["unreadable"], described["network"]["findings"]
         result["machines"].append(described)
-        for finding in checkup.findings(machine, needs_network):
+        for finding in diagnostics.findings(machine, needs_network):
             where.setdefault(finding, []).append(host)
     for finding, hosts in where.items():
         _add(result, finding, hosts)
-    for finding in checkup.differences([machine for machine, _ in ranks]):
+    for finding in diagnostics.differences([machine for machine, _ in ranks]):
         _add(result, finding)
     explained = any(finding["severity"] == "error" for finding in result["findings"])
     if fabrics and result["transport"] != "nvshmem" and not explained:
@@ -134,7 +134,7 @@ def _on_rank(machine: Machine, gpu: int) -> Report:
     return result
 
 
-def _tally(texts: Iterator[str]) -> str:
+def _counted(texts: Iterator[str]) -> str:
     return "; ".join(f"{count} x {text}" for text, count in Counter(texts).items()) or "none"
 
 
@@ -160,7 +160,7 @@ def _facts(machine: Report) -> tuple[tuple[str, str], ...]:
     return (
         ("versions", ", ".join(f"{name} {v or 'none'}" for name, v in machine["versions"].items())),
         ("compiler", machine["compiler"] or "none"),
-        ("GPUs", _tally(models)),
+        ("GPUs", _counted(models)),
         ("peer access", f"{pairs - lacking} of {pairs} pairs"),
         ("NICs", "; ".join(f"{' '.join(n)} ({kind})" for kind, n in ports.items()) or "none"),
         (

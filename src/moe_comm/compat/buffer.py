@@ -1,21 +1,22 @@
 """DeepEP's `Buffer`: its construction and its normal mode. `low_latency` has the other."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm import checks
-from moe_comm.compat import grant, layout
-from moe_comm.compat.events import EventHandle, EventOverlap, Previous, Turn
-from moe_comm.compat.grant import Grant
+from moe_comm.cluster.group import Group
+from moe_comm.compat import engines, layout
+from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
+from moe_comm.compat.handles import Handle, Payload, Route, route_of
 from moe_comm.compat.low_latency import LowLatency
-from moe_comm.compat.route import Handle, Load, Route, route_of
 from moe_comm.compat.sizes import NODE, Config
-from moe_comm.engine import Tokens
-from moe_comm.group import Group
-from moe_comm.shape import MAX_TOP_K, ceil_div, power_of_two, round_up
+from moe_comm.formats.config import MAX_TOP_K, ceil_div, power_of_two, round_up
+from moe_comm.runtime.args import Tokens
+from moe_comm.utils import checks
 
 Received = tuple[
     Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap
@@ -29,23 +30,25 @@ class _Mpi(Group):
         self.handle, self.timeout, self._comm = None, timeout, comm
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
-    def answers(self, value: Any, timeout: float | None = None, skip: Any = ()) -> dict[int, Any]:
+    def all_gather_partial(
+        self, value: Any, timeout: float | None = None, skip: Any = ()
+    ) -> dict[int, Any]:
         return dict(enumerate(self._comm.allgather(value)))
 
 
 def _handle(route: Route, in_rank: Tensor) -> Handle:
-    """DeepEP's bookkeeping of channels has no counterpart, and is None."""
-    ends, shape = route.plan.summary.offsets, route.engine.local.shape
+    """Returns DeepEP's handle tuple. Its fields about channels are None."""
+    ends, config = route.plan.meta.offsets, route.engine.config
 
     def sources() -> Tensor:
         return route.per_row(route.sources()[1], -1)
 
     def prefixes() -> Tensor:
         assert ends is not None
-        route.settle()
-        return torch.nn.functional.pad(ends[:, None], (shape.rank, shape.ranks - shape.rank - 1))
+        route.wait_dispatch()
+        return torch.nn.functional.pad(ends[:, None], (config.rank, config.ranks - config.rank - 1))
 
-    if shape.ranks <= NODE:
+    if config.ranks <= NODE:
         return Handle(route, prefixes, None, None, sources, in_rank, None)
     return Handle(route, in_rank, *[None] * 5, ends, sources, None, None)
 
@@ -72,7 +75,7 @@ class Buffer(LowLatency):
         use_fabric: bool = False,
     ) -> None:
         by_mpi = group is None and comm is not None
-        ranks = _Mpi(comm, grant.timeout()) if by_mpi else Group(group, grant.timeout())
+        ranks = _Mpi(comm, engines.timeout()) if by_mpi else Group(group, engines.timeout())
         self.group, self.rank, self.group_size = comm if by_mpi else group, ranks.rank, ranks.size
         self.num_nvl_bytes = checks.integer("num_nvl_bytes", num_nvl_bytes, 0)
         self.num_rdma_bytes = checks.integer("num_rdma_bytes", num_rdma_bytes, 0)
@@ -80,8 +83,8 @@ class Buffer(LowLatency):
         self.explicitly_destroy = explicitly_destroy
         size = round_up(self.num_nvl_bytes, 128) + self.num_rdma_bytes
         in_place = self.num_rdma_bytes // 2 if low_latency_mode else 0
-        super().__init__(Grant(ranks, size, in_place, bool(enable_shrink)))
-        self.runtime: object = self._grant
+        super().__init__(EngineCache(ranks, size, in_place, bool(enable_shrink)))
+        self.runtime: object = self._engines
 
     def destroy(self) -> None:
         self.runtime = None
@@ -106,7 +109,7 @@ class Buffer(LowLatency):
     get_combine_config = get_dispatch_config
 
     def get_comm_stream(self) -> Any:
-        return self._grant.stream or torch.cpu.Stream()
+        return self._engines.stream or torch.cpu.Stream()
 
     def get_local_buffer_tensor(
         self,
@@ -115,7 +118,7 @@ class Buffer(LowLatency):
         offset: int = 0,
         use_rdma_buffer: bool = False,
     ) -> Tensor:
-        """It holds no flags, so it may be overwritten while no rank has a call in flight."""
+        """Returns part of the heap, which may be overwritten while no rank has a call in flight."""
         start = round_up(self.num_nvl_bytes, 128) if use_rdma_buffer else 0
         room = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
         offset = checks.integer("offset", offset, 0, room)
@@ -125,7 +128,7 @@ class Buffer(LowLatency):
             raise ValueError(
                 f"size={size} is above the {most} elements from offset={offset}. Ask for less."
             )
-        memory = self._grant.base().ready().spare_memory()[start + offset :]
+        memory = self._engines.base().spare_memory()[start + offset :]
         return memory[: count * dtype.itemsize].view(dtype).view(size or (count,))
 
     def get_dispatch_layout(
@@ -136,14 +139,14 @@ class Buffer(LowLatency):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        ranks, nodes = self.group_size, self._grant.base().ready().nodes
+        ranks, nodes = self.group_size, self._engines.base().nodes
         if nodes is None or len(nodes) == 1:
             nodes = tuple(tuple(range(ranks)[at : at + NODE]) for at in range(0, ranks, NODE))
-        with Turn(self._grant.stream, async_finish, topk_idx, previous_event) as turn:
+        with StreamScope(self._engines.stream, async_finish, topk_idx, previous_event) as scope:
             ids = checks.tensor("topk_idx", topk_idx, (None, None), layout.IDS, None)
             experts = checks.integer("num_experts", num_experts, 1)
             counts = layout.layout(ids, ranks, experts, nodes, Buffer.num_sms)
-            return *counts, turn.end(counts)
+            return *counts, scope.end(counts)
 
     def dispatch(
         self,
@@ -165,22 +168,22 @@ class Buffer(LowLatency):
         route = None if handle is None else route_of(handle)
         routing = is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
         inputs = x, routing, route and route.plan
-        with Turn(self._grant.stream, async_finish, inputs, previous_event) as turn:
-            load = Load(x)
+        with StreamScope(self._engines.stream, async_finish, inputs, previous_event) as scope:
+            payload = Payload(x)
             if route is None:
                 sms = (config or Buffer).num_sms
-                results = self._dispatch(load, *routing, expert_alignment, num_worst_tokens, sms)
-                return *results, turn.end((results[:3], results[4].route.plan))
+                results = self._dispatch(payload, *routing, expert_alignment, num_worst_tokens, sms)
+                return *results, scope.end((results[:3], results[4].route.plan))
             if topk_idx is not None or topk_weights is not None:
                 raise ValueError(
                     "topk_idx or topk_weights was passed with a handle. Leave one out."
                 )
-            rows = route.dispatch(load)
-            return rows, None, None, None, None, turn.end(rows)
+            rows = route.dispatch(payload)
+            return rows, None, None, None, None, scope.end(rows)
 
     def _dispatch(
         self,
-        load: Load,
+        payload: Payload,
         in_rank: Tensor | None,
         per_expert: Tensor | None,
         ids: Tensor | None,
@@ -189,15 +192,15 @@ class Buffer(LowLatency):
         worst: int,
         num_sms: int,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int], Handle]:
-        ranks, device, by_expert = self.group_size, load.device, ids is not None
+        ranks, device, by_expert = self.group_size, payload.device, ids is not None
         in_rank = checks.tensor(
-            "is_token_in_rank", in_rank, (load.tokens, ranks), (torch.bool,), device
+            "is_token_in_rank", in_rank, (payload.tokens, ranks), (torch.bool,), device
         )
         per_expert = checks.tensor("num_tokens_per_expert", per_expert, (None,), layout.IDS, device)
         alignment = checks.integer("expert_alignment", alignment, 1)
         worst = checks.integer("num_worst_tokens", worst, 0)
         if by_expert:
-            ids = checks.tensor("topk_idx", ids, (load.tokens, None), layout.IDS, device)
+            ids = checks.tensor("topk_idx", ids, (payload.tokens, None), layout.IDS, device)
             experts, ids = (
                 len(per_expert),
                 layout.kept_ids(ids, in_rank, len(per_expert), not worst),
@@ -205,27 +208,29 @@ class Buffer(LowLatency):
         elif weights is not None:
             raise ValueError("topk_weights was passed without topk_idx. Pass both or neither.")
         else:  # Each rank stands for one expert.
-            if ranks > MAX_TOP_K and load.tokens:
+            if ranks > MAX_TOP_K and payload.tokens:
                 checks.integer("the ranks of a token", int(in_rank.sum(1).max()), 0, MAX_TOP_K)
             experts, ids = ranks, layout.as_ids("is_token_in_rank", in_rank, min(ranks, MAX_TOP_K))
 
-        sizes = device, load.hidden, load.dtype, experts, ids.shape[1], num_sms
-        engine = self._grant.engine(*sizes)
-        if worst and power_of_two(ceil_div(worst, ranks)) > engine.local.shape.max_tokens:
-            engine = self._grant.engine(*sizes, power_of_two(ceil_div(worst, ranks)))
-        if worst and load.tokens > engine.local.shape.max_tokens:
+        sizes = device, payload.hidden, payload.dtype, experts, ids.shape[1], num_sms
+        engine = self._engines.engine(*sizes)
+        if worst and power_of_two(ceil_div(worst, ranks)) > engine.config.max_tokens:
+            engine = self._engines.engine(*sizes, power_of_two(ceil_div(worst, ranks)))
+        if worst and payload.tokens > engine.config.max_tokens:
             raise ValueError(
-                f"x has {load.tokens} tokens, too many for num_worst_tokens={worst}. Pass the "
+                f"x has {payload.tokens} tokens, too many for num_worst_tokens={worst}. Pass the "
                 "number of ranks times the most tokens that any of them has."
             )
-        batch = engine.dispatch(load.rows, ids, weights, "rank", capacity=worst or None)
-        counts = batch.plan.counted.per_expert if batch.plan.counted else []
+        batch = engine.dispatch(
+            engine.dispatch_args(payload.rows, ids, weights, "rank", capacity=worst or None)
+        )
+        counts: Sequence[int] = batch.plan.expert_counts
         if not (by_expert or worst):
             counts = self._counts(per_expert)
-        handle = _handle(Route(self._grant, engine, batch.plan, num_sms), in_rank)
+        handle = _handle(Route(self._engines, engine, batch.plan, num_sms), in_rank)
         aligned = [round_up(count, alignment) for count in counts]
         return (
-            load.received(batch),
+            payload.received(batch),
             batch.topk_idx if by_expert else None,
             batch.topk_weights,
             aligned,
@@ -238,7 +243,7 @@ class Buffer(LowLatency):
         most, held = firsts.diff()[[0, self.rank]].tolist()
         columns = firsts[:-1, None] + torch.arange(most, device=firsts.device)
         rows = per_expert[columns.clamp(max=len(per_expert) - 1)]
-        return self._grant.all_to_all(rows).sum(0)[:held].tolist()
+        return self._engines.all_to_all(rows).sum(0)[:held].tolist()
 
     def combine(
         self,
@@ -253,10 +258,10 @@ class Buffer(LowLatency):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         route = route_of(handle)
         inputs = x, topk_weights, bias, route.plan
-        with Turn(self._grant.stream, async_finish, inputs, previous_event) as turn:
+        with StreamScope(self._engines.stream, async_finish, inputs, previous_event) as scope:
             weights = None if topk_weights is None else route.rows("topk_weights", topk_weights)
             sums = route.combine(x, bias), None if weights is None else route.combine(weights)
-            return *sums, turn.end(sums)
+            return *sums, scope.end(sums)
 
     def internode_dispatch(
         self,

@@ -6,16 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm import checks
-from moe_comm.compat import grant, layout, sizes
+from moe_comm.cluster.group import TIMEOUT, Group
+from moe_comm.compat import engines, layout, sizes
 from moe_comm.compat.elastic_handle import EPHandle, expanded_rows
-from moe_comm.compat.events import EventHandle, EventOverlap, Previous, Turn
-from moe_comm.compat.grant import Grant
-from moe_comm.compat.route import Load, Route, matrix, route_of
-from moe_comm.engine import Tokens
-from moe_comm.group import TIMEOUT, Group
+from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
+from moe_comm.compat.handles import Payload, Route, matrix, route_of
+from moe_comm.formats.config import DTYPES
 from moe_comm.plan import Batch, Layout
-from moe_comm.shape import DTYPES, Target
+from moe_comm.runtime.args import Tokens
+from moe_comm.utils import checks
+from moe_comm.utils.device import DeviceLimits
 
 _SMS_BESIDE_COMPUTE = 16  # Enough for NVLink: an SM moves about 50 GB/s.
 
@@ -23,7 +24,7 @@ _SMS_BESIDE_COMPUTE = 16  # Enough for NVLink: an SM moves about 50 GB/s.
 def get_logical_domain_size(
     group: "dist.ProcessGroup | None", allow_hybrid_mode: bool = True
 ) -> tuple[int, int]:
-    """Rows are in the order of all ranks, as they are in one scale-up domain."""
+    """Reports one scale-up domain, since rows come in the order of all ranks."""
     return 1, Group(group).size
 
 
@@ -56,7 +57,7 @@ class ElasticBuffer:
         num_gpu_timeout_secs: float = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        ranks = Group(group, grant.timeout(max(num_cpu_timeout_secs, num_gpu_timeout_secs)))
+        ranks = Group(group, engines.timeout(max(num_cpu_timeout_secs, num_gpu_timeout_secs)))
         if num_bytes is None:
             most = checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
             num_bytes = self.get_buffer_size_hint(group, most, checks.integer("hidden", hidden, 1))
@@ -67,17 +68,17 @@ class ElasticBuffer:
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_allocated_qps = num_allocated_qps or 1
-        self._grant = Grant(ranks, self.num_bytes)
-        self.runtime: object = self._grant
-        nodes = self._grant.base().ready().nodes or (range(ranks.size),)
+        self._engines = EngineCache(ranks, self.num_bytes)
+        self.runtime: object = self._engines
+        nodes = self._engines.base().nodes or (range(ranks.size),)
         self.num_rdma_ranks, self.num_nvlink_ranks = len(nodes), len(nodes[0])
         self.num_scaleout_ranks, self.num_scaleup_ranks = 1, ranks.size
         self.scaleout_rank_idx, self.scaleup_rank_idx = 0, ranks.rank
-        self._all_sms = Target.of(self._grant.device).sms
+        self._all_sms = DeviceLimits.of(self._engines.device).sms
 
     def destroy(self) -> None:
         self.runtime = None
-        self._grant.close()
+        self._engines.close()
 
     @staticmethod
     def get_buffer_size_hint(
@@ -114,7 +115,7 @@ class ElasticBuffer:
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_comm_stream(self) -> Any:
-        return self._grant.stream or torch.cpu.Stream()
+        return self._engines.stream or torch.cpu.Stream()
 
     @staticmethod
     def capture() -> EventHandle:
@@ -123,9 +124,9 @@ class ElasticBuffer:
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
-        self._grant.all_to_all(torch.zeros(self.num_ranks, 1, device=self._grant.device))
+        self._engines.all_to_all(torch.zeros(self.num_ranks, 1, device=self._engines.device))
         if with_cpu_sync:
-            self._grant.base().check()
+            self._engines.base().check()
 
     def dispatch(
         self,
@@ -154,11 +155,11 @@ class ElasticBuffer:
             (previous_event, previous_event_before_epilogue),
         )
         inputs = x, topk_idx, topk_weights, seen, handle and route_of(handle, EPHandle).plan
-        with Turn(self._grant.stream, async_with_compute_stream, inputs, *events) as turn:
-            load, expand = Load(x, use_tma_aligned_col_major_sf), bool(do_expand)
+        with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
+            payload, expand = Payload(x, use_tma_aligned_col_major_sf), bool(do_expand)
             if seen is not None:
                 seen = checks.tensor(
-                    "cumulative_local_expert_recv_stats", seen, (None,), layout.IDS, load.device
+                    "cumulative_local_expert_recv_stats", seen, (None,), layout.IDS, payload.device
                 )
             if handle is None:
                 ids, experts = (
@@ -167,28 +168,28 @@ class ElasticBuffer:
                 )
                 most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
                 if not (syncs := do_cpu_sync is None or do_cpu_sync):
-                    most = checks.integer("num_max_tokens_per_rank", most, max(load.tokens, 1))
+                    most = checks.integer("num_max_tokens_per_rank", most, max(payload.tokens, 1))
                 alignment = checks.integer("expert_alignment", expert_alignment or 1, 1)
                 sms = num_sms or self.get_theoretical_num_sms(experts, ids.shape[1])
-                shape = experts, alignment, None if syncs else most, sms
-                batch, route = self._send(load, ids, topk_weights, expand, *shape)
+                options = experts, alignment, None if syncs else most, sms
+                batch, route = self._send(payload, ids, topk_weights, expand, *options)
                 handle = EPHandle(
                     route, ids.clone() if do_handle_copy else ids, expand, alignment, most, sms
                 )
-                results = _results(load, batch, route, topk_weights is not None)
+                results = _results(payload, batch, route, topk_weights is not None)
             elif topk_idx is not None:
                 raise ValueError(
                     "topk_idx was passed with a handle, which settles it. Leave one out."
                 )
             else:
-                results = self._again(load, handle, topk_weights, expand)
+                results = self._again(payload, handle, topk_weights, expand)
             if seen is not None:
-                seen.add_(handle.route.plan.summary.counts)
-            return *results, handle, turn.end((results, handle.topk_idx, handle.route.plan))
+                seen.add_(handle.route.plan.meta.counts)
+            return *results, handle, scope.end((results, handle.topk_idx, handle.route.plan))
 
     def _send(
         self,
-        load: Load,
+        payload: Payload,
         ids: Tensor,
         weights: Tensor | None,
         expand: bool,
@@ -200,30 +201,32 @@ class ElasticBuffer:
     ) -> tuple[Batch, Route]:
         """With a `bound` on a rank's tokens, the host does not wait."""
         by_slot, top_k = expand and not self.allow_multiple_reduction, ids.shape[1]
-        sizes = load.device, load.hidden, load.dtype, experts, top_k
-        engine = self._grant.engine(*sizes, num_sms, bound, by_slot)
+        sizes = payload.device, payload.hidden, payload.dtype, experts, top_k
+        engine = self._engines.engine(*sizes, num_sms, bound, by_slot)
         if bound is not None and rows is None:
-            rows, held = self.num_ranks * bound, engine.local.shape.local_experts
+            rows, held = self.num_ranks * bound, engine.config.local_experts
             rows = expanded_rows(rows, top_k, held, alignment) if expand else rows
         arrangement: tuple[Layout, int] = ("expert", alignment) if expand else ("rank", 1)
-        batch = engine.dispatch(load.rows, ids, weights, *arrangement, rows, load.fp8)
-        return batch, Route(self._grant, engine, batch.plan, num_sms)
+        batch = engine.dispatch(
+            engine.dispatch_args(payload.rows, ids, weights, *arrangement, rows, payload.fp8)
+        )
+        return batch, Route(self._engines, engine, batch.plan, num_sms)
 
     def _again(
-        self, load: Load, handle: EPHandle, weights: Tensor | None, expand: bool
+        self, payload: Payload, handle: EPHandle, weights: Tensor | None, expand: bool
     ) -> tuple[Tokens, Tensor | None, Tensor | None]:
         route = handle.route
         if expand != handle.do_expand:  # The same ids give the same order.
-            bound = route.maps.rounds * route.engine.local.shape.round_size
+            bound = route.view.rounds * route.engine.config.round_size
             rows = handle.num_expanded_tokens if expand else handle.num_recv_tokens
-            shape = handle.num_experts, handle.expert_alignment, bound, handle.num_sms, rows
-            batch, route = self._send(load, handle.topk_idx, weights, expand, *shape)
-            return _results(load, batch, route, weights is not None)
+            options = handle.num_experts, handle.expert_alignment, bound, handle.num_sms, rows
+            batch, route = self._send(payload, handle.topk_idx, weights, expand, *options)
+            return _results(payload, batch, route, weights is not None)
         if weights is not None:
             weights = checks.tensor(
-                "topk_weights", weights, handle.topk_idx.shape, DTYPES, load.device
+                "topk_weights", weights, handle.topk_idx.shape, DTYPES, payload.device
             )
-        received, ids = route.dispatch(load), route.plan.summary.topk_idx
+        received, ids = route.dispatch(payload), route.plan.meta.topk_idx
         if weights is not None:
             weights = route.weights_by_row(weights) if expand else route.forward(weights.float())
         return received, None if ids is None else ids.clone(), weights
@@ -243,21 +246,21 @@ class ElasticBuffer:
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         route, events = route_of(handle, EPHandle), (previous_event, previous_event_before_epilogue)
         inputs, weights = (x, topk_weights, bias, route.plan), None
-        with Turn(self._grant.stream, async_with_compute_stream, inputs, *events) as turn:
+        with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
             route.rows("x", x)
-            if topk_weights is not None and (ids := route.plan.summary.topk_idx) is not None:
+            if topk_weights is not None and (ids := route.plan.meta.topk_idx) is not None:
                 weights = checks.tensor("topk_weights", topk_weights, ids.shape, DTYPES, ids.device)
                 weights = route.combine(weights.float().where(ids >= 0, 0))
             elif topk_weights is not None:
                 weights = route.weights_by_slot("topk_weights", topk_weights)
             sums = route.combine(x, bias, handle.do_expand and not self.allow_multiple_reduction)
-            return sums, weights, turn.end((sums, weights))
+            return sums, weights, scope.end((sums, weights))
 
 
 def _results(
-    load: Load, batch: Batch, route: Route, weighted: bool
+    payload: Payload, batch: Batch, route: Route, weighted: bool
 ) -> tuple[Tokens, Tensor | None, Tensor | None]:
-    """The ids are a copy, since callers change them in place and the handle needs them."""
+    """Returns rows, ids and weights. The ids are a copy, since callers change them in place."""
     if batch.topk_idx is not None:
-        return load.received(batch), batch.topk_idx.clone(), batch.topk_weights
-    return load.received(batch), None, route.weights_by_row() if weighted else None
+        return payload.received(batch), batch.topk_idx.clone(), batch.topk_weights
+    return payload.received(batch), None, route.weights_by_row() if weighted else None

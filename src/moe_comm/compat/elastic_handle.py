@@ -5,8 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from moe_comm.compat.route import Route
-from moe_comm.shape import round_up
+from moe_comm.compat.handles import Route
+from moe_comm.formats.config import round_up
 
 
 class EPHandle:
@@ -24,25 +24,24 @@ class EPHandle:
         most: int,
         num_sms: int,
     ) -> None:
-        shape, plan = route.engine.local.shape, route.plan
+        config, plan = route.engine.config, route.plan
         self.route, self.topk_idx, self.do_expand = route, topk_idx, expanded
-        self.num_experts, self.expert_alignment = shape.experts, alignment
+        self.num_experts, self.expert_alignment = config.experts, alignment
         self.num_max_tokens_per_rank, self.num_sms = most, num_sms
-        counts = plan.counted.per_expert if plan.counted else []
-        self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in counts]
-        if plan.counted is None:
-            self.num_recv_tokens = shape.ranks * most
+        self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in plan.expert_counts]
+        if route.view.fixed:
+            self.num_recv_tokens = config.ranks * most
             self.num_expanded_tokens = expanded_rows(
-                shape.ranks * most, shape.top_k, shape.local_experts, alignment
+                config.ranks * most, config.top_k, config.local_experts, alignment
             )
         else:
-            self.num_recv_tokens = plan.counted.tokens
+            self.num_recv_tokens = route.view.room
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
 
     @cached_property
     def num_unaligned_recv_tokens_per_expert(self) -> Tensor:
-        self.route.settle()
-        return self.route.plan.summary.counts
+        self.route.wait_dispatch()
+        return self.route.plan.meta.counts
 
     @cached_property
     def psum_num_recv_tokens_per_expert(self) -> Tensor:
@@ -53,17 +52,17 @@ class EPHandle:
 
     @cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
-        if not self.do_expand and (ends := self.route.plan.summary.offsets) is not None:
-            self.route.settle()
+        if not self.do_expand and (ends := self.route.plan.meta.offsets) is not None:
+            self.route.wait_dispatch()
             return ends
         owners = self.route.sources()[0].long()
-        counts = owners.new_zeros(self.route.engine.local.shape.ranks + 1)
+        counts = owners.new_zeros(self.route.engine.config.ranks + 1)
         return counts.scatter_add_(0, owners, torch.ones_like(owners))[:-1].cumsum(0).int()
 
     @cached_property
     def recv_src_metadata(self) -> Tensor:
-        (owners, tokens), incoming = self.route.sources(), self.route.maps.incoming
-        top_k = self.route.engine.local.shape.top_k
+        (owners, tokens), incoming = self.route.sources(), self.route.maps
+        top_k = self.route.engine.config.top_k
         table = owners.new_full((len(owners), 2 + top_k + 1), -1)
         table[:, 0], table[:, 1] = owners * self.num_max_tokens_per_rank + tokens, 0
         if self.do_expand:
@@ -74,6 +73,6 @@ class EPHandle:
 
 
 def expanded_rows(tokens: int, top_k: int, local_experts: int, alignment: int) -> int:
-    """The most that `tokens` can bring to a rank."""
+    """The most rows that `tokens` can bring to a rank."""
     rows = tokens * min(top_k, local_experts) + (alignment - 1) * local_experts
     return round_up(rows, alignment)

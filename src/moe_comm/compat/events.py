@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from moe_comm.exchange.scheduler import gpu_tensors
+from moe_comm.runtime.scheduler import gpu_tensors
 
 
 class EventHandle:
@@ -66,7 +66,7 @@ def _handle(previous: Previous) -> EventHandle | None:
     return previous.event if isinstance(previous, EventOverlap) else previous
 
 
-class Turn(ExitStack):
+class StreamScope(ExitStack):
     """The scope of a call, which autograd does not see.
 
     An asynchronous one is on `stream`, after the first of `previous` or else the current stream.

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm import checks
-from moe_comm.compat import grant, layout, sizes
-from moe_comm.compat.grant import Grant
-from moe_comm.compat.route import Handle, Load, Route, route_of
-from moe_comm.group import Group
-from moe_comm.shape import DTYPES, power_of_two
+from moe_comm.cluster.group import Group
+from moe_comm.compat import engines, layout, sizes
+from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.handles import Handle, Payload, Route, route_of
+from moe_comm.formats.config import DTYPES, power_of_two
+from moe_comm.utils import checks
 
 _UNSEEN_TOP_K = 32  # The experts that a token may have when the host cannot look at the map.
 
@@ -71,7 +71,7 @@ class HybridEPBuffer:
         use_shared_buffer: bool = True,
         enable_custom_allgather: bool = False,
     ) -> None:
-        ranks = Group(group, grant.timeout())
+        ranks = Group(group, engines.timeout())
         self.group, self.rank, self.group_size, self.use_fp8 = (
             group,
             ranks.rank,
@@ -87,18 +87,21 @@ class HybridEPBuffer:
         )
         self.configurer = SimpleNamespace(buffer_config=self._config)
         self._sms = max(filter(None, (num_sms_dispatch_api, num_sms_combine_api)), default=None)
-        self._grant = Grant(
+        self._engines = EngineCache(
             ranks, sizes.own_bytes(ranks.size, max_num_of_tokens_per_rank, hidden_dim)
         )
 
     def _ids(self, routing_map: Tensor, may_sync: bool) -> tuple[Tensor, Tensor | None]:
-        """Also whether a token has lost experts, if the host could not rule that out."""
+        """Converts a routing map to top-k ids.
+
+        Returns them, and a flag for a token that had too many. The flag is None if the host synced.
+        """
         per_token = routing_map.sum(1, dtype=torch.int32)
         if not may_sync:
             ids = layout.as_ids("routing_map", routing_map, _UNSEEN_TOP_K)
             return ids, (per_token > _UNSEEN_TOP_K).any()
         most = torch.nn.functional.pad(per_token, (0, 1), value=1).max()
-        most = self._grant.all_to_all(most.repeat(self.group_size, 1)).max()
+        most = self._engines.all_to_all(most.repeat(self.group_size, 1)).max()
         return layout.as_ids("routing_map", routing_map, power_of_two(int(most))), None
 
     @torch.no_grad()
@@ -120,12 +123,12 @@ class HybridEPBuffer:
         non_blocking: bool = False,
         fuse_permute_dispatch: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, _Handle]:
-        load = Load(hidden if scaling_factor is None else (hidden, scaling_factor))
+        payload = Payload(hidden if scaling_factor is None else (hidden, scaling_factor))
         if handle is not None:
             route = route_of(handle, _Handle)
             if topk_weights is None:
-                topk_weights = _chosen(probs, handle.ids, route.engine.local.shape.experts)
-            rows = route.dispatch(load)
+                topk_weights = _chosen(probs, handle.ids, route.engine.config.experts)
+            rows = route.dispatch(payload)
             weights = None if topk_weights is None else route.weights_by_row(topk_weights)
         else:
             if non_blocking and num_permuted_tokens is None:
@@ -134,20 +137,20 @@ class HybridEPBuffer:
                 )
             held, cut = num_of_experts_per_rank or self._config.num_of_experts_per_rank, None
             if routing_map is not None:
-                size = load.tokens, None
+                size = payload.tokens, None
                 routing_map = checks.tensor(
-                    "routing_map", routing_map, size, (torch.bool,), load.device
+                    "routing_map", routing_map, size, (torch.bool,), payload.device
                 )
                 experts, (ids, cut) = routing_map.shape[1], self._ids(routing_map, not non_blocking)
             else:
                 ids = checks.tensor(
-                    "topk_idx", topk_idx, (load.tokens, None), layout.IDS, load.device
+                    "topk_idx", topk_idx, (payload.tokens, None), layout.IDS, payload.device
                 )
                 experts = num_of_experts or held * self.group_size
             if routing_map is not None or topk_weights is None:
                 topk_weights = _chosen(probs, ids, experts)
-            shape = experts, pad_multiple or 1, num_permuted_tokens
-            rows, handle = self._send(load, ids, topk_weights, *shape, cut)
+            options = experts, pad_multiple or 1, num_permuted_tokens
+            rows, handle = self._send(payload, ids, topk_weights, *options, cut)
             weights = None if topk_weights is None else handle.route.weights_by_row()
         if not non_blocking and handle.counts.is_cuda:
             handle.counts = handle.counts.cpu().pin_memory()
@@ -156,7 +159,7 @@ class HybridEPBuffer:
 
     def _send(
         self,
-        load: Load,
+        payload: Payload,
         ids: Tensor,
         weights: Tensor | None,
         experts: int,
@@ -166,22 +169,24 @@ class HybridEPBuffer:
     ) -> tuple[Tensor | tuple[Tensor, Tensor], _Handle]:
         config, bound = self._config, None
         if rows is not None:
-            bound = max(config.max_num_of_tokens_per_rank, load.tokens)
+            bound = max(config.max_num_of_tokens_per_rank, payload.tokens)
             config.max_num_of_tokens_per_rank = bound
-        engine = self._grant.engine(
-            load.device, load.hidden, load.dtype, experts, ids.shape[1], self._sms, bound
+        engine = self._engines.engine(
+            payload.device, payload.hidden, payload.dtype, experts, ids.shape[1], self._sms, bound
         )
-        engine.local.status.drops_rows = True
-        batch = engine.dispatch(load.rows, ids, weights, "expert", alignment, rows)
-        route, ends = Route(self._grant, engine, batch.plan, self._sms), batch.offsets
+        engine.allow_dropped_rows()
+        batch = engine.dispatch(
+            engine.dispatch_args(payload.rows, ids, weights, "expert", alignment, rows)
+        )
+        route, ends = Route(self._engines, engine, batch.plan, self._sms), batch.offsets
         assert ends is not None
         dropped = ends.new_zeros(1)
         if rows is not None:
-            dropped += (route.entries() & (route.maps.incoming.rows < 0)).any()
+            dropped += (route.entries() & (route.maps.rows < 0)).any()
         if cut is not None:
             dropped |= cut
         counts = ends.diff(prepend=ends.new_zeros(1)).long()
-        return load.received(batch), _Handle(route, ids, counts, dropped)
+        return payload.received(batch), _Handle(route, ids, counts, dropped)
 
     @torch.no_grad()
     def combine_with_unpermute(
@@ -198,5 +203,5 @@ class HybridEPBuffer:
         route.rows("hidden", hidden)
         if probs is not None:
             by_slot = route.weights_by_slot("probs", probs)
-            probs = _spread_out(handle.ids, by_slot, route.engine.local.shape.experts)
+            probs = _spread_out(handle.ids, by_slot, route.engine.config.experts)
         return route.combine(hidden), probs

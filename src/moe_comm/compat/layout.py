@@ -6,17 +6,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from moe_comm import checks
-from moe_comm.context import kernels_for, on_device
-from moe_comm.shape import MAX_TOP_K, Shape, Target
-from moe_comm.topology import Nodes
-from moe_comm.torch_kernels.census import homes, visited_ranks
+from moe_comm.cluster.topology import Nodes
+from moe_comm.formats.config import MAX_TOP_K, EPConfig
+from moe_comm.reference_kernels.dispatch_layout import is_token_in_rank, ranks_of
+from moe_comm.transports.context import kernels_for
+from moe_comm.utils import checks, private_api
+from moe_comm.utils.device import DeviceLimits, on_device
 
 IDS = torch.int64, torch.int32
 
 
 def first_experts(ranks: int, experts: int) -> list[int]:
-    return Shape(0, ranks, experts, 1, 1, 1, torch.bfloat16).first_experts()
+    return EPConfig(0, ranks, experts, 1, 1, 1, torch.bfloat16).first_experts()
 
 
 @cache
@@ -24,27 +25,23 @@ def _columns(node: tuple[int, ...]) -> slice | list[int]:
     return slice(node[0], node[-1] + 1) if node[-1] - node[0] < len(node) else list(node)
 
 
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
-_target = cache(Target.of)
+_limits = cache(DeviceLimits.of)
 
 
 def layout(
     ids: Tensor, ranks: int, experts: int, nodes: Nodes, num_sms: int
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """Tokens by rank and by node, ids by expert, and the ranks that each token visits."""
+    """Tokens by rank and by node, ids by expert, and the ranks that each token goes to."""
     device, per_node = ids.device, None
     per_expert, per_rank = ids.new_zeros(experts + ranks, dtype=torch.int32).split([experts, ranks])
     in_rank = ids.new_empty(ids.shape[0], ranks, dtype=torch.bool)
     with on_device(device):
-        marks, target = in_rank.view(torch.uint8), _target(device, num_sms)
-        kernels_for(device).census(ids, marks, per_rank, per_expert, target)
+        marks, limits = in_rank.view(torch.uint8), _limits(device, num_sms)
+        kernels_for(device).dispatch_layout(ids, marks, per_rank, per_expert, limits)
     if len(nodes) > 1:
         in_node = torch.stack([in_rank[:, _columns(node)].any(1) for node in nodes], dim=1)
         per_node = in_node.sum(0, dtype=torch.int32)
-    vars(in_rank)["_moe_comm"] = weakref.ref(ids), _version(in_rank)
+    vars(in_rank)["_moe_comm"] = weakref.ref(ids), private_api.version_of(in_rank)
     return per_rank, per_node, per_expert, in_rank
 
 
@@ -62,11 +59,11 @@ def as_ids(name: str, chosen: Tensor, width: int) -> Tensor:
 def kept_ids(ids: Tensor, in_rank: Tensor, experts: int, may_sync: bool) -> Tensor:
     """`ids` without those for ranks that `in_rank` leaves out."""
     source, version = vars(in_rank).get("_moe_comm", (lambda: None, None))
-    if source() is ids and version == _version(in_rank):
+    if source() is ids and version == private_api.version_of(in_rank):
         return ids
     ranks = in_rank.shape[1]
-    places = homes(ids, ranks, experts)
-    if may_sync and len(extra := (in_rank & ~visited_ranks(places, ranks)).nonzero()):
+    places = ranks_of(ids, ranks, experts)
+    if may_sync and len(extra := (in_rank & ~is_token_in_rank(places, ranks)).nonzero()):
         token, rank = extra[0].tolist()
         raise ValueError(
             f"is_token_in_rank[{token}, {rank}] is set, but topk_idx[{token}] has no expert on "

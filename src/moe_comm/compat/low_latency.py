@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_comm import checks
 from moe_comm.compat import layout, sizes
-from moe_comm.compat.events import EventOverlap, Turn
-from moe_comm.compat.grant import Grant
-from moe_comm.compat.route import Fields, Route, matrix, route_of
-from moe_comm.engine import Engine, Tokens
+from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.events import EventOverlap, StreamScope
+from moe_comm.compat.handles import Fields, Route, matrix, route_of
 from moe_comm.errors import MoECommError
-from moe_comm.exchange.combine import Summing
-from moe_comm.fp8_format import FP8Options, empty_fp8
-from moe_comm.plan import Batch, Plan
-from moe_comm.shape import DTYPES
+from moe_comm.formats.config import DTYPES
+from moe_comm.formats.quant import empty_fp8
+from moe_comm.fp8_format import FP8Options
+from moe_comm.plan import Batch
+from moe_comm.runtime.args import Tokens
+from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.engine import Engine
+from moe_comm.utils import checks
 
 Hook = Callable[[], None]
 
+_BY_SLOT = CombineMode(by_slot=True)
 _CASTS = {
     (False, False): FP8Options(column_major=True),
     (True, False): FP8Options(scale="pow2", column_major=True),
@@ -68,9 +71,10 @@ class _Waits:
     def __init__(self, engine: Engine, channel: int, name: str, totals: Tensor | None) -> None:
         self._parts: tuple[Tensor, Tensor, Tensor] | None = None
         if totals is not None:
-            local = engine.local
-            totals = checks.tensor(name, totals, (local.shape.ranks,), (torch.int64,), local.device)
-            if (waited := engine.ready().waited_ns) is not None:
+            totals = checks.tensor(
+                name, totals, (engine.config.ranks,), (torch.int64,), engine.device
+            )
+            if waited := engine.totals()[1:]:
                 with engine.in_order():
                     self._parts = totals, waited[channel], waited[channel].clone()
 
@@ -83,13 +87,13 @@ class _Waits:
 class LowLatency:
     enable_shrink: bool
 
-    def __init__(self, grant: Grant) -> None:
-        self._grant = grant
+    def __init__(self, engines: EngineCache) -> None:
+        self._engines = engines
         self._filled: Tensor | None = None  # The latest zero-copy buffer.
 
     def _release(self) -> None:
         self._filled = None
-        self._grant.close()
+        self._engines.close()
 
     @staticmethod
     def get_low_latency_rdma_size_hint(
@@ -100,8 +104,8 @@ class LowLatency:
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """The two modes share flags that are never reset, so this only raises recorded faults."""
-        self._grant.base().ready()
+        """Only raises recorded faults. The two modes share flags that need no reset."""
+        self._engines.base().require_usable()
 
     def low_latency_dispatch(
         self,
@@ -128,12 +132,14 @@ class LowLatency:
         cast = use_fp8 and _CASTS[bool(round_scale), bool(use_ue8m0)]
         seen, most = cumulative_local_expert_recv_stats, num_max_dispatch_tokens_per_rank
         inputs = x, topk_idx, seen, dispatch_wait_recv_cost_stats
-        with Turn(self._grant.stream, async_finish and not return_recv_hook, inputs) as turn:
+        with StreamScope(
+            self._engines.stream, async_finish and not return_recv_hook, inputs
+        ) as scope:
             x = checks.tensor("x", x, (None, None), DTYPES, None)
             most = checks.integer("num_max_dispatch_tokens_per_rank", most, max(len(x), 1))
             shape = x.shape[1], x.dtype, num_experts, matrix("topk_idx", topk_idx).shape[1]
-            engine = self._grant.engine(x.device, *shape, None, most, by_slot=True)
-            held, ranks = engine.local.shape.local_experts, self._grant.group.size
+            engine = self._engines.engine(x.device, *shape, None, most, by_slot=True)
+            held, ranks = engine.config.local_experts, self._engines.group.size
             if seen is not None:
                 name = "cumulative_local_expert_recv_stats"
                 seen = checks.tensor(name, seen, (held,), layout.IDS, x.device)
@@ -143,7 +149,7 @@ class LowLatency:
             routes: list[Route] = []
 
             def received(batch: Batch) -> None:
-                routes.append(Route(self._grant, engine, batch.plan, None))
+                routes.append(Route(self._engines, engine, batch.plan, None))
                 waits.end()
                 if seen is not None:
                     seen.add_(batch.counts)
@@ -160,24 +166,23 @@ class LowLatency:
                     _empty_batch(x, (held, ranks * most), cast),
                     x.new_empty(held, dtype=torch.int32),
                 )
-                stages = engine.dispatch_stages(False, x, topk_idx, out=rows, **options)
-                call = engine.scheduler.split("dispatch", stages)
+                call = engine.dispatch_send(engine.dispatch_args(x, topk_idx, out=rows, **options))
             else:
-                received(batch := engine.dispatch(x, topk_idx, **options))
+                received(batch := engine.dispatch(engine.dispatch_args(x, topk_idx, **options)))
                 rows = batch.tokens if batch.scales is None else (batch.tokens, batch.scales)
                 counts = batch.counts
             handle = LowLatencyHandle(route, ranks, most, x.shape[1], num_experts)
-            event = turn.end((rows, counts, [made.plan for made in routes]))
+            event = scope.end((rows, counts, [made.plan for made in routes]))
         return rows, counts, handle, event, partial(_run, route) if return_recv_hook else None
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         route = route_of(handle, LowLatencyHandle)
-        engine, shape = route.engine, route.engine.local.shape
-        size = shape.local_experts, shape.ranks * shape.max_tokens, shape.hidden
-        if engine.ready().peer_lines is None:  # Nothing is read in place, so any memory serves.
-            self._filled = torch.empty(size, dtype=shape.dtype, device=engine.local.device)
+        engine, config = route.engine, route.engine.config
+        size = config.local_experts, config.ranks * config.max_tokens, config.hidden
+        if not engine.reads_in_place:  # Nothing is read in place, so any memory serves.
+            self._filled = torch.empty(size, dtype=config.dtype, device=engine.device)
             return self._filled
-        rows, room = size[0] * size[1], engine.local.zero_copy_rows
+        rows, room = size[0] * size[1], engine.zero_copy_rows
         if rows > room:
             raise ValueError(
                 f"the zero-copy buffer takes {rows} rows, and half of num_rdma_bytes holds {room}. "
@@ -208,56 +213,55 @@ class LowLatency:
         threshold: int = 0,
         num_sms: int = 3,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """The ids are those of the dispatch. The keywords after `overlap` count only with it."""
+        """`topk_idx` is not read: the handle has it. The keywords after `overlap` are unused."""
         _refuse(overlap=bool(overlap))
         route = route_of(handle, LowLatencyHandle)
-        engine, inputs = (
-            route.engine,
-            (x, topk_weights, out, route.plan, combine_wait_recv_cost_stats),
-        )
-        shape, transport = engine.local.shape, engine.ready()
+        engine = route.engine
+        inputs = x, topk_weights, out, route.plan, combine_wait_recv_cost_stats
+        config = engine.config
         if zero_copy and self._filled is None:
             raise ValueError(
                 "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."
             )
         y: Any = self._filled if zero_copy else x
-        with Turn(self._grant.stream, async_finish and not return_recv_hook, inputs) as turn:
-            size, device = (route.tokens, shape.top_k), engine.local.device
+        with StreamScope(
+            self._engines.stream, async_finish and not return_recv_hook, inputs
+        ) as scope:
+            size, device = (route.tokens, config.top_k), engine.device
             weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device).float()
             waits = _Waits(engine, 1, "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
-            plan, how = route.plan, Summing(by_slot=True, slot_weights=weights.contiguous())
-            if not transport.by_slot:
-                plan, how = _weighted(route, weights), Summing()
-            if out is None:
-                out = torch.empty(route.tokens, shape.hidden, dtype=shape.dtype, device=device)
-            in_place = bool(zero_copy) and transport.peer_lines is not None
+            how: dict[str, Any] = {"mode": _BY_SLOT, "slot_weights": weights.contiguous()}
+            if not engine.by_slot:
+                how = {"row_weights": _at_experts(route, weights)}
+            in_place = bool(zero_copy) and engine.reads_in_place
+            args = engine.combine_args(y, route.plan, False, in_place, out, **how)
             if not return_recv_hook:
-                engine.combine(y, plan, zero_copy=in_place, out=out, how=how)
+                result = engine.combine(args)
                 waits.end()
-                return out, turn.end(out), None
-            call = engine.combine_send(y, plan, zero_copy=in_place, out=out, how=how)
-            return out, turn.end(out), partial(_run, call.wait, waits.end)
+                return result, scope.end(result), None
+            call = engine.combine_send(args)
+            return args.out, scope.end(args.out), partial(_run, call.wait, waits.end)
 
     def _masking(self) -> list[Engine]:
         if not self.enable_shrink:
             raise MoECommError("this buffer has no masks. Create it with enable_shrink=True.")
-        return self._grant.bases()
+        return self._engines.bases()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        rank = checks.integer("rank_to_mask", rank_to_mask, 0, self._grant.group.size - 1)
+        rank = checks.integer("rank_to_mask", rank_to_mask, 0, self._engines.group.size - 1)
         for engine in self._masking():
             engine.mask(range(rank, rank + 1), bool(mask))
 
     def low_latency_clean_mask_buffer(self) -> None:
         for engine in self._masking():
-            engine.mask(range(self._grant.group.size), False)
+            engine.mask(range(self._engines.group.size), False)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        engines, size = self._masking(), (self._grant.group.size,)
+        engines, size = self._masking(), (self._engines.group.size,)
         checks.tensor("mask_status", mask_status, size, layout.IDS, None).zero_()
         for engine in engines:
             with engine.in_order():
-                mask_status.logical_or_(engine.ready().silent.to(mask_status.device))
+                mask_status.logical_or_(engine.mask_on_device().to(mask_status.device))
 
 
 def _run(*steps: Callable[[], object]) -> None:
@@ -272,9 +276,7 @@ def _empty_batch(x: Tensor, size: tuple[int, int], cast: FP8Options | bool) -> T
     return data.view(torch.float8_e4m3fn), scales
 
 
-def _weighted(route: Route, weights: Tensor) -> Plan:
-    """Between nodes each node sends one sum, so the weights have to reach the experts first."""
-    plan, by_row = route.maps, route.weights_by_row(weights).flatten()
-    rows = plan.incoming.rows.clamp(0, len(by_row) - 1)
-    incoming = plan.incoming._replace(weights=by_row[rows] if len(by_row) else None)
-    return plan._replace(incoming=incoming, packed=None)
+def _at_experts(route: Route, weights: Tensor) -> Tensor | None:
+    """Sends the weights to the experts' ranks. Between nodes the sums are made there."""
+    by_row = route.weights_by_row(weights).flatten()
+    return by_row[route.maps.rows.clamp(0, len(by_row) - 1)] if len(by_row) else None

@@ -2,9 +2,9 @@
 
 import torch
 
-from moe_comm import checks
-from moe_comm.shape import Shape, round_up
-from moe_comm.transports.heap import HeapLayout
+from moe_comm.formats.config import EPConfig, round_up
+from moe_comm.transports.nvshmem.heap import HeapLayout
+from moe_comm.utils import checks
 
 NODE = 8  # The ranks of one of DeepEP's nodes.
 _MOST_HINTED_TOKENS = 4096
@@ -47,5 +47,5 @@ def low_latency_bytes(tokens: int, hidden: int, experts: int) -> int:
 def own_bytes(ranks: int, tokens: int, hidden: int) -> int:
     """For the buffers that DeepEP gives no formula for: one round on one node, up to a limit."""
     tokens = min(max(tokens, 1), _MOST_HINTED_TOKENS)
-    shape = Shape(0, ranks, ranks, max(hidden, 1), 8, tokens, torch.bfloat16)
-    return round_up(HeapLayout.of(shape, 0).size, 2**21)
+    config = EPConfig(0, ranks, ranks, max(hidden, 1), 8, tokens, torch.bfloat16)
+    return round_up(HeapLayout.of(config, 0).size, 2**21)

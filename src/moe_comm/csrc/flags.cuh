@@ -1,4 +1,4 @@
-// What the kernels that work flags share.
+// What the kernels that set and await flags share.
 #pragma once
 
 #include "ptx.cuh"
@@ -8,10 +8,10 @@ namespace moe_comm {
 
 // A flag counts messages in its high bits. The low ones hold the last one's tag (tags.py).
 constexpr int kTagBits = 24;
-constexpr int kVital = 1 << 22;  // In a tag: the call cannot go on without a rank that it loses.
+constexpr int kFatalOnTimeout = 1 << 22;  // In a tag: the call fails if it loses a rank.
 
 // Why a rank is no longer waited for.
-constexpr int kGivenUp = 1, kDiffers = 2;
+constexpr int kMasked = 1, kDiffers = 2;
 
 __device__ inline uint64_t stamp(uint64_t messages) { return messages << kTagBits; }
 
@@ -32,13 +32,13 @@ __device__ inline bool differs(const Reports& reports, uint64_t flag, uint64_t m
 
 // How long one kernel waits. After a fatal fault other ranks stop calling, through no fault of
 // their own, so what is still queued gets only a short while in all and blames nobody.
-struct Patience {
+struct Deadline {
   static constexpr int64_t kDrain = 2'000'000'000, kBeforeAsking = 1'000'000;
   uint64_t start;
   int64_t limit;
   bool draining;
 
-  __device__ Patience(int64_t timeout_ns, uint64_t failed_at)
+  __device__ Deadline(int64_t timeout_ns, uint64_t failed_at)
       : start(ptx::nanoseconds()), limit(timeout_ns), draining(failed_at) {
     if (draining) limit = min(limit, kDrain - int64_t(start - failed_at));
   }

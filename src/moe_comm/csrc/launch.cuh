@@ -5,12 +5,12 @@
 namespace moe_comm {
 
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes, bool chained,
+void launch(void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes, bool use_pdl,
             cudaStream_t stream, const Arguments&... arguments) {
-  cudaLaunchAttribute chain{cudaLaunchAttributeProgrammaticStreamSerialization};
-  chain.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization};
+  pdl.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
-                                  stream,       &chain,        chained};
+                                  stream,       &pdl,          use_pdl};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

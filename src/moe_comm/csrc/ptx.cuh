@@ -30,15 +30,15 @@ __device__ inline void store_relaxed(uint64_t* flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-// A chained kernel may be loaded before the previous one ends (`Target.chained` in shape.py). It
+// With programmatic dependent launch (PDL), a kernel may start before the previous one ends. It
 // calls this before it touches memory.
-__device__ inline void await_earlier() {
+__device__ inline void griddep_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ inline void admit_next() {
+__device__ inline void griddep_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -52,7 +52,7 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 __device__ inline void barrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-  // The copy engine is another proxy, and must see the barrier initialised.
+  // TMA works through the async proxy, and must see the barrier initialised.
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -74,8 +74,8 @@ __device__ inline void barrier_wait(uint32_t barrier, uint32_t parity) {
   } while (!done);
 }
 
-__device__ inline void bulk_load(uint32_t shared, const void* global, uint32_t bytes,
-                                 uint32_t barrier) {
+__device__ inline void tma_load(uint32_t shared, const void* global, uint32_t bytes,
+                                uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       :
@@ -83,22 +83,22 @@ __device__ inline void bulk_load(uint32_t shared, const void* global, uint32_t b
       : "memory");
 }
 
-__device__ inline void bulk_store(void* global, uint32_t shared, uint32_t bytes) {
+__device__ inline void tma_store(void* global, uint32_t shared, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
                :
                : "l"(global), "r"(shared), "r"(bytes)
                : "memory");
 }
 
-__device__ inline void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+__device__ inline void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // This thread's stores have read their shared memory.
-__device__ inline void bulk_wait_read() {
+__device__ inline void tma_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // This thread's stores are complete.
-__device__ inline void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+__device__ inline void tma_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 #endif
 

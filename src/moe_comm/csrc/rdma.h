@@ -1,4 +1,4 @@
-// Messages between nodes. Distance, seat, position and slot mean what they do in parcels.py.
+// Messages between nodes. formats/node_message.py defines distance, position and slot.
 #pragma once
 
 #include "signals.h"
@@ -7,9 +7,9 @@ namespace moe_comm {
 
 // A sequence of messages. Message n uses bank n % banks.
 //
-// With `arrived`, each rank puts one to the rank in its seat on every other node. With `passed`, a
-// rank tells its node-mates of its own message and of each one that arrives, and waits for theirs.
-struct Link {
+// With `arrived`, each rank puts one to its relay on every other node. With `passed`, a rank tells
+// its node's ranks of its own message and of each one that arrives, and waits for theirs.
+struct RdmaChannel {
   int64_t bank_lines;
   int banks;
   int64_t slot_lines;
@@ -21,38 +21,44 @@ struct Link {
   // [R + 1]: the lines to each rank's rows, and last to this rank's first slot,
   const int64_t* first_table;  // in bank 0,
   int64_t* write_table;        // for the next message that is sent,
-  int64_t* read_table;         // and for the message that was last collected.
+  int64_t* read_table;         // and for the message that was last awaited.
   uint64_t* waited;            // [R]: nanoseconds spent waiting for each rank.
+};
+
+// With `put`, sends the node at distance k the `counts[k]` rows of its slot and `header_bytes[k]`
+// in front of them. Otherwise waits for the channel's next message from every rank that sends one.
+struct RdmaStep {
+  bool put;
+  int channel;
+  int tag;
+  const int* counts;
+  const int* header_bytes;
+  int row_bytes;
 };
 
 struct Network {
   int nodes;
-  int seats;
-  int seat;
+  int node_size;
+  int local_rank;
   int sms;
-  bool chained;
-  int window;  // The most messages that a link may have sent and not received.
+  bool use_pdl;
+  int window;  // The most messages that a channel may have sent and not received.
   int64_t zeros_line;
   char* heap;
   const int* ranks;           // [R] by position. A rank is also NVSHMEM's PE.
-  const int64_t* mate_lines;  // [G]: from this heap to each node-mate's.
+  const int64_t* peer_lines;  // [G]: from this heap to that of each rank of this node.
   uint64_t* skipped;          // [R]: nonzero for a rank that is no longer waited for or sent to.
-  uint64_t* culprit;          // Zero, or the tag that names a rank whose loss was fatal.
+  uint64_t* failed_rank;      // Zero, or the tag that names a rank whose loss was fatal.
   uint64_t* failed_at;        // As in `Signals`.
   uint64_t* blocks_done;
   uint64_t* puts;  // [3, N]: messages, bytes of rows, and bytes in front of those.
   Reports reports;
-  Link links[3];
+  RdmaChannel channels[3];
+
+  void run(const RdmaStep& step, cudaStream_t stream) const;
 };
 
 // Joins the NVSHMEM world that is up, and loads the kernels ahead of any graph capture.
 void attach();
-
-// Sends the node at distance k its slot's `counts[k]` rows, and `leads[k]` bytes in front of them.
-void post(const Network& network, int link, int tag, const int* counts, const int* leads,
-          int row_bytes, cudaStream_t stream);
-
-// Waits for the link's next message from every rank that sends one.
-void collect(const Network& network, int link, int tag, cudaStream_t stream);
 
 }  // namespace moe_comm

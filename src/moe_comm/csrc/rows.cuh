@@ -1,8 +1,8 @@
-// How the kernels of nvlink.h find rows, and share them out among warps.
+// How the kernels of copy.h find rows, and share them out among warps.
 #pragma once
 
 #include "check.h"
-#include "nvlink.h"
+#include "copy.h"
 #include "signals.h"
 
 namespace moe_comm {

@@ -24,12 +24,12 @@ struct Wait {
   const uint64_t* flags;
   const uint64_t* or_flags;
   uint64_t count;
-  bool message;  // Whether this is the channel's message, and not a gate before a write.
+  bool message;  // Whether this is the channel's message, and not a barrier before a write.
 };
 
-// A peer that is lost is not waited for again.
+// Waits for one peer, and returns whether it passed. One that is lost is not waited for again.
 __device__ bool await(const Signals& s, const Step& step, const Wait& wait, int peer,
-                      const Patience& patience, bool& failed) {
+                      const Deadline& deadline, bool& failed) {
   const bool silent = s.silent[peer];
   uint64_t flag;
   int64_t elapsed = 0;
@@ -41,7 +41,7 @@ __device__ bool await(const Signals& s, const Step& step, const Wait& wait, int 
     flag = ptx::load_acquire(wait.flags + peer);
     if (flag < stamp(wait.count) && wait.or_flags) flag = ptx::load_acquire(wait.or_flags + peer);
     if (flag >= stamp(wait.count) || silent || dropped || left) break;
-    if (patience.over(s.reports, elapsed = patience.elapsed())) break;
+    if (deadline.over(s.reports, elapsed = deadline.elapsed())) break;
   }
   if (silent) return false;
   if (elapsed) wait.channel.waited[peer] += elapsed;
@@ -51,12 +51,12 @@ __device__ bool await(const Signals& s, const Step& step, const Wait& wait, int 
     return false;
   }
   if (flag >= stamp(wait.count) && !dropped) return true;
-  const bool vital = step.tag & kVital;
-  failed |= vital;
-  s.silent[peer] = kGivenUp;
+  const bool fatal = step.tag & kFatalOnTimeout;
+  failed |= fatal;
+  s.silent[peer] = kMasked;
   // If the peer gave up first, it is this rank that was late.
-  const int culprit = dropped && vital ? s.rank : peer;
-  if (!patience.draining) ptx::store_relaxed(s.reports.silent + culprit, kGivenUp);
+  const int failed_rank = dropped && fatal ? s.rank : peer;
+  if (!deadline.draining) ptx::store_relaxed(s.reports.silent + failed_rank, kMasked);
   // A peer that wakes up must not read banks that this rank goes on to use again.
   for (int number = 0; number < 2; ++number) {
     const Channel& channel = s.channels[number];
@@ -68,11 +68,11 @@ __device__ bool await(const Signals& s, const Step& step, const Wait& wait, int 
 
 __global__ void __launch_bounds__(1024)
     step_kernel(const __grid_constant__ Signals s, const Step step) {
-  const auto [signal, signal_tag, gate, wait, tag] = step;
+  const auto [signal, barrier, wait, tag] = step;
   const Channel& out = s.channels[max(signal, 0)];
   const Channel& in = s.channels[max(wait, 0)];
   const Channel& combine = s.channels[kCombine];
-  ptx::await_earlier();
+  ptx::griddep_wait();
   const uint64_t sent = *out.sent + 1;
   const uint64_t unanswered = sent - *out.received;
   const uint64_t received = *in.received + 1;
@@ -91,36 +91,38 @@ __global__ void __launch_bounds__(1024)
 
   const uint64_t bank_free = combines_sent < combine.banks ? 0 : combines_sent + 1 - combine.banks;
   // A peer that has sent a whole dispatch has routed it too.
-  const Wait at_gate = gate == kRouted ? Wait{out, s.routed, arrivals(s, out, sent), sent, true}
-                                       : Wait{combine, s.released, nullptr,
-                                              gate == kBankFree ? bank_free : combines_read, false};
+  const Wait at_barrier = barrier == kWaitCounts
+                              ? Wait{out, s.routed, arrivals(s, out, sent), sent, true}
+                              : Wait{combine, s.released, nullptr,
+                                     barrier == kWaitBankFree ? bank_free : combines_read, false};
   const Wait for_message{in, arrivals(s, in, received), nullptr, received, true};
-  // Often every peer has passed already, and one look is enough. Only then is the next kernel
-  // loaded at once: it would hold SMs for as long as a peer is late.
-  bool passed = s.ranks <= blockDim.x && gate != kRouted;
-  if (gate != kNoGate) {
-    passed &= ptx::load_acquire(at_gate.flags + first_peer) >= stamp(at_gate.count);
+  // Often every peer has passed already, and one look is enough. Only then may PDL start the next
+  // kernel at once, since it would hold SMs for as long as a peer is late.
+  bool passed = s.ranks <= blockDim.x && barrier != kWaitCounts;
+  if (barrier != kNoBarrier) {
+    passed &= ptx::load_acquire(at_barrier.flags + first_peer) >= stamp(at_barrier.count);
   }
   if (wait != kNoChannel) {
     const uint64_t flag = ptx::load_acquire(for_message.flags + first_peer);
     passed &= flag == (stamp(received) | tag) && first_dropped < received && !first_silent;
   }
   passed = __syncthreads_and(passed);
-  if (passed) ptx::admit_next();
+  if (passed) ptx::griddep_launch_dependents();
 
-  if (signal != kNoChannel || publish || gate == kRouted) {
+  if (signal != kNoChannel || publish || barrier == kWaitCounts) {
     // Earlier kernels' writes, here and in peers' heaps, must be visible before the flags are.
     // Their reads have returned, so publishing those needs no fence.
-    if (signal != kNoChannel || gate == kRouted) ptx::fence_system();
+    if (signal != kNoChannel || barrier == kWaitCounts) ptx::fence_system();
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
       const int64_t lines = lines_to(peer);
       if (publish) ptx::store_relaxed(moved(s.released + s.rank, lines), stamp(combines_read));
-      if (gate == kRouted) ptx::store_relaxed(moved(s.routed + s.rank, lines), stamp(sent) | tag);
+      if (barrier == kWaitCounts)
+        ptx::store_relaxed(moved(s.routed + s.rank, lines), stamp(sent) | tag);
       if (signal == kNoChannel) continue;
-      if ((peer == threadIdx.x ? first_silent : s.silent[peer]) == kGivenUp) {
+      if ((peer == threadIdx.x ? first_silent : s.silent[peer]) == kMasked) {
         ptx::store_relaxed(moved(out.dropped + s.rank, lines), sent);
       } else {
-        ptx::store_relaxed(moved(arrivals(s, out, sent) + s.rank, lines), stamp(sent) | signal_tag);
+        ptx::store_relaxed(moved(arrivals(s, out, sent) + s.rank, lines), stamp(sent) | tag);
       }
       out.write_table[peer] = lines + bank_line(out, sent);
     }
@@ -131,19 +133,19 @@ __global__ void __launch_bounds__(1024)
   if (passed) {
     if (wait != kNoChannel) in.read_table[first_peer] = first_lines + bank_line(in, received - 1);
   } else {
-    const Patience patience(s.timeout_ns, failed_at);
+    const Deadline deadline(s.timeout_ns, failed_at);
     bool failed = false;
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
-      if (gate != kNoGate) await(s, step, at_gate, peer, patience, failed);
+      if (barrier != kNoBarrier) await(s, step, at_barrier, peer, deadline, failed);
       if (wait == kNoChannel) continue;
       // A silent peer's bank may be half written. Zeros read as a message with no tokens.
-      const bool arrived = await(s, step, for_message, peer, patience, failed);
+      const bool arrived = await(s, step, for_message, peer, deadline, failed);
       in.read_table[peer] = arrived ? lines_to(peer) + bank_line(in, received - 1) : s.zeros_line;
     }
     if (__syncthreads_or(failed) && !failed_at && threadIdx.x == 0) {
       *s.failed_at = ptx::nanoseconds(), report_timeout(s.reports);
     }
-    ptx::admit_next();
+    ptx::griddep_launch_dependents();
   }
 
   if (threadIdx.x == 0) {
@@ -174,10 +176,10 @@ void prepare_signals() {
   check(cudaFuncGetAttributes(&attributes, leave_kernel), "loading the signal kernels");
 }
 
-void take_step(const Signals& signals, const Step& step, cudaStream_t stream) {
-  const int threads = std::min((signals.ranks + 31) / 32 * 32, 1024);
-  if (step.gate == kLeave) return launch(leave_kernel, 1, threads, 0, false, stream, signals);
-  launch(step_kernel, 1, threads, 0, signals.chained, stream, signals, step);
+void Signals::run(const Step& step, cudaStream_t stream) const {
+  const int threads = std::min((ranks + 31) / 32 * 32, 1024);
+  if (step.barrier == kLeave) return launch(leave_kernel, 1, threads, 0, false, stream, *this);
+  launch(step_kernel, 1, threads, 0, use_pdl, stream, *this, step);
 }
 
 }  // namespace moe_comm

@@ -15,12 +15,12 @@ constexpr int kCombine = 1;
 constexpr int kFlagBanks = 4;
 
 // What must be over on every peer before the stream goes on.
-enum Gate {
-  kNoGate = 0,
-  kBankFree = 1,  // The last combine that used the next bank.
-  kAllRead = 2,   // Every combine that this rank has received.
-  kRouted = 3,    // The routing of the next dispatch. Passing this gate announces this rank's.
-  kLeave = 4,     // Nothing. It tells every peer that no more messages will come.
+enum Barrier {
+  kNoBarrier = 0,
+  kWaitBankFree = 1,  // The last combine that used the next bank.
+  kWaitReaders = 2,   // Every combine that this rank has received.
+  kWaitCounts = 3,    // The routing of the next dispatch. Entering publishes this rank's.
+  kLeave = 4,         // Nothing. It tells every peer that no more messages will come.
 };
 
 // A sequence of messages from every rank to every rank. Message n uses bank n % banks.
@@ -46,35 +46,34 @@ struct Reports {
   uint64_t* silent;  // [R]
 };
 
+// Signals a message on one channel, passes a barrier, and then awaits a message on one channel.
+struct Step {
+  int signal;
+  int barrier;
+  int wait;
+  int tag;
+};
+
 struct Signals {
   int rank;
   int ranks;
-  bool chained;
+  bool use_pdl;
   int window;  // The most messages that a channel may have sent and not received.
   int64_t timeout_ns;
   int64_t zeros_line;
   const int64_t* peer_lines;  // [R]: from this heap to each peer's.
   uint64_t* released;         // Symmetric, [R]: how many combines each peer has finished reading.
-  uint64_t* routed;           // Symmetric, [R]: the last dispatch that each peer announced.
-  uint64_t* published;        // What this rank last wrote to its peers' `released`.
-  uint64_t* silent;           // [R]: nonzero for a rank that is no longer waited for.
-  uint64_t* failed_at;        // The time of the first fatal fault, or zero.
+  uint64_t* routed;     // Symmetric, [R]: the last dispatch whose routing each peer has written.
+  uint64_t* published;  // What this rank last wrote to its peers' `released`.
+  uint64_t* silent;     // [R]: nonzero for a rank that is no longer waited for.
+  uint64_t* failed_at;  // The time of the first fatal fault, or zero.
   Reports reports;
   Channel channels[2];
+
+  void run(const Step& step, cudaStream_t stream) const;
 };
 
 // Loads the kernel now, so that a graph capture does not have to.
 void prepare_signals();
-
-// Signals a message on one channel, passes a gate, then awaits a message on one channel.
-struct Step {
-  int signal;
-  int signal_tag;
-  int gate;
-  int wait;
-  int tag;  // Of the message that the gate or the wait belongs to.
-};
-
-void take_step(const Signals& signals, const Step& step, cudaStream_t stream);
 
 }  // namespace moe_comm

@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_comm.group import Group
+from moe_comm.cluster.group import Group
 from moe_comm.nn.sharding import local, sharding_of
+from moe_comm.utils import private_api
 
 
 def _average(
     wrapper: "ref[DistributedDataParallel]", group: dist.ProcessGroup, value: Tensor
 ) -> None:
-    """An accumulated gradient may hold an earlier average, which a second leaves as it is."""
+    """Averages a gradient over the replicas. An earlier average within it stays as it is."""
     model = wrapper()
     if model is not None and model.require_backward_grad_sync and value.grad is not None:
         dist.all_reduce(local(value.grad).div_(group.size()), group=group)
@@ -47,8 +48,7 @@ def data_parallel(
                 "Pass the group of the ranks that hold the same experts."
             )
         experts.update(module.named_parameters(prefix))
-    ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *experts}
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    private_api.ignore_in_ddp(model, {*experts})
     wrapper = DistributedDataParallel(model, **options)
     if replicas is not None and copies > 1:
         for value in experts.values():

@@ -3,16 +3,26 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from moe_comm.nn.grouped import grouped_mm
+from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.sharding import Sharding, local, moved
 
 
 def swiglu(both: Tensor) -> Tensor:
     gate, up = both.chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def _local_indices(parameter: Tensor, dim: int) -> Tensor:
+    """The indices along `dim` that this rank holds. It involves no other rank."""
+    indices = torch.arange(parameter.shape[dim], device=local(parameter).device)
+    if not isinstance(parameter, DTensor):
+        return indices
+    places = [p if getattr(p, "dim", None) == dim else Replicate() for p in parameter.placements]
+    shaped = indices.view([-1 if axis == dim else 1 for axis in range(parameter.dim())])
+    spread = distribute_tensor(shaped, parameter.device_mesh, places, src_data_rank=None)
+    return spread.to_local().flatten()
 
 
 class SwiGLUExperts(nn.Module):
@@ -29,20 +39,17 @@ class SwiGLUExperts(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """As `nn.Linear`. With one seed on all ranks, an expert's values do not depend on R."""
+        """As `nn.Linear`'s. With one seed on all ranks, the values do not depend on R."""
         for parameter in self.gate_up_proj, self.down_proj:
             seed, part = int(torch.randint(2**40, (), device="cpu")), local(parameter)
             if part.is_meta:
                 continue
-            first, row, col = 0, 0, 0
-            if isinstance(parameter, DTensor):
-                where = parameter.shape, parameter.device_mesh, parameter.placements
-                first, row, col = compute_local_shape_and_global_offset(*where)[1]
+            numbers, rows, cols = (_local_indices(parameter, dim) for dim in range(3))
             generator, bound = torch.Generator(part.device), parameter.shape[2] ** -0.5
             whole = part.new_empty(parameter.shape[1:], dtype=torch.float32)
-            for number, expert in enumerate(part, first):
+            for number, expert in zip(numbers.tolist(), part, strict=True):
                 whole.uniform_(-bound, bound, generator=generator.manual_seed(seed + number))
-                expert.copy_(whole[row : row + expert.shape[0], col : col + expert.shape[1]])
+                expert.copy_(whole[rows][:, cols])
 
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
         ends = counts.cumsum(0, dtype=torch.int32)

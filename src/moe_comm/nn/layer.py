@@ -7,15 +7,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_comm import arguments, checks
+from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
 from moe_comm.fp8 import dequantize_fp8
-from moe_comm.nn.branches import Branch
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
-from moe_comm.nn.grouped import require_aligned
+from moe_comm.nn.grouped_mm import require_aligned
 from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
 from moe_comm.nn.routers import SoftmaxRouter, balance_loss
 from moe_comm.nn.sharding import Sharding, moved
-from moe_comm.shape import DTYPES, MAX_EXPERTS, MAX_TOP_K
+from moe_comm.nn.streams import Branch
+from moe_comm.runtime import validate
+from moe_comm.utils import checks
 
 _SHARED_BRANCH = 2
 
@@ -110,7 +111,7 @@ class MoELayer(nn.Module):
     def forward(
         self, x: Tensor, *, return_balance_loss: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The balance loss is over this rank's tokens, and 1 when they are spread evenly."""
+        """Returns the output, and on request the `balance_loss` of this rank's tokens."""
         if not isinstance(x, Tensor):
             raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
@@ -134,9 +135,8 @@ class MoELayer(nn.Module):
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         tokens = tokens.to(compute_dtype(tokens))
-        calls = self._pool.calls(
-            tokens, self.hidden, self.top_k, isinstance(self.experts, SwiGLUExperts)
-        )
+        pad = self.capacity is None and isinstance(self.experts, SwiGLUExperts)
+        calls = self._pool.calls(tokens, self.hidden, self.top_k, pad)
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
             half = tokens.shape[0] // 2
@@ -162,4 +162,4 @@ class MoELayer(nn.Module):
 def _device(value: torch.device | str | int | None) -> torch.device:
     if value is None and torch.get_default_device().type != "cpu":
         value = torch.get_default_device()
-    return torch.device("meta") if str(value) == "meta" else arguments.device(value)
+    return torch.device("meta") if str(value) == "meta" else validate.device(value)

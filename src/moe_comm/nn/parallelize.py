@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_comm import arguments, checks
+from moe_comm.formats.config import DTYPES
 from moe_comm.fp8 import dequantize_fp8
-from moe_comm.nn.grouped import grouped_mm, require_aligned
+from moe_comm.nn.grouped_mm import grouped_mm, require_aligned
 from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
 from moe_comm.nn.sharding import Sharding, local, sharding_of
-from moe_comm.shape import DTYPES
+from moe_comm.runtime import validate
+from moe_comm.utils import checks, private_api
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,13 +48,13 @@ def _experts_forward(
         return out + nn.functional.embedding(torch.bucketize(numbers, ends, right=True), biases)
 
     first, second = _projections(self)
-    activation = self._apply_gate if self.has_gate else self.act_fn
+    activation = private_api.gate_of(self) if self.has_gate else self.act_fn
     y = project(second, activation(project(first, rows)))
     return calls.combine(y, batch.plan).to(hidden_states.dtype)
 
 
 def _find_experts(model: nn.Module) -> list[Any]:
-    """Checks them all before any is changed."""
+    """Returns a model's experts modules, having checked them all."""
     marks = "has_gate", "has_bias", "is_transposed", "config"
     found: dict[str, Any] = {
         name: module
@@ -97,11 +98,11 @@ def _shard(
         if id(module.config) not in configs:
             configs[id(module.config)] = module.config, copy.deepcopy(module.config)
         module.config = configs[id(module.config)][1]
-        module.config._experts_implementation = _IMPLEMENTATION
+        private_api.select_experts(module.config, _IMPLEMENTATION)
 
 
 def _load(model: Any, checkpoint: str | os.PathLike[str], shard: Any) -> None:
-    """Transformers reads only this rank's part of a parameter that is sharded when it loads."""
+    """Loads a checkpoint into a sharded model, so that each rank reads only its own experts."""
     kind = type(model)
 
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -143,7 +144,7 @@ def parallelize(
         raise TypeError(f"model is a {type(model).__name__}. Pass a Transformers model.")
     checks.choice("fp8", fp8, (False, True))
     present = _find_experts(model)[0].down_proj.device
-    place = arguments.device(present if device is None and present.type == "cuda" else device)
+    place = validate.device(present if device is None and present.type == "cuda" else device)
     shard = partial(_shard, group=group, device=place, fp8=fp8, options=options)
     if checkpoint is None:
         shard(model)

@@ -1,17 +1,13 @@
 """The dispatchers behind layers. Layers that are alike share one, and so one heap."""
 
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moe_comm.dispatcher import Dispatcher
-from moe_comm.engine import Engine
 from moe_comm.ops import Operators
-from moe_comm.ops.library import roomy_capacity
-from moe_comm.plan import Batch, Plan
-from moe_comm.registry import is_traced
 from moe_comm.transports.select import TransportName
 
 MAX_TOKENS = 4096
@@ -33,7 +29,7 @@ class DispatcherOptions(TypedDict, total=False):
 
 @torch.compiler.assume_constant_result
 def _open(pool: str, hidden: int, top_k: int, dtype: torch.dtype, device: torch.device) -> str:
-    """The compiler runs this while it traces."""
+    """Returns the name of a pool's dispatcher. The compiler runs this while it traces."""
     return _by_name[pool].dispatcher(hidden, top_k, dtype, device)._operators.name
 
 
@@ -55,6 +51,11 @@ class Pool:
         pool = _by_settings.setdefault(key, Pool(group, settings))
         return _by_name.setdefault(pool.name, pool)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle's name for the pool may be another pool's in this process."""
+        vars(self).update(state, name=f"pool {len(_by_name)}")
+        _by_name[self.name] = self
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -73,40 +74,14 @@ class Pool:
             )
         return self.dispatchers[key]
 
-    def calls(
-        self, x: Tensor, hidden: int, top_k: int, roomy: bool = False
-    ) -> "Operators | Direct":
-        """What to dispatch `x` with. `roomy` says that the experts ignore spare rows.
+    def calls(self, x: Tensor, hidden: int, top_k: int, allow_padding: bool = False) -> Operators:
+        """Returns the calls to dispatch and combine `x` with.
 
         An expert's gradient is a sum over the ranks' tokens. It is divided by their number, to be
         that of the mean of their losses, as data parallelism makes every other parameter's.
         """
-        if torch.is_grad_enabled() or is_traced():
-            name = _open(self.name, hidden, top_k, x.dtype, x.device)
-            return Operators(name, x.dtype, self._ranks == 1, 1 / self._ranks, roomy)
-        return Direct(self.dispatcher(hidden, top_k, x.dtype, x.device)._engine, roomy)
-
-
-class Direct(NamedTuple):
-    """`Operators` for eager inference."""
-
-    engine: Engine
-    roomy: bool
-
-    def dispatch(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        capacity: int | None = None,
-        fp8: bool = False,
-    ) -> Batch:
-        if self.roomy and capacity is None:
-            capacity = roomy_capacity(self.engine.local, x.shape[0])
-        return self.engine.dispatch(x, ids, weights, capacity=capacity, fp8=fp8)
-
-    def combine(self, y: Tensor, plan: Plan) -> Tensor:
-        return self.engine.combine(y, plan)
+        name = _open(self.name, hidden, top_k, x.dtype, x.device)
+        return Operators(name, x.dtype, self._ranks == 1, 1 / self._ranks, allow_padding)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

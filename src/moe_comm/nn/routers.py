@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_comm import checks
-from moe_comm.shape import MAX_EXPERTS
+from moe_comm.formats.config import MAX_EXPERTS
+from moe_comm.utils import checks
 
 
 class _Router(nn.Module):

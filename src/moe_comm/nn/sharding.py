@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from moe_comm import arguments
-from moe_comm.group import Group
-from moe_comm.shape import ceil_div
+from moe_comm.cluster.group import Group
+from moe_comm.formats.config import ceil_div
+from moe_comm.runtime import validate
 
 _MARK = "_moe_comm_sharding"
 
 
 class Sharding(NamedTuple):
-    """Experts are dealt as DTensor deals rows: `each` to a rank, until none is left."""
+    """Experts are split as DTensor splits rows: `each` to a rank, until none is left."""
 
     group: "dist.ProcessGroup | None"
     mesh: DeviceMesh | None  # None for one rank, whose parameters are plain.
@@ -35,7 +35,7 @@ class Sharding(NamedTuple):
         if ranks.handle is None or ranks.size == 1:
             mesh = None
         elif mesh is None:
-            kind = (arguments.device(None) if device.type == "meta" else device).type
+            kind = (validate.device(None) if device.type == "meta" else device).type
             mesh = DeviceMesh.from_group(ranks.handle, kind)
         each = ceil_div(experts, ranks.size)
         held = range(experts)[ranks.rank * each :][:each]
@@ -43,14 +43,14 @@ class Sharding(NamedTuple):
 
     @property
     def room(self) -> int:
-        """The dispatcher's count of experts, which deals them the same way."""
+        """The dispatcher's `num_experts`: padded, so that it splits them the same way."""
         return self.each * (1 if self.mesh is None else self.mesh.size())
 
     def __deepcopy__(self, memo: object) -> "Sharding":
         return self
 
     def parameter(self, local: Tensor, requires_grad: bool = True) -> nn.Parameter:
-        """From this rank's experts."""
+        """Makes a sharded parameter from this rank's experts."""
         if self.mesh is not None:
             whole = torch.empty(self.experts, *local.shape[1:], device="meta")
             local = DTensor.from_local(
@@ -76,7 +76,7 @@ class Sharding(NamedTuple):
 
 
 def sharding_of(module: nn.Module) -> Sharding | None:
-    """That of a module whose parameters are experts'."""
+    """The sharding of a module that holds experts, or None for any other."""
     return getattr(module, _MARK, None)
 
 

@@ -1,39 +1,36 @@
-"""The dispatcher's calls in terms of operators. The compiler traces this module."""
+"""The dispatcher's calls in terms of operators. The compiler traces this module.
+
+Arguments are checked inside the operator. Only those that an operator could not take are checked
+here, so that they get our error and not PyTorch's.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_comm import arguments, checks, packing
-from moe_comm.engine import Engine
+from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options
-from moe_comm.ops import autograd, library, order
-from moe_comm.packing import Form
-from moe_comm.plan import Batch, Layout, Packed, Plan, Summary
-from moe_comm.registry import is_traced
-from moe_comm.rows import as_bytes
+from moe_comm.ops import order, plans
+from moe_comm.ops.combine import combine
+from moe_comm.ops.define import is_traced
+from moe_comm.ops.dispatch import dispatch, padded_capacity, redispatch
+from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec
+from moe_comm.runtime.args import autocast, own_plan
+from moe_comm.runtime.engine import Engine
 
 
-def wanted(rows: object, weights: object, plan: object) -> bool:
+def needs_op(rows: object, weights: object, plan: object) -> bool:
     """Whether a call has to go through operators."""
-    if isinstance(plan, Plan) and plan.packed is not None:
-        return is_traced(rows, plan.packed.rows)
-    return is_traced(rows, weights)
+    return is_traced(rows, plan.link if isinstance(plan, Plan) else weights)
 
 
-def _packed(plan: Plan) -> Packed:
-    if plan.packed is not None:
-        return plan.packed
-    words, sizes = packing.pack(plan)
-    layout, align, rows, _ = plan.arrangement
-    form = Form(layout, align, False, plan.outgoing.slot_weights is not None)
-    return Packed(words, sizes, form.text(), *packing.marks(words, plan.num_tokens, (rows,)), None)
+def _is_eager_inference() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
-def _operands(plan: Plan, packed: Packed) -> tuple[Any, ...]:
-    counts, offsets = plan.summary.counts, plan.summary.offsets
-    return *packed[:5], counts, counts if offsets is None else offsets
+def _are_tensors(*values: object) -> bool:
+    return all(isinstance(value, Tensor) and not value.is_meta for value in values)
 
 
 class Operators(NamedTuple):
@@ -41,80 +38,83 @@ class Operators(NamedTuple):
     dtype: torch.dtype
     alone: bool  # Whether the group has one rank.
     scale: float = 1.0  # Of the gradients that the experts see.
-    roomy: bool = False  # As in `Form`, for the expert layout with no capacity.
+    # Whether a batch in the expert layout with no capacity may have spare rows, with any contents.
+    allow_padding: bool = False
 
     def dispatch(
         self,
         x: Any,
-        topk_idx: Tensor | None,
-        topk_weights: Tensor | None,
+        ids: Tensor | None,
+        weights: Tensor | None,
         layout: Layout = "expert",
         align: int = 1,
         capacity: int | None = None,
         fp8: bool | FP8Options = False,
         plan: Plan | None = None,
     ) -> Batch:
-        x = arguments.autocast(self.dtype, x)
+        x, pad = autocast(self.dtype, x), self.allow_padding
         if not torch.compiler.is_compiling():
-            with torch.no_grad():
-                local = library.engines[self.name].local
-                arguments.dispatch(
-                    local, x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
+            engine = plans.engines[self.name]
+            if _is_eager_inference():
+                rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
+                return engine.dispatch(
+                    engine.dispatch_args(x, ids, weights, layout, align, rows, fp8, plan)
                 )
+            types = type(layout), type(align), int if capacity is None else type(capacity)
+            usual = types == (str, int, int) and isinstance(fp8, bool | FP8Options) and plan is None
+            if not (usual and _are_tensors(x, ids, x if weights is None else weights)):
+                with torch.no_grad():
+                    args = engine.dispatch_args(x, ids, weights, layout, align, capacity, fp8, plan)
+                align, capacity = args.plan_layout.spec.align, args.rows if args.fixed else None
         data, given = (x[0].detach(), x[1].detach()) if isinstance(x, tuple | list) else (x, None)
-        cast = fp8 if isinstance(fp8, FP8Options) else FP8Options()
-        kind = cast.scale if fp8 and given is None else ""
+        options = fp8 if isinstance(fp8, FP8Options) else FP8Options()
+        cast = options.scale if fp8 and given is None else ""
         payload = (
             as_bytes(data),
             None if given is None else as_bytes(given),
-            kind,
-            cast.column_major,
+            cast,
+            options.column_major,
         )
-        common = self.name, torch.is_grad_enabled(), self.scale, order.ticket(data, self.alone)
+        common = (
+            torch.is_grad_enabled() and not pad,
+            self.name,
+            self.scale,
+            order.begin(data, self.alone),
+        )
         if plan is None:
-            by_rank, weighted = layout == "rank", topk_weights is not None
-            fixed = layout == "batched" or capacity is not None
-            form = Form(layout, align, fixed, weighted, self.roomy and not fixed).text()
-            results = autograd.dispatch(*payload, topk_idx, topk_weights, form, capacity, *common)
-            counts, offsets, ids, weights, words, sizes = results[4:]
-            summary = Summary(
-                counts,
-                None if layout == "batched" else offsets,
-                ids if by_rank else None,
-                weights if by_rank and weighted else None,
+            link, tokens, scales, source, sent, received, sizes, *rest = dispatch(
+                *payload, ids, weights, layout, align, capacity, pad, *common
             )
-            marks = words.new_empty(data.shape[0], 0), results[0]
-            packed = Packed(words, sizes, form, *marks, None if by_rank else topk_weights)
+            spec, by_rank = PlanSpec(layout, align, weights is not None), layout == "rank"
+            present = True, layout != "batched", by_rank, by_rank and spec.weighted
+            parts: Any = [part if has else None for part, has in zip(rest, present, strict=True)]
+            made = data.shape[0], link.shape[-2], sent, received, sizes, BatchMeta(*parts)
+            plan = Plan(self.name, spec, *made, (), link, None if by_rank else weights)
         else:
-            packed, summary = _packed(plan), plan.summary
-            results = autograd.redispatch(*payload, *_operands(plan, packed), *common)
-            packed = Packed(
-                packed.words, packed.sizes, packed.form, packed.tokens, results[0], packed.weights
-            )
-        rows, tokens, scales, source = results[:4]
-        order.done(rows, self.alone)
-        plan = packing.folded(self.name, packed, summary)
-        if kind:
-            return Batch(tokens.view(torch.float8_e4m3fn), scales, *summary, plan, source)
+            link, tokens, scales, source = redispatch(*payload, *plans.operands(plan), *common)
+            plan = Plan(*plan[:9], link, plan.weights)
+        order.end(link, self.alone)
+        if cast:
+            return Batch(tokens.view(torch.float8_e4m3fn), scales, *plan.meta, plan, source)
         if given is None:
-            return Batch(tokens, None, *summary, plan)
-        return Batch(tokens.view(data.dtype), scales.view(given.dtype), *summary, plan)
+            return Batch(tokens, None, *plan.meta, plan)
+        return Batch(tokens.view(data.dtype), scales.view(given.dtype), *plan.meta, plan)
 
     def combine(self, y: Tensor, plan: Plan, fp8: bool = False) -> Tensor:
-        y = arguments.autocast(self.dtype, y)
+        y = autocast(self.dtype, y)
         if not torch.compiler.is_compiling():
-            arguments.ours(self.name, plan)
-            checks.choice("fp8", fp8, (False, True))
-            if not isinstance(y, Tensor):
-                raise TypeError(f"y is a {type(y).__name__}. Pass a tensor.")
-        packed = _packed(plan)
-        common = self.name, fp8, self.scale, order.ticket(packed.words, self.alone)
-        out = autograd.combine(y, packed.weights, *_operands(plan, packed), *common)
-        order.done(out, self.alone)
+            engine = plans.engines[self.name]
+            if _is_eager_inference():
+                return engine.combine(engine.combine_args(y, plan, fp8))
+            if not (own_plan(self.name, plan) and _are_tensors(y) and isinstance(fp8, bool)):
+                with torch.no_grad():
+                    engine.combine_args(y, plan, fp8)
+        common = self.name, self.scale, order.begin(y, self.alone)
+        out = combine(y, plan.weights, *plans.operands(plan), fp8, not self.allow_padding, *common)
+        order.end(out, self.alone)
         return out
 
 
-def enrol(engine: Engine) -> Operators:
-    local = engine.local
-    library.engines[local.name] = engine
-    return Operators(local.name, local.shape.dtype, local.shape.ranks == 1)
+def register(engine: Engine) -> Operators:
+    plans.engines[engine.name] = engine
+    return Operators(engine.name, engine.config.dtype, engine.config.ranks == 1)

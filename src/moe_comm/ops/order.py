@@ -1,20 +1,20 @@
 """Keeps the compiler from dropping or reordering communication.
 
-Inductor cannot lower an effectful operator whose sizes depend on data. So the operators that
-communicate have no effect of their own. Each takes a ticket from one ordered effect, and hands a
-result to another. A rank that is `alone` has nobody to keep in step with, and needs neither.
+Inductor cannot lower an effectful operator whose sizes depend on data. So an operator that
+communicates has no effect of its own. It takes the result of one ordered effect, `begin`, and hands
+a result to another, `end`. A rank that is `alone` in its group needs neither.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
-from moe_comm.registry import library, operator
+from moe_comm.ops.define import library, operator
+from moe_comm.utils import private_api
 
 
-def _new_ticket(device: torch.device) -> Tensor:
+def _empty(device: torch.device) -> Tensor:
     return torch.empty(0, device=device)
 
 
@@ -22,41 +22,35 @@ def _nothing(result: Tensor) -> None:
     pass
 
 
-_ticket, _done = operator("ticket", _new_ticket, _new_ticket), operator("done", _nothing, _nothing)
-library._register_effectful_op("moe_comm::ticket", EffectType.ORDERED)
-library._register_effectful_op("moe_comm::done", EffectType.ORDERED)
+_begin, _end = operator("order_begin", _empty, _empty), operator("order_end", _nothing, _nothing)
 
 
-def _in_checkpoint() -> bool:
-    """Whether Dynamo is tracing a function that is under activation checkpointing."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
-    while tracer is not None and "checkpoint" not in str(tracer.source_target):
-        tracer = tracer.parent
-    return tracer is not None
-
-
-# What `torch.compiler.assume_constant_result` does, without its seconds of imports.
-_in_checkpoint._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@private_api.assume_constant_result
+def _may_begin(in_dynamo: bool) -> bool:
+    """Runs while the compiler traces. An effect cannot be recomputed, so not in a checkpoint."""
+    private_api.order_operators(library, _begin.name(), _end.name())
+    return not (in_dynamo and private_api.tracing_checkpoint())
 
 
 def _is_tracing(tensor: Tensor) -> bool:
-    """A backward rule is traced on tensor subclasses, outside Dynamo."""
+    """Dynamo traces a forward pass. A backward rule is traced outside it, on tensor subclasses."""
     return torch.compiler.is_dynamo_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter)
 
 
-def ticket(like: Tensor, alone: bool) -> Tensor | None:
-    """A checkpointed call gets none, since an effect cannot be recomputed."""
-    if (
-        alone
-        or not _is_tracing(like)
-        or (torch.compiler.is_dynamo_compiling() and _in_checkpoint())
-    ):
+def begin(like: Tensor, alone: bool) -> Tensor | None:
+    if alone or not _is_tracing(like) or not _may_begin(torch.compiler.is_dynamo_compiling()):
         return None
-    return _ticket(like.device)
+    return _begin(like.device)
 
 
-def done(result: Tensor, alone: bool) -> None:
+def end(result: Tensor, alone: bool) -> None:
     if not alone and _is_tracing(result):
-        _done(result.detach())
+        _end(result.detach())
+
+
+def in_backward(ctx: Any, call: Any, grad: Tensor, *args: Any) -> Any:
+    """Calls an operator from a backward rule, in order. `ctx` has its `engine` and `scale`."""
+    alone = ctx.engine.config.ranks == 1
+    results = call(grad, *args, ctx.engine.name, ctx.scale, begin(grad, alone))
+    end(results if isinstance(results, Tensor) else results[-1], alone)
+    return results

@@ -1,4 +1,4 @@
-"""The collective transport's exchanges, and the roll call that comes before each message."""
+"""The collective transport's exchanges, and the host barrier before each message."""
 
 import time
 from collections.abc import Iterator
@@ -10,23 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm import status, tags
-from moe_comm.context import Local
+from moe_comm.cluster.group import GRACE, Group
 from moe_comm.errors import MoECommError
-from moe_comm.exchange.streams import capturing
-from moe_comm.group import GRACE, Group
+from moe_comm.formats import status, tags
+from moe_comm.transports.context import RankContext
+from moe_comm.utils.device import capturing
 
 
 class Peers:
-    """The other ranks, as one dispatcher and its twins see them."""
+    """The other ranks, as the engines of one dispatcher or buffer see them."""
 
-    def __init__(self, group: Group, local: Local) -> None:
-        self.group, self.status = group, local.status
-        self.silent = torch.zeros(group.size, dtype=torch.int64, device=local.device)
-        self.backend = group.backend(local.device) if group.size > 1 else "nccl"
+    def __init__(self, group: Group, context: RankContext) -> None:
+        self.group, self.status = group, context.status
+        self.silent = torch.zeros(group.size, dtype=torch.int64, device=context.device)
+        self.backend = group.backend(context.device) if group.size > 1 else "nccl"
         if self.backend is None:
             raise ValueError(
-                f"device={local.device} is not served by this group's backend. Use a gloo group "
+                f"device={context.device} is not served by this group's backend. Use a gloo group "
                 "for the CPU, and an NCCL or gloo group for GPUs."
             )
         if self.status.masking and group.size > 1 and self.backend != "gloo":
@@ -35,15 +35,15 @@ class Peers:
                 "nvshmem transport, or a gloo group."
             )
 
-    def lose(self, ranks: list[int], vital: bool) -> None:
+    def mark_failed(self, ranks: list[int], fatal: bool) -> None:
         for rank in ranks:
-            self.status.record(status.SILENT + rank, status.GIVEN_UP)
-            self.silent[rank].fill_(status.GIVEN_UP)
-        if ranks and vital:
+            self.status.record(status.SILENT + rank, status.MASKED)
+            self.silent[rank].fill_(status.MASKED)
+        if ranks and fatal:
             self.status.record(status.TIMED_OUT, 1)
         self.status.raise_fatal()
 
-    def meet(self, tag: int | None, timeout: float | None = None) -> None:
+    def host_barrier(self, tag: int | None, timeout: float | None = None) -> None:
         """Waits for every rank's host, so that no exchange starts that cannot end.
 
         With no tag, it only finds out who is left after an exchange has failed.
@@ -51,12 +51,14 @@ class Peers:
         if self.group.size == 1 or capturing(self.silent.device):
             return
         me, masked = self.group.rank, self.status.silent()
-        vital = tag is None or bool(tag & tags.VITAL)
-        answers = self.group.answers((tag, masked), timeout, masked)
-        if answers is None and vital:
-            self.lose([me], True)
+        fatal = tag is None or bool(tag & tags.FATAL_ON_TIMEOUT)
+        answers = self.group.all_gather_partial((tag, masked), timeout, masked)
+        if answers is None and fatal:
+            self.mark_failed([me], True)
         present = {rank: said[0] for rank, said in (answers or {}).items() if me not in said[1]}
-        self.lose([r for r in range(self.group.size) if r not in (me, *present, *masked)], vital)
+        self.mark_failed(
+            [r for r in range(self.group.size) if r not in (me, *present, *masked)], fatal
+        )
         for rank, theirs in present.items():
             if tag is not None and theirs is None:
                 raise MoECommError(f"an all-to-all failed on rank {rank}. Its error says why.")
@@ -85,7 +87,7 @@ class AllToAll:
         try:
             yield
         except RuntimeError as error:
-            self._peers.meet(None, max(deadline - time.monotonic(), GRACE))
+            self._peers.host_barrier(None, max(deadline - time.monotonic(), GRACE))
             raise MoECommError(
                 "an all-to-all failed, though every rank is alive. Check the network between "
                 f"them. torch.distributed says: {error}"
@@ -102,7 +104,7 @@ class AllToAll:
         return self._result.view(-1)
 
 
-class AmongTheLiving:
+class MaskedAllToAll:
     """`AllToAll` in pairs, over gloo. A masked rank's rows read as zeros."""
 
     def __init__(self, peers: Peers, rows: Tensor, sent: list[int], received: list[int]) -> None:
@@ -132,5 +134,7 @@ class AmongTheLiving:
     def wait(self) -> Tensor:
         """A rank that is lost halfway through a message takes the call with it."""
         works, self._works = self._works, {}
-        self._peers.lose([rank for rank, own in works.items() if not self._succeeds(own)], True)
+        self._peers.mark_failed(
+            [rank for rank, own in works.items() if not self._succeeds(own)], True
+        )
         return self._result.to(self._device).view(-1)

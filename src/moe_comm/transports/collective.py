@@ -7,190 +7,181 @@ it may not, the sizes must be known in advance, and each pair of ranks exchanges
 import torch
 from torch import Tensor
 
-from moe_comm import routing, tags
-from moe_comm.context import Local
-from moe_comm.group import Group
-from moe_comm.plan import Outgoing, Plan
-from moe_comm.routing import Block, Mail
-from moe_comm.rows import RowFormat, Rows, Span
-from moe_comm.shape import Shape, round_up
-from moe_comm.transports.all_to_all import AllToAll, AmongTheLiving, Peers
-from moe_comm.transports.base import CombineLeg, DispatchLeg, Message, Transport
-from moe_comm.transports.heap import HeapLayout
+from moe_comm.cluster.group import Group
+from moe_comm.formats import routing, tags
+from moe_comm.formats.config import EPConfig, round_up
+from moe_comm.formats.plan_buffer import PlanView
+from moe_comm.formats.routing import RecvRouting, SendRouting
+from moe_comm.formats.rows import RowFormat, Rows, Span
+from moe_comm.transports.all_to_all import AllToAll, MaskedAllToAll, Peers
+from moe_comm.transports.base import CombineTransfer, DispatchTransfer, Message, Transport
+from moe_comm.transports.context import RankContext
+from moe_comm.transports.nvshmem.heap import HeapLayout
 
 
 class _Wire:
     """How one round's rows are ordered between owners and expert ranks: by rank, then token."""
 
-    def __init__(self, local: Local, splits: Tensor | None) -> None:
+    def __init__(self, context: RankContext, splits: Tensor | None) -> None:
         """`splits` is `[2, R]`: the tokens that this rank owns and serves, by peer."""
-        self._local, self._exact = local, splits is not None
-        padded = [local.shape.round_size] * local.shape.ranks
+        self._context, self._exact = context, splits is not None
+        padded = [context.config.round_size] * context.config.ranks
         sizes: list[list[int]] = [padded, padded] if splits is None else splits.tolist()
         self.owned, self.served = sizes
 
     def owner_rows(self, ranks: Tensor) -> Tensor:
-        """int32 `[T, S]`: the row of each of a token's visits."""
+        """int32 `[T, S]`: a token's row for each of its destination ranks."""
         if self._exact:
-            order = torch.where(ranks < 0, self._local.shape.ranks, ranks).flatten()
+            order = torch.where(ranks < 0, self._context.config.ranks, ranks).flatten()
             rows = order.argsort(stable=True).argsort().view_as(ranks)
         else:
             tokens = torch.arange(len(ranks), device=ranks.device)
-            rows = ranks * self._local.shape.round_size + tokens[:, None]
+            rows = ranks * self._context.config.round_size + tokens[:, None]
         return torch.where(ranks < 0, -1, rows).int()
 
-    def expert_rows(self, plan: Plan, round_: int) -> Tensor:
-        """int32 `[N]`: the row of each incoming token of this round."""
-        owners, tokens = plan.incoming.owners, plan.incoming.tokens
+    def expert_rows(self, view: PlanView) -> Tensor:
+        """int32: the row of each token that is received in this round."""
+        bounds, owners, tokens, *_ = view.recv_maps()
         if not self._exact:
-            return owners * self._local.shape.round_size + tokens
+            return owners * self._context.config.round_size + tokens
         items = torch.arange(len(owners), dtype=torch.int32, device=owners.device)
-        return items - plan.incoming.bounds[round_]
+        return items - bounds[view.round]
 
     def buffer(self, sizes: list[int], form: RowFormat) -> Tensor:
-        return torch.empty(sum(sizes), form.stride, dtype=torch.uint8, device=self._local.device)
+        return torch.empty(sum(sizes), form.stride, dtype=torch.uint8, device=self._context.device)
 
 
-class _Scatter(DispatchLeg):
-    def __init__(
-        self, transport: "CollectiveTransport", message: Message, tokens: int, routed: bool
-    ) -> None:
-        self._transport, self._local = transport, transport.local
-        form, self._tag, self._round, plan, self._fixed = message
-        self._form, self._plan = form, None if routed else plan
-        memory = torch.empty(tokens * form.stride, dtype=torch.uint8, device=self._local.device)
+class _Scatter(DispatchTransfer):
+    def __init__(self, transport: "CollectiveTransport", message: Message, routed: bool) -> None:
+        self._transport, self._context, self._routed = transport, transport.context, routed
+        self._form, self._tag, self._view = form, _, view = message
+        tokens, device = view.round_tokens(), self._context.device
+        memory = torch.empty(tokens * form.stride, dtype=torch.uint8, device=device)
         self.outbox = form.view(memory)
-        words = 0 if not routed else routing.block_words(self._local.shape, max(tokens, 1))
-        self.block = Block(memory.new_empty(words, dtype=torch.int32))
+        words = routing.block_words(self._context.config, max(tokens, 1)) if routed else 0
+        self.block = SendRouting(memory.new_empty(words, dtype=torch.int32))
 
     def _send_routing(self) -> None:
         """Each rank gets its header and M records, of which the header says how many count."""
-        shape, words = self._local.shape, self.block.words
-        headers = words[: shape.ranks * routing.header_words(shape)].view(shape.ranks, -1)
+        config, words = self._context.config, self.block.words
+        headers = words[: config.ranks * routing.header_words(config)].view(config.ranks, -1)
         size = round_up(
-            headers.shape[1] + shape.round_size * routing.record_words(shape), routing.LINE_WORDS
+            headers.shape[1] + config.round_size * routing.record_words(config), routing.LINE_WORDS
         )
-        starts = headers[:, routing.START, None].long() * routing.record_words(shape)
+        starts = headers[:, routing.START, None].long() * routing.record_words(config)
         cells = starts + torch.arange(size - headers.shape[1], device=words.device)
-        records = words[(cells + routing.records_start(shape)).clamp_(max=len(words) - 1)]
-        self._letters = torch.cat([headers, records], dim=1)
-        self._letters[:, routing.START].zero_()
-        self._routing = self._transport.exchange(self._letters, *[[1] * shape.ranks] * 2)
+        records = words[(cells + routing.records_start(config)).clamp_(max=len(words) - 1)]
+        self._sent_routing = torch.cat([headers, records], dim=1)
+        self._sent_routing[:, routing.START].zero_()
+        self._routing = self._transport.exchange(self._sent_routing, *[[1] * config.ranks] * 2)
 
     def _send_rows(self, splits: Tensor | None) -> None:
-        wire = self._wire = _Wire(self._local, splits)
+        wire = self._wire = _Wire(self._context, splits)
         buffer = wire.buffer(wire.owned, self._form)
-        rows = self._form.view(buffer.view(-1))._replace(row_map=wire.owner_rows(self._ranks))
-        self._transport.move(self.outbox, rows, Span(len(self._ranks)), self._ranks.shape[1])
+        ranks = self._view.of_round(self._view.send_maps().ranks)
+        rows = self._form.view(buffer.view(-1))._replace(row_map=wire.owner_rows(ranks))
+        self._transport.copy(self.outbox, rows, Span(len(ranks)), ranks.shape[1])
         self._payload = self._transport.exchange(buffer, wire.owned, wire.served)
 
-    def send(self, outgoing: Outgoing) -> None:
-        ranks = outgoing.ranks
-        self._ranks = ranks[self._local.shape.round_tokens(self._round, len(ranks))]
-        self._transport.peers.meet(self._tag)
-        if self._plan is None:
+    def send(self) -> None:
+        self._transport.peers.host_barrier(self._tag)
+        if self._routed:
             self._send_routing()
-        if self._fixed:
-            self._send_rows(None)
-        elif self._plan is not None and self._plan.splits is not None:
-            self._send_rows(self._plan.splits[self._round])
+        if self._view.fixed or not self._routed:
+            self._send_rows(self._view.splits())
 
-    def receive(self) -> Mail | None:
-        if self._plan is not None:
-            return None
-        shape, words = self._local.shape, self._routing.wait()
-        if not self._fixed:
-            letters = self._letters, words.view_as(self._letters)
-            self._splits = torch.stack([side[:, routing.RECORDS] for side in letters]).cpu()
+    def wait(self) -> None:
+        if not self._routed:
+            return
+        config, words = self._context.config, self._routing.wait()
+        if not self._view.fixed:
+            sides = self._sent_routing, words.view_as(self._sent_routing)
+            self._splits = torch.stack([side[:, routing.RECORDS] for side in sides]).cpu()
             self._send_rows(self._splits)
-        lines = self._letters.shape[1] // routing.LINE_WORDS
-        table = torch.arange(shape.ranks, device=words.device) * lines
-        return Mail(words, table, 0, routing.header_words(shape), shape.fanout)
+        lines = self._sent_routing.shape[1] // routing.LINE_WORDS
+        table = torch.arange(config.ranks, device=words.device) * lines
+        self.received = RecvRouting(words, table, 0, routing.header_words(config), config.fanout)
 
-    def rows(self, plan: Plan) -> Rows:
-        if self._plan is None and plan.splits is not None:
-            plan.splits[self._round] = self._splits
+    def rows(self) -> Rows:
+        if self._routed and (splits := self._view.splits()) is not None:
+            splits.copy_(self._splits)
         rows = self._form.view(self._payload.wait())
-        return rows._replace(row_map=self._wire.expert_rows(plan, self._round))
+        return rows._replace(row_map=self._wire.expert_rows(self._view))
 
 
-class _Gather(CombineLeg):
+class _Gather(CombineTransfer):
     def __init__(self, transport: "CollectiveTransport", message: Message) -> None:
-        self._transport, local, (self._form, self._tag, round_, plan, _) = (
-            transport,
-            transport.local,
-            message,
-        )
-        assert plan is not None
-        wire = self._wire = _Wire(local, None if plan.splits is None else plan.splits[round_])
-        part, by_slot = local.shape.round_tokens(round_, plan.num_tokens), self._tag & tags.BY_SLOT
-        self._ranks = plan.outgoing.ranks[part]
-        self._slot_ranks = plan.outgoing.slot_ranks[part] if by_slot else None
+        self._transport, context = transport, transport.context
+        self._form, self._tag, self._view = form, tag, view = message
+        wire = self._wire = _Wire(context, view.splits())
         # By slot, each row on the wire has room for all K.
-        width = self._form.stride * (local.shape.top_k if by_slot else 1)
+        width = form.stride * (context.config.top_k if tag & tags.BY_SLOT else 1)
         self._buffer = wire.buffer(wire.served, RowFormat(torch.uint8, width))
-        rows = self._form.view(self._buffer.view(-1))
-        self.inboxes = rows._replace(row_map=wire.expert_rows(plan, round_))
+        self.inboxes = form.view(self._buffer.view(-1))._replace(row_map=wire.expert_rows(view))
 
     def send(self) -> None:
-        self._transport.peers.meet(self._tag)
+        self._transport.peers.host_barrier(self._tag)
         self._exchange = self._transport.exchange(self._buffer, self._wire.served, self._wire.owned)
 
-    def receive(self) -> Rows:
-        row_map = self._wire.owner_rows(self._ranks)
-        if (slot_ranks := self._slot_ranks) is not None:
-            visited = slot_ranks[:, :, None] == self._ranks[:, None, :]
+    def wait(self) -> None:
+        self._arrived = self._exchange.wait()
+
+    def rows(self) -> Rows:
+        ranks, _, slot_ranks, _ = map(self._view.of_round, self._view.send_maps())
+        row_map = self._wire.owner_rows(ranks)
+        if self._tag & tags.BY_SLOT:
+            matches = slot_ranks[:, :, None] == ranks[:, None, :]
             slots = torch.arange(slot_ranks.shape[1], device=slot_ranks.device)
-            row_map = ((visited * row_map[:, None, :]).sum(2) * len(slots) + slots).int()
-        return self._form.view(self._exchange.wait())._replace(row_map=row_map)
+            row_map = ((matches * row_map[:, None, :]).sum(2) * len(slots) + slots).int()
+        return self._form.view(self._arrived)._replace(row_map=row_map)
 
 
 class CollectiveTransport(Transport):
     name = "collective"
     heap_bytes = 0
+    keeps_splits = True
 
-    def __init__(self, group: Group, local: Local) -> None:
-        self.peers = Peers(group, local)
+    def __init__(self, group: Group, context: RankContext) -> None:
+        self.peers = Peers(group, context)
         self.capturable, self.silent = self.peers.backend == "nccl", self.peers.silent
         self._spare: Tensor | None = None
-        self.take_shape(local)
+        self.set_config(context)
 
-    def take_shape(self, local: Local) -> None:
-        self.local, rows = local, local.zero_copy_rows if local.budget is None else 0
-        size = rows, local.shape.hidden
-        self.expert_rows = torch.empty(size, dtype=local.shape.dtype, device=local.device)
+    def set_config(self, context: RankContext) -> None:
+        self.context, rows = context, context.zero_copy_rows if context.heap_budget is None else 0
+        size = rows, context.config.hidden
+        self.expert_rows = torch.empty(size, dtype=context.config.dtype, device=context.device)
 
-    def holds(self, shape: Shape, by_slot: bool) -> bool:
+    def holds(self, config: EPConfig, by_slot: bool) -> bool:
         """Its buffers come from PyTorch. They are kept near the size of a heap."""
-        return shape.round_size == 1 or HeapLayout.of(shape, 0).size <= (self.local.budget or 0)
+        return config.round_size == 1 or HeapLayout.of(config, 0).size <= (
+            self.context.heap_budget or 0
+        )
 
     def spare_memory(self) -> Tensor:
         if self._spare is None:
-            self._spare = self.silent.new_zeros(self.local.budget or 0, dtype=torch.uint8)
+            self._spare = self.silent.new_zeros(self.context.heap_budget or 0, dtype=torch.uint8)
         return self._spare
 
     def exchange(
         self, rows: Tensor, sent: list[int], received: list[int]
-    ) -> AllToAll | AmongTheLiving:
-        kind = AmongTheLiving if self.local.status.masking else AllToAll
+    ) -> AllToAll | MaskedAllToAll:
+        kind = MaskedAllToAll if self.context.status.masking else AllToAll
         return kind(self.peers, rows, sent, received)
 
-    def dispatch_leg(self, message: Message, tokens: int, routed: bool) -> DispatchLeg:
-        return _Scatter(self, message, tokens, routed)
+    def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
+        return _Scatter(self, message, routed)
 
-    def combine_leg(self, message: Message) -> CombineLeg:
+    def combine(self, message: Message) -> CombineTransfer:
         return _Gather(self, message)
 
-    def move(self, src: Rows, dst: Rows, span: Span, fan: int) -> None:
-        self.local.kernels.permute(src, dst, span, fan, self.local.target)
-
     def leave(self) -> None:
-        if self.peers.group.size > 1 and not self.local.status.fatal_raised:
-            self.peers.group.roll.leave()
+        if self.peers.group.size > 1 and not self.context.status.fatal_raised:
+            self.peers.group.all_gather.leave()
 
     def rejoin(self) -> None:
         if self.peers.group.size > 1:
-            self.peers.group.roll.catch_up()
+            self.peers.group.all_gather.catch_up()
 
     def close(self) -> None:
         del self.expert_rows

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_comm.rows import LINE, Rows, Span
+from moe_comm.formats.rows import LINE, Rows, Span
 
 
 class Traffic(NamedTuple):

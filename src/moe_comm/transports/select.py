@@ -10,43 +10,44 @@ from typing import Literal
 
 import torch
 
-from moe_comm import topology
-from moe_comm.context import Local
+from moe_comm.cluster import host, topology
+from moe_comm.cluster.gpus import read_gpu
+from moe_comm.cluster.group import Group
+from moe_comm.cluster.network import assess
+from moe_comm.cluster.topology import Nodes
 from moe_comm.errors import MoECommError, RankTimeoutError
-from moe_comm.group import Group
-from moe_comm.machine import host
-from moe_comm.machine.gpus import read_gpu
-from moe_comm.machine.network import assess
-from moe_comm.parcels import Parcels
-from moe_comm.shape import Shape
-from moe_comm.topology import Nodes
-from moe_comm.transports import build, costs, world
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.node_message import NodeMessageLayout
 from moe_comm.transports.base import Transport
 from moe_comm.transports.collective import CollectiveTransport
-from moe_comm.transports.heap import HeapLayout, RelayLayout
-from moe_comm.transports.nvshmem import NvshmemTransport
-from moe_comm.transports.relay import RelayTransport
-from moe_comm.transports.world import Heap
+from moe_comm.transports.context import RankContext
+from moe_comm.transports.nvshmem import bootstrap, build, costs
+from moe_comm.transports.nvshmem.bootstrap import Heap
+from moe_comm.transports.nvshmem.heap import HeapLayout, RelayLayout
+from moe_comm.transports.nvshmem.internode import InternodeTransport
+from moe_comm.transports.nvshmem.intranode import IntranodeTransport
 
 TransportName = Literal["auto", "nvshmem", "collective"]
 
-_WIDEST_ROW = 2**18  # Bytes, for the shapes that share a heap with a budget.
+_WIDEST_ROW = 2**18  # Bytes, for the configs that share a heap with a budget.
 
 _log = logging.getLogger("moe_comm")
 _gpu = cache(read_gpu)
 
 
-def _fitted(local: Local, layout_of: Callable[[Shape], HeapLayout | RelayLayout]) -> Shape:
-    """With a budget, the shape with the most tokens that keeps within it."""
-    if local.budget is None:
-        return local.shape
+def _fitted(
+    context: RankContext, layout_of: Callable[[EPConfig], HeapLayout | RelayLayout]
+) -> EPConfig:
+    """Returns the config with the most tokens that keeps within the heap's budget, if any."""
+    if context.heap_budget is None:
+        return context.config
 
     def size(tokens: int) -> int:
-        layout = layout_of(replace(local.shape, max_tokens=tokens))
+        layout = layout_of(replace(context.config, max_tokens=tokens))
         return layout.size - layout.zeros.end
 
-    most = bisect_right(range(1, local.shape.max_tokens + 1), local.budget, key=size)
-    return replace(local.shape, max_tokens=max(most, 1))
+    most = bisect_right(range(1, context.config.max_tokens + 1), context.heap_budget, key=size)
+    return replace(context.config, max_tokens=max(most, 1))
 
 
 def over_nodes(
@@ -54,89 +55,104 @@ def over_nodes(
     network: Callable[[], ModuleType],
     open_heap: Callable[[int, tuple[int, ...]], Heap],
     nodes: Nodes,
-    local: Local,
+    context: RankContext,
 ) -> tuple[Transport, str]:
     """The nvshmem transport for these nodes, with its flags cleared, and a description of it."""
-    widest, masking = 0 if local.budget is None else _WIDEST_ROW, local.status.masking
+    widest, masking = 0 if context.heap_budget is None else _WIDEST_ROW, context.status.masking
 
-    def cleared(layout: HeapLayout | RelayLayout, mates: tuple[int, ...]) -> Heap:
-        heap = open_heap(max(layout.size, layout.zeros.end + (local.budget or 0)), mates)
+    def cleared(layout: HeapLayout | RelayLayout, node_peers: tuple[int, ...]) -> Heap:
+        heap = open_heap(
+            max(layout.size, layout.zeros.end + (context.heap_budget or 0)), node_peers
+        )
         heap.memory[: layout.zeros.end].zero_()
-        heap.keep(local.status)
+        heap.keep(context.status)
         return heap
 
     if len(nodes) == 1:
-        on_one = partial(HeapLayout.of, zero_copy_rows=local.zero_copy_rows, widest=widest)
-        local = replace(local, shape=_fitted(local, on_one))
-        layout = on_one(local.shape)
-        transport = NvshmemTransport(native, cleared(layout, nodes[0]), layout, local)
+        on_one = partial(HeapLayout.of, zero_copy_rows=context.zero_copy_rows, widest=widest)
+        context = replace(context, config=_fitted(context, on_one))
+        layout = on_one(context.config)
+        transport = IntranodeTransport(native, cleared(layout, nodes[0]), layout, context)
         return transport, "every rank can address every other rank's GPU"
 
-    # A rank that is masked must be no other's relay, and is best lost between calls.
-    in_waves = (lambda shape: shape) if masking else costs.in_waves
-    module, seats = network(), len(nodes[0])
+    # With masking, no rank may be another's relay, and a call is best kept to a single round.
+    pipelined = (lambda config: config) if masking else costs.pipelined
+    module, node_size = network(), len(nodes[0])
     direct = (
-        seats == 1 or masking or (not widest and costs.goes_direct(in_waves(local.shape), seats))
+        node_size == 1
+        or masking
+        or (not widest and costs.goes_direct(pipelined(context.config), node_size))
     )
-    relays = tuple((rank,) for rank in range(local.shape.ranks)) if direct else nodes
-    mates = next(node for node in relays if local.shape.rank in node)
+    relays = tuple((rank,) for rank in range(context.config.ranks)) if direct else nodes
+    node_peers = next(node for node in relays if context.config.rank in node)
 
-    def on_several(shape: Shape) -> RelayLayout:
-        return RelayLayout.of(Parcels(in_waves(shape), len(mates)), widest)
+    def on_several(config: EPConfig) -> RelayLayout:
+        return RelayLayout.of(NodeMessageLayout(pipelined(config), len(node_peers)), widest)
 
-    shape = _fitted(local, on_several)
-    regions, local = on_several(shape), replace(local, shape=in_waves(shape), seats=len(mates))
-    way = "direct puts" if direct else "relays"
+    config = _fitted(context, on_several)
+    regions, context = (
+        on_several(config),
+        replace(context, config=pipelined(config), node_size=len(node_peers)),
+    )
+    way, depth = "direct puts" if direct else "relays", context.config.pipeline_depth
     return (
-        RelayTransport(native, module, cleared(regions, mates), regions, nodes, relays, local),
-        f"{len(nodes)} nodes of {seats} ranks, with {way} and {local.shape.waves} waves",
+        InternodeTransport(
+            native, module, cleared(regions, node_peers), regions, nodes, relays, context
+        ),
+        f"{len(nodes)} nodes of {node_size} ranks, with {way} and a pipeline depth of {depth}",
     )
 
 
-def _open_nvshmem(group: Group, local: Local, ranks_per_node: int | None) -> tuple[Transport, str]:
+def _open_nvshmem(
+    group: Group, context: RankContext, ranks_per_node: int | None
+) -> tuple[Transport, str]:
     """Raises the same `MoECommError` on every rank if NVSHMEM cannot serve."""
-    device, arch = local.device, local.target.arch
+    device, arch = context.device, context.limits.arch
     if device.type != "cuda":
         raise MoECommError("the device is a CPU")
     gpu = _gpu(device.index)
     networks = cache(
-        lambda: group.attempt(lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version()))
+        lambda: group.run_on_all(
+            lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version())
+        )
     )
-    sites = group.gather(topology.Site(host.identity(), gpu))
-    prospect = topology.foresee(sites, ranks_per_node, networks)
+    infos = group.gather(topology.RankInfo(host.identity(), gpu))
+    expected = topology.plan_topology(infos, ranks_per_node, networks)
 
     def prepare() -> None:
         native = build.load(arch)
         # If the driver rejects the build, this fails before NVSHMEM starts.
-        native.Mover(1, False, False)
-        if reason := world.obstacle(native, group, device):
+        native.RowCopy(1, False, False)
+        if reason := bootstrap.reuse_error(native, group, device):
             raise MoECommError(reason)
 
     def network() -> ModuleType:
-        group.attempt(lambda: bool(build.load_network(arch, build.NETWORK)))
+        group.run_on_all(lambda: bool(build.load_network(arch, build.NETWORK)))
         return build.load_network(arch, build.NETWORK)
 
-    def open_heap(size: int, mates: tuple[int, ...]) -> Heap:
-        return world.open_heap(native, group, device, size, mates)
+    def open_heap(size: int, node_peers: tuple[int, ...]) -> Heap:
+        return bootstrap.open_heap(native, group, device, size, node_peers)
 
-    group.attempt(prepare)
-    native, wanted = build.load(arch), networks()[group.rank].variables if prospect.network else {}
-    variables = world.settings(prospect, wanted, host.variables(), world.pytorch_shares(device))
-    domains = world.join(native, group, device, variables)
+    group.run_on_all(prepare)
+    native, wanted = build.load(arch), networks()[group.rank].variables if expected.network else {}
+    variables = bootstrap.settings(
+        expected, wanted, host.variables(), bootstrap.pytorch_shares(device)
+    )
+    domains = bootstrap.join(native, group, device, variables)
     nodes = topology.nodes_of(domains, ranks_per_node)
-    transport, text = over_nodes(native, network, open_heap, nodes, local)
+    transport, text = over_nodes(native, network, open_heap, nodes, context)
     torch.cuda.synchronize(device)
     group.gather(None)  # No rank signals before every rank has cleared its flags.
-    return transport, f"{text}, over {prospect.network}" if prospect.network else text
+    return transport, f"{text}, over {expected.network}" if expected.network else text
 
 
 def open_transport(
-    name: TransportName, group: Group, local: Local, ranks_per_node: int | None
+    name: TransportName, group: Group, context: RankContext, ranks_per_node: int | None
 ) -> Transport:
     if name == "collective":
-        return CollectiveTransport(group, local)
+        return CollectiveTransport(group, context)
     try:
-        (transport, reason), level = _open_nvshmem(group, local, ranks_per_node), logging.INFO
+        (transport, reason), level = _open_nvshmem(group, context, ranks_per_node), logging.INFO
     except RankTimeoutError:
         raise
     except MoECommError as error:
@@ -145,9 +161,9 @@ def open_transport(
                 f"transport='nvshmem' cannot be used: {error}. transport='collective' needs none "
                 "of this."
             ) from None
-        transport = CollectiveTransport(group, local)
+        transport = CollectiveTransport(group, context)
         # On a GPU this is the slower path, so it gets one warning.
-        slower = local.device.type == "cuda" and group.rank == 0
+        slower = context.device.type == "cuda" and group.rank == 0
         level, reason = logging.WARNING if slower else logging.INFO, str(error)
     _log.log(level, "moe_comm uses the %s transport: %s.", transport.name, reason)
     return transport

@@ -1,28 +1,28 @@
-"""The stages that run on a GPU. `torch_kernels` has a twin of each, with the same signature."""
+"""The kernels that run on a GPU. `reference_kernels` has each of them in plain PyTorch."""
 
-from moe_comm.triton_kernels.census import census
-from moe_comm.triton_kernels.fp8 import quantize
-from moe_comm.triton_kernels.parcels import unwrap, wrap
-from moe_comm.triton_kernels.permute import announce, permute, spread, zero_gaps
-from moe_comm.triton_kernels.place import place, tally
+from moe_comm.triton_kernels.combine_backward import combine_backward
+from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
+from moe_comm.triton_kernels.histogram import histogram
+from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
+from moe_comm.triton_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
+from moe_comm.triton_kernels.quant import quantize
+from moe_comm.triton_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
-from moe_comm.triton_kernels.survey import survey
-from moe_comm.triton_kernels.weigh import weigh
 
 __all__ = [
-    "announce",
-    "census",
+    "build_recv_maps",
+    "combine_backward",
+    "dispatch_layout",
+    "histogram",
+    "pack_node_messages",
     "permute",
-    "place",
     "quantize",
+    "recv_counts",
     "reduce",
     "route",
-    "spread",
-    "survey",
-    "tally",
-    "unwrap",
-    "weigh",
-    "wrap",
+    "scatter_by_topk",
+    "send_row_indices",
+    "unpack_node_messages",
     "zero_gaps",
 ]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_comm import rows
+from moe_comm.formats import rows
 
 LINE_BITS = tl.constexpr(rows.LINE * 8)
 

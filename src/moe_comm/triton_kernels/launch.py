@@ -1,31 +1,33 @@
-"""Launching kernels with little host time, and with little GPU time between them."""
+"""Launches Triton kernels, with programmatic dependent launch (PDL) where the GPU has it."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from moe_comm.shape import Target
-from moe_comm.tape import Launch, recording
+from moe_comm.utils import private_api
+from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.launch import as_number, issue, leaves, map_leaves, report_compile
+from moe_comm.utils.symbolic import Arg, Scalar, minimum
 
 _WARPS_PER_SM = 256  # Four times what fits, so that SMs finish at about the same time.
-
-_SCRATCH = 2  # Parameters that Triton adds, for memory that these kernels do not use.
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @triton.jit
-def take_turn(CHAINED: tl.constexpr, BESIDE: tl.constexpr = False) -> None:
-    """How a kernel starts, before it touches memory; see `Target.chained`.
+def pdl_wait(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr = False) -> None:
+    """Waits for the previous kernel, and lets the next one load. Every kernel starts with it.
 
-    With BESIDE it does not wait for the kernel before, which must be one of this package's and
-    must write nothing that this one uses. That one has taken its turn, so all before it have
-    ended. Such a kernel finishes with `end_turn`.
+    SKIP_WAIT runs this kernel beside the previous one, which must be ours and must write nothing
+    that this one uses. That one has waited, so all before it have ended. End with `pdl_finish`.
     """
-    if CHAINED:
-        if BESIDE:
+    if USE_PDL:
+        if SKIP_WAIT:
             # Drops any copy of those kernels' memory that this SM had cached.
             tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
         else:
@@ -34,72 +36,106 @@ def take_turn(CHAINED: tl.constexpr, BESIDE: tl.constexpr = False) -> None:
 
 
 @triton.jit
-def end_turn(CHAINED: tl.constexpr, BESIDE: tl.constexpr) -> None:
-    """One program outlasts the kernel before, or the next kernel could overtake that one."""
-    if CHAINED and BESIDE:
+def pdl_finish(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr) -> None:
+    """Block 0 makes the wait that was skipped, so this kernel's end implies the previous one's."""
+    if USE_PDL and SKIP_WAIT:
         if tl.program_id(0) == 0:
             gdc_wait()
 
 
-def _describe(operands: tuple[Any, ...], traits: list[Any]) -> list[Any]:
-    """Appends all that Triton specialises a kernel on."""
-    for operand in operands:
-        if operand is None:
-            traits.append(None)
-        elif type(operand) is int:
-            traits.append((operand == 1, operand % 16 == 0, operand < 2**31))
-        elif isinstance(operand, tuple):
-            _describe(operand, traits)
-        else:
-            traits.append((operand.dtype, operand.data_ptr() % 16 == 0))
-    return traits
+def _specialisation(operand: Any) -> Any:
+    """All that Triton compiles a kernel for, in one operand."""
+    if type(operand) is int:
+        return operand == 1, operand % 16 == 0, operand < 2**31
+    return None if operand is None else (operand.dtype, operand.data_ptr() % 16 == 0)
 
 
-def _parameters(args: tuple[Any, ...], types: Any, values: list[int], pointers: list[int]) -> None:
-    """Appends the arguments that were not compiled in."""
+def _example(value: Any) -> Any:
+    """A real value for which Triton compiles a kernel that suits every value of a symbol."""
+    if isinstance(value, Arg):
+        return torch.empty(2, dtype=value.dtype, device="cpu")[value.data_ptr().divisor % 16 > 0 :]
+    return (3 if value.divisor % 16 else 16) if isinstance(value, Scalar) else value
+
+
+def _parameters(args: tuple[Any, ...], types: tuple[Any, ...]) -> Iterator[Any]:
+    """The arguments that were not compiled in."""
     for arg, kind in zip(args, types, strict=True):
         if isinstance(kind, tuple):
-            _parameters(arg, kind, values, pointers)
-        elif kind.startswith("*"):
-            pointers.append(len(values))
-            values.append(arg.data_ptr())
+            yield from _parameters(arg, kind)
         elif kind != "constexpr":
-            values.append(arg)
+            yield as_number(arg)
 
 
-def as_launch(compiled: Any, blocks: int, chained: bool, args: tuple[Any, ...]) -> Launch:
-    """For `launch_loaded` (tape.h)."""
-    threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-    values, pointers = [compiled.function, blocks, threads, shared, chained, 0], list[int]()
-    _parameters(args, compiled.src.signature.values(), values, pointers)
-    values += [0] * _SCRATCH
-    values[5] = len(values) - 6
-    return Launch(None, values, pointers)
+@contextmanager
+def _reporting_compiles() -> Iterator[None]:
+    settings, other = triton.knobs.compilation, triton.knobs.compilation.listener
+
+    def listen(**event: Any) -> None:
+        if not event["cache_hit"]:
+            report_compile("its Triton kernels for this shape")
+        if other is not None:
+            other(**event)
+
+    settings.listener = listen
+    try:
+        yield
+    finally:
+        settings.listener = other
+
+
+class TritonKernel(NamedTuple):
+    function: Any
+    limits: DeviceLimits
+    warps: int
+    constants: tuple[Any, ...]
+
+    def _options(self) -> dict[str, Any]:
+        # Without fused multiply-adds, which are not every Triton's default, sums have other bits.
+        return {
+            "num_warps": self.warps,
+            "launch_pdl": self.limits.use_pdl,
+            "enable_fp_fusion": True,
+        }
+
+    def __call__(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> None:
+        """Launches it. After the first time, Triton's slower lookup is left out."""
+        if not blocks:
+            return
+        key = id(self.function), *self[1:], *map(_specialisation, leaves(operands))
+        grid, args = (blocks, 1, 1), (*operands, *numbers, *self.constants)
+        if (compiled := _compiled.get(key)) is not None:
+            return compiled[grid](*args, stream=self.limits.stream())
+        with _reporting_compiles():
+            _compiled[key] = self.function[grid](*args, **self._options())
+
+    def lower(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> Any:
+        """Compiles and loads it, and returns the values of `launch_triton` (launch_plan.h)."""
+        args = *operands, *numbers, *self.constants
+        with _reporting_compiles():
+            compiled = self.function.warmup(
+                *map_leaves(_example, args), grid=(1,), **self._options()
+            )
+        compiled[1, 1, 1]  # Loads it, and launches nothing.
+        handle, threads, shared, types = private_api.triton_abi(compiled)
+        values = *_parameters(args, types), *[0] * private_api.TRITON_SCRATCH
+        return None, [handle, blocks, threads, shared, self.limits.use_pdl, len(values), *values]
 
 
 def launch(
-    kernel: Any,
-    target: Target,
+    function: Any,
+    limits: DeviceLimits,
     units: int,
     warps: int,
     operands: tuple[Any, ...],
     numbers: tuple[int, ...],
     constants: tuple[Any, ...],
 ) -> None:
-    """Runs a kernel that loops over `units` of work, on as many programs as the target allows.
+    """Runs a kernel that loops over `units` of work, on as many programs as the limits allow.
 
     The kernel takes tensors and tuples, then int32s that it is not specialised on, then its
-    constexprs, and last CHAINED. After the first call, Triton's slower lookup is left out.
+    constexprs, and last USE_PDL. With no units, nothing is launched.
     """
     # The GPU spreads programs over SMs, so a bound on SMs is a bound on programs.
-    most = target.sms if target.bounded else target.sms * (_WARPS_PER_SM // warps)
-    grid = max(1, min(units, most)), 1, 1
-    key = id(kernel), target, warps, constants, *_describe(operands, [])
-    args = *operands, *map(int, numbers), *constants, target.chained
-    if (compiled := _compiled.get(key)) is not None:
-        compiled[grid](*args, stream=target.stream())
-    else:
-        compiled = _compiled[key] = kernel[grid](*args, num_warps=warps, launch_pdl=target.chained)
-    if (launches := recording.get()) is not None:
-        args = *operands, *numbers, *constants, target.chained  # With any `RowCount` as it came.
-        launches.append(as_launch(compiled, grid[0], target.chained, args))
+    most = limits.sms if limits.sm_limited else limits.sms * (_WARPS_PER_SM // warps)
+    kernel = TritonKernel(function, limits, warps, (*constants, limits.use_pdl))
+    issue(kernel, minimum(units, most), operands, numbers)

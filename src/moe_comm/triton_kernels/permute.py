@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_comm.plan import Incoming
-from moe_comm.rows import Rows, Span
-from moe_comm.shape import Target, ceil_div, power_of_two
+from moe_comm.formats.config import ceil_div, power_of_two
+from moe_comm.formats.maps import RecvMaps
+from moe_comm.formats.rows import Rows, Span
 from moe_comm.triton_kernels.addressing import (
     Plane,
     cells,
@@ -18,15 +18,16 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.launch import end_turn, launch, take_turn
+from moe_comm.triton_kernels.launch import launch, pdl_finish, pdl_wait
 from moe_comm.triton_kernels.tiling import Tile, Tiling
+from moe_comm.utils.device import DeviceLimits
 
-BOUNDED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
-WHOLE = Tiling(warps=4, bytes_per_thread=32, widest=1024)
+SM_LIMITED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
+WHOLE_GPU = Tiling(warps=4, bytes_per_thread=32, widest=1024)
 
 
-def _tile(tensor: Tensor, target: Target) -> Tile:
-    return (BOUNDED if target.bounded else WHOLE).tile(tensor.shape[-1], tensor.itemsize)
+def _tile(tensor: Tensor, limits: DeviceLimits) -> Tile:
+    return (SM_LIMITED if limits.sm_limited else WHOLE_GPU).tile(tensor.shape[-1], tensor.itemsize)
 
 
 @triton.jit(do_not_specialize=["most", "round_"])
@@ -40,10 +41,10 @@ def _permute(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    BESIDE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    SKIP_WAIT: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED, BESIDE)
+    pdl_wait(USE_PDL, SKIP_WAIT)
     begin, end = span_limits(most, bounds, round_)
     first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
     for unit in range(first, last):
@@ -55,32 +56,32 @@ def _permute(
         for copy in range(FAN):
             place, writable = locate(dst, items * FAN + copy, items < end)
             tl.store(cells(dst, place, cols), values, writable[:, None] & inside)
-    end_turn(CHAINED, BESIDE)
+    pdl_finish(USE_PDL, SKIP_WAIT)
 
 
 def permute(
-    src: Rows, dst: Rows, span: Span, fan: int, target: Target, beside: bool = False
+    src: Rows, dst: Rows, span: Span, fan: int, limits: DeviceLimits, skip_wait: bool = False
 ) -> None:
     """Copies each item's row of `src` to its `fan` rows of `dst`, scales included."""
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
-        if source is not None and place is not None and span.most:
-            width, tile = source.shape[-1], _tile(source, target)
+        if source is not None and place is not None:
+            width, tile = source.shape[-1], _tile(source, limits)
             launch(
                 _permute,
-                target,
+                limits,
                 tile.units(span.most, width),
                 tile.warps,
                 (plane(source, src), plane(place, dst), span.bounds),
                 (span.most, span.round),
-                (fan, width, tile.rows, tile.cols, beside),
+                (fan, width, tile.rows, tile.cols, skip_wait),
             )
 
 
 @triton.jit(do_not_specialize=["most", "round_"])
-def _spread(
+def _scatter_by_topk(
     src: Plane,
     dst: Plane,
-    incoming: Incoming,
+    maps: RecvMaps,
     most: tl.tensor,
     round_: tl.tensor,
     FAN: tl.constexpr,
@@ -88,38 +89,37 @@ def _spread(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
-    begin, end = span_limits(most, incoming.bounds, round_)
+    pdl_wait(USE_PDL)
+    begin, end = span_limits(most, maps.bounds, round_)
     first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
     for unit in range(first, last):
         items, first_col = tile_of(unit, begin, WIDTH, ROWS, COLS)
         cols = first_col + tl.arange(0, COLS)
         inside = (cols < WIDTH)[None, :]
-        depth = tl.load(incoming.depths + items, items < end, other=0)
+        depth = tl.load(maps.num_valid + items, items < end, other=0)
         place, _ = locate(dst, items, items < end)
         for entry in range(tl.max(depth)):
             used = entry < depth
             source, found = locate(src, items * FAN + entry, used)
-            slot = tl.load(incoming.slots + items * FAN + entry, used, other=0).to(tl.int64)
+            slot = tl.load(maps.slots + items * FAN + entry, used, other=0).to(tl.int64)
             values = tl.load(cells(src, source, cols), found[:, None] & inside, other=0)
             tl.store(cells(dst, place + slot * PITCH, cols), values, used[:, None] & inside)
 
 
-def spread(y: Tensor, dst: Rows, incoming: Incoming, span: Span, target: Target) -> None:
+def scatter_by_topk(y: Tensor, dst: Rows, maps: RecvMaps, span: Span, limits: DeviceLimits) -> None:
     """Copies each of an item's rows of `y` to row `K * row_map[item] + slot` of `dst`."""
-    fan, width, tile = incoming.rows.shape[1], y.shape[-1], _tile(y, target)
-    if span.most:
-        launch(
-            _spread,
-            target,
-            tile.units(span.most, width),
-            tile.warps,
-            (plane(y, Rows(y, row_map=incoming.rows)), plane(dst.data[::fan], dst), incoming),
-            (span.most, span.round),
-            (fan, dst.data.stride(0), width, tile.rows, tile.cols),
-        )
+    fan, width, tile = maps.rows.shape[1], y.shape[-1], _tile(y, limits)
+    launch(
+        _scatter_by_topk,
+        limits,
+        tile.units(span.most, width),
+        tile.warps,
+        (plane(y, Rows(y, row_map=maps.rows)), plane(dst.data[::fan], dst), maps),
+        (span.most, span.round),
+        (fan, dst.data.stride(0), width, tile.rows, tile.cols),
+    )
 
 
 @triton.jit(do_not_specialize=["experts", "gap"])
@@ -132,9 +132,9 @@ def _zero_gaps(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    pdl_wait(USE_PDL)
     first, last = my_tiles(experts * gap, WIDTH, ROWS, COLS)
     for unit in range(first, last):
         items, first_col = tile_of(unit, 0, WIDTH, ROWS, COLS)
@@ -147,12 +147,12 @@ def _zero_gaps(
         tl.store(cells(dst, place, cols), 0, writable[:, None] & (cols < WIDTH)[None, :])
 
 
-def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Target) -> None:
+def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, limits: DeviceLimits) -> None:
     """Zeroes the padding after each expert's rows."""
-    experts, width, tile = counts.shape[0], rows.shape[-1], _tile(rows, target)
+    experts, width, tile = counts.shape[0], rows.shape[-1], _tile(rows, limits)
     launch(
         _zero_gaps,
-        target,
+        limits,
         tile.units(experts * (align - 1), width),
         tile.warps,
         (plane(rows), counts, ends),
@@ -162,8 +162,8 @@ def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, target: Ta
 
 
 @triton.jit(do_not_specialize=["most", "round_", "first_row"])
-def _announce(
-    incoming: Incoming,
+def _send_row_indices(
+    maps: RecvMaps,
     inbox: tl.tensor,
     table: tl.tensor,
     first_row: tl.tensor,
@@ -173,37 +173,37 @@ def _announce(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
-    begin, end = span_limits(most, incoming.bounds, round_)
+    pdl_wait(USE_PDL)
+    begin, end = span_limits(most, maps.bounds, round_)
     first, last = my_share(tl.cdiv(end - begin, ROWS))
     entry = tl.arange(0, COLS)[None, :]
     for unit in range(first, last):
         item = (begin + unit * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         real = item < end
         inside = real & (entry < FAN)
-        row = tl.load(incoming.rows + item * FAN + entry, inside)
-        slot = tl.load(incoming.slots + item * FAN + entry, inside)
-        used = entry < tl.load(incoming.depths + item, real, other=0)
-        lines = tl.load(table + tl.load(incoming.owners + item, real, other=0))
-        place = moved(inbox, lines) + tl.load(incoming.tokens + item, real) * WIDTH + slot
+        row = tl.load(maps.rows + item * FAN + entry, inside)
+        slot = tl.load(maps.slots + item * FAN + entry, inside)
+        used = entry < tl.load(maps.num_valid + item, real, other=0)
+        lines = tl.load(table + tl.load(maps.owners + item, real, other=0))
+        place = moved(inbox, lines) + tl.load(maps.tokens + item, real) * WIDTH + slot
         tl.store(place, tl.where(row >= 0, row + first_row, -1), used)
 
 
-def announce(
-    incoming: Incoming, first_row: int, inbox: Tensor, table: Tensor, span: Span, target: Target
+def send_row_indices(
+    maps: RecvMaps, first_row: int, inbox: Tensor, table: Tensor, span: Span, limits: DeviceLimits
 ) -> None:
     """Tells each owner in which rows its results lie: `inbox[token, slot] = first_row + row`."""
-    fan, warps = incoming.rows.shape[1], 16 if target.bounded else 4
+    fan, warps = maps.rows.shape[1], 16 if limits.sm_limited else 4
     cols = power_of_two(fan)
     rows = warps * 64 // cols
     launch(
-        _announce,
-        target,
+        _send_row_indices,
+        limits,
         ceil_div(span.most, rows),
         warps,
-        (incoming, inbox, table),
+        (maps, inbox, table),
         (first_row, span.most, span.round),
         (fan, inbox.shape[1], rows, cols),
     )

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moe_comm import fp8_format
-from moe_comm.rows import Rows, Span, Terms
-from moe_comm.shape import Target
+from moe_comm.formats import quant
+from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.triton_kernels.addressing import (
     Plane,
     cells,
@@ -17,7 +16,8 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.fp8 import (
+from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.quant import (
     GROUP,
     choose_scales,
     decode,
@@ -26,8 +26,8 @@ from moe_comm.triton_kernels.fp8 import (
     load_scales,
     scale_cells,
 )
-from moe_comm.triton_kernels.launch import launch, take_turn
 from moe_comm.triton_kernels.tiling import Tiling
+from moe_comm.utils.device import DeviceLimits
 
 # By whether SMs are bounded: the tiles, and how many terms are loaded at once. An owner's sums
 # have most of their terms. An expert rank's have one or two, so it takes more rows at a time.
@@ -36,7 +36,7 @@ SPARSE = {True: (Tiling(32, 32, 8192), 2), False: (Tiling(4, 32, 2048), 2)}
 
 
 class _Factors(NamedTuple):
-    """Of `Terms`."""
+    """The fields of `Terms` that decide each row's weight."""
 
     weights: Any
     ranks: Any
@@ -110,7 +110,7 @@ def _reduce(
     bias: Plane,
     second_bias: Plane,
     factors: _Factors,
-    depths: tl.tensor,
+    num_valid: tl.tensor,
     bounds: tl.tensor,
     most: tl.tensor,
     round_: tl.tensor,
@@ -121,15 +121,15 @@ def _reduce(
     COLS: tl.constexpr,
     SCALE: tl.constexpr,
     NATIVE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    pdl_wait(USE_PDL)
     begin, end = span_limits(most, bounds, round_)
     first, last = my_tiles(end - begin, WIDTH, ROWS, COLS)
     for unit in range(first, last):
         items, first_col = tile_of(unit, begin, WIDTH, ROWS, COLS)
-        if depths is not None:
-            depth = tl.load(depths + items, items < end, other=0)
+        if num_valid is not None:
+            depth = tl.load(num_valid + items, items < end, other=0)
         else:
             depth = tl.where(items < end, FAN, 0)
         place, writable = locate(dst, items, items < end)
@@ -172,24 +172,22 @@ def _reduce(
         tl.store(cells(dst, place, cols), result, inside)
 
 
-def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, target: Target) -> None:
+def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: DeviceLimits) -> None:
     """Writes to each item's row of `dst` the sum of its rows of `src`.
 
     A side that has scales holds e4m3 bytes.
     """
-    if not span.most:
-        return
-    tiling, at_once = (DENSE if span.bounds is None and fan > 2 else SPARSE)[target.bounded]
+    tiling, at_once = (DENSE if span.bounds is None and fan > 2 else SPARSE)[limits.sm_limited]
     width, quantised = src.data.shape[-1], src.scales is not None or dst.scales is not None
-    tile = tiling.tile(width, src.data.itemsize, fp8_format.GROUP if quantised else 1)
+    tile = tiling.tile(width, src.data.itemsize, quant.GROUP if quantised else 1)
     planes = (plane(part, side) for side in (src, dst) for part in (side.data, side.scales))
     biases = map(plane, (*terms.biases, None, None)[:2])
     launch(
         _reduce,
-        target,
+        limits,
         tile.units(span.most, width),
         tile.warps,
-        (*planes, *biases, _Factors(*terms[1:4]), terms.depths, span.bounds),
+        (*planes, *biases, _Factors(*terms[1:4]), terms.num_valid, span.bounds),
         (span.most, span.round),
-        (fan, min(at_once, fan), width, tile.rows, tile.cols, terms.scale, has_e4m3(target)),
+        (fan, min(at_once, fan), width, tile.rows, tile.cols, terms.scale, has_e4m3(limits)),
     )

@@ -1,24 +1,23 @@
 """The owner's half of the layout: from top-k ids to a routing block (see `routing`).
 
 Every position is a count of the ids that come earlier, so none depends on a race. A small batch
-takes one launch, in which each id meets every other. In a large one, an id meets those of its own
-segment, and the survey supplies the rest.
+takes one launch, in which each id is compared with every other. In a large one, an id is compared
+within its segment, and the histogram supplies the rest.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_comm import routing
-from moe_comm.plan import Outgoing
-from moe_comm.routing import Block, Segments
-from moe_comm.shape import Shape, Target, ceil_div, power_of_two
+from moe_comm.formats import routing
+from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
+from moe_comm.formats.maps import SendMaps
+from moe_comm.formats.routing import Segments, SendRouting
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
-from moe_comm.triton_kernels.ids import first_expert, load_slots, rank_of, read_ids, targets
-from moe_comm.triton_kernels.launch import launch, take_turn
-from moe_comm.triton_kernels.wire import (
+from moe_comm.triton_kernels.constants import (
     BAD_ID,
     COUNTS,
+    DST_INDEX,
     EARLIER,
     ORIGIN,
     RECORDS,
@@ -27,8 +26,10 @@ from moe_comm.triton_kernels.wire import (
     TOKEN,
     TOKENS,
     TOTAL,
-    VISIT,
 )
+from moe_comm.triton_kernels.ids import first_expert, load_slots, rank_of, read_ids, targets
+from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.utils.device import DeviceLimits
 
 # By whether SMs are bounded: warps, and slots placed in a step.
 SMALL = {True: (16, 32), False: (8, 8)}
@@ -42,7 +43,7 @@ def _write_records(
     ids: Plane,
     weights: Plane,
     records: tl.tensor,
-    outgoing: Outgoing,
+    maps: SendMaps,
     status: tl.tensor,
     flat_record: tl.tensor,
     flat_place: tl.tensor,
@@ -54,7 +55,7 @@ def _write_records(
     K: tl.constexpr,
     KP: tl.constexpr,
 ) -> None:
-    """Writes the records and the `Outgoing` rows of the tokens from `first` on."""
+    """Writes the records and the `SendMaps` rows of the tokens from `first` on."""
     B: tl.constexpr = flat_place.shape[0] // KP
     S: tl.constexpr = K if K < R else R
     # Axis 0 is the token, axis 1 the slot that may lead a record, axis 2 a slot of that record.
@@ -67,25 +68,25 @@ def _write_records(
     same = rank == lead_rank
     leads = (tl.sum((same & (slot < lead)).to(tl.int32), 2, keep_dims=True) == 0) & (lead_rank < R)
     is_first = (tl.sum((same & (lead < slot)).to(tl.int32), 1, keep_dims=True) == 0) & (rank < R)
-    visit = tl.sum((is_first & (rank < lead_rank)).to(tl.int32), 2, keep_dims=True)
-    visits = tl.sum(is_first.to(tl.int32), 2, keep_dims=True)
+    dst_index = tl.sum((is_first & (rank < lead_rank)).to(tl.int32), 2, keep_dims=True)
+    num_dst_ranks = tl.sum(is_first.to(tl.int32), 2, keep_dims=True)
 
     record = records + tl.reshape(flat_record, (B, KP, 1)).to(tl.int64) * (SLOTS + 3 * K)
     tl.store(record + TOKEN, (token - begin).to(tl.int32), leads)
     tl.store(record + ORIGIN, (token - begin).to(tl.int32), leads)
-    tl.store(record + VISIT, visit, leads)
+    tl.store(record + DST_INDEX, dst_index, leads)
     local = tl.where(same, expert - first_expert(rank, E, R), -1)
     tl.store(record + SLOTS + slot, local, leads & real)
     tl.store(record + SLOTS + K + slot, tl.reshape(flat_place, (B, 1, KP)), leads & real)
     if weights.base is not None:
         weight = load_slots(weights, token, slot, real).to(tl.float32)
         tl.store(record + SLOTS + 2 * K + slot, weight.to(tl.int32, bitcast=True), leads & real)
-        tl.store(outgoing.slot_weights + token * K + slot, weight, real)
+        tl.store(maps.slot_weights + token * K + slot, weight, real)
 
-    tl.store(outgoing.ranks + token * S + visit, lead_rank, leads)
-    tl.store(outgoing.ranks + token * S + slot, -1, real & (slot >= visits) & (slot < S))
-    tl.store(outgoing.visits + token, visits, token < end)
-    tl.store(outgoing.slot_ranks + token * K + slot, tl.where(rank < R, rank, -1), real)
+    tl.store(maps.ranks + token * S + dst_index, lead_rank, leads)
+    tl.store(maps.ranks + token * S + slot, -1, real & (slot >= num_dst_ranks) & (slot < S))
+    tl.store(maps.num_dst_ranks + token, num_dst_ranks, token < end)
+    tl.store(maps.slot_ranks + token * K + slot, tl.where(rank < R, rank, -1), real)
 
     raw = load_slots(ids, token, slot, real).to(tl.int64)
     shown = tl.minimum(tl.maximum(raw, -0x80000000), 0x7FFFFFFF) & 0xFFFFFFFF
@@ -105,15 +106,15 @@ def _count_in_batch(
     R: tl.constexpr,
     K: tl.constexpr,
     KP: tl.constexpr,
-    OTHERS: tl.constexpr,
+    COMPARE_BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Counts slots before `position` that name `expert`, and records ahead of one for `rank`.
 
     With `of_ranks`, `expert` is a rank, and the first count is of its leaders.
     """
     both = position * 0
-    for start in range(0, tokens * KP, OTHERS):
-        other = start + tl.arange(0, OTHERS)
+    for start in range(0, tokens * KP, COMPARE_BLOCK):
+        other = start + tl.arange(0, COMPARE_BLOCK)
         other_expert, leader = read_ids(ids, other // KP, other % KP, tokens, E, R, K)
         earlier = other[None, :] < position[:, None]
         alike = earlier & (tl.where(of_ranks, leader, other_expert)[None, :] == expert[:, None])
@@ -136,18 +137,18 @@ def _count_in_segment(
     KP: tl.constexpr,
     SEGMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Counts slots before `position` that name `expert`, and tokens that visit `rank`."""
+    """Counts slots before `position` that name `expert`, and tokens that go to `rank`."""
     low, high = first_expert(rank, E, R), first_expert(rank + 1, E, R)
     slots, tokens = position * 0, position * 0
     row = ids.base + first_token.to(tl.int64) * ids.row_stride
     for token in range(SEGMENT):
-        visits = position < 0
+        goes = position < 0
         for slot in tl.range(K, loop_unroll_factor=8):
             cell = row + tl.cast(slot, tl.int64) * ids.col_stride
             other = tl.load(cell, position > token * KP + slot, other=-1)
             slots += (other == expert).to(tl.int32)
-            visits |= (other >= low) & (other < high)
-        tokens += visits.to(tl.int32)
+            goes |= (other >= low) & (other < high)
+        tokens += goes.to(tl.int32)
         row += ids.row_stride
     return slots, tokens
 
@@ -167,9 +168,9 @@ def _round_starts(
 def _route(
     ids: Plane,
     weights: Plane,
-    survey: tl.tensor,
-    block: Block,
-    outgoing: Outgoing,
+    histogram: tl.tensor,
+    block: SendRouting,
+    maps: SendMaps,
     status: tl.tensor,
     tokens: tl.tensor,
     begin: tl.tensor,
@@ -185,18 +186,19 @@ def _route(
     HEADER: tl.constexpr,
     RECORDS_AT: tl.constexpr,
     MINE: tl.constexpr,
-    REACH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    COMPARE_BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """REACH is the tokens in a segment or, with no survey, the slots that are met at once."""
-    take_turn(CHAINED)
+    """A segment has SEGMENT tokens. With no histogram, COMPARE_BLOCK ids are compared at once."""
+    pdl_wait(USE_PDL)
     words = block.words
     if block.table is not None:
         words = moved(words, tl.load(block.table))
-    if survey is not None:
-        this_round = survey + first_segment.to(tl.int64) * (E + R) + E
-        next_round = survey + end_segment.to(tl.int64) * (E + R) + E
-        totals = survey + total.to(tl.int64) * (E + R)
+    if histogram is not None:
+        this_round = histogram + first_segment.to(tl.int64) * (E + R) + E
+        next_round = histogram + end_segment.to(tl.int64) * (E + R) + E
+        totals = histogram + total.to(tl.int64) * (E + R)
     lane = tl.arange(0, MINE)
 
     # The first work units place MINE slots each. The rest write MINE ranks' or experts' counts.
@@ -209,15 +211,15 @@ def _route(
         expert, rank = targets(ids, token, lane % KP, (token < end) & (lane % KP < K), E, R)
         peer = (unit - chunks) * MINE + lane
         counted = peer - RANK_UNITS * MINE
-        if survey is not None:
+        if histogram is not None:
             place, record = lane * 0, lane * 0
             if unit < chunks:
-                segment = position // (REACH * KP)
-                within = tl.where(expert < E, position % (REACH * KP), 0)
+                segment = position // (SEGMENT * KP)
+                within = tl.where(expert < E, position % (SEGMENT * KP), 0)
                 place, record = _count_in_segment(
-                    ids, begin + segment * REACH, expert, rank, within, E, R, K, KP, REACH
+                    ids, begin + segment * SEGMENT, expert, rank, within, E, R, K, KP, SEGMENT
                 )
-                row = survey + (first_segment + segment).to(tl.int64) * (E + R)
+                row = histogram + (first_segment + segment).to(tl.int64) * (E + R)
                 place += tl.load(row + expert, expert < E, other=0)
                 record += tl.load(row + E + rank, rank < R, other=0)
                 record -= tl.load(this_round + rank, rank < R, other=0)
@@ -231,7 +233,7 @@ def _route(
             of_ranks = (unit >= chunks) & (unit < chunks + RANK_UNITS)
             expert = tl.where(of_ranks, peer, expert)
             place, record = _count_in_batch(
-                ids, tokens, expert, rank, position, of_ranks, E, R, K, KP, REACH
+                ids, tokens, expert, rank, position, of_ranks, E, R, K, KP, COMPARE_BLOCK
             )
 
         if unit < chunks:
@@ -240,7 +242,7 @@ def _route(
                 ids,
                 weights,
                 records,
-                outgoing,
+                maps,
                 status,
                 record,
                 place,
@@ -253,7 +255,7 @@ def _route(
                 KP,
             )
         elif unit < chunks + RANK_UNITS:
-            if survey is not None:
+            if histogram is not None:
                 earlier = tl.load(this_round + peer, peer < R, other=0)
                 now = tl.load(next_round + peer, peer < R, other=0) - earlier
                 whole = tl.load(totals + E + peer, peer < R, other=0)
@@ -269,7 +271,7 @@ def _route(
             tl.store(header + TOTAL, whole, peer < R)
             tl.store(header + TOKENS, tokens, peer < R)
         else:
-            if survey is not None:
+            if histogram is not None:
                 place = tl.load(totals + counted, counted < E)
             home = rank_of(counted, E, R)
             cell = words + home * HEADER + COUNTS + counted - first_expert(home, E, R)
@@ -279,33 +281,30 @@ def _route(
 def route(
     ids: Tensor,
     weights: Tensor | None,
-    surveyed: Tensor | None,
+    histogram: Tensor | None,
     round_: int,
-    block: Block,
-    outgoing: Outgoing,
+    block: SendRouting,
+    maps: SendMaps,
     status: Tensor,
-    shape: Shape,
-    target: Target,
+    config: EPConfig,
+    limits: DeviceLimits,
 ) -> None:
-    """Writes one round's routing block, and that round's rows of `outgoing`."""
-    tokens, slots = ids.shape[0], power_of_two(shape.top_k)
-    part, segments = shape.round_tokens(round_, tokens), Segments.of(shape, tokens)
-    warps, mine = (SMALL if segments is None else LARGE)[target.bounded]
+    """Writes one round's routing block, and that round's rows of `maps`."""
+    tokens, slots = ids.shape[0], power_of_two(config.top_k)
+    part, segments = config.round_tokens(round_, tokens), Segments.of(config, tokens)
+    warps, mine = (SMALL if histogram is None else LARGE)[limits.sm_limited]
     mine = max(min(mine, _MOST_CELLS // slots), slots)
-    if segments is None:
-        reach, marks = min(_MOST_PAIRS // mine, 1024), (0, 0, 0)
-    else:
-        reach = segments.tokens
-        marks = segments.first_of(round_), segments.first_of(round_ + 1), segments.total
-    sizes = (part.stop - part.start) * slots, shape.ranks, shape.experts
-    ranks, header = power_of_two(shape.ranks), routing.header_words(shape)
-    dimensions = shape.experts, shape.ranks, shape.top_k, ranks, slots
+    steps = segments.tokens, min(_MOST_PAIRS // mine, 1024)
+    marks = segments.first_of(round_), segments.first_of(round_ + 1), segments.total
+    sizes = (part.stop - part.start) * slots, config.ranks, config.experts
+    ranks, header = power_of_two(config.ranks), routing.header_words(config)
+    dimensions = config.experts, config.ranks, config.top_k, ranks, slots
     launch(
         _route,
-        target,
+        limits,
         sum(ceil_div(size, mine) for size in sizes),
         warps,
-        (plane(ids), plane(weights), surveyed, block, outgoing, status),
+        (plane(ids), plane(weights), histogram, block, maps, status),
         (tokens, part.start, part.stop, *marks),
-        (*dimensions, header, routing.records_start(shape), mine, reach),
+        (*dimensions, header, routing.records_start(config), mine, *steps),
     )

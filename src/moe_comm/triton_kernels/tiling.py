@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_comm.shape import ceil_div, power_of_two
+from moe_comm.formats.config import ceil_div, power_of_two
 
 
 class Tile(NamedTuple):

@@ -1,0 +1,1 @@
+"""The ranks, and the GPUs, hosts and networks that they run on."""

@@ -1,0 +1,66 @@
+"""The GPUs that this process can see."""
+
+import ctypes
+import glob
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+import pynvml
+import torch
+
+from moe_comm.cluster.host import is_on
+
+OLDEST_ARCH = 80  # That the extension supports.
+_DMA_BUF_SUPPORTED = 124  # A CUdevice_attribute.
+
+
+class Gpu(NamedTuple):
+    name: str
+    uuid: str
+    arch: int  # 90 for compute capability 9.0.
+    sms: int
+    no_access: tuple[str, ...] = ()  # The visible GPUs that it has no peer access to.
+    nvlinks: int | None = None  # Those that are up. None if the driver does not say.
+    fabric: str | None = None  # Names an NVLink domain that may span hosts, if it can be used.
+    dmabuf: bool = False
+
+
+def _has_dmabuf(index: int) -> bool:
+    value = ctypes.c_int()
+    driver = ctypes.CDLL("libcuda.so.1")
+    failed = driver.cuDeviceGetAttribute(ctypes.byref(value), _DMA_BUF_SUPPORTED, index)
+    return not failed and bool(value.value)
+
+
+def _nvlink(uuid: str) -> tuple[int | None, str | None]:
+    """NVML refuses what a GPU does not have, and in some containers everything."""
+    links, fabric = None, None
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handle, links = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"), 0
+            for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+                with suppress(pynvml.NVMLError):
+                    links += bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
+            info = pynvml.c_nvmlGpuFabricInfo_v2_t()
+            pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
+            if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(info.clusterUuid):
+                fabric = f"{bytes(info.clusterUuid).hex()}.{info.cliqueId}"
+        finally:
+            pynvml.nvmlShutdown()
+    imex = any(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia-caps-imex-channels/*"))
+    wanted = not is_on(os.environ.get("NVSHMEM_DISABLE_MNNVL", ""))
+    return links, fabric if imex and wanted else None
+
+
+def read_gpu(index: int) -> Gpu:
+    gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    no_access = tuple(
+        str(gpu.uuid)
+        for other, gpu in enumerate(gpus)
+        if other != index and not torch.cuda.can_device_access_peer(index, other)
+    )
+    gpu, uuid = gpus[index], str(gpus[index].uuid)
+    sizes = gpu.major * 10 + gpu.minor, gpu.multi_processor_count
+    return Gpu(gpu.name, uuid, *sizes, no_access, *_nvlink(uuid), _has_dmabuf(index))

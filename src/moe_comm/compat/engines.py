@@ -1,0 +1,130 @@
+"""The engines of one DeepEP buffer. They share a heap of its size, one for each shape of call."""
+
+import os
+from bisect import bisect_left
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moe_comm.cluster.group import TIMEOUT, Group
+from moe_comm.errors import MoECommError
+from moe_comm.formats.config import MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_TOP_K, EPConfig, ceil_div
+from moe_comm.runtime import validate
+from moe_comm.runtime.engine import Engine, Settings
+from moe_comm.transports.nvshmem import costs
+from moe_comm.utils import checks
+
+# The heap is divided up as DeepSeek-V3's tokens would need it.
+_HIDDEN, _TOP_K, _TOKENS = 7168, 8, 16384
+_LARGEST_ROUND = 8192  # Tokens.
+
+
+def timeout(default: float = TIMEOUT) -> float:
+    """Reads the timeout from the environment, since code for DeepEP has no argument for it."""
+    text = os.environ.get("MOE_COMM_TIMEOUT", default)
+    try:
+        return validate.timeout(float(text))
+    except ValueError:
+        raise ValueError(f"MOE_COMM_TIMEOUT={text!r} is not understood. Set seconds.") from None
+
+
+class EngineCache:
+    """Creating it is collective. Beside a GPU, CPU tensors get their own transport at first use."""
+
+    def __init__(
+        self, group: Group, size: int, zero_copy_bytes: int = 0, masking: bool = False
+    ) -> None:
+        self.group, self.device = group, validate.device(None)
+        rows = zero_copy_bytes // (2 * _HIDDEN)
+        self._settings = Settings(zero_copy_rows=rows, mask_silent_ranks=masking, heap_budget=size)
+        self._bases: dict[torch.device, Engine] | None = {}
+        self._by_config: dict[tuple[object, ...], Engine] = {}
+        validate.refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
+        self.stream = self.base().communication_stream
+
+    def base(self, device: torch.device | None = None) -> Engine:
+        if self._bases is None:
+            raise MoECommError("this buffer has been destroyed. Create a new one on every rank.")
+        device = device if device is not None and device.type == "cpu" else self.device
+        if device not in self._bases:
+            group = self.group if not self._bases else Group(self.group.handle, self.group.timeout)
+            config = validate.config(group, group.size, _HIDDEN, _TOP_K, _TOKENS, torch.bfloat16)
+            self._bases[device] = Engine.open(group, config, device, self._settings)
+        return self._bases[device]
+
+    def bases(self) -> list[Engine]:
+        return [self.base(device) for device in self._bases or [self.device]]
+
+    def close(self) -> None:
+        bases, self._bases, self._by_config = self._bases or {}, None, {}
+        for engine in bases.values():
+            engine.close()
+
+    def with_config(self, device: torch.device, config: EPConfig, num_sms: int | None) -> Engine:
+        key = device, config, num_sms
+        if key not in self._by_config:
+            base = self.base(device)
+            room = base.zero_copy_rows * 2 * _HIDDEN // (config.hidden * config.dtype.itemsize)
+            self._by_config[key] = base.with_config(config, num_sms, room)
+        return self._by_config[key]
+
+    def engine(
+        self,
+        device: torch.device,
+        hidden: int,
+        dtype: torch.dtype,
+        experts: int,
+        top_k: int,
+        num_sms: int | None,
+        bound: int | None = None,
+        by_slot: bool = False,
+    ) -> Engine:
+        """Returns the engine with the largest rounds that fit.
+
+        A call with no host sync has up to `bound` tokens.
+        """
+        key = device, hidden, dtype, experts, top_k, num_sms, bound, by_slot
+        if key not in self._by_config:
+            sizes = (
+                checks.integer("num_experts", experts, 1, MAX_EXPERTS),
+                checks.integer("x.shape[1]", hidden, 1, MAX_HIDDEN),
+                checks.integer("topk_idx.shape[1]", top_k, 1, MAX_TOP_K),
+            )
+            config = EPConfig(self.group.rank, self.group.size, *sizes, 1, dtype)
+            self._by_config[key] = self.with_config(
+                device, self._in_rounds(device, config, bound, by_slot), num_sms
+            )
+        return self._by_config[key]
+
+    def _in_rounds(
+        self, device: torch.device, config: EPConfig, bound: int | None, by_slot: bool
+    ) -> EPConfig:
+        base = self.base(device)
+        holds, depth = base.holds, base.config.pipeline_depth
+        limit = MAX_ROWS // (config.ranks * config.top_k)
+        sizes = range(1, min(_LARGEST_ROUND // depth, limit) + 1)
+        size = bisect_left(
+            sizes, True, key=lambda n: not holds(replace(config, max_tokens=n), by_slot)
+        )
+        if not size:
+            raise ValueError(
+                f"no row of {config.hidden} channels with top-{config.top_k} passes through this "
+                f"buffer's {self._settings.heap_budget} bytes. Follow its size hint."
+            )
+        if bound is None:
+            return replace(config, max_tokens=size * depth, pipeline_depth=depth)
+        config = replace(config, max_tokens=checks.integer("the tokens of a rank", bound, 1, limit))
+        rounds = ceil_div(bound, size)
+        depth = min(depth, max(rounds, costs.pipelined(config).pipeline_depth))
+        return replace(config, pipeline_depth=depth, round_groups=ceil_div(rounds, depth))
+
+    def all_to_all(self, values: Tensor) -> Tensor:
+        """Row r of a small `[R, n]` matrix goes to rank r. The host does not wait."""
+        ranks, device = self.group.size, values.device
+        engine = self.engine(device, values.shape[1], values.dtype, ranks, 1, 1, bound=ranks)
+        ids = torch.arange(ranks, device=device)[:, None]
+        out = torch.zeros_like(values, memory_format=torch.contiguous_format)
+        return engine.dispatch(
+            engine.dispatch_args(values, ids, layout="rank", capacity=ranks, out=out)
+        ).tokens

@@ -1,0 +1,119 @@
+"""Faults that kernels record without stopping, and the exceptions they become."""
+
+import ctypes
+import logging
+
+import torch
+
+from moe_comm.errors import CapacityError, MoECommError, RankTimeoutError
+from moe_comm.formats import tags
+from moe_comm.formats.config import EPConfig
+
+# The int64 words of the record. Each fault is one store, so that racing threads cannot tear it.
+BAD_ID = 0  # (position in topk_idx + 1) << 32 | the id, clamped to int32
+OVERFLOW = 1  # rows needed << 32 | capacity
+OVERRUN = 2  # Nonzero: a third send came before the first one's receive.
+MISMATCH = 3  # (rank + 1) << 48 | its tag << 24 | this rank's tag
+TIMED_OUT = 4  # Nonzero: a rank was lost that a call could not do without.
+ABANDON = 5  # Set by the host: waits end at once.
+SILENT = 6  # From here, one word a rank: nonzero if it is no longer waited for.
+MASKED, DIFFERS = 1, 2  # The values of those words: it timed out, or made another call.
+
+_NO_FAULTS = bytes(8 * SILENT)
+
+_log = logging.getLogger("moe_comm")
+
+
+def host_words(count: int, device: torch.device) -> torch.Tensor:
+    """int64 zeros in host memory that the device's kernels can write."""
+    return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+
+
+class Status:
+    """The record lives in host memory, so reading it needs no sync with the GPU.
+
+    Attributes:
+        masking: Whether calls go on without a rank that has timed out.
+        drops_rows: Whether rows may be left out for want of capacity, with no error.
+    """
+
+    def __init__(
+        self, rank: int, ranks: int, device: torch.device, timeout: float, masking: bool
+    ) -> None:
+        self._rank, self.timeout, self.masking = rank, timeout, masking
+        self.fatal_raised = self.drops_rows = False
+        self.words = host_words(SILENT + ranks, device)
+        self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
+        self._silent = memoryview(self._host).cast("B")[8 * SILENT :]
+        self._faults = memoryview(self._host).cast("B")[: len(_NO_FAULTS)]
+        self._logged = bytes(self._silent)
+
+    def reports(self) -> dict[str, int]:
+        """The addresses that the extension writes to."""
+        words = {
+            "overrun": OVERRUN,
+            "mismatch": MISMATCH,
+            "timeout": TIMED_OUT,
+            "silent": SILENT,
+            "abandon": ABANDON,
+        }
+        return {f"report_{name}": self.words[word].data_ptr() for name, word in words.items()}
+
+    def silent(self, cause: int = MASKED) -> list[int]:
+        return [rank for rank, word in enumerate(self._host[SILENT:]) if word == cause]
+
+    def is_clear(self) -> bool:
+        """Whether there is nothing to raise or to log."""
+        return self._faults == _NO_FAULTS and not (self.masking and self._silent != self._logged)
+
+    def record(self, word: int, value: int) -> None:
+        self._host[word] = value
+
+    def raise_fatal(self) -> None:
+        """Raises a fault after which ranks are out of step. It stays recorded."""
+        host = self._host
+        if host[OVERRUN] or host[MISMATCH] or host[TIMED_OUT]:
+            self.fatal_raised = True
+            raise self._fatal()
+        if self.masking and self._logged != (now := bytes(self._silent)):
+            self._logged = now
+            if silent := self.silent():
+                _log.warning(
+                    "rank %d goes on without ranks %s and their experts", self._rank, silent
+                )
+
+    def _fatal(self) -> MoECommError:
+        if word := self._host[MISMATCH]:
+            (peer, theirs), mine = divmod(word >> tags.BITS, 2**tags.BITS), word % 2**tags.BITS
+            return MoECommError(tags.mismatch(self._rank, mine, peer - 1, theirs))
+        if differing := self.silent(DIFFERS):
+            return MoECommError(
+                f"rank {differing[0]} and another rank of its node made different calls, as their "
+                "errors show. Every rank must make the same calls with the same options."
+            )
+        if not self._host[TIMED_OUT]:
+            return MoECommError(
+                "more than two sends were replayed without their receives. Replay the graph that "
+                "holds wait() after each graph that holds a send, on a new dispatcher."
+            )
+        return RankTimeoutError(self.silent(), self.timeout)
+
+    def raise_recoverable(self, config: EPConfig) -> None:
+        """Raises a fault that spoiled a single call, and forgets it."""
+        if word := self._host[BAD_ID]:
+            self._host[BAD_ID] = 0
+            token, slot = divmod((word >> 32) - 1, config.top_k)
+            value = ctypes.c_int32(word).value
+            beyond = " or beyond" if value in (-(2**31), 2**31 - 1) else ""
+            raise ValueError(
+                f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. Use ids "
+                f"from 0 to {config.experts - 1}, or -1 for no expert."
+            )
+        if word := self._host[OVERFLOW]:
+            self._host[OVERFLOW] = 0
+        if word and not self.drops_rows:
+            needed, capacity = divmod(word, 2**32)
+            raise CapacityError(
+                f"a dispatch on rank {self._rank} needed {needed} rows but had "
+                f"capacity={capacity}, and left out the rest. Pass capacity={needed} or more."
+            )

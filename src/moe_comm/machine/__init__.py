@@ -1,1 +1,0 @@
-"""What a machine has, and what NVSHMEM can do with it. None of this starts NVSHMEM."""

@@ -1,0 +1,63 @@
+"""Defines operators, and says when a call has to go through one.
+
+`torch.library.custom_op` would add tens of microseconds to each call, under the compiler too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.library import Library, infer_schema, register_fake
+
+from moe_comm.utils import private_api
+
+library = Library("moe_comm", "DEF")
+
+
+def _define(name: str, like: Callable[..., Any], kernel: Callable[..., Any], key: str) -> Any:
+    library.define(name + infer_schema(like, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    # After a graph break, Dynamo would otherwise trace into the kernel.
+    library.impl(name, private_api.disable_dynamo(kernel), key)
+    return getattr(torch.ops.moe_comm, name).default
+
+
+def operator(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an operator with no backward rule. Its results must be new tensors."""
+    defined = _define(name, function, function, "CompositeExplicitAutograd")
+    register_fake(defined, fake, lib=library)
+    return defined
+
+
+def differentiable(
+    name: str,
+    function: Callable[..., Any],
+    fake: Callable[..., Any],
+    keep: Callable[[Any, Any, Any], None],
+    grads: Callable[..., Any],
+) -> Any:
+    """Defines an operator with a backward rule. Compiled code calls its part `{name}_forward`."""
+    inner = operator(f"{name}_forward", function, fake)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = inner(*inputs)
+        keep(ctx, inputs, output)
+        return output
+
+    rules = {"forward": forward, "backward": once_differentiable(grads)}
+    rule: Any = type(
+        name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in rules.items()}
+    )
+    return _define(name, function, lambda *inputs: rule.apply(*inputs), "CompositeImplicitAutograd")
+
+
+def is_traced(*values: object) -> bool:
+    """Whether autograd or the compiler has to see a call on these arguments."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False

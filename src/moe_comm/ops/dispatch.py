@@ -1,0 +1,203 @@
+"""The operators `dispatch`, `redispatch` and `dispatch_backward`, with their rules.
+
+Rows come as `x`, any `scales`, the kind of scale to `cast` to or "", and `by_column`. `clear`
+zeroes a fixed batch's spare rows: NaN in them could otherwise reach the experts' gradients.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.maps import BatchLayout
+from moe_comm.formats.quant import empty_fp8
+from moe_comm.formats.rows import as_bytes, empty_rows
+from moe_comm.fp8_format import FP8Options
+from moe_comm.ops import order, plans
+from moe_comm.ops.define import differentiable, operator
+from moe_comm.ops.plans import engines
+from moe_comm.plan import PlanSpec
+from moe_comm.runtime.combine_args import CombineMode
+
+
+def padded_capacity(config: EPConfig, tokens: int) -> int | None:
+    """A capacity that spares a host sync. Only a lone rank knows one in advance."""
+    return tokens * config.top_k if config.ranks == 1 and tokens <= config.max_tokens else None
+
+
+def _fp8(cast: Any, by_column: bool) -> FP8Options | bool:
+    return bool(cast or by_column) and FP8Options(scale=cast or "float32", column_major=by_column)
+
+
+def _rows(x: Tensor, cast: str, tokens: Tensor, scales: Tensor | None) -> Any:
+    """The first four results of either dispatch: link, tokens, scales and `Batch.source`."""
+    source = x.new_zeros(()).expand(tokens.shape) if cast else x.new_empty(0)
+    link = plans.new_link(x, tokens.shape[:-1])
+    return link, as_bytes(tokens), x.new_empty(0) if scales is None else scales, source
+
+
+def _fake_rows(x: Tensor, scales: Tensor | None, cast: Any, by_column: bool, rows: Any) -> Any:
+    if cast:
+        return _rows(x, cast, *empty_fp8((*rows, x.shape[1]), cast, by_column, x.device))
+    if scales is not None:
+        scales = empty_rows((*rows, scales.shape[1]), scales.dtype, by_column, x.device)
+    return _rows(x, cast, empty_rows((*rows, x.shape[1]), x.dtype, False, x.device), scales)
+
+
+def _or_empty(like: Tensor, *parts: Tensor | None) -> list[Tensor]:
+    return [like.new_empty(0) if part is None else part for part in parts]
+
+
+def _dispatch(
+    x: Tensor,
+    scales: Tensor | None,
+    cast: str,
+    by_column: bool,
+    topk_idx: Tensor,
+    topk_weights: Tensor | None,
+    layout: str,
+    align: int,
+    capacity: int | None,
+    pad: bool,
+    clear: bool,
+    name: str,
+    scale: float,
+    after: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns `_rows`, the plan's three buffers, and `BatchMeta`. `pad` is `allow_padding`."""
+    engine = engines[name]
+    route: tuple[Any, Any, Any, int] = topk_idx, topk_weights, layout, align
+    rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
+    args = engine.dispatch_args(
+        x if scales is None else (x, scales), *route, rows, _fp8(cast, by_column)
+    )
+    args.zero_fill = clear and args.fixed
+    batch = engine.dispatch(args)
+    sent, received, sizes, meta = batch.plan[4:8]
+    if args.fixed:  # The engine's empty tensors are shared. Results must be new.
+        received, sizes = sent.new_empty(0), sent.new_empty(0, device="cpu" if pad else None)
+    return (
+        *_rows(x, cast, batch.tokens, batch.scales),
+        sent,
+        received,
+        sizes,
+        *_or_empty(sent, *meta),
+    )  # type: ignore[return-value]
+
+
+def _fake_dispatch(x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *rest: Any) -> Any:
+    topk_idx, topk_weights, layout, align, capacity, _, _, name, *_ = rest
+    config, weighted = engines[name].config, topk_weights is not None
+    maps = engines[name].plan_layout(PlanSpec(layout, int(align), weighted))
+
+    def new(*size: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        return x.new_empty(size, dtype=dtype)
+
+    if layout == "batched" or capacity is not None:
+        rows = maps.fixed_sizes[0] if capacity is None else capacity
+        buffers = new(maps.fixed_words), new(0), new(0)
+    else:
+        rows, sent, received, sizes = (torch.library.get_ctx().new_dynamic_size() for _ in range(4))
+        buffers = new(sent), new(received), torch.empty(sizes, dtype=torch.int32, device="cpu")
+    counts, offsets, ids, weights = new(config.local_experts), None, None, None
+    if layout == "expert":
+        offsets = new(config.local_experts)
+    elif layout == "rank":
+        offsets, ids = new(config.ranks), new(rows, config.top_k, dtype=topk_idx.dtype)
+        weights = new(rows, config.top_k, dtype=torch.float32) if weighted else None
+    batch = _fake_rows(x, scales, cast, by_column, BatchLayout(layout, align, rows).shape(config))
+    return *batch, *buffers, *_or_empty(counts, counts, offsets, ids, weights)
+
+
+def _redispatch(
+    x: Tensor,
+    scales: Tensor | None,
+    cast: str,
+    by_column: bool,
+    link: Tensor,
+    maps: list[Tensor],
+    layout: str,
+    numbers: list[int],
+    clear: bool,
+    name: str,
+    scale: float,
+    after: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A dispatch along an earlier plan. Returns `_rows`."""
+    engine, plan = engines[name], plans.restore(name, link, maps, layout, numbers)
+    args = engine.dispatch_args(
+        x if scales is None else (x, scales), fp8=_fp8(cast, by_column), plan=plan
+    )
+    args.zero_fill = clear and args.fixed
+    batch = engine.dispatch(args)
+    return _rows(x, cast, batch.tokens, batch.scales)
+
+
+def _fake_redispatch(
+    x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *plan: Any
+) -> Any:
+    return _fake_rows(x, scales, cast, by_column, plan[0].shape[:-1])
+
+
+def _dispatch_backward(
+    grads: Tensor,
+    link: Tensor,
+    maps: list[Tensor],
+    layout: str,
+    numbers: list[int],
+    name: str,
+    scale: float,
+    after: Tensor | None,
+) -> Tensor:
+    """For each token, the sum of its rows of `grads`, which may have any width."""
+    engine, plan = engines[name], plans.restore(name, link, maps, layout, numbers)
+    mode = CombineMode(weighted=False, scale=1 / scale, any_width=True)
+    return engine.combine(engine.combine_args(grads, plan, mode=mode))
+
+
+def _fake_dispatch_backward(grads: Tensor, *plan: Any) -> Tensor:
+    return grads.new_empty(plan[3][0], grads.shape[-1])
+
+
+def _keep(ctx: Any, inputs: Any, output: Any, plan: Any, ids: Tensor | None = None) -> None:
+    x, scales, cast, *_, name, scale, _ = inputs
+    # The source stands in for tokens that were cast. Tokens that came quantised have no gradient.
+    ctx.width, ctx.dtype, ctx.gradient_at = (
+        x.shape[1],
+        x.dtype,
+        3 if cast else 1 if scales is None else None,
+    )
+    ctx.mark_non_differentiable(*(output[at] for at in (1, 2, 3) if at != ctx.gradient_at))
+    ctx.set_materialize_grads(False)
+    plans.save(ctx, plan, name, scale, ids)
+
+
+def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
+    x, (weights, layout, align) = inputs[0], inputs[5:8]
+    plan = output[0], output[4:9], layout, [x.shape[0], align, int(weights is not None)]
+    _keep(ctx, inputs, output, plan, output[9])
+
+
+def _grads(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    """For either dispatch. Only the rank layout's batch has weights, and so a gradient for them."""
+    (ids, plan), of_inputs = plans.saved(ctx), [None] * len(ctx.needs_input_grad)
+    if ids is not None and ctx.needs_input_grad[5] and ctx.layout == "rank":
+        slots = torch.where(ids >= 0, 0.0 if grads[10] is None else grads[10], 0.0).float()
+        of_inputs[5] = order.in_backward(ctx, dispatch_backward, slots, *plan)
+    if ctx.needs_input_grad[0]:
+        if (rows := grads[ctx.gradient_at]) is None:
+            rows = plan[0].new_zeros(*plan[0].shape[:-1], ctx.width, dtype=ctx.dtype)
+        of_inputs[0] = order.in_backward(ctx, dispatch_backward, rows, *plan)
+    return tuple(of_inputs)
+
+
+dispatch_backward = operator("dispatch_backward", _dispatch_backward, _fake_dispatch_backward)
+dispatch = differentiable("dispatch", _dispatch, _fake_dispatch, _keep_dispatch, _grads)
+redispatch = differentiable(
+    "redispatch",
+    _redispatch,
+    _fake_redispatch,
+    lambda ctx, inputs, output: _keep(ctx, inputs, output, inputs[4:8]),
+    _grads,
+)

@@ -1,0 +1,55 @@
+"""A plan as four arguments of an operator, which can take neither a `Plan` nor an `Engine`.
+
+They are `link`, an empty tensor `[*rows, 0]` that has the batch's shape; `maps`, the plan's three
+buffers and its counts and offsets; `layout`; and `numbers`: tokens sent, align and weighted.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_comm.plan import BatchMeta, Plan, PlanSpec
+from moe_comm.runtime.engine import Engine
+
+engines: "weakref.WeakValueDictionary[str, Engine]" = weakref.WeakValueDictionary()
+
+
+def new_link(like: Tensor, rows: Any) -> Tensor:
+    return like.new_empty(*rows, 0, dtype=torch.float32)
+
+
+def operands(plan: Plan) -> tuple[Tensor, list[Tensor], str, list[int]]:
+    (layout, align, weighted), link = plan.spec, plan.link
+    counts, offsets = plan.meta.counts, plan.meta.offsets
+    if link is None:
+        link = new_link(
+            counts, (counts.shape[0], plan.rows) if layout == "batched" else [plan.rows]
+        )
+    maps = [plan.send_buffer, plan.recv_buffer, plan.sizes, counts]
+    return (
+        link,
+        [*maps, counts if offsets is None else offsets],
+        layout,
+        [plan.num_tokens, align, int(weighted)],
+    )
+
+
+def restore(name: str, link: Tensor, maps: list[Tensor], layout: Any, numbers: list[int]) -> Plan:
+    (tokens, align, weighted), (sent, received, sizes, *meta) = numbers, maps
+    spec = PlanSpec(layout, align, bool(weighted))
+    return Plan(name, spec, tokens, link.shape[-2], sent, received, sizes, BatchMeta(*meta))
+
+
+def save(ctx: Any, plan: Any, name: str, scale: float, extra: Tensor | None = None) -> None:
+    """Keeps a plan's operands, and one more tensor, for the backward pass."""
+    link, maps, ctx.layout, ctx.numbers = plan
+    ctx.engine, ctx.scale = engines[name], scale  # The graph keeps the engine alive.
+    ctx.save_for_backward(extra, link, *maps)
+
+
+def saved(ctx: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Returns the extra tensor and the plan's operands."""
+    extra, link, *maps = ctx.saved_tensors
+    return extra, (link, maps, ctx.layout, ctx.numbers)

@@ -1,0 +1,27 @@
+"""`triton_kernels` in plain PyTorch, for a CPU and for tests. The Triton versions have the docs."""
+
+from moe_comm.reference_kernels.combine_backward import combine_backward
+from moe_comm.reference_kernels.dispatch_layout import dispatch_layout
+from moe_comm.reference_kernels.node_message import pack_node_messages, unpack_node_messages
+from moe_comm.reference_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
+from moe_comm.reference_kernels.quant import quantize
+from moe_comm.reference_kernels.recv_maps import build_recv_maps, recv_counts
+from moe_comm.reference_kernels.reduce import reduce
+from moe_comm.reference_kernels.route import histogram, route
+
+__all__ = [
+    "build_recv_maps",
+    "combine_backward",
+    "dispatch_layout",
+    "histogram",
+    "pack_node_messages",
+    "permute",
+    "quantize",
+    "recv_counts",
+    "reduce",
+    "route",
+    "scatter_by_topk",
+    "send_row_indices",
+    "unpack_node_messages",
+    "zero_gaps",
+]

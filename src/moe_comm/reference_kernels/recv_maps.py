@@ -1,0 +1,124 @@
+import torch
+from torch import Tensor
+
+from moe_comm.formats import routing
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.routing import RecvRouting
+from moe_comm.formats.rows import Span
+from moe_comm.formats.status import OVERFLOW
+from moe_comm.plan import BatchMeta
+from moe_comm.reference_kernels.addressing import words_at
+from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.launch import recordable
+
+
+def _words(received: RecvRouting, owner: int, start: int, count: int) -> Tensor:
+    return words_at(received.words, received.table[owner], start, count)
+
+
+def _headers(received: RecvRouting, config: EPConfig) -> Tensor:
+    size = routing.COUNTS + config.local_experts
+    return torch.stack(
+        [_words(received, r, received.header_at, size) for r in range(config.ranks)]
+    ).long()
+
+
+def _padded(counts: Tensor, align: int) -> Tensor:
+    return (counts + align - 1) // align * align
+
+
+@recordable
+def recv_counts(
+    received: RecvRouting, align: int, sizes: Tensor, config: EPConfig, limits: DeviceLimits
+) -> None:
+    headers = _headers(received, config)
+    counts = sizes[3 : 3 + config.local_experts] = headers[:, routing.COUNTS :].sum(0)
+    sizes[0] = _padded(counts, align).sum()
+    sizes[1], sizes[2] = headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()
+
+
+def _write_meta(
+    meta: BatchMeta, batch: BatchLayout, per_expert: Tensor, per_owner: Tensor, status: Tensor
+) -> None:
+    layout, align, capacity = batch
+    sizes = per_owner if layout == "rank" else _padded(per_expert, align)
+    needed = max(sizes.tolist(), default=0) if layout == "batched" else int(sizes.sum())
+    if needed > capacity:
+        status[OVERFLOW] = needed << 32 | capacity
+    if meta.offsets is not None:
+        meta.offsets[:] = sizes.cumsum(0).clamp(max=capacity)
+    if layout == "expert":
+        per_expert = per_expert.minimum((capacity - sizes.cumsum(0) + sizes).clamp(min=0))
+    meta.counts[:] = per_expert.clamp(max=capacity) if layout == "batched" else per_expert
+    if meta.topk_idx is not None:
+        meta.topk_idx[needed:] = -1
+    if meta.topk_weights is not None:
+        meta.topk_weights[needed:] = 0
+
+
+@recordable
+def build_recv_maps(
+    received: RecvRouting,
+    maps: RecvMaps,
+    meta: BatchMeta,
+    batch: BatchLayout,
+    span: Span,
+    seen: Tensor,
+    status: Tensor,
+    config: EPConfig,
+    limits: DeviceLimits,
+) -> None:
+    (layout, align, capacity), round_ = batch, span.round
+    headers, size = _headers(received, config), routing.record_words(config)
+    counts, per_owner = headers[:, routing.COUNTS :], headers[:, routing.TOTAL]
+    if round_ == 0:
+        maps.bounds[0] = 0
+        seen += counts.sum(0)
+        _write_meta(meta, batch, counts.sum(0), per_owner, status)
+
+    runs = headers[:, [routing.START, routing.RECORDS]].tolist()
+    parts = [
+        _words(received, r, received.records_at + at * size, n * size)
+        for r, (at, n) in enumerate(runs)
+    ]
+    records = torch.cat(parts).view(-1, size)
+    owner = torch.repeat_interleave(headers[:, routing.RECORDS])
+    expert, place, weight = records[:, routing.SLOTS :].split(config.top_k, dim=1)
+    here, weight = expert >= 0, weight.view(torch.float32)
+    items = slice(int(maps.bounds[round_]), int(maps.bounds[round_]) + len(records))
+    maps.bounds[round_ + 1] = items.stop
+    maps.owners[items] = owner
+    maps.tokens[items] = records[:, routing.TOKEN]
+    maps.origins[items] = records[:, routing.ORIGIN]
+    maps.inbox_rows[items] = (
+        records[:, routing.TOKEN] * received.fanout + records[:, routing.DST_INDEX]
+    )
+
+    if meta.topk_idx is not None:
+        firsts = per_owner.cumsum(0) - per_owner + headers[:, routing.EARLIER]
+        number = torch.arange(len(owner), device=owner.device) - torch.searchsorted(owner, owner)
+        row = firsts[owner] + number
+        fits = row < capacity
+        maps.num_valid[items] = 1
+        maps.rows[items, 0] = torch.where(fits, row, -1)
+        maps.slots[items, 0] = records[:, routing.DST_INDEX]
+        meta.topk_idx[row[fits]] = expert[fits].to(meta.topk_idx.dtype)
+        if meta.topk_weights is not None:
+            meta.topk_weights[row[fits]] = torch.where(here, weight, 0.0)[fits]
+        return
+
+    firsts = counts.cumsum(0) - counts
+    if layout == "expert":
+        padded = _padded(counts.sum(0), align)
+        firsts = firsts + padded.cumsum(0) - padded
+    row = firsts[owner[:, None], expert.clamp(min=0)] + place
+    fits = here & (row < capacity)
+    if layout == "batched":
+        row = row + expert * capacity
+    order = (~here).argsort(dim=1, stable=True)
+    maps.num_valid[items] = here.sum(1)
+    maps.rows[items] = torch.where(fits, row, -1).gather(1, order)
+    maps.slots[items] = order
+    if maps.weights is not None:
+        maps.weights[items] = weight.gather(1, order)

@@ -1,0 +1,102 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_comm.formats import routing
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.maps import SendMaps
+from moe_comm.formats.routing import Segments, SendRouting
+from moe_comm.formats.status import BAD_ID
+from moe_comm.reference_kernels.addressing import moved
+from moe_comm.reference_kernels.dispatch_layout import is_token_in_rank, ranks_of
+from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.launch import recordable
+
+
+def _targets(ids: Tensor, config: EPConfig) -> tuple[Tensor, Tensor, Tensor]:
+    """Each slot's expert and rank (E and R for none), and bool `[T, R]`: each token's ranks."""
+    experts = torch.where((ids >= 0) & (ids < config.experts), ids, config.experts).long()
+    ranks = ranks_of(ids, config.ranks, config.experts)
+    return experts, ranks, is_token_in_rank(ranks, config.ranks)
+
+
+def _histogram(ids: Tensor, groups: Tensor, count: int, config: EPConfig) -> Tensor:
+    """`[count, E + R]`: for each group of tokens, ids by expert and then tokens by rank."""
+    experts, _, in_rank = _targets(ids, config)
+    by_expert = experts.new_zeros(count, config.experts + 1)
+    by_expert.index_put_((groups[:, None], experts), experts.new_ones(()), accumulate=True)
+    by_rank = experts.new_zeros(count, config.ranks).index_add_(0, groups, in_rank.long())
+    return torch.cat([by_expert[:, :-1], by_rank], dim=1)
+
+
+@recordable
+def histogram(ids: Tensor, table: Tensor, config: EPConfig, limits: DeviceLimits) -> None:
+    segments = Segments.of(config, len(ids))
+    token = torch.arange(len(ids), device=ids.device)
+    round_, within = token // config.round_size, token % config.round_size
+    segment = round_ * segments.per_round + within // segments.tokens
+    table[:] = _histogram(ids, segment + 1, segments.total + 1, config).cumsum(0)
+
+
+def _places(experts: Tensor) -> Tensor:
+    """For each id, how many equal ids come before it."""
+    ordered, order = experts.flatten().sort(stable=True)
+    places = torch.empty_like(order)
+    places[order] = torch.arange(len(order), device=order.device)
+    places[order] -= torch.searchsorted(ordered, ordered)
+    return places.view_as(experts)
+
+
+@recordable
+def route(
+    ids: Tensor,
+    weights: Tensor | None,
+    histogram: Tensor | None,
+    round_: int,
+    block: SendRouting,
+    maps: SendMaps,
+    status: Tensor,
+    config: EPConfig,
+    limits: DeviceLimits,
+) -> None:
+    E, R, K = config.experts, config.ranks, config.top_k
+    words = block.words if block.table is None else moved(block.words, block.table[0])
+    part, segments = config.round_tokens(round_, len(ids)), Segments.of(config, len(ids))
+    if histogram is None:
+        whole = _histogram(ids, ids.new_zeros(len(ids), dtype=torch.long), 1, config)[0]
+        earlier = whole * min(round_, 1)
+    else:
+        whole, earlier = histogram[-1], histogram[segments.first_of(round_)]
+    experts, ranks, in_rank = _targets(ids[part], config)
+    firsts = torch.tensor(config.first_experts(), device=ids.device)
+
+    headers = words[: R * routing.header_words(config)].view(R, -1)
+    per_rank = in_rank.sum(0)
+    headers[:, routing.START] = per_rank.cumsum(0) - per_rank
+    headers[:, routing.RECORDS] = per_rank
+    headers[:, routing.EARLIER] = earlier[E:]
+    headers[:, routing.TOTAL] = whole[E:]
+    headers[:, routing.TOKENS] = len(ids)
+    for rank, counts in enumerate(whole[:E].split(firsts.diff().tolist())):
+        headers[rank, routing.COUNTS : routing.COUNTS + len(counts)] = counts
+
+    peer, token = in_rank.T.nonzero(as_tuple=True)
+    dst_index = (in_rank.cumsum(1) - 1)[token, peer]
+    size = routing.record_words(config)
+    records = words[routing.records_start(config) :][: len(token) * size].view(-1, size)
+    records[:, routing.TOKEN], records[:, routing.DST_INDEX] = token, dst_index
+    records[:, routing.ORIGIN] = token
+    local, place, weight = records[:, routing.SLOTS :].split(K, dim=1)
+    local[:] = torch.where(ranks[token] == peer[:, None], experts[token] - firsts[peer, None], -1)
+    place[:] = (F.pad(earlier[:E], (0, 1))[experts] + _places(experts))[token]
+    if weights is not None and maps.slot_weights is not None:
+        maps.slot_weights[part] = weights[part]
+        weight[:] = maps.slot_weights[part][token].view(torch.int32)
+
+    maps.ranks[part] = -1
+    maps.ranks[part][token, dst_index] = peer.int()
+    maps.num_dst_ranks[part] = in_rank.sum(1)
+    maps.slot_ranks[part] = torch.where(ranks < R, ranks, -1)
+    for row, slot in ((ids[part] < -1) | (ids[part] >= E)).nonzero()[:1].tolist():
+        shown = min(max(int(ids[part][row, slot]), -(2**31)), 2**31 - 1) & 0xFFFFFFFF
+        status[BAD_ID] = ((part.start + row) * K + slot + 1) << 32 | shown

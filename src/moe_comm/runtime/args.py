@@ -1,0 +1,66 @@
+"""The arguments of a call. They are checked once, and travel on as one object.
+
+That object also holds what the call allocates, and is what a launch plan reads its addresses and
+sizes from. Its `key` has everything else that the launches depend on. The subclasses' constructors
+are a large part of a decode call's host time.
+"""
+
+import copy
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.config import DTYPES
+from moe_comm.formats.plan_buffer import PlanView
+from moe_comm.plan import Plan
+from moe_comm.transports.context import RankContext
+from moe_comm.utils.device import Allocator
+from moe_comm.utils.symbolic import Arg, Scalar
+
+Tokens = Tensor | tuple[Tensor, Tensor]
+
+
+def autocast(dtype: torch.dtype, value: Any) -> Any:
+    """Under autocast, converts rows to the dispatcher's dtype."""
+    if isinstance(value, Tensor) and value.dtype != dtype and value.dtype in DTYPES:
+        return value.to(dtype) if torch.is_autocast_enabled(value.device.type) else value
+    return value
+
+
+def own_plan(name: str, value: object) -> Plan:
+    if not isinstance(value, Plan):
+        raise TypeError(f"plan is a {type(value).__name__}. Pass the `plan` of a batch.")
+    if value.dispatcher != name:
+        raise ValueError("plan comes from another dispatcher. Pass it to the one that made it.")
+    return value
+
+
+class CallArgs(PlanView):
+    # The caller's tensors, each with the attribute that counts its rows.
+    INPUTS: ClassVar[dict[str, str]] = {}
+    key: tuple[Any, ...]
+
+    def __init__(self, context: RankContext, plan: object) -> None:
+        self.plan = plan = own_plan(context.name, plan)
+        PlanView.__init__(self, context.plan_layout(plan.spec), plan)
+
+    def allocate(self, empty: Allocator) -> None:
+        """Allocates the call's results."""
+
+    def symbolic(self) -> Self:
+        """Returns a copy that stands for every call with this key."""
+        numbers, call = ["num_tokens", "rows"], copy.copy(self)
+        if not self.fixed or self.rounds > 1:
+            numbers += ["round"] if self.fixed else ["round", "room", "rounds"]
+        values = vars(call)
+        values.update({name: Scalar(("value", name, 0)) for name in [*numbers, "first_row"]})
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor) and name in self.INPUTS:
+                values[name] = Arg.like(value, name, getattr(call, self.INPUTS[name]))
+            elif isinstance(value, Tensor):  # One of a plan's.
+                values[name] = Arg(tuple(value.shape), (1,), value.dtype)
+        call.allocate(Arg)  # type: ignore[arg-type]
+        values.update({k: replace(v, name=k) for k, v in values.items() if isinstance(v, Arg)})
+        return call

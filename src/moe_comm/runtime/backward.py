@@ -1,0 +1,42 @@
+"""The step of a combine's backward pass that follows the dispatch of the gradient."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from moe_comm.plan import Plan
+from moe_comm.runtime.args import CallArgs
+from moe_comm.runtime.launch_plan import Stages
+from moe_comm.transports.context import RankContext
+from moe_comm.utils.device import Allocator
+from moe_comm.utils.symbolic import describe
+
+
+class BackwardArgs(CallArgs):
+    """`grads` and `y` are shaped like the batch. `dots` is float32, like `RecvMaps.weights`."""
+
+    INPUTS: ClassVar = {"grads": "rows", "y": "rows"}
+    dots: Any = None
+
+    def __init__(
+        self, context: RankContext, grads: Tensor, y: Tensor | None, plan: Plan, scale: float
+    ) -> None:
+        super().__init__(context, plan)
+        self.grads, self.y, self.scale = grads, y, scale
+        self.key = self.plan_layout, self.fixed, scale, describe(grads), y is None or describe(y)
+
+    def allocate(self, empty: Allocator) -> None:
+        if self.y is not None:
+            top_k = self.plan_layout.config.top_k
+            self.dots = empty((self.room, top_k), (top_k, 1), torch.float32)
+
+
+class BackwardStages(Stages):
+    RANGES: ClassVar = {"scale": ()}
+
+    def scale(self) -> None:
+        args, maps = self.args, self.args.recv_maps()
+        if maps.weights is not None or args.scale != 1:
+            rows = args.grads, args.y, args.dots
+            self.context.kernels.combine_backward(*rows, maps, args.scale, self.context.limits)

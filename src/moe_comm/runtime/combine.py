@@ -1,0 +1,131 @@
+"""The stages of a combine, and the order in which they run."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats import tags
+from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms
+from moe_comm.runtime.combine_args import CombineArgs
+from moe_comm.runtime.launch_plan import Player, Stages
+from moe_comm.transports.base import CombineTransfer, Message, Transport
+from moe_comm.utils.device import allocator
+
+
+class CombineStages(Stages):
+    """Each expert rank sends the owner one sum for a token, and the owner adds those by rank.
+
+    With zero-copy only row numbers are sent, and the owner reads the rows where they are.
+    """
+
+    RANGES: ClassVar = {
+        **{name: (name,) for name in ("push", "send", "wait")},
+        **{"send_and_wait": ("send", "wait"), "sum": ("sum",)},
+    }
+    args: CombineArgs
+
+    def __init__(self, transport: Transport, args: CombineArgs) -> None:
+        super().__init__(transport, args)
+        self._transfers: dict[int, CombineTransfer] = {}
+        self._own: Tensor | None = None  # `y`, if this rank's own rows were left there.
+        layout, width = args.plan_layout.spec.layout, args.y.shape[-1]
+        self._in_place = args.zero_copy and transport.peer_lines is not None
+        self._by_slot = layout != "rank" if self._in_place else args.mode.by_slot
+        self._fan = self.context.config.top_k if self._by_slot else self.context.config.fanout
+        if self._in_place:
+            form, bits = RowFormat(torch.int32, LINE // 4), tags.ZERO_COPY
+        else:
+            form = fp8_format(width) if args.fp8 else RowFormat(args.y.dtype, width)
+            bits = tags.BY_SLOT * self._by_slot
+        tag = tags.tag(self.context.config, layout, form, None, bits | tags.FIXED * args.fixed)
+        self._message = Message(form, tag | self.context.fatal, args)
+
+    def _row_indices(self, inboxes: Rows) -> Tensor:
+        """The inbox of a zero-copy combine, as int32 `[tokens, fan]`."""
+        size = self.context.config.round_size * self._fan
+        return inboxes.data.view(-1)[:size].view(-1, self._fan)
+
+    def push(self) -> None:
+        args, mode, transport, context = self.args, self.args.mode, self.transport, self.context
+        transfer = self._transfers[args.round] = transport.combine(self._message)
+        maps, inboxes, span = args.recv_maps(), transfer.inboxes, args.span()
+        if self._in_place:
+            places = args.first_row, self._row_indices(inboxes), inboxes.table
+            return context.kernels.send_row_indices(maps, *places, span, context.limits)
+        results = Rows(args.y, row_map=None if mode.per_token else maps.rows)
+        weights = maps.weights if args.row_weights is None else args.row_weights
+        terms = Terms(maps.num_valid, weights if mode.weighted else None, scale=mode.scale)
+        plain = args.plan_layout.spec.layout == "rank" and terms.weights is None and mode.scale == 1
+        # A caller's `out` might overlap `y`, which could then not be read late.
+        may_stay = args.own_out and args.bias is None and not mode.per_token
+        if self._by_slot:
+            context.kernels.scatter_by_topk(args.y, inboxes, maps, span, context.limits)
+        elif not (plain or mode.per_token) or inboxes.scales is not None:
+            transport.reduce(results, inboxes, span, args.plan_layout.fan, terms)
+        elif may_stay and transport.push_others(results, inboxes, span):
+            self._own = args.y
+        else:
+            transport.copy(results, inboxes, span, 1)
+        transport.count(inboxes, span)
+
+    def send(self) -> None:
+        self._transfers[self.args.round].send()
+
+    def wait(self) -> None:
+        self._transfers[self.args.round].wait()
+
+    def send_and_wait(self) -> None:
+        self._transfers[self.args.round].send_and_wait()
+
+    def sum(self) -> None:
+        """The owner's sums, over a token's slots or over its destination ranks."""
+        args, transport, maps, own = self.args, self.transport, self.args.send_maps(), self._own
+        transfer, tokens = self._transfers.pop(args.round), args.round_tokens()
+        ranks, rows = (
+            args.of_round(maps.slot_ranks if self._by_slot else maps.ranks),
+            transfer.rows(),
+        )
+        if self._in_place:
+            indices = self._row_indices(transfer.inboxes)
+            rows = Rows(
+                transport.expert_rows, None, indices, transport.peer_lines, ranks, rows.table
+            )
+        weights = args.slot_weights
+        if weights is None and args.mode.weighted:
+            weights = maps.slot_weights
+        silent = transport.silent if self.context.status.masking else None
+        terms = Terms(
+            None if self._by_slot else args.of_round(maps.num_dst_ranks),
+            args.of_round(weights) if self._by_slot else None,
+            ranks if self._by_slot or silent is not None or own is not None else None,
+            silent,
+            tuple(args.of_round(b) for b in (args.bias, args.second_bias) if b is not None),
+            own=None if own is None else (self.context.config.rank, own),
+        )
+        transport.reduce(rows, Rows(args.of_round(args.out)), Span(tokens), self._fan, terms)
+        if self._in_place:
+            transport.count(rows, Span(tokens * self._fan))
+
+
+def run_combine(
+    transport: Transport, args: CombineArgs, play: Player, whole: bool
+) -> Iterator[Tensor | None]:
+    """Yields the sums. Unless it is `whole`, it first yields None after each group of sends."""
+    args.allocate(allocator(transport.context.device))
+    depth, rounds = transport.context.config.pipeline_depth, range(args.rounds)
+    if whole and depth == 1:
+        for args.round in rounds:
+            play(("push", "send_and_wait", "sum"), args)
+    else:
+        for first in rounds[::depth]:
+            group = rounds[first : first + depth]
+            for args.round in group:
+                play(("push", "send"), args)
+            if not whole:
+                yield None
+            for args.round in group:
+                play(("wait", "sum"), args)
+    yield args.out

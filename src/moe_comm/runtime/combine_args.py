@@ -1,0 +1,129 @@
+"""The checked arguments of a combine."""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from moe_comm.formats.config import ceil_div
+from moe_comm.plan import Plan
+from moe_comm.runtime.args import CallArgs, autocast
+from moe_comm.transports.context import RankContext
+from moe_comm.utils import checks
+from moe_comm.utils.device import Allocator
+from moe_comm.utils.symbolic import describe
+
+
+class CombineMode(NamedTuple):
+    """How the adapter and the backward passes depart from the plan's weighted sum."""
+
+    weighted: bool = True  # False leaves the plan's weights out.
+    # Each row travels as it is, and its owner adds in slot order and rounds once. Not for the
+    # rank layout, and only where the transport has `by_slot`.
+    by_slot: bool = False
+    scale: float = 1.0  # The weight of every row that has no other.
+    any_width: bool = False  # `y` may have any width and dtype that fit the heap's rows.
+    per_token: bool = False  # `y` has a row for each received token, which is sent as it is.
+
+
+_PLAIN = CombineMode()
+
+
+class CombineArgs(CallArgs):
+    """`Dispatcher.combine` describes the parameters up to `out`. The rest are checked already.
+
+    Args:
+        biases: Up to two of `[T, H]`, with which a sum begins.
+        slot_weights: float32 `[T, K]`, in place of the plan's weights, by slot or with zero-copy.
+        row_weights: float32, in place of `RecvMaps.weights`.
+    """
+
+    INPUTS: ClassVar = {
+        **dict.fromkeys(("out", "bias", "second_bias", "slot_weights"), "num_tokens"),
+        **{"y": "y_rows", "row_weights": "room"},
+    }
+    out: Any = None
+    bias: Any = None
+    second_bias: Any = None
+    slot_weights: Any = None
+    row_weights: Any = None
+    first_row = 0  # Where `y` begins in the zero-copy region.
+
+    def __init__(
+        self,
+        context: RankContext,
+        region: Tensor,
+        y: Tensor,
+        plan: Plan,
+        fp8: bool = False,
+        zero_copy: bool = False,
+        out: Tensor | None = None,
+        mode: CombineMode = _PLAIN,
+        biases: tuple[Tensor, ...] = (),
+        slot_weights: Tensor | None = None,
+        row_weights: Tensor | None = None,
+    ) -> None:
+        CallArgs.__init__(self, context, plan)
+        config, device = context.config, context.device
+        if plan.weights is not None:
+            checks.tensor("plan's topk_weights", plan.weights, None, None, None)
+        rows: tuple[int, ...] = (self.room if mode.per_token else self.rows,)
+        if plan.spec.layout == "batched" and not mode.per_token:
+            rows = config.local_experts, self.rows
+        width, dtype = (y.shape[-1], y.dtype) if mode.any_width else (config.hidden, config.dtype)
+        self.y = checks.tensor("y", autocast(dtype, y), (*rows, width), (dtype,), device)
+        if fp8 is not False or zero_copy is not False:
+            checks.choice("fp8", fp8, (False, True))
+            checks.choice("zero_copy", zero_copy, (False, True))
+            if fp8 and zero_copy:
+                raise ValueError(
+                    "fp8=True casts a copy, and zero_copy=True makes none. Choose one."
+                )
+        self.fp8, self.zero_copy, self.mode, self.own_out = fp8, zero_copy, mode, out is None
+        if out is not None:
+            self.out = out = checks.output("out", out, (self.num_tokens, width), dtype, device)
+        if zero_copy and self.y.numel():
+            self.first_row = _first_row(context, self.y, region)
+        more: Any = None
+        if biases or slot_weights is not None or row_weights is not None:
+            self.bias, self.second_bias, *_ = more = *biases, None, None, slot_weights, row_weights
+            self.slot_weights, self.row_weights = slot_weights, row_weights
+            more = tuple([None if part is None else describe(part) for part in more])
+        tensors = describe(self.y), out is None or describe(out), more
+        self.key = mode, self.plan_layout, self.fixed, fp8, zero_copy, width, tensors
+
+    @property
+    def y_rows(self) -> int:
+        return self.room if self.mode.per_token else self.rows
+
+    def allocate(self, empty: Allocator) -> None:
+        if self.out is None:
+            width = self.y.shape[-1]
+            self.out = empty((self.num_tokens, width), (width, 1), self.y.dtype)
+
+
+def zero_copy_range(context: RankContext, first_row: int, rows: int) -> range:
+    """The rows of the zero-copy region that a batch's results take."""
+    if first_row + rows > context.zero_copy_rows:
+        raise ValueError(
+            f"this batch needs {rows} rows from first_row={first_row}, but the dispatcher has "
+            f"zero_copy_rows={context.zero_copy_rows}. Create it with zero_copy_rows="
+            f"{first_row + rows} or more."
+        )
+    return range(first_row, first_row + rows)
+
+
+def rows_of(y: Tensor, region: Tensor) -> range:
+    """The rows of the zero-copy region that `y` touches."""
+    start, row = y.data_ptr() - region.data_ptr(), region.shape[1] * region.itemsize
+    return range(start // row, ceil_div(start + y.nbytes, row))
+
+
+def _first_row(context: RankContext, y: Tensor, region: Tensor) -> int:
+    taken, rows = rows_of(y, region), math.prod(y.shape[:-1])
+    if not (0 <= taken.start < region.shape[0] and len(taken) == rows and y.is_contiguous()):
+        raise ValueError(
+            "zero_copy=True, but y is not in the dispatcher's memory. Have the experts write into "
+            "combine_buffer(plan), and pass that as y."
+        )
+    return zero_copy_range(context, taken.start, rows).start

@@ -1,0 +1,181 @@
+"""The stages of a dispatch, and the order in which they run."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats import tags
+from moe_comm.formats.config import MAX_ROWS
+from moe_comm.formats.routing import RecvRouting
+from moe_comm.formats.rows import Rows, Span, as_bytes
+from moe_comm.plan import Batch
+from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.launch_plan import Player, Stages
+from moe_comm.transports.base import DispatchTransfer, Message, Transport
+from moe_comm.utils.device import allocator
+from moe_comm.utils.symbolic import minimum
+
+
+def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> Rows:
+    return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
+
+
+class DispatchStages(Stages):
+    """Each stage works on round `args.round`."""
+
+    RANGES: ClassVar = {
+        **{name: (name,) for name in ("route", "pack", "send", "wait", "place", "pull")},
+        **{"histogram": ("route",), "send_and_wait": ("send", "wait")},
+        **{"notify": (), "count": (), "zero_gaps": ()},
+    }
+    args: DispatchArgs
+
+    def __init__(self, transport: Transport, args: DispatchArgs) -> None:
+        super().__init__(transport, args)
+        self._transfers: dict[int, DispatchTransfer] = {}
+        present = {
+            "histogram": args.large,
+            "route": args.routed,
+            "notify": args.syncs and transport.notifies,
+            "count": args.syncs,
+            "place": args.routed,
+            "zero_gaps": args.plan_layout.spec.align > 1,
+        }
+        self.names = [name for name in self.names if present.get(name, True)]
+
+    def _transfer(self) -> DispatchTransfer:
+        args, context = self.args, self.context
+        if args.round not in self._transfers:
+            layout, _, weighted = args.plan_layout.spec
+            bits = tags.FIXED * args.fixed | (
+                tags.WEIGHTED * weighted if args.routed else tags.REUSED
+            )
+            tag = tags.tag(context.config, layout, args.wire.form, args.wire.cast, bits)
+            # A new plan's later rounds need every rank that was counted in the first.
+            later = tags.FATAL_ON_TIMEOUT * minimum(args.round, 1) * args.routed
+            message = Message(args.wire.form, tag + (context.fatal or later), args)
+            self._transfers[args.round] = self.transport.dispatch(message, args.routed)
+        return self._transfers[args.round]
+
+    def histogram(self) -> None:
+        context = self.context
+        context.kernels.histogram(
+            self.args.ids, self.args.histogram, context.config, context.limits
+        )
+
+    def route(self) -> None:
+        args, context = self.args, self.context
+        given = args.ids, args.weights, args.histogram, args.round
+        written = self._transfer().block, args.send_maps(), context.status.words
+        context.kernels.route(*given, *written, context.config, context.limits)
+
+    def notify(self) -> None:
+        """Exchanges counts first, so that the host can allocate while the rows are packed."""
+        self._count(self._transfer().notify())
+
+    def pack(self) -> None:
+        args, context, outbox = self.args, self.context, self._transfer().outbox
+        rows = _raw(args.of_round(args.x), args.of_round(args.x_scales))
+        skip_wait = args.routed and args.fixed  # It follows `route`, and needs nothing from it.
+        if args.wire.cast:
+            context.kernels.quantize(rows.data, outbox, args.wire.cast, context.limits, skip_wait)
+        else:
+            context.kernels.permute(
+                rows, outbox, Span(args.round_tokens()), 1, context.limits, skip_wait
+            )
+
+    def send(self) -> None:
+        self._transfer().send()
+
+    def wait(self) -> None:
+        self._transfer().wait()
+
+    def send_and_wait(self) -> None:
+        self._transfer().send_and_wait()
+
+    def count(self) -> None:
+        self._count(self._transfer().received)
+
+    def _count(self, received: RecvRouting) -> None:
+        context, align = self.context, self.args.plan_layout.spec.align
+        words = context.host_counts.words
+        context.kernels.recv_counts(received, align, words, context.config, context.limits)
+
+    def place(self) -> None:
+        args, context = self.args, self.context
+        plan = args.recv_maps(), args.meta(), args.batch_layout(), args.span()
+        shared = context.rows_seen, context.status.words, context.config, context.limits
+        context.kernels.build_recv_maps(self._transfer().received, *plan, *shared)
+
+    def pull(self) -> None:
+        args, arrived, span = self.args, self._transfer().rows(), self.args.span()
+        batch = _raw(args.out, args.out_scales, args.recv_maps().rows)
+        self.transport.copy(arrived, batch, span, args.plan_layout.fan)
+        self.transport.count(arrived, span)
+        del self._transfers[args.round]
+
+    def zero_gaps(self) -> None:
+        args, context, align = self.args, self.context, self.args.plan_layout.spec.align
+        for plane in _raw(args.out, args.out_scales)[:2]:
+            if plane is not None:
+                context.kernels.zero_gaps(plane, args.counts, args.offsets, align, context.limits)
+
+
+def _learn_sizes(transport: Transport, args: DispatchArgs) -> None:
+    """Waits on the host for the counts, and allocates the batch."""
+    context, config = transport.context, transport.context.config
+    counts = context.host_counts.take(config.local_experts)
+    context.status.raise_fatal()
+    args.rows = counts.tokens if args.plan_layout.spec.layout == "rank" else counts.expert_rows
+    if args.rows > MAX_ROWS:
+        raise ValueError(
+            f"this batch brings {args.rows} rows to rank {config.rank}, above the limit of "
+            f"{MAX_ROWS}. Dispatch it in parts."
+        )
+    args.room, args.rounds = counts.tokens, config.rounds(counts.largest)
+    splits = [0] * (2 * config.ranks * args.rounds * transport.keeps_splits)
+    args.sizes = torch.tensor([args.room, args.rounds, *splits], dtype=torch.int32, device="cpu")
+    args.syncs, args.expert_counts = False, counts.per_expert
+    args.allocate_batch(allocator(context.device))
+
+
+def run_dispatch(
+    transport: Transport, args: DispatchArgs, play: Player, whole: bool
+) -> Iterator[Batch | None]:
+    """Yields the batch. Unless it is `whole`, it first yields None after each group of sends."""
+    context = transport.context
+    (args.allocate_send if args.syncs else args.allocate)(allocator(context.device))
+    if args.zero_fill:
+        args.clear_batch()
+    if args.large:
+        play(("histogram",), args)
+    first, depth = 0, context.config.pipeline_depth
+    fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
+    if fused and args.syncs and transport.notifies and not context.status.masking:
+        play(("route", "notify", "pack", "send_and_wait"), args)
+        _learn_sizes(transport, args)
+        play(("place", "pull"), args)
+        first = 1
+    while first < args.rounds:
+        if fused and not args.syncs:
+            args.round, first = first, first + 1
+            play(("route", "pack", "send_and_wait", "place", "pull"), args)
+            continue
+        group = range(first, min(first + depth, args.rounds))
+        for args.round in group:
+            play(("route", "pack", "send"), args)
+        if not whole:
+            yield None
+        for args.round in group:
+            if args.syncs:
+                play(("wait", "count"), args)
+                _learn_sizes(transport, args)
+                play(("place", "pull"), args)
+            else:
+                play(("wait", "place", "pull"), args)
+        first = group.stop
+    if args.plan_layout.spec.align > 1:
+        play(("zero_gaps",), args)
+    yield args.batch()

@@ -1,0 +1,264 @@
+"""The checked arguments of a dispatch, and the tensors that it allocates."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, get_args
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats import routing
+from moe_comm.formats.config import DTYPES, MAX_ALIGN, MAX_ROWS, power_of_two
+from moe_comm.formats.plan_buffer import PlanLayout
+from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.rows import RowFormat, as_bytes, row_room, row_strides
+from moe_comm.fp8_format import FP8Options, ScaleKind
+from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec
+from moe_comm.runtime.args import CallArgs, Tokens, autocast
+from moe_comm.transports.context import RankContext
+from moe_comm.utils import checks
+from moe_comm.utils.device import Allocator
+from moe_comm.utils.symbolic import describe
+
+_IDS = torch.int64, torch.int32
+
+
+@dataclass(frozen=True, eq=False)
+class WireFormat:
+    """How a dispatch's rows travel, and what the batch has. Equal formats are one object."""
+
+    form: RowFormat
+    dtypes: tuple[torch.dtype, torch.dtype | None]  # Of the batch's tokens and scales.
+    cast: ScaleKind | None = None
+    column_major: bool = False
+
+
+_wire_format = cache(WireFormat)
+
+
+@cache
+def _unquantised(dtype: torch.dtype, hidden: int, cast: Any, column_major: bool) -> WireFormat:
+    if not cast:
+        return WireFormat(RowFormat(dtype, hidden), (dtype, None))
+    form = fp8_format(hidden, cast)
+    return WireFormat(form, (torch.float8_e4m3fn, form.scale_dtype), cast, column_major)
+
+
+def _plan_layout(context: RankContext, layout: Any, align: Any, weighted: bool) -> PlanLayout:
+    exact = type(layout) is str and type(align) is int  # 8.0 equals 8, but is refused.
+    if exact and (known := context.layouts.get((layout, align, weighted))):
+        return known
+    checks.choice("layout", layout, get_args(Layout))
+    align = checks.integer("align", align, 1, MAX_ALIGN)
+    if align > 1 and layout != "expert":
+        raise ValueError(
+            f"align={align} has no meaning with layout={layout!r}. Leave it out, or use "
+            "layout='expert'."
+        )
+    return context.plan_layout(PlanSpec(layout, align, weighted))
+
+
+class DispatchArgs(CallArgs):
+    """`Dispatcher.dispatch` describes the parameters."""
+
+    INPUTS: ClassVar = {
+        **dict.fromkeys(("x", "x_scales", "ids", "weights"), "num_tokens"),
+        **dict.fromkeys(("out", "out_scales"), "rows"),
+    }
+    routed: bool  # Whether the call makes a new plan.
+    syncs = False  # Whether the host has yet to learn `rows`, `room` and `rounds`.
+    large = False  # Whether the ids are counted by a histogram first.
+    zero_fill = False  # Whether the batch's spare rows must be zero.
+    expert_counts: tuple[int, ...] = ()
+    x_scales: Any = None
+    ids: Any = None
+    weights: Any = None
+    out: Any = None
+    out_scales: Any = None
+    histogram: Any = None
+    offsets: Any = None  # With `counts`, the fields of `BatchMeta`.
+    recv_ids: Any = None
+    recv_weights: Any = None
+
+    def __init__(
+        self,
+        context: RankContext,
+        x: Tokens,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        layout: Layout = "expert",
+        align: int = 1,
+        capacity: int | None = None,
+        fp8: bool | FP8Options = False,
+        plan: Plan | None = None,
+        out: Tokens | None = None,
+    ) -> None:
+        self.context, self.routed, config = context, plan is None, context.config
+        if isinstance(fp8, bool):
+            cast, by_column = fp8 and "float32", False
+        elif isinstance(fp8, FP8Options):
+            cast, by_column = fp8.scale, fp8.column_major
+        else:
+            raise TypeError(f"fp8={fp8!r} is not understood. Pass True, False or an FP8Options.")
+        if isinstance(x, (tuple, list)):
+            rows = self._take_pair(x, fp8)
+        else:
+            dtype, size = config.dtype, (None, config.hidden)
+            self.x = checks.tensor("x", autocast(dtype, x), size, (dtype,), context.device)
+            self.wire, rows = _unquantised(dtype, config.hidden, cast, by_column), describe(self.x)
+        if plan is None:
+            route = self._take_routing(topk_idx, topk_weights, layout, align, capacity)
+        else:
+            given = {"layout": layout, "align": align, "capacity": capacity}
+            self._take_plan(plan, topk_idx=topk_idx, topk_weights=topk_weights, **given)
+            route = None
+        into = None if out is None else self._take_out(out)
+        self.key = self.wire, self.plan_layout, self.fixed, rows, route, into
+
+    def _take_pair(self, x: Any, fp8: bool | FP8Options) -> tuple[Any, ...]:
+        config, device = self.context.config, self.context.device
+        if len(x) != 2:
+            raise ValueError(f"x has {len(x)} parts. Pass a tensor, or a (data, scales) pair.")
+        if fp8 is True or (fp8 and fp8 != FP8Options(column_major=True)):
+            raise ValueError(
+                f"fp8={fp8} asks for a cast, but x is a pair that is quantised already. Leave fp8 "
+                "out, or pass FP8Options(column_major=True) to choose only the order of the scales."
+            )
+        data = self.x = checks.tensor("x[0]", x[0], (None, None), None, device)
+        scales = self.x_scales = checks.tensor("x[1]", x[1], (data.shape[0], None), None, device)
+        planes: list[Any] = []
+        for name, part in ("x[0]", data), ("x[1]", scales):
+            if part.is_complex() or part.shape[1] == 0:
+                raise ValueError(
+                    f"{name} has dtype {part.dtype} and shape {list(part.shape)}. Pass at least "
+                    "one column of a real type."
+                )
+            planes += torch.uint8 if part.itemsize == 1 else part.dtype, part.shape[1]
+        if (form := RowFormat(*planes)).stride > row_room(config):
+            raise ValueError(
+                f"a row of x takes {form.stride} bytes with its scales, and hidden={config.hidden} "
+                f"leaves room for {row_room(config)}. Create the dispatcher with a larger hidden."
+            )
+        self.wire = _wire_format(form, (data.dtype, scales.dtype), None, bool(fp8))
+        return describe(data), describe(scales)
+
+    def _take_routing(self, ids: Any, weights: Any, layout: Any, align: Any, rows: Any) -> Any:
+        context, tokens = self.context, self.x.shape[0]
+        config, size = context.config, (tokens, context.config.top_k)
+        if ids is None:
+            raise TypeError("topk_idx is missing. Pass it, or the plan of an earlier dispatch.")
+        self.ids = ids = checks.tensor("topk_idx", ids, size, _IDS, context.device)
+        if weights is not None:
+            self.weights = checks.tensor("topk_weights", weights, size, DTYPES, context.device)
+        self.plan_layout = _plan_layout(context, layout, align, weights is not None)
+        self.room, self.rounds = self.plan_layout.fixed_sizes
+        most = MAX_ROWS
+        if layout == "batched":
+            rows, most = self.room if rows is None else rows, most // config.most_local_experts
+        self.num_tokens, self.fixed = tokens, rows is not None
+        if rows is None:
+            self.syncs, self.rounds = True, config.pipeline_depth
+            if tokens > (most := MAX_ROWS // power_of_two(config.top_k)):
+                raise ValueError(
+                    f"x has {tokens} tokens, above the limit of {most}. Dispatch it in parts."
+                )
+        else:
+            self.rows = checks.integer("capacity", rows, 0, most)
+            if tokens > config.max_tokens:
+                raise ValueError(
+                    f"x has {tokens} tokens, above max_tokens={config.max_tokens}, in a call that "
+                    "does not sync with the host. Raise max_tokens, or use the expert or rank "
+                    "layout with no capacity, which sends a large batch in rounds."
+                )
+        self.large = tokens > config.most_direct_tokens
+        return self.large, describe(ids), weights is None or describe(self.weights)
+
+    def _take_plan(self, plan: object, **given: object) -> None:
+        """`given` holds the arguments that a plan settles."""
+        CallArgs.__init__(self, self.context, plan)
+        layout, align, _ = self.plan.spec
+        harmless = {"layout": ("expert", layout), "align": (1, align), "capacity": (self.rows,)}
+        for name, value in given.items():
+            if value is not None and (name not in harmless or value not in harmless[name]):
+                shown = name if isinstance(value, Tensor) else f"{name}={value!r}"
+                raise ValueError(
+                    f"{shown} was passed with a plan, which settles it. Leave one out."
+                )
+        if self.x.shape[0] != self.num_tokens:
+            raise ValueError(
+                f"x has {self.x.shape[0]} tokens, but plan was made for {self.num_tokens}. Pass as "
+                "many, or dispatch with topk_idx."
+            )
+        self.counts, self.offsets = self.plan.meta[:2]
+
+    def _take_out(self, out: Any) -> tuple[Any, ...]:
+        if self.syncs:
+            raise ValueError("out needs a row count known in advance. Pass capacity, or a plan.")
+        form, (dtype, scale_dtype), device = self.wire.form, self.wire.dtypes, self.context.device
+        rows = self.batch_layout().shape(self.context.config)
+        if scale_dtype is None:
+            self.out = checks.output("out", out, (*rows, form.width), dtype, device, True)
+            return describe(self.out)
+        if not isinstance(out, tuple | list) or len(out) != 2:
+            raise TypeError(f"out is a {type(out).__name__}. Pass a (tokens, scales) pair.")
+        self.out = checks.output("out[0]", out[0], (*rows, form.width), dtype, device, True)
+        size = *rows, form.scale_width
+        self.out_scales = checks.output("out[1]", out[1], size, scale_dtype, device)
+        return describe(self.out), describe(self.out_scales)
+
+    def allocate(self, empty: Allocator) -> None:
+        if self.routed:
+            self.allocate_send(empty)
+        self.allocate_batch(empty)
+
+    def allocate_send(self, empty: Allocator) -> None:
+        """Allocates what the sending half of a new plan writes."""
+        layout = self.plan_layout
+        words = layout.fixed_words if self.fixed else layout.send_words(self.num_tokens)
+        self.send_buffer = empty((words,), (1,), torch.int32)
+        if self.large:
+            size = routing.histogram_shape(layout.config, self.num_tokens)
+            self.histogram = empty(size, (size[1], 1), torch.int32)
+
+    def allocate_batch(self, empty: Allocator) -> None:
+        """Allocates what the receiving half writes. The sizes must be known."""
+        config, rows, (layout, _, weighted) = self.context.config, self.rows, self.plan_layout.spec
+        if self.routed:
+            self.recv_buffer = self.context.empty
+            if not self.fixed:
+                words = self.plan_layout.recv_words(self.room, self.rounds)
+                self.recv_buffer = empty((words,), (1,), torch.int32)
+            self.counts = empty((config.local_experts,), (1,), torch.int32)
+            if layout != "batched":
+                ends = config.ranks if layout == "rank" else config.local_experts
+                self.offsets = empty((ends,), (1,), torch.int32)
+            if layout == "rank":
+                size = (rows, config.top_k), (config.top_k, 1)
+                self.recv_ids = empty(*size, self.ids.dtype)
+                self.recv_weights = empty(*size, torch.float32) if weighted else None
+        if self.out is not None:
+            return
+        wire, shape = self.wire, (config.local_experts, rows) if layout == "batched" else (rows,)
+        (_, width, _, scale_width), (dtype, scale_dtype) = wire.form, wire.dtypes
+        dims = -1 - len(shape)
+        self.out = empty((*shape, width), (rows * width, width, 1)[dims:], dtype)
+        if scale_dtype is not None:
+            strides = row_strides(rows, scale_width, scale_dtype, wire.column_major)
+            self.out_scales = empty((*shape, scale_width), strides[dims:], scale_dtype)
+
+    def clear_batch(self) -> None:
+        for part in self.out, self.out_scales:
+            if part is not None:
+                as_bytes(part).zero_()
+
+    def meta(self) -> BatchMeta:
+        return BatchMeta(self.counts, self.offsets, self.recv_ids, self.recv_weights)
+
+    def batch(self) -> Batch:
+        if self.routed:
+            sizes = self.context.empty if self.fixed else self.sizes
+            made = self.send_buffer, self.recv_buffer, sizes, self.meta(), self.expert_counts
+            self.plan = Plan(
+                self.context.name, self.plan_layout.spec, self.num_tokens, self.rows, *made
+            )
+        return Batch(self.out, self.out_scales, *self.plan.meta, self.plan)

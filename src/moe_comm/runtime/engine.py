@@ -1,0 +1,324 @@
+"""The engine runs calls on one transport. `Dispatcher`, the operators and the adapter drive it."""
+
+import atexit
+import itertools
+import math
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.cuda import Event
+
+import moe_comm
+from moe_comm.cluster.group import Group
+from moe_comm.errors import MoECommError
+from moe_comm.formats import status
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.plan_buffer import PlanView
+from moe_comm.formats.recv_counts import HostCounts
+from moe_comm.formats.status import Status
+from moe_comm.plan import Batch, Plan
+from moe_comm.runtime import validate
+from moe_comm.runtime.args import CallArgs
+from moe_comm.runtime.backward import BackwardArgs, BackwardStages
+from moe_comm.runtime.combine import CombineStages, run_combine
+from moe_comm.runtime.combine_args import CombineArgs, CombineMode, rows_of, zero_copy_range
+from moe_comm.runtime.dispatch import DispatchStages, run_dispatch
+from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.launch_plan import LaunchPlan, Player, Stages
+from moe_comm.runtime.scheduler import Pending, Scheduler
+from moe_comm.runtime.streams import Streams
+from moe_comm.transports.base import Transport
+from moe_comm.transports.context import RankContext, kernels_for
+from moe_comm.transports.meter import Traffic
+from moe_comm.transports.select import TransportName, open_transport
+from moe_comm.utils import checks
+from moe_comm.utils.device import DeviceLimits, allocator, on_device
+
+_numbers = itertools.count()
+_opened: "weakref.WeakKeyDictionary[Engine, int]" = weakref.WeakKeyDictionary()
+
+
+class Settings(NamedTuple):
+    """Checked values. `Dispatcher` and `RankContext` describe them."""
+
+    num_sms: int | None = None
+    transport: TransportName = "auto"
+    ranks_per_node: int | None = None
+    zero_copy_rows: int = 0
+    count_traffic: bool = False
+    mask_silent_ranks: bool = False
+    heap_budget: int | None = None
+
+
+def _own(config: EPConfig, device: torch.device) -> dict[str, Any]:
+    """The fields of `RankContext` that engines on one heap do not share."""
+    seen = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
+    return {"name": f"{next(_numbers)}: {config}", "config": config, "rows_seen": seen}
+
+
+class Engine:
+    """`dispatch_args` and `combine_args` check a call's arguments, for the methods that run it."""
+
+    def __init__(self, transport: Transport, scheduler: Scheduler) -> None:
+        context = self._context = transport.context
+        self._transport, self._scheduler = transport, scheduler
+        self._launch_plans: dict[tuple[Any, ...], Player] = {}
+        self.dispatch_args = partial(DispatchArgs, context)
+        self.combine_args: Callable[..., Any] = partial(CombineArgs, context, transport.expert_rows)
+        self.name, self.config, self.device = context.name, context.config, context.device
+        self.zero_copy_rows, self.plan_layout = context.zero_copy_rows, context.plan_layout
+        self.transport_name, self.heap_bytes = transport.name, transport.heap_bytes
+        self.nodes, self.by_slot = transport.nodes, transport.by_slot
+        self.reads_in_place = transport.peer_lines is not None  # In a zero-copy combine.
+        self.communication_stream = scheduler.streams.communication
+
+    @staticmethod
+    def open(group: Group, config: EPConfig, device: torch.device, settings: Settings) -> "Engine":
+        """Creates an engine and its heap. Collective."""
+        # State made under inference mode could not be updated outside it.
+        with on_device(device), torch.inference_mode(False):
+            shared = {
+                "moe_comm's version": moe_comm.__version__,
+                "num_experts": config.experts,
+                "hidden": config.hidden,
+                "top_k": config.top_k,
+                "max_tokens": config.max_tokens,
+                "dtype": config.dtype,
+                "device": device.type,
+                **settings._replace(num_sms=None, count_traffic=False)._asdict(),
+            }
+            validate.agree(group, shared)
+            masking = settings.mask_silent_ranks
+            context = RankContext(
+                **_own(config, device),
+                zero_copy_rows=settings.zero_copy_rows,
+                count_traffic=settings.count_traffic,
+                device=device,
+                limits=DeviceLimits.of(device, settings.num_sms),
+                kernels=kernels_for(device),
+                status=Status(group.rank, group.size, device, group.timeout, masking),
+                empty=torch.empty(0, dtype=torch.int32, device=device),
+                host_counts=HostCounts(device),
+                heap_budget=settings.heap_budget,
+            )
+            opened = open_transport(settings.transport, group, context, settings.ranks_per_node)
+        engine = Engine(opened, Scheduler(Streams(device), opened))
+        _opened[engine] = os.getpid()
+        return engine
+
+    def with_config(self, config: EPConfig, num_sms: int | None, zero_copy_rows: int) -> "Engine":
+        """Another engine on this heap, for a config that it `holds`. No other rank takes part."""
+        with on_device(self.device), torch.inference_mode(False):
+            limits, own = DeviceLimits.of(self.device, num_sms), _own(config, self.device)
+            context = replace(self._context, **own, limits=limits, zero_copy_rows=zero_copy_rows)
+            return Engine(self._ready().with_config(context), self._scheduler)
+
+    def holds(self, config: EPConfig, by_slot: bool) -> bool:
+        """Whether a round of another config fits in this engine's heap."""
+        return self._ready().holds(config, by_slot)
+
+    def require_usable(self) -> None:
+        """Raises if the engine is closed, or has met a fault that put the ranks out of step."""
+        if not self._scheduler.closed:
+            self._raise_fatal()
+        self._scheduler.require_running()
+
+    def _raise_fatal(self) -> None:
+        try:
+            self._context.status.raise_fatal()
+        except MoECommError as error:
+            self._scheduler.leave(error)
+            raise
+
+    def _ready(self) -> Transport:
+        if self._scheduler.stopped or not self._context.status.is_clear():
+            self.require_usable()
+        if not self._transport.capturable:
+            remedy = "Use an NCCL group, or transport='nvshmem'."
+            validate.refuse_in_capture(self.device, "a call over gloo", remedy)
+        return self._transport
+
+    def in_order(self) -> Streams:
+        """A scope in which work on the current stream comes after the calls made so far."""
+        return self._scheduler.streams
+
+    def _player(self, kind: type[Stages], args: CallArgs) -> Player:
+        """Builds a call's launch plan, if its transport has them."""
+        if not self._transport.has_launch_plans:
+            return kind(self._transport, args).run
+        with on_device(self.device):
+            play = self._launch_plans[args.key] = LaunchPlan(kind, self._transport, args).play
+        return play
+
+    def _dispatch(self, args: DispatchArgs, whole: bool) -> Iterator[Batch | None]:
+        transport = self._ready()
+        # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
+        # not see it can finish that call's round trip.
+        self._context.status.raise_recoverable(self.config)
+        if args.syncs:
+            remedy = "Pass capacity, or layout='batched'."
+            validate.refuse_in_capture(
+                self.device, "a dispatch that waits for its row count", remedy
+            )
+        play = self._launch_plans.get(args.key) or self._player(DispatchStages, args)
+        return run_dispatch(transport, args, play, whole and not self._scheduler.queues["dispatch"])
+
+    def dispatch(self, args: DispatchArgs) -> Batch:
+        batch = self._scheduler.run("dispatch", self._dispatch(args, True))
+        if args.routed and not args.fixed:  # The host has waited, so it knows this call's faults.
+            self.require_usable()
+            self._context.status.raise_recoverable(self.config)
+        return batch
+
+    def dispatch_send(self, args: DispatchArgs) -> Pending[Batch]:
+        return self._scheduler.send("dispatch", self._dispatch(args, False))
+
+    def dispatch_async(self, args: DispatchArgs, after: Event | None) -> Pending[Batch]:
+        call = self._dispatch(args, True)
+        return self._scheduler.overlap("dispatch", call, after, [*vars(args).values()])
+
+    def _combine(self, args: CombineArgs, whole: bool) -> Iterator[Tensor | None]:
+        transport = self._ready()
+        play = self._launch_plans.get(args.key) or self._player(CombineStages, args)
+        return run_combine(transport, args, play, whole and not self._scheduler.queues["combine"])
+
+    def combine(self, args: CombineArgs) -> Tensor:
+        return self._scheduler.run("combine", self._combine(args, True))
+
+    def combine_send(self, args: CombineArgs) -> Pending[Tensor]:
+        held = args.y if args.zero_copy else None
+        return self._scheduler.send("combine", self._combine(args, False), held)
+
+    def combine_async(self, args: CombineArgs, after: Event | None) -> Pending[Tensor]:
+        call = self._combine(args, True)
+        return self._scheduler.overlap("combine", call, after, [*vars(args).values()])
+
+    def combine_backward(self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Any:
+        """Turns the dispatched gradient of a combine into `scale` times that of `y`, in place.
+
+        Given `y`, it returns the gradient of the weights.
+        """
+        self._ready()
+        args = BackwardArgs(self._context, grads, y, plan, scale)
+        play = self._launch_plans.get(args.key) or self._player(BackwardStages, args)
+        with self.in_order():
+            args.allocate(allocator(self.device))
+            play(("scale",), args)
+        if y is not None:
+            mode = CombineMode(any_width=True, per_token=True)
+            return self.combine(self.combine_args(args.dots, plan, mode=mode))
+
+    def view(self, plan: Plan) -> PlanView:
+        """A plan's maps."""
+        return CallArgs(self._context, plan)
+
+    def _still_being_read(self) -> list[range]:
+        region = self._ready().expert_rows
+        return [rows_of(y, region) for y in self._scheduler.held() if y.numel()]
+
+    def free_row(self, rows: int) -> int:
+        """Where to put a zero-copy batch: after those in flight, if it fits there."""
+        busy = self._still_being_read()
+        if all(taken.start >= rows for taken in busy):
+            return 0
+        after = max(taken.stop for taken in busy)
+        return after if after + rows <= self.zero_copy_rows else 0
+
+    def combine_buffer(self, plan: Plan, first_row: int) -> Tensor:
+        transport, size = self._ready(), self.view(plan).batch_layout().shape(self.config)
+        first_row = checks.integer("first_row", first_row, 0)
+        rows = zero_copy_range(self._context, first_row, math.prod(size))
+        for busy in self._still_being_read():
+            if max(rows.start, busy.start) < min(rows.stop, busy.stop):
+                raise MoECommError(
+                    f"rows {busy.start} to {busy.stop} hold a combine that is in flight. Call its "
+                    f"wait() first, or pass first_row={busy.stop}."
+                )
+        with self.in_order():
+            transport.wait_for_readers()
+        return transport.expert_rows[rows.start : rows.stop].view(*size, self.config.hidden)
+
+    def spare_memory(self) -> Tensor:
+        return self._ready().spare_memory()
+
+    def totals(self) -> list[Tensor]:
+        """The tensors behind `Stats`: rows, and where they are kept the two waiting times."""
+        waited = self._ready().waited_ns
+        return [self._context.rows_seen, *(() if waited is None else waited)]
+
+    def traffic(self, reset: bool) -> Traffic:
+        validate.refuse_in_capture(self.device, "traffic()", "Call it after the replay.")
+        if (meter := self._ready().meter) is None:
+            raise MoECommError(
+                "this dispatcher does not count its traffic. Create it with count_traffic=True "
+                "and transport='nvshmem'."
+            )
+        with self.in_order():
+            return meter.read(reset)
+
+    def allow_dropped_rows(self) -> None:
+        """From now on, rows beyond a capacity are left out with no `CapacityError`."""
+        self._context.status.drops_rows = True
+
+    def masked_ranks(self) -> list[int]:
+        """As far as the host has seen. `mask_on_device` is in the order of the calls."""
+        return self._context.status.silent()
+
+    def mask_on_device(self) -> Tensor:
+        return self._ready().silent
+
+    def mask(self, ranks: range, masked: bool) -> None:
+        """Masks or unmasks ranks here alone. Unmasking catches up with any that masked this one."""
+        transport, cause = self._ready(), status.MASKED * masked
+        with self.in_order():
+            transport.silent[ranks.start : ranks.stop].fill_(cause)
+            for rank in ranks:
+                self._context.status.record(status.SILENT + rank, cause)
+            if not masked:
+                transport.rejoin()
+
+    def check(self) -> None:
+        validate.refuse_in_capture(self.device, "check()", "Call it after the replay.")
+        if not self._scheduler.closed:
+            self._scheduler.streams.drain()
+            self._raise_fatal()
+            self._context.status.raise_recoverable(self.config)
+        self._scheduler.require_running()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Closes every engine on this heap. `error` is one that is on its way to the caller."""
+        if self._scheduler.closed:
+            return
+        remedy = "Close the dispatcher after the last replay."
+        validate.refuse_in_capture(self.device, "close()", remedy)
+        if error is not None:
+            self._scheduler.leave(error)
+        self._scheduler.streams.drain()
+        self._scheduler.close()
+        self._transport.close()
+        self._launch_plans.clear()
+        self.combine_args = self._scheduler.require_running  # It held a view of the heap.
+        del self._transport
+        if error is None and not self._context.status.fatal_raised:
+            self._context.status.raise_fatal()
+            self._context.status.raise_recoverable(self.config)
+
+
+@atexit.register
+def _finish() -> None:
+    """Waits for queued work, which other ranks may need. It involves none of their hosts."""
+    error = getattr(sys, "last_value", None)
+    for engine, pid in list(_opened.items()):
+        if pid == os.getpid() and not engine._scheduler.closed:
+            with suppress(RuntimeError):
+                if error is not None:
+                    engine._scheduler.leave(error)
+                engine._scheduler.streams.drain()

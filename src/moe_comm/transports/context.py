@@ -1,0 +1,51 @@
+"""What the stages of one dispatcher share on one rank."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from moe_comm.formats import tags
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.plan_buffer import PlanLayout
+from moe_comm.formats.recv_counts import HostCounts
+from moe_comm.formats.status import Status
+from moe_comm.plan import PlanSpec
+from moe_comm.utils.device import DeviceLimits
+
+
+@cache
+def kernels_for(device: torch.device) -> ModuleType:
+    """The Triton kernels for a GPU, and the reference kernels for a CPU, which needs no Triton."""
+    return import_module(f"moe_comm.{'triton' if device.type == 'cuda' else 'reference'}_kernels")
+
+
+@dataclass(frozen=True)
+class RankContext:
+    name: str  # Tells this process's dispatchers, and so their plans, apart.
+    config: EPConfig
+    zero_copy_rows: int
+    count_traffic: bool
+    device: torch.device
+    limits: DeviceLimits
+    kernels: ModuleType
+    status: Status
+    rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
+    empty: torch.Tensor  # int32 [0], for the tensors that a fixed plan does not have.
+    host_counts: HostCounts
+    node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
+    # The bytes that the heap may take. `config` then gives only its proportions.
+    heap_budget: int | None = None
+    layouts: dict[tuple[object, ...], PlanLayout] = field(default_factory=dict, init=False)
+
+    @property
+    def fatal(self) -> int:
+        """The bit of a tag that makes a timeout fatal, or 0 if silent ranks are masked."""
+        return 0 if self.status.masking else tags.FATAL_ON_TIMEOUT
+
+    def plan_layout(self, spec: PlanSpec) -> PlanLayout:
+        if spec not in self.layouts:
+            self.layouts[spec] = PlanLayout(self.config, spec, self.node_size)
+        return self.layouts[spec]

@@ -1,0 +1,1 @@
+"""The nvshmem transport: `intranode` on one node, and `internode` on several."""

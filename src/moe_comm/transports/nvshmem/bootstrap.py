@@ -1,0 +1,185 @@
+"""NVSHMEM's world, of which a process has one, and the heaps that are taken from it.
+
+NVSHMEM's `free` and `finalize` are barriers with no timeout. So the world is never finalised, and
+a closed dispatcher only marks its heap. The next constructor, where all ranks are known to be
+present, frees the heaps that every rank has marked.
+"""
+
+import atexit
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from moe_comm.cluster import topology
+from moe_comm.cluster.group import Group
+from moe_comm.cluster.network import ENABLE_IBGDA
+from moe_comm.cluster.topology import Nodes, TopologyPlan
+from moe_comm.errors import MoECommError
+from moe_comm.formats.rows import LINE
+from moe_comm.utils import private_api
+
+# moe_comm uses none of NVSHMEM's collectives, and their buffers take memory.
+_UNSHARED = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1", "NVSHMEM_MAX_TEAMS": "8"}
+# With no NIC to register it with, the heap need not grow in steps of 512 MiB.
+_NO_NETWORK = {
+    "NVSHMEM_REMOTE_TRANSPORT": "none",
+    "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
+    "NVSHMEM_CUMEM_GRANULARITY": str(2**23),
+}
+
+
+@dataclass
+class _State:
+    device: torch.device | None = None
+    domains: Nodes | None = None
+    heaps: int = 0
+    pid: int = 0
+    # By the heap's number, which is the same on all ranks: its address, and what its kernels
+    # may still be using if the dispatcher was dropped while they were queued.
+    given_up: dict[int, tuple[int, object]] = field(default_factory=dict)
+
+
+_state = _State()
+
+
+class Heap:
+    def __init__(self, memory: Tensor, peer_lines: list[int]) -> None:
+        self.memory, self.peer_lines = memory, peer_lines
+        self._in_use: list[object] = []
+
+    def keep(self, state: object) -> None:
+        """Keeps `state` alive for as long as queued kernels may use the heap."""
+        self._in_use.append(state)
+
+    def give_up(self) -> None:
+        """Marks the heap to be freed. Plain memory needs no mark: its last reference frees it."""
+
+
+class _SymmetricHeap(Heap):
+    def __init__(self, memory: Tensor, peer_lines: list[int]) -> None:
+        super().__init__(memory, peer_lines)
+        entry = _state.heaps, (memory.data_ptr(), self._in_use)
+        self._mark = weakref.finalize(self, _state.given_up.__setitem__, *entry)
+        self._mark.atexit = False
+
+    def give_up(self) -> None:
+        self._mark()
+
+
+def settings(
+    expected: TopologyPlan,
+    for_network: Mapping[str, str],
+    environment: Mapping[str, str],
+    shared: bool = False,
+) -> dict[str, str]:
+    """The variables for NVSHMEM's start, none of which `environment` has.
+
+    `shared` says that PyTorch will use the same world.
+    """
+    wanted = dict(for_network if expected.network else _NO_NETWORK)
+    if not shared:
+        wanted |= _UNSHARED
+    if expected.network != "ibgda":
+        wanted.pop(ENABLE_IBGDA, None)
+    if not expected.fabric:  # NVSHMEM would use a fabric that it has no IMEX channel for, and exit.
+        wanted["NVSHMEM_DISABLE_MNNVL"] = "1"
+    interface = environment.get("NCCL_SOCKET_IFNAME") or environment.get("GLOO_SOCKET_IFNAME")
+    if interface := "lo" if expected.hosts == 1 else interface:
+        wanted["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = interface
+    return {name: value for name, value in wanted.items() if name not in environment}
+
+
+def pytorch_shares(device: torch.device) -> bool:
+    return private_api.symmetric_memory_backend(device) == "NVSHMEM"
+
+
+@contextmanager
+def _added(variables: dict[str, str]) -> Iterator[None]:
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+
+
+def reuse_error(native: ModuleType, group: Group, device: torch.device) -> str | None:
+    """Why a world that is already up cannot serve this group, if it cannot."""
+    world = native.world()
+    if world is None or group.size == 1:
+        return None
+    if world != (group.rank, group.size) or _state.device not in (None, device):
+        return (
+            f"NVSHMEM allows one set of ranks and one GPU in a process, and this process is "
+            f"already number {world[0]} of {world[1]} in another"
+        )
+    return None
+
+
+def _allocate(native: ModuleType, group: Group, device: torch.device, size: int) -> int:
+    addresses = group.run_with_timeout(lambda: native.allocate(size), device)
+    if not all(addresses):
+        raise MoECommError(f"NVSHMEM has no room for {size / 2**20:.0f} MiB; lower max_tokens")
+    return int(addresses[group.rank])
+
+
+@atexit.register
+def _outlast_kernels() -> None:
+    """A dispatcher that was dropped may have work queued that other ranks need."""
+    if _state.given_up and _state.pid == os.getpid():
+        with suppress(RuntimeError):
+            torch.cuda.synchronize(_state.device)
+
+
+def join(
+    native: ModuleType, group: Group, device: torch.device, variables: dict[str, str]
+) -> Nodes:
+    """Starts NVSHMEM unless it is up, and returns the domains within which it maps memory.
+
+    This and `open_heap` are collective. If they raise `MoECommError`, they do so on every rank.
+    """
+    if group.size == 1:  # The world stays free for another group.
+        return ((0,),)
+    if len(set(group.gather((native.world() is None, _state.domains is None)))) > 1:
+        raise MoECommError("NVSHMEM is already running with another group on some of these ranks")
+    if native.world() is None:
+        with _added(variables):
+            ids = group.run_on_all(lambda: native.unique_id() if group.rank == 0 else None)
+            group.run_with_timeout(lambda: native.start(ids[0], group.rank, group.size), device)
+        if not all(group.gather(native.world() is not None)):
+            raise MoECommError("NVSHMEM could not set up a GPU; NVSHMEM_DEBUG=INFO shows why")
+    if _state.domains is None:
+        probe = _allocate(native, group, device, LINE)
+        reach = tuple(pe for pe in range(group.size) if native.peer_address(probe, pe))
+        _state.device, _state.domains = device, topology.domains(group.gather(reach))
+        group.run_with_timeout(lambda: native.release(probe), device)
+    return _state.domains
+
+
+def open_heap(
+    native: ModuleType,
+    group: Group,
+    device: torch.device,
+    size: int,
+    node_peers: tuple[int, ...],
+) -> Heap:
+    """Allocates a heap, whose `peer_lines` lead to the copies of `node_peers`."""
+    if group.size == 1:
+        return Heap(torch.empty(size, dtype=torch.uint8, device=device), [0])
+    marked = set(_state.given_up)
+    torch.cuda.synchronize(device)
+    for number in sorted(set.intersection(*group.gather(marked))):
+        group.run_with_timeout(partial(native.release, _state.given_up.pop(number)[0]), device)
+    address = _allocate(native, group, device, size)
+    _state.heaps, _state.pid = _state.heaps + 1, os.getpid()
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    lines = [(native.peer_address(address, pe) - address) // LINE for pe in node_peers]
+    return _SymmetricHeap(memory, lines)

@@ -1,0 +1,135 @@
+"""`permute` and `reduce` as CUDA kernels, made for transfers between GPUs.
+
+The named tuples mirror the structs of csrc/copy.h, which describes their fields.
+"""
+
+import struct
+from types import ModuleType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moe_comm.formats.config import DTYPES
+from moe_comm.formats.rows import Rows, Span, Terms, grouping
+from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.launch import NativeKernel, issue
+from moe_comm.utils.symbolic import divisor_of, same
+
+_SHORTEST_ROW = 1024  # Bytes. Triton takes many shorter rows at a time.
+_MOST_TERMS = 32
+
+
+class Plane(NamedTuple):
+    base: Tensor | None = None
+    row_stride: int = 0
+    col_stride: int = 0
+    group_stride: int = 0
+    group_rows: int = 0
+
+
+class Side(NamedTuple):
+    data: Plane
+    scales: Plane
+    row_map: Tensor | None
+    table: Tensor | None
+    peers: Tensor | None
+
+
+class Copy(NamedTuple):
+    src: Side
+    dst: Side
+    row_bytes: int
+    scale_count: int
+    scale_bytes: int
+    fan: int
+    most: int
+    bounds: Tensor | None
+    zeros: Tensor
+    own_peer: int
+
+
+class Sum(NamedTuple):
+    src: Side
+    dst: Side
+    map_table: Tensor | None
+    bounds: Tensor | None
+    num_valid: Tensor | None
+    weights: Tensor | None
+    ranks: Tensor | None
+    silent: Tensor | None
+    type: int
+    row_bytes: int
+    fan: int
+    most: int
+    scale: int  # The bits of a float32.
+    own: Plane
+    own_rank: int
+    limit: int
+
+
+def _plane(tensor: Tensor | None) -> Plane:
+    if tensor is None:
+        return Plane()
+    group_rows, group_stride = grouping(tensor) or (0, 0)
+    row, col, group = (n * tensor.itemsize for n in (*tensor.stride()[-2:], group_stride))
+    return Plane(tensor, row, col, group, group_rows)
+
+
+def _side(rows: Rows) -> Side:
+    return Side(_plane(rows.data), _plane(rows.scales), *rows[2:5])
+
+
+def _bounds(span: Span) -> Tensor | None:
+    return None if span.bounds is None else span.bounds[span.round :]
+
+
+def _row_bytes(rows: Rows) -> int:
+    return rows.data.shape[-1] * rows.data.itemsize
+
+
+class RowCopy:
+    """Copies with TMA where it can. Each row must be contiguous, and spans must have bounds."""
+
+    def __init__(
+        self, native: ModuleType, limits: DeviceLimits, zeros: Tensor, tma: bool = True
+    ) -> None:
+        self._kernel = NativeKernel(native.RowCopy(limits.sms, limits.use_pdl, tma), limits)
+        self._zeros = zeros
+
+    def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, own_peer: int = -1) -> None:
+        assert span.bounds is not None
+        scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
+        sizes = _row_bytes(src), *scales, fan, span.most
+        issue(
+            self._kernel, Copy(_side(src), _side(dst), *sizes, _bounds(span), self._zeros, own_peer)
+        )
+
+
+def _is_aligned(rows: Rows) -> bool:
+    """Whether the rows have no scales, and are known to be whole 16-byte vectors."""
+    data, (*outer, inner) = rows.data, rows.data.stride()
+    steps = data.data_ptr(), _row_bytes(rows), *(step * data.itemsize for step in outer)
+    return rows.scales is None and same(inner, 1) and not any(divisor_of(n) % 16 for n in steps)
+
+
+class RowReduce:
+    """Sums with TMA, on SM90 and later. It keeps far more bytes in flight than registers could."""
+
+    def __init__(self, native: ModuleType, limits: DeviceLimits) -> None:
+        self._kernel = NativeKernel(native.RowReduce(limits.sms, limits.use_pdl), limits)
+
+    @staticmethod
+    def takes(src: Rows, dst: Rows, fan: int, terms: Terms) -> bool:
+        plain = src.data.dtype == dst.data.dtype and src.data.dtype in DTYPES and not terms.biases
+        fits = fan <= _MOST_TERMS and _row_bytes(src) >= _SHORTEST_ROW
+        return plain and fits and _is_aligned(src) and _is_aligned(dst)
+
+    def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:
+        own = Plane(), -1, src.data.shape[0]
+        if terms.own is not None:
+            rank, rows = terms.own
+            own = _plane(rows), rank, rows.shape[0]
+        maps = src.map_table, _bounds(span), *terms[:4]
+        sizes = DTYPES.index(src.data.dtype), _row_bytes(src), fan, span.most
+        (scale,) = struct.unpack("i", struct.pack("f", terms.scale))
+        issue(self._kernel, Sum(_side(src), _side(dst), *maps, *sizes, scale, *own))

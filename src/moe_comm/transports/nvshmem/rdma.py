@@ -1,0 +1,143 @@
+"""The flags between nodes, and the kernels that put and await messages (rdma.h)."""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.node_message import NodeMessageLayout, RankMap
+from moe_comm.formats.rows import LINE
+from moe_comm.formats.status import MASKED
+from moe_comm.transports.base import WINDOW
+from moe_comm.transports.context import RankContext
+from moe_comm.transports.nvshmem.bootstrap import Heap
+from moe_comm.transports.nvshmem.heap import RelayLayout
+from moe_comm.transports.nvshmem.signals import Banks
+from moe_comm.utils.launch import NativeKernel, issue
+
+# The channels: a dispatch's node messages; the barrier after a node's ranks have written their
+# parts of a combine to its relays; and the relays' sums.
+DISPATCH, NODE_BARRIER, COMBINE = range(3)
+
+# An owner waits this much longer for a sum, so that its relay can first name a failed rank.
+_GRACE_SECONDS = 4.0
+_ALARM = 1 << 23  # As in rdma.cu.
+
+
+class RdmaStep(NamedTuple):
+    put: bool
+    channel: int
+    tag: int
+    counts: Tensor | None = None
+    header_bytes: Tensor | None = None
+    row_bytes: int = 0
+
+
+class _Tables(NamedTuple):
+    """For each channel, where each owner's rows are in the first bank, in lines from this heap."""
+
+    dispatch: list[int]
+    node_barrier: list[int]
+    combine: list[int]
+
+    @staticmethod
+    def of(
+        heap: Heap, layout: RelayLayout, messages: NodeMessageLayout, positions: list[int]
+    ) -> "_Tables":
+        """A last entry in each is for this rank's own first slot."""
+        tables, node_size = _Tables([], [], []), messages.node_size
+        places = [(heap.peer_lines[p % node_size], p // node_size) for p in positions]
+        for relay, distance in (*places, (0, 0)):
+            message = layout.dispatch.bank_bytes // messages.slots * messages.arrival_slot(distance)
+            terms = layout.inbox.bank_bytes // messages.nodes * distance
+            sums = layout.combine.bank_bytes // messages.slots * distance
+            origin = layout.dispatch.start + message + layout.front_room
+            tables.dispatch.append(relay + origin // LINE)
+            tables.node_barrier.append(relay + (layout.inbox.start + terms) // LINE)
+            tables.combine.append((layout.combine.start + sums) // LINE)
+        return tables
+
+
+class RdmaChannels:
+    def __init__(
+        self,
+        network: ModuleType,
+        heap: Heap,
+        layout: RelayLayout,
+        messages: NodeMessageLayout,
+        rank_map: RankMap,
+        context: RankContext,
+    ) -> None:
+        """The heap's `peer_lines` are those of this rank's node, by local rank."""
+        config, record, memory = context.config, context.status, heap.memory
+        positions = rank_map.positions.tolist()
+        self.local_rank = positions[config.rank]
+        self._node_peers = torch.tensor(heap.peer_lines, device=memory.device)
+        new = self._node_peers.new_zeros
+        self._firsts = self._node_peers.new_tensor(_Tables.of(heap, layout, messages, positions))
+        self.counters, self.silent, self._words = new(3, 2), new(config.ranks), new(3)
+        self.waited_ns, self.puts = new(2, config.ranks), new(3, messages.nodes)
+        self.passed = memory[: 2 * config.ranks * 8].view(torch.int64).view(2, -1)
+        self.arrived = (
+            memory[layout.arrived.start : layout.arrived.end].view(torch.int64).view(2, -1)
+        )
+        timeouts = record.timeout, record.timeout + min(record.timeout / 2, _GRACE_SECONDS)
+
+        self.banks, channels = [], []
+        for channel, region in enumerate((layout.dispatch, layout.inbox, layout.combine)):
+            write, read = (self._firsts[channel].clone() for _ in range(2))
+            self.banks.append(Banks(write, read, write[-1:], read[-1:]))
+            channels.append(
+                {
+                    "bank_lines": region.bank_bytes // LINE,
+                    "banks": region.banks,
+                    "slot_lines": region.bank_bytes // messages.slots // LINE,
+                    "timeout_ns": int(timeouts[channel == COMBINE] * 1e9),
+                    "arrived": 0
+                    if channel == NODE_BARRIER
+                    else self.arrived[channel // 2].data_ptr(),
+                    "passed": 0 if channel == COMBINE else self.passed[channel].data_ptr(),
+                    "sent": self.counters[channel, 0].data_ptr(),
+                    "received": self.counters[channel, 1].data_ptr(),
+                    "first_table": self._firsts[channel].data_ptr(),
+                    "write_table": write.data_ptr(),
+                    "read_table": read.data_ptr(),
+                    "waited": self.waited_ns[min(channel, 1)].data_ptr(),
+                }
+            )
+        common = {
+            "nodes": messages.nodes,
+            "node_size": messages.node_size,
+            "local_rank": self.local_rank,
+            "sms": context.limits.sms,
+            "use_pdl": context.limits.use_pdl,
+            "window": WINDOW * config.pipeline_depth,
+            "zeros_line": layout.zeros.end // LINE,
+            "heap": memory.data_ptr(),
+            "ranks": rank_map.ranks.data_ptr(),
+            "peer_lines": self._node_peers.data_ptr(),
+            "skipped": self.silent.data_ptr(),
+            "failed_rank": self._words[0].data_ptr(),
+            "failed_at": self._words[2].data_ptr(),
+            "blocks_done": self._words[1].data_ptr(),
+            "puts": self.puts.data_ptr(),
+            **record.reports(),
+        }
+        self._kernel = NativeKernel(network.Network(common, *channels), context.limits)
+
+    def put_signal(
+        self, channel: int, tag: int, counts: Tensor, header_bytes: Tensor | None, stride: int
+    ) -> None:
+        """Puts each other node's `counts` rows, and the `header_bytes` in front of them."""
+        issue(self._kernel, RdmaStep(True, channel, tag, counts, header_bytes, stride))
+
+    def raise_alarm(self, rank: int) -> None:
+        """Tells the other nodes which rank has failed: one that was lost, or else `rank`."""
+        failed_rank, nothing = self._words[:1], self._node_peers.new_zeros(self.puts.shape[1])
+        failed_rank.copy_(failed_rank.where(failed_rank != 0, _ALARM | MASKED << 16 | rank))
+        for channel in DISPATCH, COMBINE:
+            self.put_signal(channel, 0, nothing, None, 0)
+
+    def wait_signal(self, channel: int, tag: int) -> None:
+        issue(self._kernel, RdmaStep(False, channel, tag))

@@ -1,0 +1,101 @@
+"""The flags between the ranks of a node, and the kernel that sets and awaits them (signals.h)."""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.rows import LINE
+from moe_comm.transports.base import WINDOW
+from moe_comm.transports.context import RankContext
+from moe_comm.transports.nvshmem.heap import FLAG_BANKS, FLAGS, HeapLayout
+from moe_comm.utils.launch import NativeKernel, issue
+
+NO_CHANNEL, DISPATCH, COMBINE = -1, 0, 1
+NO_BARRIER, WAIT_BANK_FREE, WAIT_READERS, WAIT_COUNTS, LEAVE = range(5)
+LEFT = 2**62  # In place of a count of dropped messages.
+
+
+class Step(NamedTuple):
+    signal: int
+    barrier: int
+    wait: int
+    tag: int
+
+
+class Banks(NamedTuple):
+    """Tables for `Rows`, which the kernel keeps pointing at a channel's current banks."""
+
+    write: Tensor
+    read: Tensor
+    own_write: Tensor
+    own_read: Tensor
+
+
+class Signals:
+    def __init__(
+        self,
+        native: ModuleType,
+        memory: Tensor,
+        peer_lines: Tensor,
+        layout: HeapLayout,
+        context: RankContext,
+    ) -> None:
+        config, record = context.config, context.status
+        flags = memory[: FLAGS * config.ranks * 8].view(torch.int64).view(FLAGS, -1)
+        self.flags = flags[:-2].view(2, FLAG_BANKS + 1, -1)
+        self._regions, self._peer_lines = (layout.outbox, layout.inbox), peer_lines
+        # Sent and received for each channel, the combines last published as read, and the
+        # time of the first fatal fault.
+        self.counters = peer_lines.new_zeros(6)
+        self.waited_ns = peer_lines.new_zeros(2, config.ranks)
+        self.silent = torch.zeros_like(peer_lines)
+        self.banks, channels = [], []
+        for number, region in enumerate(self._regions):
+            write = peer_lines + region.start // LINE
+            read = torch.cat([write, write[config.rank, None]])
+            self.banks.append(Banks(write, read, write[config.rank :], read[-1:]))
+            channels.append(
+                {
+                    "first_line": region.start // LINE,
+                    "bank_lines": region.bank_bytes // LINE,
+                    "banks": region.banks,
+                    "arrived": self.flags[number].data_ptr(),
+                    "dropped": self.flags[number, -1].data_ptr(),
+                    "sent": self.counters[2 * number].data_ptr(),
+                    "received": self.counters[2 * number + 1].data_ptr(),
+                    "write_table": write.data_ptr(),
+                    "read_table": read.data_ptr(),
+                    "waited": self.waited_ns[number].data_ptr(),
+                }
+            )
+        common = {
+            "rank": config.rank,
+            "ranks": config.ranks,
+            "use_pdl": context.limits.use_pdl,
+            "window": WINDOW,
+            "timeout_ns": int(record.timeout * 1e9),
+            "zeros_line": layout.zeros.start // LINE,
+            "peer_lines": peer_lines.data_ptr(),
+            "released": flags[-2].data_ptr(),
+            "routed": flags[-1].data_ptr(),
+            "published": self.counters[4].data_ptr(),
+            "failed_at": self.counters[5].data_ptr(),
+            "silent": self.silent.data_ptr(),
+            **record.reports(),
+        }
+        self._kernel = NativeKernel(native.Signals(common, *channels), context.limits)
+
+    def step(
+        self, tag: int, signal: int = NO_CHANNEL, barrier: int = NO_BARRIER, wait: int = NO_CHANNEL
+    ) -> None:
+        issue(self._kernel, Step(signal, barrier, wait, tag))
+
+    def skip_to(self, counts: Tensor) -> None:
+        """Moves each channel on to its count of messages, unless it is there already."""
+        for number, region in enumerate(self._regions):
+            both = self.counters[2 * number : 2 * number + 2]
+            both += (counts[number] - both[0]).clamp(min=0)
+            bank = both[0] % region.banks * (region.bank_bytes // LINE)
+            self.banks[number].write.copy_(self._peer_lines + region.start // LINE + bank)

@@ -1,0 +1,276 @@
+"""The receiver's half of the layout: from every owner's routing to the row maps of a plan.
+
+KP, RP and LP are K, R and L rounded up to a power of two.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
+from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.routing import RecvRouting
+from moe_comm.formats.rows import Span
+from moe_comm.plan import BatchMeta
+from moe_comm.triton_kernels.addressing import moved
+from moe_comm.triton_kernels.constants import (
+    COUNTS,
+    DST_INDEX,
+    EARLIER,
+    ORIGIN,
+    OVERFLOW,
+    RECORDS,
+    SLOTS,
+    START,
+    TOKEN,
+    TOKENS,
+    TOTAL,
+)
+from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.utils.device import DeviceLimits
+
+# By whether SMs are bounded: warps, and slots placed in a step.
+TILES = {True: (16, 2048), False: (4, 256)}
+# Single warps start and end sooner. They serve up to this many slots, and counts in the headers.
+_FEW_SLOTS, _FEW_COUNTS = 2**14, 512
+
+
+@triton.jit
+def _read_headers(
+    words: tl.tensor,
+    table: tl.tensor,
+    header_at: tl.tensor,
+    local: tl.tensor,
+    R: tl.constexpr,
+    RP: tl.constexpr,
+    LP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The address of each owner's header, and its rows for each local expert, `[RP, LP]`."""
+    owner = tl.arange(0, RP)
+    expert = tl.arange(0, LP)[None, :]
+    headers = moved(words, tl.load(table + owner, owner < R, other=0)) + header_at
+    real = (owner < R)[:, None] & (expert < local)
+    return headers, tl.load(headers[:, None] + COUNTS + expert, real, other=0)
+
+
+@triton.jit(do_not_specialize=["header_at", "local", "align"])
+def _recv_counts(
+    words: tl.tensor,
+    table: tl.tensor,
+    sizes: tl.tensor,
+    header_at: tl.tensor,
+    local: tl.tensor,
+    align: tl.tensor,
+    R: tl.constexpr,
+    RP: tl.constexpr,
+    LP: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    headers, counts = _read_headers(words, table, header_at, local, R, RP, LP)
+    real = tl.arange(0, RP) < R
+    per_expert = tl.sum(counts.to(tl.int64), axis=0)
+    tl.store(sizes, tl.sum(tl.cdiv(per_expert, align) * align))
+    tl.store(sizes + 1, tl.sum(tl.load(headers + TOTAL, real, other=0).to(tl.int64)))
+    tl.store(sizes + 2, tl.max(tl.load(headers + TOKENS, real, other=0)))
+    tl.store(sizes + 3 + tl.arange(0, LP), per_expert, tl.arange(0, LP) < local)
+
+
+def _padded_sizes(config: EPConfig) -> tuple[int, int, int]:
+    return config.ranks, power_of_two(config.ranks), power_of_two(config.most_local_experts)
+
+
+def recv_counts(
+    received: RecvRouting, align: int, sizes: Tensor, config: EPConfig, limits: DeviceLimits
+) -> None:
+    """Writes int64s: rows in the expert layout, tokens, any rank's largest batch, and counts."""
+    numbers = received.header_at, config.local_experts, align
+    launch(
+        _recv_counts,
+        limits,
+        1,
+        4,
+        (received.words, received.table, sizes),
+        numbers,
+        _padded_sizes(config),
+    )
+
+
+@triton.jit
+def _write_meta(
+    meta: BatchMeta,
+    seen: tl.tensor,
+    status: tl.tensor,
+    per_expert: tl.tensor,
+    starts: tl.tensor,
+    padded: tl.tensor,
+    per_owner: tl.tensor,
+    local: tl.tensor,
+    capacity: tl.tensor,
+    R: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    """Writes the counts and offsets. They stop at the capacity, so that experts stay in bounds."""
+    expert = tl.arange(0, per_expert.shape[0])
+    if LAYOUT == "rank":
+        needed = tl.sum(per_owner)
+        kept = per_expert
+        owner = tl.arange(0, per_owner.shape[0])
+        tl.store(meta.offsets + owner, tl.minimum(tl.cumsum(per_owner), capacity), owner < R)
+    elif LAYOUT == "expert":
+        needed = tl.sum(padded)
+        kept = tl.minimum(per_expert, tl.maximum(capacity - starts, 0))
+        tl.store(meta.offsets + expert, tl.minimum(starts + padded, capacity), expert < local)
+    else:
+        needed = tl.max(per_expert)
+        kept = tl.minimum(per_expert, capacity)
+    tl.store(meta.counts + expert, kept, expert < local)
+    tl.atomic_add(seen + expert, per_expert.to(tl.int64), expert < local, sem="relaxed")
+    tl.store(status + OVERFLOW, needed.to(tl.int64) << 32 | capacity, needed > capacity)
+
+
+@triton.jit(do_not_specialize=["header_at", "records_at", "local", "align", "capacity", "round_"])
+def _build_recv_maps(
+    words: tl.tensor,
+    table: tl.tensor,
+    maps: RecvMaps,
+    meta: BatchMeta,
+    seen: tl.tensor,
+    status: tl.tensor,
+    header_at: tl.tensor,
+    records_at: tl.tensor,
+    local: tl.tensor,
+    align: tl.tensor,
+    capacity: tl.tensor,
+    round_: tl.tensor,
+    R: tl.constexpr,
+    RP: tl.constexpr,
+    LP: tl.constexpr,
+    K: tl.constexpr,
+    KP: tl.constexpr,
+    FANOUT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    B: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    headers, counts = _read_headers(words, table, header_at, local, R, RP, LP)
+    owners = tl.arange(0, RP)
+    this_round = tl.load(headers + RECORDS, owners < R, other=0)
+    per_owner = tl.load(headers + TOTAL, owners < R, other=0)
+    begin = tl.load(maps.bounds + round_, round_ > 0, other=0)
+    per_expert = tl.sum(counts, axis=0)
+    padded = tl.cdiv(per_expert, align) * align
+    if LAYOUT == "expert":
+        starts = tl.cumsum(padded) - padded
+    else:
+        starts = padded * 0
+
+    # The last program has the fewest tokens to place.
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(maps.bounds + round_ + 1, begin + tl.sum(this_round))
+        if round_ == 0:
+            tl.store(maps.bounds, 0)
+            _write_meta(
+                meta,
+                seen,
+                status,
+                per_expert,
+                starts,
+                padded,
+                per_owner,
+                local,
+                capacity,
+                R,
+                LAYOUT,
+            )
+
+    slot = tl.arange(0, KP)[None, :]
+    tiles = tl.cdiv(tl.max(this_round), B)
+    for unit in range(tl.program_id(0), R * tiles, tl.num_programs(0)):
+        owner = unit // tiles
+        block = moved(words, tl.load(table + owner))
+        header = block + header_at
+        number = (unit % tiles * B + tl.arange(0, B))[:, None]
+        real = number < tl.load(header + RECORDS)
+        inside = real & (slot < K)
+        record = (
+            block + records_at + (tl.load(header + START) + number).to(tl.int64) * (SLOTS + 3 * K)
+        )
+        token = tl.load(record + TOKEN, real)
+        dst_index = tl.load(record + DST_INDEX, real)
+        origin = tl.load(record + ORIGIN, real)
+        expert = tl.load(record + SLOTS + slot, inside, other=-1)
+        here = expert >= 0
+        weight = tl.load(record + SLOTS + 2 * K + slot, inside).to(tl.float32, bitcast=True)
+
+        item = (begin + tl.sum(tl.where(owners < owner, this_round, 0)) + number).to(tl.int64)
+        tl.store(maps.owners + item, owner, real)
+        tl.store(maps.tokens + item, token, real)
+        tl.store(maps.origins + item, origin, real)
+        tl.store(maps.inbox_rows + item, token * FANOUT + dst_index, real)
+        if LAYOUT == "rank":
+            first = tl.sum(tl.where(owners < owner, per_owner, 0)) + tl.load(header + EARLIER)
+            row = first + number
+            tl.store(maps.num_valid + item, 1, real)
+            tl.store(maps.rows + item, tl.where(row < capacity, row, -1), real)
+            tl.store(maps.slots + item, dst_index, real)
+            cell = row.to(tl.int64) * K + slot
+            tl.store(meta.topk_idx + cell, expert, inside & (row < capacity))
+            if meta.topk_weights is not None:
+                kept = tl.where(here, weight, 0.0)
+                tl.store(meta.topk_weights + cell, kept, inside & (row < capacity))
+        else:
+            firsts = starts + tl.sum(tl.where(owners[:, None] < owner, counts, 0), axis=0)
+            first = tl.gather(firsts, tl.reshape(tl.maximum(expert, 0), (B * KP,)), 0)
+            row = tl.reshape(first, (B, KP)) + tl.load(record + SLOTS + K + slot, inside)
+            fits = here & (row < capacity)
+            if LAYOUT == "batched":
+                row += expert * capacity
+            # Used entries move to the front, in slot order, and the others follow.
+            used = tl.cumsum(here.to(tl.int32), axis=1)
+            depth = tl.sum(here.to(tl.int32), axis=1, keep_dims=True)
+            cell = item * K + tl.where(here, used - 1, depth + slot - used)
+            tl.store(maps.num_valid + item, depth, real)
+            tl.store(maps.rows + cell, tl.where(fits, row, -1), inside)
+            tl.store(maps.slots + cell, slot, inside)
+            if maps.weights is not None:
+                tl.store(maps.weights + cell, weight, inside)
+
+    if LAYOUT == "rank":
+        # Rows that a fixed capacity leaves over select no expert.
+        spare = tl.sum(per_owner) + tl.program_id(0) * B
+        for start in range(spare, capacity, tl.num_programs(0) * B):
+            unused = (start + tl.arange(0, B)).to(tl.int64)[:, None]
+            blank = (unused < capacity) & (slot < K)
+            tl.store(meta.topk_idx + unused * K + slot, -1, blank)
+            if meta.topk_weights is not None:
+                tl.store(meta.topk_weights + unused * K + slot, 0.0, blank)
+
+
+def build_recv_maps(
+    received: RecvRouting,
+    maps: RecvMaps,
+    meta: BatchMeta,
+    batch: BatchLayout,
+    span: Span,
+    seen: Tensor,
+    status: Tensor,
+    config: EPConfig,
+    limits: DeviceLimits,
+) -> None:
+    """Fills one round's part of `maps`. Round 0 also fills `meta`, and adds to `seen`."""
+    slots, (warps, tile) = power_of_two(config.top_k), TILES[limits.sm_limited]
+    most, sizes = config.ranks * config.round_size, _padded_sizes(config)
+    if not limits.sm_limited and most * slots <= _FEW_SLOTS and sizes[1] * sizes[2] <= _FEW_COUNTS:
+        warps, tile = 1, max(32, slots)
+    units, (layout, align, rows) = ceil_div(span.most, tile // slots) + config.ranks + 1, batch
+    launch(
+        _build_recv_maps,
+        limits,
+        units,
+        warps,
+        (received.words, received.table, maps, meta, seen, status),
+        (received.header_at, received.records_at, config.local_experts, align, rows, span.round),
+        (*sizes, config.top_k, slots, received.fanout, layout, tile // slots),
+    )

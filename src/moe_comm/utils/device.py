@@ -1,0 +1,78 @@
+"""A device's limits, and its state on the current thread."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from moe_comm.utils import private_api
+
+SPIN_SECONDS = 0.25  # How long a wait on the host polls before it starts to sleep.
+
+Allocator = Callable[..., torch.Tensor]  # Takes a size, strides and a dtype.
+
+
+class DeviceLimits(NamedTuple):
+    """The part of a GPU that a kernel may use."""
+
+    sms: int
+    sm_limited: bool  # Whether `sms` is less than the whole GPU.
+    arch: int  # Compute capability: 90 for 9.0. Zero for a CPU.
+    gpu: int = 0  # Its CUDA device index.
+
+    @property
+    def use_pdl(self) -> bool:
+        """Whether to use programmatic dependent launch (PDL).
+
+        A kernel is then loaded while the one before still runs, which saves over a microsecond.
+        Two kernels hold SMs at once, so it is not used under a limit on SMs.
+        """
+        return self.arch >= 90 and not self.sm_limited
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
+        return private_api.raw_stream(self.gpu) if self.arch else 0
+
+    @staticmethod
+    def of(device: torch.device, num_sms: int | None = None) -> "DeviceLimits":
+        if device.type != "cuda":
+            return DeviceLimits(num_sms or 1, True, 0)
+        gpu = torch.cuda.get_device_properties(device)
+        sms = min(num_sms or gpu.multi_processor_count, gpu.multi_processor_count)
+        arch = gpu.major * 10 + gpu.minor
+        return DeviceLimits(sms, sms < gpu.multi_processor_count, arch, device.index)
+
+
+def allocator(device: torch.device) -> Allocator:
+    """For the current device. In deterministic mode it fills new memory, as `torch.empty` does."""
+    if device.index is None or torch.are_deterministic_algorithms_enabled():
+        return partial(private_api.public_empty, device=device)
+    return private_api.empty_cuda
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(event: torch.cuda.Event) -> None:
+    """Waits for an event. Unlike `synchronize`, it can be ended by Ctrl-C."""
+    start = time.monotonic()
+    while not event.query():
+        if time.monotonic() - start > SPIN_SECONDS:
+            time.sleep(1e-3)
+
+
+@contextmanager
+def profiler_ranges(*names: str) -> Iterator[None]:
+    """Nested ranges for PyTorch's profiler while it is on, and so for Nsight under `emit_nvtx`."""
+    with ExitStack() as stack:
+        for name in names if private_api.profiler_enabled() else ():
+            stack.enter_context(torch.profiler.record_function(f"moe_comm.{name}"))
+        yield

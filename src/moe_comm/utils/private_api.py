@@ -1,0 +1,130 @@
+"""Every private interface of PyTorch, Triton and Transformers that moe_comm uses.
+
+Each is looked up at first use, so a renamed one cannot break `import moe_comm`. If it is gone, a
+public equivalent takes its place with a warning; where there is none, that use raises an error.
+"""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from moe_comm.errors import MoECommError
+
+SUPPORTED = "PyTorch 2.11 to 2.16, Triton 3.6 to 3.9 and Transformers 5.17 or a later 5"
+TRITON_SCRATCH = 2  # Pointers that Triton appends to a kernel's parameters. Ours use neither.
+
+
+def public_empty(size: Any, strides: Any, dtype: torch.dtype, device: Any = "cuda") -> torch.Tensor:
+    return torch.empty_strided(size, strides, dtype=dtype, device=device)
+
+
+# Attributes of this module: the private name, and the public equivalent. The first two save host
+# time (docs/performance.md). `torch.compiler.disable` would add 1.5 s to `import moe_comm`.
+ALTERNATIVES: dict[str, tuple[str, Any]] = {
+    "empty_cuda": ("torch._C:_dynamo.guards._empty_strided_cuda", public_empty),
+    "raw_stream": (
+        "torch._C:_cuda_getCurrentRawStream",
+        lambda gpu: torch.cuda.current_stream(gpu).cuda_stream,
+    ),
+    "disable_dynamo": ("torch:_disable_dynamo", torch.compiler.disable),
+    "profiler_enabled": ("torch.autograd:_profiler_enabled", lambda: True),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ALTERNATIVES:
+        raise AttributeError(name)
+    private, found = ALTERNATIVES[name]
+    try:
+        found = resolve_name(private)
+    except (AttributeError, ImportError):
+        logging.getLogger("moe_comm").warning("%s is gone, so moe_comm is slower.", private)
+    globals()[name] = found
+    return found
+
+
+@contextmanager
+def _needed_for(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, ValueError) as error:
+        raise MoECommError(
+            f"{purpose} needs a private interface that has changed ({error}). Use {SUPPORTED}."
+        ) from error
+
+
+def backend_name(group: Any, device: torch.device) -> str | None:
+    """The backend that serves a device. `get_backend_config` knows only registered groups."""
+    with _needed_for("the collective transport"):
+        served = any(kind.type == device.type for kind in group._device_types)
+        return str(group._get_backend(device).name()).lower() if served else None
+
+
+def symmetric_memory_backend(device: torch.device) -> str | None:
+    with _needed_for("the nvshmem transport"):
+        return resolve_name("torch.distributed._symmetric_memory:get_backend")(device)
+
+
+@cache
+def order_operators(library: torch.library.Library, *names: str) -> None:
+    """Gives operators an ordered effect. The public `register_effect` takes only `custom_op`s."""
+    with _needed_for("torch.compile"):
+        ordered = resolve_name("torch._library.effects:EffectType.ORDERED")
+        for name in names:
+            library._register_effectful_op(name, ordered)
+
+
+def tracing_checkpoint() -> bool:
+    """Whether Dynamo is tracing a function that is under activation checkpointing."""
+    with _needed_for("torch.compile"):
+        translator = resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator")
+        tracer = translator.current_tx().output.current_tracer
+        while tracer is not None and "checkpoint" not in str(tracer.source_target):
+            tracer = tracer.parent
+        return tracer is not None
+
+
+def assume_constant_result(function: Any) -> Any:
+    """`torch.compiler`'s function of this name, without its 1.5 s of imports."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """A counter that every in-place change raises. Inference tensors have none."""
+    with _needed_for("the DeepEP adapter"):
+        return None if tensor.is_inference() else tensor._version
+
+
+def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:
+    ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    with _needed_for("data_parallel"):
+        ddp = torch.nn.parallel.DistributedDataParallel
+        ddp._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+def select_experts(config: Any, implementation: str) -> None:
+    """Chooses a Transformers config's experts. The public setter is on the whole model."""
+    config._experts_implementation = implementation
+
+
+def gate_of(experts: Any) -> Any:
+    """The activation of a Transformers experts module that has a gate."""
+    return experts._apply_gate
+
+
+def triton_abi(compiled: Any) -> tuple[int, int, int, tuple[Any, ...]]:
+    """Returns a compiled kernel's handle, threads, shared bytes and the types of its arguments."""
+    with _needed_for("a launch plan"):
+        types, facts = tuple(compiled.src.signature.values()), compiled.metadata
+        ours = len(re.findall(r"'(?!constexpr')[^', ]+'", str(types))) + TRITON_SCRATCH
+        found = len(set(re.findall(r"\.param [^,)]*_param_(\d+)", compiled.asm["ptx"])))
+        if found != ours or facts.global_scratch_size:
+            raise ValueError(f"{compiled.name} takes {found} parameters, and {ours} were expected")
+        return compiled.function, 32 * facts.num_warps, facts.shared, types

@@ -1,0 +1,170 @@
+"""The Triton kernels compile for every supported architecture. None of this needs a GPU."""
+
+import logging
+import os
+import re
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from support.harness import LAYOUTS, dispatcher, oracle_for
+from support.oracle import Case
+
+import moe_comm
+from moe_comm.cli.launcher.pool import RankPool
+from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
+from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.routing import RecvRouting
+from moe_comm.formats.rows import Rows, Span
+from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.launch import NativeKernel, recording, report_compile
+from moe_comm.utils.symbolic import evaluate, term_of
+
+ARCHS = 80, 89, 90, 100, 120
+SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Two processes in which Triton compiles, whether or not it interprets in this one."""
+    with RankPool(2, {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as pool:
+        yield pool
+
+
+@contextmanager
+def compiling_for(arch):
+    """Triton compiles and loads nothing. A kernel's handle is the compiled kernel itself."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: arch,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(CompiledKernel, "__getitem__", lambda k, _: setattr(k, "function", k)):
+        yield
+
+
+def launches_of(function, *args):
+    token = recording.set(launches := [])
+    try:
+        function(*args)
+    finally:
+        recording.reset(token)
+    return launches
+
+
+def every_launch(limits):
+    """The Triton launches for the plans of real calls, which the reference kernels run."""
+    from moe_comm import triton_kernels
+
+    case = Case((300, 40), experts=64, hidden=2880, top_k=8, max_tokens=304)
+    with dispatcher("model", case, zero_copy_rows=2000) as ep:
+        inputs, engine = oracle_for(ep, case).inputs(), ep._engine
+        engine.allow_dropped_rows()
+        for layout in LAYOUTS:
+            align, capacity = 16 if layout == "expert" else 1, 60 if layout == "batched" else None
+            plan = ep.dispatch(*inputs, layout=layout, align=align, capacity=capacity).plan
+        for fp8 in True, moe_comm.FP8Options(scale="ue8m0"):
+            ep.dispatch(inputs[0], plan=plan, fp8=fp8)
+        y = ep.combine_buffer(plan).zero_()
+        for options in {}, {"fp8": True}, {"zero_copy": True}:
+            ep.combine(y, plan, **options)
+        engine.combine(
+            engine.combine_args(y, plan, mode=CombineMode(by_slot=True), biases=inputs[:1] * 2)
+        )
+        engine.combine_backward(y.clone(), y, plan, 0.5)
+        stages = [
+            s for play in engine._launch_plans.values() for s in play.__self__.launches.values()
+        ]
+    calls = [
+        (kernel.__name__, *(limits if isinstance(arg, DeviceLimits) else arg for arg in args))
+        for stage in stages
+        for kernel, args in stage
+        if not isinstance(kernel, NativeKernel)
+    ]
+    # Two ranks cannot make nodes that have relays, and no plan has the adapter's layout.
+    messages, words = NodeMessageLayout(replace(engine.config, ranks=32), 8), torch.zeros(8).int()
+    sent = Slots(words, words.long(), 1), NodeSendMaps(*[words] * 4), RankMap(words, words)
+    received = RecvRouting(words, words.long(), 0, 0, 8), words, NodeRecvMaps(*[words] * 4)
+    calls += [
+        ("pack_node_messages", words, words, *sent, messages, limits),
+        ("unpack_node_messages", *received, messages, limits),
+        ("dispatch_layout", inputs[1], words.byte(), words, words, limits),
+    ]
+    return [
+        made for name, *args in calls for made in launches_of(getattr(triton_kernels, name), *args)
+    ]
+
+
+def compile_every_stage(arch):
+    # One rank compiles the launch shapes for a few SMs, and the other those for a whole GPU.
+    rank, seen = torch.distributed.get_rank(), set()
+    limits, largest = (
+        DeviceLimits(4, rank == 0, arch),
+        mock.Mock(num_tokens=300, rows=999, room=608, round=0),
+    )
+    with compiling_for(arch):
+        for kernel, (blocks, operands, numbers) in every_launch(limits):
+            name, params = kernel.function.__name__, kernel.function.params
+            # A compiled kernel is reused whatever its plain numbers are.
+            assert all(p.do_not_specialize for p in params[len(operands) :][: len(numbers)]), name
+            # Away from sm_90, the ranks share out one form of each kernel, and all that cast.
+            casts = name == "_reduce" and not (operands[1].base is operands[3].base is None)
+            mine = (name in ("_reduce", "_quantize")) == (rank == 1)
+            if arch != 90 and not (mine and (casts or name not in seen)):
+                continue
+            seen.add(name)
+            _, (compiled, _, _, shared, _, count, *values) = kernel.lower(blocks, operands, numbers)
+            ptx = compiled.asm["ptx"]
+            widths = re.findall(r"\.param \.\w(32|64)[^,)]*_param_\d", ptx)
+            assert count == len(values) == len(widths) <= 90, name
+            for width, value in zip(widths[:-2], values, strict=False):
+                term = term_of(value)
+                address = "data_ptr" in str(term) or (isinstance(term, int) and term > 2**32)
+                assert width == "64" or not address, name
+            assert shared <= SHARED_MEMORY and compiled.metadata.enable_fp_fusion, name
+            assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
+            assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
+            if name == "_quantize":  # A cast by way of float16 would round twice.
+                assert ("e4m3x2.f32" in ptx) == (arch >= 90) and "e4m3x2.f16x2" not in ptx
+    return seen
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_triton(arch, compiler):
+    from moe_comm import triton_kernels
+
+    names = {*triton_kernels.__all__, "count", "accumulate"} - {"histogram"}
+    assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
+
+
+def notices(cache, widths):
+    """The warnings of a process that has said nothing yet, and needs kernels for these widths."""
+    from moe_comm import triton_kernels
+
+    report_compile.cache_clear()
+    with (
+        compiling_for(90),
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{cache}/{torch.distributed.get_rank()}"),
+        mock.patch.object(logging.getLogger("moe_comm"), "warning") as warning,
+    ):
+        for rows in (Rows(torch.zeros(2, width)) for width in widths):
+            args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
+            for kernel, values in launches_of(triton_kernels.permute, *args):
+                kernel.function.device_caches.clear()
+                kernel.lower(*values)
+    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
+def test_compiling_is_announced_once_and_a_cached_kernel_is_not(compiler, tmp_path):
+    (notice,), _ = compiler.run(notices, tmp_path, (3, 5))
+    assert "is compiling its Triton kernels" in notice
+    assert compiler.run(notices, tmp_path, (3, 5)) == [[], []]

@@ -1,0 +1,488 @@
+"""Each Triton kernel against its reference: on the GPU if there is one, else in the interpreter."""
+
+import pytest
+import torch
+from support.oracle import Case, assert_same, make_ids, spread
+
+from moe_comm import reference_kernels, triton_kernels
+from moe_comm.formats import routing
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.maps import BatchLayout, NodeRecvMaps, NodeSendMaps, RecvMaps, SendMaps
+from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.routing import RecvRouting, SendRouting
+from moe_comm.formats.rows import LINE, Rows, Span, Terms, empty_rows
+from moe_comm.plan import BatchMeta
+from moe_comm.reference_kernels.addressing import moved
+from moe_comm.transports.nvshmem import build
+from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
+from moe_comm.utils.device import DeviceLimits
+
+UNWRITTEN = 77
+MANY_EXPERTS = 4096 if torch.cuda.is_available() else 300  # The interpreter is slow.
+
+ROUTINGS = {
+    "small": Case((9, 0, 17), experts=10, top_k=3),
+    "segments": Case((300, 70), experts=64, top_k=8, max_tokens=300, id_dtype=torch.int32),
+    "rounds": Case((50, 3, 21), experts=10, top_k=3, max_tokens=20, strided=True),
+    "pipelined": Case((30, 7), experts=10, top_k=3, max_tokens=22),
+    "few-experts": Case((5, 4, 3, 2, 1), experts=3, top_k=2, weighted=False),
+    "widest": Case((4, 2, 1), experts=MANY_EXPERTS, top_k=64, max_tokens=3),
+    "one-of-each": Case((3,), experts=1, top_k=1),
+}
+
+
+@pytest.fixture(params=["whole", "sm_limited"])
+def limits(request, device):
+    return DeviceLimits.of(device)._replace(sms=3, sm_limited=request.param == "sm_limited")
+
+
+def require_speed(limits, large):
+    """A whole GPU's tiles are small, and the interpreter takes them one at a time."""
+    if large and not limits.sm_limited and not limits.arch:
+        pytest.skip("the interpreter runs this size with large tiles only")
+
+
+def on(device, value):
+    if isinstance(value, torch.Tensor):
+        memory = (
+            torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+        )
+        return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+    if isinstance(value, tuple):
+        parts = [on(device, part) for part in value]
+        return value._make(parts) if hasattr(value, "_make") else tuple(parts)
+    return value
+
+
+def tensors(value):
+    """The whole memory under each tensor, so that a stray write shows."""
+    if isinstance(value, torch.Tensor):
+        return [torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().cpu())]
+    return [t for part in value for t in tensors(part)] if isinstance(value, tuple) else []
+
+
+def compare(device, name, *args, kernel=None, same=assert_same):
+    """Runs both on copies of the arguments. The reference's writes stay in `args`."""
+    theirs = on(device, args)
+    actual = (kernel or getattr(triton_kernels, name))(*theirs)
+    expected = getattr(reference_kernels, name)(*args)
+    for got, wanted in zip(tensors((theirs, actual)), tensors((args, expected)), strict=True):
+        same(got, wanted)
+    return expected
+
+
+def unwritten(value):
+    for tensor in tensors(value):
+        tensor.fill_(UNWRITTEN)
+    return value
+
+
+def config_of(case, rank):
+    sizes = case.experts, case.hidden, case.top_k, case.max_tokens
+    return EPConfig(
+        rank, len(case.tokens), *sizes, case.dtype, 3 if case is ROUTINGS["pipelined"] else 1
+    )
+
+
+def routing_inputs(case, rank):
+    generator = torch.Generator().manual_seed(rank)
+    ids = make_ids(case, case.tokens[rank], generator).to(case.id_dtype)
+    weights = torch.rand(ids.shape, generator=generator)
+    if case.strided:
+        ids, weights = spread(ids), spread(weights.half())
+    return ids, weights if case.weighted else None
+
+
+def new(*size, dtype=torch.int32):
+    return unwritten(torch.empty(size, dtype=dtype))
+
+
+def new_histogram(config, tokens):
+    large = tokens > config.most_direct_tokens
+    return new(*routing.histogram_shape(config, tokens)) if large else None
+
+
+def send_maps(config, tokens, weighted):
+    weights = new(tokens, config.top_k, dtype=torch.float32) if weighted else None
+    return SendMaps(new(tokens, config.fanout), new(tokens), new(tokens, config.top_k), weights)
+
+
+def forgetting_unused_places(kernel):
+    """The place of a slot that goes elsewhere is never read, so it may be anything."""
+
+    def route(ids, weights, histogram, round_, block, maps, status, config, limits):
+        kernel(ids, weights, histogram, round_, block, maps, status, config, limits)
+        words = moved(block.words, block.table[0])[routing.records_start(config) :]
+        size = routing.record_words(config)
+        records = words[: config.max_tokens * config.fanout * size].view(-1, size)
+        local, place, _ = records[:, routing.SLOTS :].split(config.top_k, dim=1)
+        place.masked_fill_(local < 0, 0)
+
+    return route
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_histogram_and_route(name, device, limits, monkeypatch):
+    case = ROUTINGS[name]
+    require_speed(limits, name in ("segments", "widest"))
+    ours = forgetting_unused_places(triton_kernels.route)
+    reference = forgetting_unused_places(reference_kernels.route)
+    monkeypatch.setattr(reference_kernels, "route", reference)
+    for rank in range(min(len(case.tokens), 2)):
+        config, (ids, weights) = config_of(case, rank), routing_inputs(case, rank)
+        if len(ids):
+            ids[-1, -1] = case.experts + 5
+        if (histogram := new_histogram(config, len(ids))) is not None:
+            compare(device, "histogram", ids, unwritten(histogram), config, limits)
+        maps = unwritten(send_maps(config, len(ids), case.weighted))
+        for round_ in range(config.rounds(max(case.tokens))):
+            spare = 2 * routing.LINE_WORDS
+            size = routing.block_words(config, case.max_tokens) + spare
+            block = SendRouting(unwritten(torch.empty(size).int())[:-spare], torch.tensor([2]))
+            args = ids, weights, histogram, round_, block, maps, torch.zeros(4, dtype=torch.int64)
+            compare(device, "route", *args, config, limits, kernel=ours)
+
+
+@pytest.mark.parametrize("name", ["rounds", "few-experts", "widest"])
+def test_dispatch_layout(name, device, limits):
+    case = ROUTINGS[name]
+    ids, ranks = routing_inputs(case, 0)[0], 70 if name == "widest" else len(case.tokens)
+    ids[0, 0] = case.experts
+    marks = unwritten(torch.empty(len(ids), ranks, dtype=torch.uint8))
+    compare(
+        device,
+        "dispatch_layout",
+        ids,
+        marks,
+        torch.ones(ranks).int(),
+        torch.ones(case.experts).int(),
+        limits,
+    )
+
+
+def histogram(ids, config):
+    if (table := new_histogram(config, len(ids))) is not None:
+        reference_kernels.histogram(ids, table, config, None)
+    return table
+
+
+def routing_for(case, rank, round_):
+    config = config_of(case, rank)
+    size = routing.block_words(config, case.max_tokens)
+    words = torch.zeros(config.ranks * size, dtype=torch.int32)
+    table = torch.arange(config.ranks).flip(0) * size // routing.LINE_WORDS
+    for owner in range(config.ranks):
+        ids, weights = routing_inputs(case, owner)
+        maps = send_maps(config, len(ids), case.weighted)
+        args = histogram(ids, config), round_, SendRouting(words[:size], table[owner:]), maps
+        reference_kernels.route(ids, weights, *args, None, config, None)
+    header_at = rank * routing.header_words(config)
+    return RecvRouting(words, table, header_at, routing.records_start(config), config.fanout)
+
+
+def recv_maps(case, config, layout, rows):
+    fan, rounds = 1 if layout == "rank" else case.top_k, config.rounds(max(case.tokens))
+    weighted, local = case.weighted and layout != "rank", config.local_experts
+    meta = BatchMeta(new(local), new(local) if layout == "expert" else None, None, None)
+    if layout == "rank":
+        weights = new(rows, case.top_k, dtype=torch.float32) if case.weighted else None
+        ids = new(rows, case.top_k, dtype=case.id_dtype)
+        meta = BatchMeta(new(local), new(config.ranks), ids, weights)
+    room = sum(case.tokens)
+    weights = new(room, fan, dtype=torch.float32) if weighted else None
+    per_token = *(new(room) for _ in range(5)), new(room, fan), new(room, fan)
+    return RecvMaps(new(rounds + 1), *per_token, weights), meta
+
+
+@pytest.mark.parametrize("layout", ["expert", "rank", "batched"])
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_receiving_maps(name, layout, device, limits):
+    case, align = ROUTINGS[name], 4 if layout == "expert" else 1
+    require_speed(limits, name in ("segments", "widest", "rounds", "pipelined"))
+    room = sum(case.tokens) * (1 if layout == "rank" else case.top_k) + align * case.experts
+    for rank, rows in (0, room), (len(case.tokens) - 1, 2):  # Room to spare, and an overflow.
+        config = config_of(case, rank)
+        maps, meta = recv_maps(case, config, layout, rows)
+        seen, status = torch.ones(config.local_experts).long(), torch.zeros(4).long()
+        for round_ in range(len(maps.bounds) - 1):
+            span = Span(sum(case.tokens), maps.bounds, round_)
+            received = routing_for(case, rank, round_)
+            compare(
+                device,
+                "recv_counts",
+                received,
+                align,
+                torch.zeros(3 + len(seen)).long(),
+                config,
+                limits,
+            )
+            written = maps, meta, BatchLayout(layout, align, rows), span._replace(bounds=None)
+            compare(device, "build_recv_maps", received, *written, seen, status, config, limits)
+            width, lines = config.fanout if layout == "rank" else case.top_k, 200
+            inboxes = unwritten(torch.empty(config.ranks * lines * LINE // 4, dtype=torch.int32))
+            inbox = inboxes[: case.max_tokens * width].view(-1, width)
+            table = torch.arange(config.ranks) * lines
+            compare(device, "send_row_indices", maps, 11, inbox, table, span, limits)
+            if layout == "expert":
+                slots = inboxes[: 2 * inbox.numel()].view(-1, 2)
+                side = Rows(slots, None, maps.tokens, table, maps.owners)
+                y = spread(torch.randint(99, (rows, 2)).int())
+                compare(device, "scatter_by_topk", y, side, maps, span, limits)
+        if layout == "expert":
+            # Small integers, so that a dot product is exact in any order.
+            grads, y = torch.randint(-4, 4, (2, rows, 40)).half()
+            dots = unwritten(torch.empty(maps.rows.shape))
+            compare(device, "combine_backward", grads, spread(y), dots, maps, 0.25, limits)
+
+
+NODE_MESSAGES = {
+    "interleaved": (
+        Case((150,) * 6, experts=20, top_k=3, max_tokens=160),
+        ((0, 3), (1, 4), (2, 5)),
+    ),
+    "3-ranks-a-node": (
+        Case((9,) * 6, experts=4096, top_k=64, max_tokens=9),
+        ((0, 1, 2), (3, 4, 5)),
+    ),
+    "direct": (Case((11,) * 3, experts=2, top_k=2), ((0,), (1,), (2,))),
+    "no-tokens": (Case((0,) * 4), ((0, 1), (2, 3))),
+}
+
+
+@pytest.mark.parametrize("name", NODE_MESSAGES)
+def test_node_messages(name, device, limits):
+    case, nodes = NODE_MESSAGES[name]
+    config, rank = config_of(case, 1), 1
+    messages, (ids, weights) = NodeMessageLayout(config, len(nodes[0])), routing_inputs(case, rank)
+    block = torch.zeros(routing.block_words(config, case.max_tokens), dtype=torch.int32)
+    maps = send_maps(config, len(ids), True)
+    args = histogram(ids, config), 0, SendRouting(block), maps, None, config, None
+    reference_kernels.route(ids, weights, *args)
+
+    count, lines = len(nodes), messages.front_room // LINE
+    slots = Slots(new((count * lines + 1) * routing.LINE_WORDS)[:1], torch.tensor([lines]), lines)
+    node_maps = NodeSendMaps(
+        new(1 + count), new(count), *(new(*maps.ranks.shape) for _ in range(2))
+    )
+    rank_map = RankMap.of(nodes, rank, "cpu")
+    compare(
+        device,
+        "pack_node_messages",
+        maps.ranks,
+        block,
+        slots,
+        node_maps,
+        rank_map,
+        messages,
+        limits,
+    )
+
+    # The same messages stand in for those that arrive.
+    received = RecvRouting(
+        slots.words, (torch.arange(count) + 1) * lines, 0, -messages.head_words, 0
+    )
+    most = count * case.max_tokens
+    sums = (
+        (new(most), new(most, messages.fanout), new(most)) if messages.node_size > 1 else [None] * 3
+    )
+    owners = torch.arange(count).flip(0).int()
+    compare(
+        device,
+        "unpack_node_messages",
+        received,
+        owners,
+        NodeRecvMaps(new(2 + count), *sums),
+        messages,
+        limits,
+    )
+
+
+def scattered(count, width, dtype, peers=3):
+    """`count` places at random among several peers' copies of a matrix, some of them missing."""
+    lines = -(-count * width * dtype.itemsize // LINE)
+    memory = torch.randint(-100, 100, (peers * lines * LINE // dtype.itemsize,)).to(dtype)
+    row_map = torch.randperm(count).int()
+    row_map[1::5] = -1
+    return Rows(
+        memory[: count * width].view(count, width),
+        row_map=row_map,
+        table=torch.arange(peers).flip(0) * lines,
+        peers=torch.randint(peers, (count,)).int(),
+    )
+
+
+def cuda_copy(tma):
+    def move(src, dst, span, fan, limits):
+        zeros = torch.zeros(2**16, dtype=torch.uint8, device=src.data.device)
+        RowCopy(build.load(limits.arch), limits, zeros, tma)(src, dst, span, fan)
+
+    return move
+
+
+COPIES = [
+    pytest.param(None, id="triton"),
+    pytest.param(cuda_copy(True), id="tma", marks=pytest.mark.gpu),
+    pytest.param(cuda_copy(False), id="vector", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("kernel", COPIES)
+@pytest.mark.parametrize(
+    ("width", "dtype", "fan"),
+    [
+        (7168, torch.bfloat16, 8),
+        (8200, torch.bfloat16, 1),
+        (64, torch.float16, 40),
+        (33, torch.uint8, 2),
+        (1001, torch.float16, 3),
+        (7, torch.float32, 1),
+        (6, torch.float32, 2),
+    ],
+)
+def test_permute(width, dtype, fan, kernel, device, limits):
+    require_speed(limits, width > 1000)
+    torch.manual_seed(0)
+    items = 700 if device.type == "cuda" else 23
+    src, dst = scattered(items, width, dtype), scattered(items * fan, width, dtype)
+    span = Span(items, torch.tensor([0, 2, items - 1]).int(), 1)
+    compare(device, "permute", src, dst, span, fan, limits, kernel=kernel)
+
+
+@pytest.mark.parametrize("kernel", COPIES)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
+def test_permute_scales_into_column_major_groups(dtype, kernel, device, limits):
+    require_speed(limits, True)
+    torch.manual_seed(0)
+    src = Rows(torch.randint(99, (21, 9008)).byte(), spread(torch.randint(99, (21, 71)).to(dtype)))
+    scales = unwritten(empty_rows((6, 7, 71), dtype, True, "cpu"))
+    dst = Rows(torch.zeros(6, 9, 9008).byte()[:, :7], scales, torch.randperm(42).int())
+    span = Span(21, torch.tensor([0, 21]).int())
+    compare(device, "permute", src, dst, span, 2, limits, kernel=kernel)
+
+
+def test_zero_gaps(device, limits):
+    counts, ends = torch.tensor([3, 0, 8, 9, 2]).int(), torch.tensor([8, 8, 16, 32, 35]).int()
+    compare(device, "zero_gaps", spread(torch.randn(35, 130)), counts, ends, 8, limits)
+
+
+def same_but_for_rounding(actual, expected):
+    """The interpreter truncates to bfloat16, and the GPU fuses each multiply with its add."""
+    torch.testing.assert_close(
+        actual, expected, rtol=2**-7 if actual.itemsize == 2 else 1e-6, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("bounds", [None, [3, 19]])
+@pytest.mark.parametrize(
+    ("width", "dtype", "fan"),
+    [(2880, torch.bfloat16, 8), (33, torch.float16, 19), (256, torch.float32, 1)],
+)
+def test_reduce(width, dtype, fan, bounds, device, limits):
+    require_speed(limits, width > 1000)
+    torch.manual_seed(0)
+    src, dst = scattered(21 * fan, width, dtype), scattered(21, width, dtype)
+    src.peers[2::9] = -1
+    span = Span(21, bounds and torch.tensor(bounds).int())
+    num_valid, weights = torch.randint(fan + 1, (21,)).int(), torch.rand(21, fan)
+    weights.view(-1)[src.row_map < 0] = torch.inf
+    args = src, dst, span, fan, Terms(num_valid, weights), limits
+    compare(device, "reduce", *args, same=same_but_for_rounding)
+    shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: 21 * fan]
+    shifted[32::7] = 2**30
+    src = src._replace(row_map=shifted, map_table=torch.tensor([1]))
+    ranks, silent = torch.randint(-1, 4, (21, fan)).int(), torch.tensor([0, 2, 0, 0])
+    biases = torch.randn(21, width).to(dtype), spread(torch.randn(21, width).to(dtype))
+    terms = Terms(None, None, ranks, *((silent, biases, 0.3) if bounds else ()))
+    compare(device, "reduce", src, dst, span, fan, terms, limits, same=same_but_for_rounding)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("items", [5, 300])
+@pytest.mark.parametrize(
+    ("width", "dtype", "fan"),
+    [(7168, torch.bfloat16, 8), (2888, torch.float16, 32), (260, torch.float32, 1)],
+)
+def test_the_tma_sum_gives_tritons_bits(width, dtype, fan, items, device, limits):
+    if limits.arch < 90:
+        pytest.skip("needs TMA")
+    torch.manual_seed(0)
+    src, dst = scattered(items * fan, width, dtype), scattered(items, width, dtype)
+    src.peers[2::9] = -1
+    tensors(src.data)[0].normal_()
+    num_valid, weights = torch.randint(fan + 1, (items,)).int(), torch.rand(items, fan)
+    weights.view(-1)[src.row_map < 0] = torch.inf
+    shifted = torch.cat([torch.zeros(32).int(), src.row_map])[: items * fan]
+    shifted[32::7] = 2**30
+    ranks, silent = torch.randint(-1, 4, (items, fan)).int(), torch.tensor([0, 2, 0, 0])
+    for rows, bounds, terms in (
+        (src, torch.tensor([0, 2, items - 1]).int(), Terms(num_valid, weights)),
+        (
+            src._replace(row_map=shifted, map_table=torch.tensor([1])),
+            None,
+            Terms(None, None, ranks, silent, scale=0.3),
+        ),
+    ):
+        ours, theirs = (
+            on(device, (rows, dst, Span(items, bounds, 1), fan, terms)) for _ in range(2)
+        )
+        assert RowReduce.takes(*ours[:2], *ours[3:])
+        RowReduce(build.load(limits.arch), limits)(*ours)
+        triton_kernels.reduce(*theirs, limits)
+        for actual, expected in zip(tensors(ours), tensors(theirs), strict=True):
+            assert_same(actual, expected)
+
+
+@pytest.fixture(params=["integers", pytest.param("native", marks=pytest.mark.gpu)])
+def fp8_limits(request, limits):
+    return limits if request.param == "native" else limits._replace(arch=80)
+
+
+def fp8_rows(rows, width, kind="float32", column_major=False):
+    form = fp8_format(width, kind)
+    scales = empty_rows((rows, form.scale_width), form.scale_dtype, column_major, "cpu")
+    return Rows(torch.zeros(rows, width, dtype=torch.uint8), unwritten(scales))
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "kind"),
+    [
+        (2880, torch.bfloat16, "float32"),
+        (2880, torch.bfloat16, "ue8m0"),
+        (130, torch.float16, "pow2"),
+        (1, torch.float32, "ue8m0"),
+    ],
+)
+def test_quantize_and_back(width, dtype, kind, device, fp8_limits):
+    torch.manual_seed(0)
+    x = (torch.randn(9, width) * torch.logspace(-7, 3, 9)[:, None]).to(dtype)
+    x[1], x[2, 0], x[3, -1] = 0, torch.nan, -torch.inf
+    rows, out = fp8_rows(9, width, kind, column_major=width > 200), torch.zeros(9, width)
+    compare(device, "quantize", x, rows, kind, fp8_limits)
+
+    def same(actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+    compare(device, "reduce", rows, Rows(out), Span(9), 1, Terms(), fp8_limits, same=same)
+
+
+def test_quantize_rounds_every_bfloat16(device, fp8_limits):
+    values = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    values = torch.where(values.abs() <= 448, values, 0).view(-1, 64)
+    x = torch.cat([values, torch.full_like(values, 448)], dim=1)  # So that every scale is 1.
+    rows = fp8_rows(*x.shape)
+    compare(device, "quantize", x, rows, "float32", fp8_limits)
+    assert_same(rows.data, x.to(torch.float8_e4m3fn).view(torch.uint8))
+
+
+def test_reduce_into_fp8(device, fp8_limits):
+    torch.manual_seed(0)
+    src, num_valid = scattered(30, 300, torch.bfloat16), torch.randint(4, (10,)).int()
+    compare(device, "reduce", src, fp8_rows(10, 300), Span(10), 3, Terms(num_valid), fp8_limits)
+
+
+def test_a_kernel_is_reused_only_for_rows_that_are_as_well_aligned(device, limits):
+    memory = torch.randn(4096).half()
+    for start, row_stride, col_stride in (0, 64, 1), (1, 64, 1), (0, 65, 1), (0, 64, 2), (0, 64, 1):
+        src = Rows(memory.as_strided((9, 32), (row_stride, col_stride), start))
+        compare(device, "permute", src, Rows(torch.zeros(9, 32).half()), Span(9), 1, limits)

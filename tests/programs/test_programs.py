@@ -1,0 +1,119 @@
+"""Whole programs, as users start them: the demo, the examples, and compute-sanitizer."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.harness import GPU, LAYOUTS, ROOT, dispatcher, oracle_for, round_trip
+from support.oracle import Case
+from support.programs import environment, python, torchrun
+
+from moe_comm import Dispatcher, FP8Options
+from moe_comm.cli import demo
+
+
+@pytest.mark.parametrize("launcher", [python, torchrun])
+def test_demo(launcher):
+    done = launcher("-m", "moe_comm", "demo", "--ranks=2", "--tokens=100")
+    assert done.returncode == 0, done.stderr
+    assert f"transport: {'nvshmem' if GPU else 'collective'}" in done.stdout
+    rows = re.findall(r"^ +\d +(\S+) +(\d+) ", done.stdout, re.MULTILINE)
+    assert [held for held, _ in rows] == ["0-15", "16-31"]
+    assert sum(int(count) for _, count in rows) == 2 * 100 * 8
+    assert "OK: every rank matches" in done.stdout
+
+
+def demo_with_a_wrong_combine():
+    combine = Dispatcher.combine
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Dispatcher, "combine", lambda ep, y, plan: combine(ep, y.flip(0), plan))
+        return demo._run(20, "cpu", "auto")
+
+
+def test_demo_notices_a_wrong_result(on_ranks):
+    assert on_ranks(3, demo_with_a_wrong_combine) == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        (["--ranks=0"], "'0' is not a positive"),
+        (["--device=cpu", "--transport=nvshmem"], "is a CPU"),
+    ],
+)
+def test_demo_refuses_without_a_traceback(flags, text):
+    done = python("-m", "moe_comm", "demo", "--ranks=1", *flags)
+    assert done.returncode and text in done.stderr and "Traceback" not in done.stderr
+
+
+def test_readme_example(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    done = torchrun(tmp_path / "example.py")
+    assert done.returncode == 0, done.stderr
+
+
+def every_kernel(backend, store, rank, plant_a_fault):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    for hidden in 256, 77:
+        case = Case((9, 32), experts=5, top_k=3, hidden=hidden)
+        with dispatcher(backend, case, zero_copy_rows=200, timeout=200) as ep:
+            oracle = oracle_for(ep, case)
+            round_trip(ep, Case((70, 2), experts=5, top_k=3, hidden=hidden), "expert", align=8)
+            for layout in LAYOUTS:
+                batch, _ = round_trip(ep, case, layout)
+            ep.dispatch(*oracle.inputs(), align=8, fp8=FP8Options(scale="ue8m0", column_major=True))
+            y = ep.combine_buffer(batch.plan).copy_(batch.tokens)
+            ep.combine(y, batch.plan, fp8=True)
+            ep.combine(y, batch.plan, zero_copy=True)
+    if plant_a_fault:
+        from moe_comm import triton_kernels
+        from moe_comm.formats.rows import Rows, Span
+        from moe_comm.utils.device import DeviceLimits
+
+        rows = Rows(torch.zeros(2, 256, device="cuda"))
+        triton_kernels.permute(rows, rows, Span(3), 1, DeviceLimits.of(rows.data.device))
+        torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("backend", ["nvshmem", "nvshmem-2x1"])
+def test_memcheck(backend, tmp_path):
+    """Rank 1 ends with a planted fault, which shows that the tool sees these kernels."""
+    # Each tensor gets an allocation of its own, so that an overrun cannot land in a neighbour.
+    env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    env.pop("CUDA_MPS_PIPE_DIRECTORY", None)
+    tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=5"]
+    logs, ranks = [tmp_path / f"rank{rank}" for rank in (0, 1)], []
+    for rank, log in enumerate(logs):
+        call = f"every_kernel('{backend}', '{tmp_path}/store', {rank}, {rank})"
+        script = f"from programs.test_programs import *; {call}"
+        with log.open("w") as file:
+            command = ["timeout", "280", *tool, sys.executable, "-c", script]
+            ranks.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
+    codes, (clean, planted) = [rank.wait() for rank in ranks], [log.read_text() for log in logs]
+    assert codes[0] == 0 and "ERROR SUMMARY: 0 errors" in clean, clean + planted
+    assert set(re.findall(r"Invalid __global__.*\n.* at (_\w+)", planted)) == {"_permute"}, planted
+
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_training_on_two_ranks_follows_one_process():
+    runs = [launcher(EXAMPLES / "train.py") for launcher in (python, torchrun)]
+    assert not any(done.returncode for done in runs), [done.stderr for done in runs]
+    one, two = ([*map(float, re.findall(r"loss (\S+)", done.stdout))] for done in runs)
+    assert len(one) == 8 and one[-1] < 0.9 * one[0] and two == pytest.approx(one, rel=1e-3)
+
+
+@pytest.mark.skipif(not os.environ.get("MOE_COMM_TEST_MODEL"), reason="downloads 2.7 GB")
+def test_granite_generates_the_tokens_of_one_process():
+    done = torchrun(EXAMPLES / "generate.py", "--check")
+    assert done.returncode == 0 and done.stdout.count("the same tokens") == 2, done.stderr
+    assert len({*re.findall(r", (\d+) tokens", done.stdout)}) == 2

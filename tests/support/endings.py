@@ -1,0 +1,113 @@
+"""One rank of a program that `test_lifetime` runs as whole processes, to see how they end."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.harness import dispatcher, oracle_for, round_trip
+from support.oracle import Case
+
+from moe_comm import MoECommError, RankTimeoutError
+
+CASE = Case((6, 20, 3))
+
+
+def say(value):
+    print(json.dumps(value), flush=True)
+
+
+def at_different_times(backend, rank):
+    """Nothing is closed but one dispatcher, twice, and after its group has gone."""
+    global ep
+    closed, ep = dispatcher(backend, CASE), dispatcher(backend, CASE)
+    round_trip(closed, CASE, "expert", capacity=99)
+    oracle = oracle_for(ep, CASE)
+    time.sleep(rank)  # On a GPU the first rank exits while its calls still wait for the others.
+    batch = ep.dispatch(*oracle.inputs(), capacity=99)
+    out = ep.combine(oracle.gained(batch, "expert"), batch.plan)
+    if rank:
+        oracle.check_sum(out, "expert")
+        ep.check()
+        dist.destroy_process_group()
+        closed.close()
+        closed.close()
+    say("right")
+
+
+def killed(backend, rank):
+    round_trip(dispatcher(backend, CASE), CASE, "expert")
+    ep, masking = (dispatcher(backend, CASE, timeout=4, mask_silent_ranks=m) for m in (False, True))
+    oracle = oracle_for(ep, CASE)
+    inputs = oracle.inputs()
+    round_trip(ep, CASE, "expert")
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    try:
+        ep.dispatch(*inputs)
+    except RankTimeoutError as error:
+        said = [error.ranks, "in time" if time.monotonic() - start < 4 + 5 else "late"]
+    oracle.without(1)
+    batch = masking.dispatch(*inputs)
+    oracle.check_batch(batch, "expert")
+    oracle.check_sum(masking.combine(oracle.experts(batch, "expert"), batch.plan), "expert")
+    say([*said, "masked", masking.masked_ranks()])
+
+
+def interrupted(backend, rank):
+    """Rank 0 gets Ctrl-C while it waits, and rank 2 has a bug. No timeout comes to the rescue."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    ep = dispatcher(backend, CASE, timeout=1000)
+    inputs = oracle_for(ep, CASE).inputs()
+    round_trip(ep, CASE, "expert")
+    dist.barrier()
+    if rank == 0:
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    time.sleep((0, 3, 2)[rank])
+    try:
+        with ep:
+            if rank == 2:
+                raise ZeroDivisionError
+            ep.dispatch(*inputs)
+    except RankTimeoutError:
+        return say("told")
+    finally:
+        if rank != 1:
+            with pytest.raises(MoECommError, match="is closed"):
+                ep.check()
+            say("closed")
+
+
+def with_pytorchs_nvshmem(backend, first):
+    from torch.distributed import _symmetric_memory as symmetric
+
+    symmetric.set_backend("NVSHMEM")
+    ep = dispatcher(backend, CASE) if first else None
+    theirs = symmetric.empty(2**20, device="cuda").fill_(7)
+    for _ in range(2):
+        with ep or dispatcher(backend, CASE) as ep:
+            round_trip(ep, CASE, "expert")
+        ep = None
+    say("right" if (theirs == 7).all() else "wrong")
+
+
+def after_pytorchs_nvshmem(backend, rank):
+    with_pytorchs_nvshmem(backend, False)
+
+
+def before_pytorchs_nvshmem(backend, rank):
+    with_pytorchs_nvshmem(backend, True)
+
+
+if __name__ == "__main__":
+    ending, backend, folder, rank = sys.argv[1:]
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=3)
+    globals()[ending](backend, int(rank))

@@ -1,0 +1,163 @@
+"""Helpers for the functions that run on ranks."""
+
+import os
+import re
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from itertools import cycle, islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import heap_model
+from support.oracle import Oracle
+
+import moe_comm
+from moe_comm.runtime import validate
+from moe_comm.runtime.engine import Engine
+from moe_comm.transports.nvshmem import build
+
+GPU = torch.cuda.is_available()
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests/data"
+LAYOUTS = "expert", "rank", "batched"
+WORST_NETWORK = build.NETWORK._replace(
+    name="_moe_comm_worst", headers=Path(__file__).parent / "worst_network"
+)
+
+
+@cache
+def nccl_group():
+    # NCCL accepts ranks that share a GPU only if it takes them for different hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
+    return dist.new_group(backend="nccl")
+
+
+class Topology(NamedTuple):
+    count: int
+    size: int
+    pipeline_depth: int
+
+
+# With the pipeline depth that each is given. For these shapes the cost model would choose 1.
+NODES = {"2x4": 2, "4x2": 1, "8x1": 2, "3x2": 3}
+
+
+def topology(backend):
+    if match := isinstance(backend, str) and re.search(r"-((\d+)x(\d+))$", backend):
+        return Topology(int(match[2]), int(match[3]), NODES.get(match[1], 1))
+    return None
+
+
+def needs_gpu(backend):
+    return backend == "gloo-gpu" or not backend.startswith(("gloo", "model"))
+
+
+def marked(*backends):
+    """As parameters, of which those that need a GPU say so."""
+    return [pytest.param(b, marks=pytest.mark.gpu) if needs_gpu(b) else b for b in backends]
+
+
+@contextmanager
+def arranged(backend):
+    """Yields a backend's device, transport and node size, and puts its stand-ins in place.
+
+    Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU. `worst` is
+    `nvshmem` on the hostile network of `worst_network/network.cuh`. A suffix such as `-2x4` makes
+    2 nodes of 4 ranks, with relays.
+    """
+    nodes = topology(backend)
+    name = backend.rpartition("-")[0] if nodes else backend
+    device, transport = {
+        "gloo": ("cpu", "collective"),
+        "model": ("cpu", "nvshmem"),
+        "nvshmem": ("cuda", "nvshmem"),
+        "worst": ("cuda", "nvshmem"),
+        "nvshmem-from-nccl": ("cuda", "nvshmem"),
+        "nccl": ("cuda", "collective"),
+        "gloo-gpu": ("cuda", "collective"),
+    }[name]
+    with ExitStack() as stack:
+
+        def patch(target, value):
+            stack.enter_context(mock.patch(f"moe_comm.{target}", value))
+
+        def pipelined(config):
+            return replace(config, pipeline_depth=min(nodes.pipeline_depth, config.max_tokens))
+
+        if name == "model":
+            patch("runtime.engine.open_transport", heap_model.open_transport)
+        if name == "worst":
+            patch("transports.nvshmem.build.NETWORK", WORST_NETWORK)
+        if nodes:
+            patch("transports.nvshmem.costs.pipelined", pipelined)
+            patch("transports.nvshmem.costs.goes_direct", lambda config, node_size: False)
+        yield {"device": device, "transport": transport, "ranks_per_node": nodes and nodes.size}
+
+
+def dispatcher(backend, case, **options):
+    with arranged(backend) as settings:
+        return moe_comm.Dispatcher(
+            options.pop("group", nccl_group() if "nccl" in backend else None),
+            num_experts=case.experts,
+            hidden=case.hidden,
+            top_k=case.top_k,
+            max_tokens=case.max_tokens,
+            dtype=case.dtype,
+            num_sms=case.num_sms,
+            **settings | {"timeout": 60} | options,
+        )
+
+
+@contextmanager
+def as_deep_ep(backend):
+    """Yields the adapter on a backend, and a function that gives a case's oracle there."""
+    moe_comm.compat.install()
+    with arranged(backend) as settings:
+        device, nodes = validate.device(settings.pop("device")), topology(backend)
+        where = SimpleNamespace(device=device, nodes=nodes and [range(nodes.size)] * nodes.count)
+
+        def open_engine(group, config, on, given):
+            return Engine.open(
+                group, config, on, given._replace(**settings if on == device else {})
+            )
+
+        with (
+            mock.patch("moe_comm.runtime.validate.device", lambda _: device),
+            mock.patch("moe_comm.compat.engines.Engine", SimpleNamespace(open=open_engine)),
+        ):
+            yield sys.modules["deep_ep"], partial(oracle_for, where)
+
+
+def oracle_for(ep, case):
+    """On nodes, the case's token counts repeat until every rank has one."""
+    if ep.nodes and len(ep.nodes) > 1:
+        tokens = tuple(islice(cycle(case.tokens), dist.get_world_size()))
+        case = replace(case, tokens=tokens, roundings=2 + (len(ep.nodes[0]) > 1))
+    return Oracle(case, dist.get_rank() if dist.is_initialized() else 0, ep.device)
+
+
+def round_trip(ep, case, layout, align=1, capacity=None):
+    """Dispatches and combines, and checks both."""
+    oracle = oracle_for(ep, case)
+    batch = ep.dispatch(*oracle.inputs(), layout=layout, align=align, capacity=capacity)
+    out = ep.combine(oracle.experts(batch, layout, align), batch.plan)
+    ep.check()
+    oracle.check_batch(batch, layout, align, capacity)
+    oracle.check_sum(out, layout)
+    return batch, out
+
+
+def stall(ep, seconds):
+    """Delays this rank's work: on a GPU its stream, so that the host runs ahead."""
+    if ep.device.type == "cuda":
+        torch.cuda._sleep(int(seconds * 1.5e9))
+    else:
+        time.sleep(seconds)

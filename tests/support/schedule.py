@@ -1,0 +1,71 @@
+"""Which tests run on this machine, which are quick, and which worker takes each."""
+
+import fcntl
+import os
+import re
+import zlib
+from contextlib import contextmanager
+
+import pytest
+from support.harness import GPU, ROOT, needs_gpu, topology
+
+WORKERS = 9 if GPU else 2
+# The pools of ranks that a worker keeps. MPS takes 48 clients, so on a GPU each worker has the
+# tests for one size of pool.
+POOLS = 1 if GPU else 4
+# These only compute. On a CPU a second worker takes them, and yields to the first, whose ranks have
+# deadlines. All but the first leave a GPU idle, and so are left out there.
+BACKGROUND = ["test_kernels", "test_protocol", "test_compile", "test_build"]
+
+
+def _backend(item):
+    values = item.callspec.params.items() if hasattr(item, "callspec") else ()
+    return next((value for name, value in values if name.endswith("backend")), None)
+
+
+def _group(item):
+    if not GPU:
+        return "background" if item.path.stem in BACKGROUND else "ranks"
+    if item.path.stem == "test_kernels":
+        return f"kernels{zlib.crc32(item.name.encode()) % 2}"
+    if nodes := topology(_backend(item)):
+        return f"nodes{nodes.count}x{nodes.size}" if nodes.size in (1, 2) else "nodes8x1"
+    if item.path.stem in ("test_round_trip", "test_lifetime"):  # These start pools of many sizes.
+        return "sizes"
+    return {"layers": "layers", "programs": "programs"}.get(item.path.parent.name, "node")
+
+
+def arrange(config, items):
+    quick = (ROOT / "tests/quick.txt").read_text().splitlines()
+    patterns = [re.compile(line) for line in quick if line and not line.startswith("#")]
+    unused = [p.pattern for p in patterns if not any(p.fullmatch(i.name) for i in items)]
+    if unused and config.args_source != config.ArgsSource.ARGS:
+        raise pytest.UsageError(f"tests/quick.txt names tests that do not exist: {unused}")
+    if GPU:
+        backends = {item: _backend(item) or "nvshmem" for item in items}
+        items[:] = [
+            i for i in items if needs_gpu(backends[i]) and i.path.stem not in BACKGROUND[1:]
+        ]
+    places = {name: place for place, name in enumerate(BACKGROUND, 1)}
+    items.sort(key=lambda i: (places.get(i.path.stem, 0), bool(i.get_closest_marker("alone"))))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+        if any(pattern.fullmatch(item.name) for pattern in patterns):
+            item.add_marker("quick")
+
+
+@contextmanager
+def turn(item):
+    """Runs a test that is marked `alone` while no other worker runs one on the GPU."""
+    if not GPU:
+        os.nice(19 * (item.path.stem in BACKGROUND))
+        yield
+        return
+    # Any two files serve as locks. Whoever waits for `running` holds up later tests at `entry`.
+    with open(__file__) as running:
+        with open(ROOT / "tests/quick.txt") as entry:
+            fcntl.flock(entry, fcntl.LOCK_EX)
+            fcntl.flock(
+                running, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH
+            )
+        yield

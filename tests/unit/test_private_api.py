@@ -1,0 +1,132 @@
+"""The private interfaces that moe_comm uses do what it needs, and none is needed to import it."""
+
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.models import small
+from support.programs import python
+from torch.utils.checkpoint import checkpoint
+
+from moe_comm import MoECommError
+from moe_comm.utils import private_api
+
+
+def test_import_and_a_round_trip_need_none_of_them():
+    done = python(
+        "-c",
+        """if True:
+        import pkgutil, torch
+        def gone(name): raise AttributeError(name)
+        pkgutil.resolve_name = gone
+        import moe_comm
+        sizes = dict(num_experts=2, hidden=4, top_k=1, max_tokens=2)
+        with moe_comm.Dispatcher(**sizes, device="cpu") as ep:
+            batch = ep.dispatch(torch.ones(2, 4).bfloat16(), torch.tensor([[1], [0]]))
+            print(ep.combine(batch.tokens, batch.plan).sum().item())
+        """,
+    )
+    assert done.stdout == "8.0\n" and "is gone, so moe_comm is slower" in done.stderr, done.stderr
+
+
+@pytest.mark.gpu
+def test_the_quick_functions_agree_with_the_public_ones():
+    quick, public = (
+        {n: resolve_name(v[0]) if at else v[1] for n, v in private_api.ALTERNATIVES.items()}
+        for at in (1, 0)
+    )
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert quick["raw_stream"](0) == public["raw_stream"](0) == stream.cuda_stream
+    for functions in quick, public:
+        made = functions["empty_cuda"]((3, 5), (1, 4), torch.half)
+        assert (made.shape, made.stride(), made.dtype) == (
+            (3, 5),
+            (1, 4),
+            torch.half,
+        ) and made.is_cuda
+
+
+def test_profiler_enabled():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert private_api.profiler_enabled()
+    assert not private_api.profiler_enabled()
+
+
+def test_what_dynamo_is_told_and_asked():
+    answers = []
+
+    @private_api.assume_constant_result
+    def ask():
+        answers.append(private_api.tracing_checkpoint())
+        return 2
+
+    def twice(x):
+        return checkpoint(lambda y: y * ask(), x * ask(), use_reentrant=False)
+
+    assert torch.compile(twice, backend="eager", fullgraph=True)(torch.ones(())) == 4
+    assert answers == [False, True]
+    hidden = private_api.disable_dynamo(torch.compiler.is_dynamo_compiling)
+    assert torch.compile(lambda x: x + hidden(), backend="eager")(torch.zeros(())) == 0
+
+
+def test_an_ordered_operator_is_not_dropped():
+    library, calls = torch.library.Library("private_api_test", "DEF"), []
+    library.define("note(Tensor x) -> ()")
+    library.impl("note", calls.append, "CPU")
+    torch.library.register_fake("private_api_test::note", lambda x: None, lib=library)
+    private_api.order_operators(library, "private_api_test::note")
+    torch.compile(
+        lambda x: torch.ops.private_api_test.note(x), backend="aot_eager", fullgraph=True
+    )(torch.ones(1))
+    assert len(calls) == 1
+
+
+def on_a_group():
+    model = torch.nn.Linear(2, 2)
+    with torch.no_grad():
+        model.bias.fill_(dist.get_rank())
+    private_api.ignore_in_ddp(model, {"bias"})
+    torch.nn.parallel.DistributedDataParallel(model)
+    return private_api.backend_name(dist.group.WORLD, torch.device("cpu")), model.bias[0].item()
+
+
+def test_a_groups_backend_and_parameters_that_ddp_ignores(on_ranks):
+    assert on_ranks(3, on_a_group) == [("gloo", 0), ("gloo", 1), ("gloo", 2)]
+
+
+@pytest.mark.gpu
+def test_symmetric_memory_backend(device):
+    assert private_api.symmetric_memory_backend(device) in ("CUDA", "NCCL", "NVSHMEM")
+
+
+def test_version_of():
+    before = private_api.version_of(tensor := torch.zeros(1))
+    assert private_api.version_of(tensor.add_(1)) == before + 1
+    with torch.inference_mode():
+        assert private_api.version_of(torch.zeros(1)) is None
+
+
+def test_transformers_experts():
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    experts, x = small("mixtral").model.layers[0].mlp.experts, torch.randn(3, 8)
+    torch.testing.assert_close(
+        private_api.gate_of(experts)(x), torch.nn.functional.silu(x[:, :4]) * x[:, 4:]
+    )
+    ALL_EXPERTS_FUNCTIONS.register("private_api_test", lambda *_: "chosen")
+    private_api.select_experts(experts.config, "private_api_test")
+    assert experts(x, None, None) == "chosen"
+
+
+def test_another_triton_abi_is_refused():
+    """`test_compile` shows that the installed Triton's is accepted."""
+    compiled = mock.Mock(asm={"ptx": ".param .u64 k_param_0, .param .u64 k_param_1"})
+    compiled.src, compiled.metadata.global_scratch_size = (
+        SimpleNamespace(signature={"x": "*i32"}),
+        0,
+    )
+    with pytest.raises(MoECommError, match=r"takes 2 parameters, and 3 were expected.*Triton 3"):
+        private_api.triton_abi(compiled)

@@ -1,0 +1,53 @@
+"""The protocol has no deadlock, no read before arrival and no overwrite before use."""
+
+from dataclasses import replace
+
+import pytest
+from support.protocol_model import Design, Violation, check, programs
+
+# Channels share no memory. So long programs of one channel go round its banks, twice for the
+# smaller ones, and shorter programs of both show that neither can block the other.
+ALONE = [*programs(["dispatch"], 14), *programs(["combine"], 14)]
+MIXED = [*programs(["dispatch", "combine"], 8)]
+
+NODE, RELAYS, DIRECT = Design(1, 3), Design(2, 2), Design(3, 1)
+
+
+def test_programs_include_two_micro_batches():
+    sends, receives = (
+        tuple(f"{half} {channel}" for channel in ("dispatch", "combine"))
+        for half in ("send", "receive")
+    )
+    pipeline = sends[0], sends[0], receives[0], sends[1], receives[0], sends[1], *receives[1:] * 2
+    assert pipeline in MIXED and len(ALONE) == 2 * 2**6
+
+
+@pytest.mark.parametrize("design", [NODE, RELAYS, DIRECT, Design(3, 2, pipeline_depth=2)], ids=str)
+def test_every_order_of_events_is_safe(design):
+    for program in ALONE + MIXED:
+        check(design, program)
+
+
+@pytest.mark.parametrize(
+    ("design", "change", "fault"),
+    [
+        (NODE, {"outbox_banks": 3}, "overwrite before use"),
+        (NODE, {"inbox_banks": 1}, "deadlock"),
+        (NODE, {"without": "read"}, "overwrite before use"),
+        (NODE, {"without": "routed"}, "read before arrival"),
+        (NODE, {"without": "dispatch"}, "read before arrival"),
+        (NODE, {"without": "combine"}, "read before arrival"),
+        (RELAYS, {"outbox_banks": 3}, "overwrite before use"),
+        (RELAYS, {"relay_banks": 1}, "overwrite before use"),
+        (RELAYS, {"flags_per_bank": False}, "overwrite before use: .'flag'"),
+        (RELAYS, {"without": "arrived"}, "read before arrival"),
+        (RELAYS, {"without": "passed"}, "read before arrival"),
+        (RELAYS, {"without": "meeting"}, "read before arrival"),
+        (DIRECT, {"outbox_banks": 3}, "overwrite before use"),
+    ],
+    ids=str,
+)
+def test_every_bank_and_wait_is_needed(design, change, fault):
+    with pytest.raises(Violation, match=fault):
+        for program in ALONE:
+            check(replace(design, **change), program)
