@@ -19,6 +19,7 @@ from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
+from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel, recording, report_compile
@@ -77,9 +78,10 @@ def every_launch(limits):
         y = ep.combine_buffer(plan).zero_()
         for options in {}, {"fp8": True}, {"zero_copy": True}:
             ep.combine(y, plan, **options)
-        engine.combine(
-            engine.combine_args(y, plan, mode=CombineMode(by_slot=True), biases=inputs[:1] * 2)
+        by_slot = engine.combine_args(
+            y, plan, mode=CombineMode(by_slot=True), biases=inputs[:1] * 2
         )
+        engine._player(CombineStages, by_slot)  # Built but not played: this heap has no room.
         engine.combine_backward(y.clone(), y, plan, 0.5)
         stages = [
             s for play in engine._launch_plans.values() for s in play.__self__.launches.values()
