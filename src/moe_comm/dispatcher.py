@@ -19,6 +19,7 @@ from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName
 from moe_comm.utils import checks
+from moe_comm.utils.device import refuse_in_capture
 
 
 class DispatchOptions(TypedDict, total=False):
@@ -104,7 +105,7 @@ class Dispatcher:
     ) -> None:
         ranks, self.device = Group(group, validate.timeout(timeout)), validate.device(device)
         remedy = "Create the dispatcher before the capture begins."
-        validate.refuse_in_capture(self.device, "Dispatcher()", remedy)
+        refuse_in_capture(self.device, "Dispatcher()", remedy)
         config = validate.config(ranks, num_experts, hidden, top_k, max_tokens, dtype)
         checks.choice("transport", transport, get_args(TransportName))
         checks.choice("count_traffic", count_traffic, (False, True))
@@ -156,13 +157,10 @@ class Dispatcher:
                 not wait.
             out: Where to put the tokens, or `(tokens, scales)`. Needs a fixed number of rows.
         """
+        given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
         if out is None and ops.needs_op(x, topk_weights, plan):
-            options = layout, align, capacity, fp8, plan
-            return self._operators.dispatch(x, topk_idx, topk_weights, *options)
-        engine = self._engine
-        return engine.dispatch(
-            engine.dispatch_args(x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out)
-        )
+            return self._operators.dispatch(*given)
+        return self._engine.dispatch(self._engine.dispatch_args(*given, out))
 
     def dispatch_send(
         self,

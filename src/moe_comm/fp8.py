@@ -4,7 +4,7 @@ Autograd would round the gradient of an e4m3 tensor to e4m3. So quantised tensor
 inverse passes its gradient straight to the cast's source.
 """
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,9 +22,7 @@ _E4M3 = torch.float8_e4m3fn
 
 
 def _require_rows(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
-    rows = checks.tensor(
-        name, value.detach() if isinstance(value, Tensor) else value, None, dtypes, None
-    )
+    rows = checks.tensor(name, value.detach() if isinstance(value, Tensor) else value, None, dtypes)
     if rows.dim() not in (2, 3) or rows.shape[-1] == 0 or rows.shape[:-1].numel() > MAX_ROWS:
         raise ValueError(
             f"{name} has shape {list(rows.shape)}. Pass [rows, hidden] or [experts, rows, hidden], "
@@ -46,27 +44,21 @@ def _dequantize(data: Tensor, scales: Tensor, source: Tensor | None, dtype: torc
     scales = checks.tensor("scales", scales, None, (torch.float32, torch.int32), data.device)
     kind: ScaleKind = "ue8m0" if scales.dtype == torch.int32 else "float32"
     size = *data.shape[:-1], fp8_format(data.shape[-1], kind).scale_width
-    checks.tensor("scales", scales, size, None, None)
+    checks.tensor("scales", scales, size)
     if source is not None:
         checks.tensor("source", source, data.shape, DTYPES, data.device)
     out = torch.empty(data.shape, dtype=dtype, device=data.device)
     with on_device(data.device):
-        src, span = Rows(data, scales), Span(data.shape[:-1].numel())
-        kernels_for(data.device).reduce(
-            src, Rows(out), span, 1, Terms(), DeviceLimits.of(data.device)
-        )
+        span, limits = Span(data.shape[:-1].numel()), DeviceLimits.of(data.device)
+        kernels_for(data.device).reduce(Rows(data, scales), Rows(out), span, 1, Terms(), limits)
     return out
-
-
-def _no_gradient(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.mark_non_differentiable(*output)
 
 
 _quantize_op = differentiable(
     "quantize_fp8",
     _quantize,
     lambda x, kind, by_column: empty_fp8(x.shape, kind, by_column, x.device),
-    _no_gradient,
+    lambda ctx, _, output: ctx.mark_non_differentiable(*output),
     lambda ctx, *grads: (None,) * 3,
 )
 _dequantize_op = differentiable(
@@ -84,9 +76,8 @@ def quantize_fp8(x: Tensor, options: FP8Options | None = None) -> tuple[Tensor, 
         options = FP8Options()
     elif not isinstance(options, FP8Options):
         raise TypeError(f"options={options!r} is not understood. Pass an FP8Options.")
-    data, scales = (_quantize_op if is_traced(x) else _quantize)(
-        x, options.scale, options.column_major
-    )
+    quantize = _quantize_op if is_traced(x) else _quantize
+    data, scales = quantize(x, options.scale, options.column_major)
     return data.view(_E4M3), scales
 
 
@@ -103,8 +94,7 @@ def dequantize_fp8(
         source: What `data` was cast from, or a batch's `source`. Its values are not read. It
             receives the result's gradient unchanged.
     """
-    data = checks.tensor("data", data, None, (_E4M3,), None).view(torch.uint8)
+    data = checks.tensor("data", data, None, (_E4M3,)).view(torch.uint8)
     checks.choice("dtype", dtype, DTYPES)
-    return (_dequantize_op if is_traced(source, scales) else _dequantize)(
-        data, scales, source, dtype
-    )
+    dequantize = _dequantize_op if is_traced(source, scales) else _dequantize
+    return dequantize(data, scales, source, dtype)

@@ -144,7 +144,8 @@ def compile_every_stage(arch):
 def test_triton(arch, compiler):
     from moe_comm import triton_kernels
 
-    names = {*triton_kernels.__all__, "count", "accumulate"} - {"histogram"}
+    exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
+    names = {*exported, "count", "accumulate"} - {"histogram"}
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

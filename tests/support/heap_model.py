@@ -24,11 +24,9 @@ from moe_comm.transports.nvshmem.heap import FLAG_BANKS
 from moe_comm.transports.nvshmem.signals import (
     COMBINE,
     DISPATCH,
-    LEAVE,
     LEFT,
     NO_CHANNEL,
-    WAIT_BANK_FREE,
-    WAIT_COUNTS,
+    Barrier,
 )
 from moe_comm.transports.select import over_nodes
 
@@ -106,7 +104,7 @@ class Signals:
     def launch(self, values, stream):
         signal, barrier, wait, tag = values
         s, combine, start = self.s, self.channels[COMBINE], time.monotonic_ns()
-        if barrier == LEAVE:
+        if barrier == Barrier.LEAVE:
             for channel in self.channels:
                 self.tell(channel.dropped, LEFT)
             return
@@ -121,7 +119,7 @@ class Signals:
                 else:
                     self.tell(self.arrivals(out, sent), stamp(sent) | tag, [peer])
                 word(out.write_table, peer).value = self.bank(out, peer, sent)
-        if barrier == WAIT_COUNTS:
+        if barrier == Barrier.WAIT_COUNTS:
             out = self.channels[DISPATCH]
             count = word(out.sent).value + 1
             self.tell(s.routed, stamp(count) | tag)
@@ -129,7 +127,7 @@ class Signals:
                 self.await_(out, (s.routed, self.arrivals(out, count)), count, peer, tag, start)
         elif barrier:
             read = word(combine.received).value
-            if barrier == WAIT_BANK_FREE:
+            if barrier == Barrier.WAIT_BANK_FREE:
                 read = word(combine.sent).value + 1 - combine.banks
             for peer in range(s.ranks):
                 self.await_(combine, (s.released,), read, peer, tag, start, message=False)

@@ -90,7 +90,7 @@ def _say(text: str) -> None:
 def _run(tokens: int, device: str, transport: Any) -> bool | str:
     """Whether the result is right, or else why the ranks could not start."""
     group = Group(None)
-    _say(f"Starting {group.size} ranks. The first run on a GPU compiles its kernels.")
+    _say(f"Starting {group.size} ranks.")
     try:
         ep = Dispatcher(
             num_experts=workload.EXPERTS,

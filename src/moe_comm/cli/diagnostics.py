@@ -139,9 +139,8 @@ def findings(machine: Machine, needs_network: bool) -> list[Finding]:
         if needs_network or finding.severity == "warning":
             found.append(finding)
         else:
-            found.append(
-                Finding("warning", f"{finding.problem} (one node needs no network)", finding.remedy)
-            )
+            problem = f"{finding.problem} (one node needs no network)"
+            found.append(Finding("warning", problem, finding.remedy))
     return found
 
 
@@ -176,17 +175,12 @@ def choose_transport(ranks: list[tuple[Machine, int]]) -> TransportChoice:
         for finding in _software_faults(machine):
             if finding.severity == "error":
                 return TransportChoice("collective", finding.problem, None)
-    infos = [
-        RankInfo(machine.name, machine.gpus[gpu % len(machine.gpus)]) for machine, gpu in ranks
-    ]
+    infos = [RankInfo(on.name, on.gpus[gpu % len(on.gpus)]) for on, gpu in ranks]
     try:
-        expected = topology.plan_topology(
-            infos, None, lambda: [machine.network for machine, _ in ranks]
-        )
+        expected = topology.plan_topology(infos, None, lambda: [on.network for on, _ in ranks])
     except MoECommError as error:
         return TransportChoice("collective", str(error), None)
     count, size = len(expected.nodes), len(expected.nodes[0])
     reason = f"{count} nodes of {size} ranks, over {expected.network}"
-    return TransportChoice(
-        "nvshmem", reason if count > 1 else f"one node of {size}", expected.nodes
-    )
+    reason = reason if count > 1 else f"one node of {size}"
+    return TransportChoice("nvshmem", reason, expected.nodes)

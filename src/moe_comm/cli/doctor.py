@@ -100,9 +100,8 @@ def _exchange(on_gpu: bool) -> Report:
         error = (ep.combine(batch.tokens, batch.plan) - x).float().norm() / x.float().norm()
         dispatch = seconds(ep, lambda: ep.dispatch(x, ids, weights))
         combine = seconds(ep, lambda: ep.combine(batch.tokens, batch.plan))
-    right, dispatches, combines = zip(
-        *group.gather((bool(error < 0.01), dispatch, combine)), strict=True
-    )
+    outcomes = group.gather((bool(error < 0.01), dispatch, combine))
+    right, dispatches, combines = zip(*outcomes, strict=True)
     return {
         "transport": ep.transport,
         "ranks": group.size,
@@ -121,10 +120,8 @@ def _on_rank(machine: Machine, gpu: int) -> Report:
     try:
         exchange = result["exchange"] = _exchange(all(machine.gpus for machine, _ in ranks))
     except Exception as error:
-        _add(
-            result,
-            Finding("error", f"the exchange failed on rank {dist.get_rank()}: {error}", remedy),
-        )
+        problem = f"the exchange failed on rank {dist.get_rank()}: {error}"
+        _add(result, Finding("error", problem, remedy))
         return result
     if exchange["wrong_ranks"]:
         _add(result, Finding("error", f"ranks {exchange['wrong_ranks']} got wrong sums", remedy))
@@ -163,10 +160,7 @@ def _facts(machine: Report) -> tuple[tuple[str, str], ...]:
         ("GPUs", _counted(models)),
         ("peer access", f"{pairs - lacking} of {pairs} pairs"),
         ("NICs", "; ".join(f"{' '.join(n)} ({kind})" for kind, n in ports.items()) or "none"),
-        (
-            "GPUDirect",
-            ", ".join(f"{name} {'yes' if on else 'no'}" for name, on in switches.items()),
-        ),
+        ("GPUDirect", ", ".join(f"{n} {'yes' if on else 'no'}" for n, on in switches.items())),
         ("libraries", ", ".join(host["libraries"]) or "none for RDMA"),
         ("network", f"{network['kind'] or 'none'}{doorbells}"),
     )
@@ -180,10 +174,8 @@ def lines(result: Report) -> Iterator[str]:
     for machine in result["machines"]:
         alike.setdefault(_facts(machine), []).append(machine["name"])
     for facts, names in alike.items():
-        yield from (
-            row("hosts", " ".join(names)),
-            *(row(f"  {name}", text) for name, text in facts),
-        )
+        yield row("hosts", " ".join(names))
+        yield from (row(f"  {name}", text) for name, text in facts)
     yield row("transport", f"{result['transport']}: {result['reason']}")
     if exchange := result.get("exchange"):
         text = (

@@ -143,7 +143,7 @@ class Buffer(LowLatency):
         if nodes is None or len(nodes) == 1:
             nodes = tuple(tuple(range(ranks)[at : at + NODE]) for at in range(0, ranks, NODE))
         with StreamScope(self._engines.stream, async_finish, topk_idx, previous_event) as scope:
-            ids = checks.tensor("topk_idx", topk_idx, (None, None), layout.IDS, None)
+            ids = checks.tensor("topk_idx", topk_idx, (None, None), layout.IDS)
             experts = checks.integer("num_experts", num_experts, 1)
             counts = layout.layout(ids, ranks, experts, nodes, Buffer.num_sms)
             return *counts, scope.end(counts)
@@ -193,18 +193,14 @@ class Buffer(LowLatency):
         num_sms: int,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int], Handle]:
         ranks, device, by_expert = self.group_size, payload.device, ids is not None
-        in_rank = checks.tensor(
-            "is_token_in_rank", in_rank, (payload.tokens, ranks), (torch.bool,), device
-        )
+        in_rank = payload.per_token("is_token_in_rank", in_rank, ranks, (torch.bool,))
         per_expert = checks.tensor("num_tokens_per_expert", per_expert, (None,), layout.IDS, device)
         alignment = checks.integer("expert_alignment", alignment, 1)
         worst = checks.integer("num_worst_tokens", worst, 0)
         if by_expert:
-            ids = checks.tensor("topk_idx", ids, (payload.tokens, None), layout.IDS, device)
-            experts, ids = (
-                len(per_expert),
-                layout.kept_ids(ids, in_rank, len(per_expert), not worst),
-            )
+            ids = payload.per_token("topk_idx", ids, None, layout.IDS)
+            experts = len(per_expert)
+            ids = layout.kept_ids(ids, in_rank, experts, not worst)
         elif weights is not None:
             raise ValueError("topk_weights was passed without topk_idx. Pass both or neither.")
         else:  # Each rank stands for one expert.
@@ -212,7 +208,7 @@ class Buffer(LowLatency):
                 checks.integer("the ranks of a token", int(in_rank.sum(1).max()), 0, MAX_TOP_K)
             experts, ids = ranks, layout.as_ids("is_token_in_rank", in_rank, min(ranks, MAX_TOP_K))
 
-        sizes = device, payload.hidden, payload.dtype, experts, ids.shape[1], num_sms
+        sizes = *payload.kind, experts, ids.shape[1], num_sms
         engine = self._engines.engine(*sizes)
         if worst and power_of_two(ceil_div(worst, ranks)) > engine.config.max_tokens:
             engine = self._engines.engine(*sizes, power_of_two(ceil_div(worst, ranks)))
@@ -221,21 +217,14 @@ class Buffer(LowLatency):
                 f"x has {payload.tokens} tokens, too many for num_worst_tokens={worst}. Pass the "
                 "number of ranks times the most tokens that any of them has."
             )
-        batch = engine.dispatch(
-            engine.dispatch_args(payload.rows, ids, weights, "rank", capacity=worst or None)
-        )
+        batch = payload.dispatch(engine, ids, weights, "rank", capacity=worst or None)
         counts: Sequence[int] = batch.plan.expert_counts
         if not (by_expert or worst):
             counts = self._counts(per_expert)
         handle = _handle(Route(self._engines, engine, batch.plan, num_sms), in_rank)
         aligned = [round_up(count, alignment) for count in counts]
-        return (
-            payload.received(batch),
-            batch.topk_idx if by_expert else None,
-            batch.topk_weights,
-            aligned,
-            handle,
-        )
+        local_ids = batch.topk_idx if by_expert else None
+        return payload.received(batch), local_ids, batch.topk_weights, aligned, handle
 
     def _counts(self, per_expert: Tensor) -> list[int]:
         """Adds up what every rank says that it has for this one's experts."""

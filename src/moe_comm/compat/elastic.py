@@ -13,7 +13,7 @@ from moe_comm.compat.engines import EngineCache
 from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
 from moe_comm.compat.handles import Payload, Route, matrix, route_of
 from moe_comm.formats.config import DTYPES
-from moe_comm.plan import Batch, Layout
+from moe_comm.plan import Batch
 from moe_comm.runtime.args import Tokens
 from moe_comm.utils import checks
 from moe_comm.utils.device import DeviceLimits
@@ -150,22 +150,16 @@ class ElasticBuffer:
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
-        seen, events = (
-            cumulative_local_expert_recv_stats,
-            (previous_event, previous_event_before_epilogue),
-        )
+        name, seen = "cumulative_local_expert_recv_stats", cumulative_local_expert_recv_stats
+        events = previous_event, previous_event_before_epilogue
         inputs = x, topk_idx, topk_weights, seen, handle and route_of(handle, EPHandle).plan
         with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
             payload, expand = Payload(x, use_tma_aligned_col_major_sf), bool(do_expand)
             if seen is not None:
-                seen = checks.tensor(
-                    "cumulative_local_expert_recv_stats", seen, (None,), layout.IDS, payload.device
-                )
+                seen = checks.tensor(name, seen, (None,), layout.IDS, payload.device)
             if handle is None:
-                ids, experts = (
-                    matrix("topk_idx", topk_idx),
-                    checks.integer("num_experts", num_experts, 1),
-                )
+                ids = matrix("topk_idx", topk_idx)
+                experts = checks.integer("num_experts", num_experts, 1)
                 most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
                 if not (syncs := do_cpu_sync is None or do_cpu_sync):
                     most = checks.integer("num_max_tokens_per_rank", most, max(payload.tokens, 1))
@@ -173,9 +167,8 @@ class ElasticBuffer:
                 sms = num_sms or self.get_theoretical_num_sms(experts, ids.shape[1])
                 options = experts, alignment, None if syncs else most, sms
                 batch, route = self._send(payload, ids, topk_weights, expand, *options)
-                handle = EPHandle(
-                    route, ids.clone() if do_handle_copy else ids, expand, alignment, most, sms
-                )
+                ids = ids.clone() if do_handle_copy else ids
+                handle = EPHandle(route, ids, expand, alignment, most, sms)
                 results = _results(payload, batch, route, topk_weights is not None)
             elif topk_idx is not None:
                 raise ValueError(
@@ -200,16 +193,13 @@ class ElasticBuffer:
         rows: int | None = None,
     ) -> tuple[Batch, Route]:
         """With a `bound` on a rank's tokens, the host does not wait."""
-        by_slot, top_k = expand and not self.allow_multiple_reduction, ids.shape[1]
-        sizes = payload.device, payload.hidden, payload.dtype, experts, top_k
-        engine = self._engines.engine(*sizes, num_sms, bound, by_slot)
+        by_slot = expand and not self.allow_multiple_reduction
+        engine = self._engines.engine(*payload.kind, experts, ids.shape[1], num_sms, bound, by_slot)
         if bound is not None and rows is None:
-            rows, held = self.num_ranks * bound, engine.config.local_experts
-            rows = expanded_rows(rows, top_k, held, alignment) if expand else rows
-        arrangement: tuple[Layout, int] = ("expert", alignment) if expand else ("rank", 1)
-        batch = engine.dispatch(
-            engine.dispatch_args(payload.rows, ids, weights, *arrangement, rows, payload.fp8)
-        )
+            rows = self.num_ranks * bound
+            rows = expanded_rows(rows, engine.config, alignment) if expand else rows
+        arrangement = ("expert", alignment) if expand else ("rank", 1)
+        batch = payload.dispatch(engine, ids, weights, *arrangement, rows)
         return batch, Route(self._engines, engine, batch.plan, num_sms)
 
     def _again(
@@ -223,9 +213,8 @@ class ElasticBuffer:
             batch, route = self._send(payload, handle.topk_idx, weights, expand, *options)
             return _results(payload, batch, route, weights is not None)
         if weights is not None:
-            weights = checks.tensor(
-                "topk_weights", weights, handle.topk_idx.shape, DTYPES, payload.device
-            )
+            size = handle.topk_idx.shape
+            weights = checks.tensor("topk_weights", weights, size, DTYPES, payload.device)
         received, ids = route.dispatch(payload), route.plan.meta.topk_idx
         if weights is not None:
             weights = route.weights_by_row(weights) if expand else route.forward(weights.float())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.compat.handles import Route
-from moe_comm.formats.config import round_up
+from moe_comm.formats.config import EPConfig, round_up
 
 
 class EPHandle:
@@ -30,10 +30,8 @@ class EPHandle:
         self.num_max_tokens_per_rank, self.num_sms = most, num_sms
         self.num_recv_tokens_per_expert_list = [round_up(n, alignment) for n in plan.expert_counts]
         if route.view.fixed:
-            self.num_recv_tokens = config.ranks * most
-            self.num_expanded_tokens = expanded_rows(
-                config.ranks * most, config.top_k, config.local_experts, alignment
-            )
+            self.num_recv_tokens = tokens = config.ranks * most
+            self.num_expanded_tokens = expanded_rows(tokens, config, alignment)
         else:
             self.num_recv_tokens = route.view.room
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
@@ -72,7 +70,7 @@ class EPHandle:
         return table[order, :-1]
 
 
-def expanded_rows(tokens: int, top_k: int, local_experts: int, alignment: int) -> int:
+def expanded_rows(tokens: int, config: EPConfig, alignment: int) -> int:
     """The most rows that `tokens` can bring to a rank."""
-    rows = tokens * min(top_k, local_experts) + (alignment - 1) * local_experts
+    rows = tokens * min(config.top_k, config.local_experts) + (alignment - 1) * config.local_experts
     return round_up(rows, alignment)

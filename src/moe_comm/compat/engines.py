@@ -14,6 +14,7 @@ from moe_comm.runtime import validate
 from moe_comm.runtime.engine import Engine, Settings
 from moe_comm.transports.nvshmem import costs
 from moe_comm.utils import checks
+from moe_comm.utils.device import refuse_in_capture
 
 # The heap is divided up as DeepSeek-V3's tokens would need it.
 _HIDDEN, _TOP_K, _TOKENS = 7168, 8, 16384
@@ -40,7 +41,7 @@ class EngineCache:
         self._settings = Settings(zero_copy_rows=rows, mask_silent_ranks=masking, heap_budget=size)
         self._bases: dict[torch.device, Engine] | None = {}
         self._by_config: dict[tuple[object, ...], Engine] = {}
-        validate.refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
+        refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
         self.stream = self.base().communication_stream
 
     def base(self, device: torch.device | None = None) -> Engine:
@@ -92,21 +93,18 @@ class EngineCache:
                 checks.integer("topk_idx.shape[1]", top_k, 1, MAX_TOP_K),
             )
             config = EPConfig(self.group.rank, self.group.size, *sizes, 1, dtype)
-            self._by_config[key] = self.with_config(
-                device, self._in_rounds(device, config, bound, by_slot), num_sms
-            )
+            config = self._in_rounds(device, config, bound, by_slot)
+            self._by_config[key] = self.with_config(device, config, num_sms)
         return self._by_config[key]
 
     def _in_rounds(
         self, device: torch.device, config: EPConfig, bound: int | None, by_slot: bool
     ) -> EPConfig:
         base = self.base(device)
-        holds, depth = base.holds, base.config.pipeline_depth
+        fits, depth = base.holds, base.config.pipeline_depth
         limit = MAX_ROWS // (config.ranks * config.top_k)
         sizes = range(1, min(_LARGEST_ROUND // depth, limit) + 1)
-        size = bisect_left(
-            sizes, True, key=lambda n: not holds(replace(config, max_tokens=n), by_slot)
-        )
+        size = bisect_left(sizes, 1, key=lambda n: not fits(replace(config, max_tokens=n), by_slot))
         if not size:
             raise ValueError(
                 f"no row of {config.hidden} channels with top-{config.top_k} passes through this "
@@ -125,6 +123,5 @@ class EngineCache:
         engine = self.engine(device, values.shape[1], values.dtype, ranks, 1, 1, bound=ranks)
         ids = torch.arange(ranks, device=device)[:, None]
         out = torch.zeros_like(values, memory_format=torch.contiguous_format)
-        return engine.dispatch(
-            engine.dispatch_args(values, ids, layout="rank", capacity=ranks, out=out)
-        ).tokens
+        args = engine.dispatch_args(values, ids, layout="rank", capacity=ranks, out=out)
+        return engine.dispatch(args).tokens

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Self
 
 import torch
+from torch.cuda import Stream
 
 from moe_comm.runtime.scheduler import gpu_tensors
 
@@ -73,15 +74,11 @@ class StreamScope(ExitStack):
     """
 
     def __init__(
-        self,
-        stream: torch.cuda.Stream | None,
-        asynchronous: bool,
-        inputs: object,
-        *previous: Previous,
+        self, stream: Stream | None, asynchronous: bool, inputs: object, *previous: Previous
     ) -> None:
         super().__init__()
         events, self._asynchronous = [_handle(event) for event in previous], asynchronous
-        self._caller: torch.cuda.Stream | None = None
+        self._caller: Stream | None = None
         if asynchronous and stream is not None:
             self._caller = torch.cuda.current_stream()
             if not events or events[0] is None:

@@ -23,8 +23,8 @@ from moe_comm.utils import checks
 _BY_COLUMN = FP8Options(column_major=True)
 
 
-def matrix(name: str, value: object, rows: int | None = None) -> Tensor:
-    return checks.tensor(name, value, (rows, None), None, None)
+def matrix(name: str, value: object) -> Tensor:
+    return checks.tensor(name, value, (None, None))
 
 
 class Payload:
@@ -42,7 +42,16 @@ class Payload:
             self.rows = as_bytes(data)
             self.hidden, self.dtype = data.shape[1], self.rows.dtype
         self.tokens, self.device, self._given = len(data), data.device, data.dtype
+        self.kind = self.device, self.hidden, self.dtype
         self.fp8 = _BY_COLUMN if by_column and isinstance(self.rows, tuple) else False
+
+    def per_token(self, name: str, value: object, width: int | None, dtypes: Any) -> Tensor:
+        """Checks a matrix that has a row for each token."""
+        return checks.tensor(name, value, (self.tokens, width), dtypes, self.device)
+
+    def dispatch(self, engine: Engine, *route: Any, **options: Any) -> Batch:
+        options["fp8"] = self.fp8
+        return engine.dispatch(engine.dispatch_args(self.rows, *route, **options))
 
     def received(self, batch: Batch) -> Tokens:
         if batch.scales is not None:
@@ -53,10 +62,8 @@ class Payload:
 class Route:
     """One dispatch's plan, along which rows of any width and dtype can be sent and summed."""
 
-    def __init__(
-        self, engines: EngineCache, engine: Engine, plan: Plan, num_sms: int | None
-    ) -> None:
-        self.engines, self.engine, self.plan, self._num_sms = engines, engine, plan, num_sms
+    def __init__(self, engines: EngineCache, engine: Engine, plan: Plan, sms: int | None) -> None:
+        self.engines, self.engine, self.plan, self._sms = engines, engine, plan, sms
         self._device, self.tokens = engine.device, plan.num_tokens
 
     @cached_property
@@ -83,9 +90,7 @@ class Route:
         config = config if same else replace(config, hidden=hidden, dtype=dtype)
         if (by_slot or not same) and not self.engine.holds(config, by_slot):
             return None
-        return (
-            self.engine if same else self.engines.with_config(self._device, config, self._num_sms)
-        )
+        return self.engine if same else self.engines.with_config(self._device, config, self._sms)
 
     def _plan_for(self, engine: Engine) -> Plan:
         return self.plan if engine is self.engine else self.plan._replace(dispatcher=engine.name)
@@ -106,8 +111,7 @@ class Route:
 
     def dispatch(self, payload: Payload) -> Tokens:
         if (engine := self._at(payload.hidden, payload.dtype)) is not None:
-            args = engine.dispatch_args(payload.rows, fp8=payload.fp8, plan=self._plan_for(engine))
-            return payload.received(engine.dispatch(args))
+            return payload.received(payload.dispatch(engine, plan=self._plan_for(engine)))
         if isinstance(payload.rows, tuple):
             data, scales = (self.forward(part) for part in payload.rows)
             return data, self._new_rows(scales, True).copy_(scales) if payload.by_column else scales
@@ -136,17 +140,15 @@ class Route:
         mode = CombineMode(False, by_slot and self.engine.by_slot)
         strips = list(self._strips(rows, mode.by_slot))
         if len(strips) == 1:
-            engine = strips[0][0]
-            return engine.combine(
-                engine.combine_args(rows, self._plan_for(engine), mode=mode, biases=biases)
-            )
+            return self._combine(strips[0][0], rows, mode=mode, biases=biases)
         out = rows.new_empty(self.tokens, rows.shape[1])
         for engine, cols in strips:
-            part = {"out": out[:, cols], "biases": tuple(whole[:, cols] for whole in biases)}
-            engine.combine(
-                engine.combine_args(rows[:, cols], self._plan_for(engine), mode=mode, **part)
-            )
+            parts = tuple(whole[:, cols] for whole in biases)
+            self._combine(engine, rows[:, cols], out=out[:, cols], mode=mode, biases=parts)
         return out
+
+    def _combine(self, engine: Engine, rows: Tensor, **options: Any) -> Tensor:
+        return engine.combine(engine.combine_args(rows, self._plan_for(engine), **options))
 
     def sources(self) -> tuple[Tensor, Tensor]:
         """For each incoming token: its owner, or R if there is none, and its number there."""
@@ -214,7 +216,6 @@ class Handle(Fields):
 
 def route_of(handle: Any, kind: type = Handle) -> Route:
     if not isinstance(handle, kind):
-        raise TypeError(
-            f"handle is a {type(handle).__name__}. Pass one from this kind of dispatch."
-        )
+        given = type(handle).__name__
+        raise TypeError(f"handle is a {given}. Pass one from this kind of dispatch.")
     return cast(Any, handle).route

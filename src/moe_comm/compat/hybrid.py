@@ -38,7 +38,7 @@ def indices_to_map(
     topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
 ) -> tuple[Tensor, Tensor | None]:
     """The boolean map of each token's experts, and their weights in the same places."""
-    ids = checks.tensor("topk_idx", topk_idx, (num_of_tokens, None), layout.IDS, None)
+    ids = checks.tensor("topk_idx", topk_idx, (num_of_tokens, None), layout.IDS)
     routing_map = _spread_out(ids, torch.ones_like(ids, dtype=torch.bool), num_of_experts)
     if topk_weights is None:
         return routing_map, None
@@ -72,24 +72,17 @@ class HybridEPBuffer:
         enable_custom_allgather: bool = False,
     ) -> None:
         ranks = Group(group, engines.timeout())
-        self.group, self.rank, self.group_size, self.use_fp8 = (
-            group,
-            ranks.rank,
-            ranks.size,
-            use_fp8,
-        )
+        self.group, self.rank, self.group_size = group, ranks.rank, ranks.size
+        self.use_fp8 = use_fp8
+        most = checks.integer("max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 1)
         self._config = SimpleNamespace(
             hidden_dim=checks.integer("hidden_dim", hidden_dim, 1),
-            max_num_of_tokens_per_rank=checks.integer(
-                "max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 1
-            ),
+            max_num_of_tokens_per_rank=most,
             num_of_experts_per_rank=checks.integer("num_local_experts", num_local_experts, 1),
         )
         self.configurer = SimpleNamespace(buffer_config=self._config)
         self._sms = max(filter(None, (num_sms_dispatch_api, num_sms_combine_api)), default=None)
-        self._engines = EngineCache(
-            ranks, sizes.own_bytes(ranks.size, max_num_of_tokens_per_rank, hidden_dim)
-        )
+        self._engines = EngineCache(ranks, sizes.own_bytes(ranks.size, most, hidden_dim))
 
     def _ids(self, routing_map: Tensor, may_sync: bool) -> tuple[Tensor, Tensor | None]:
         """Converts a routing map to top-k ids.
@@ -137,15 +130,10 @@ class HybridEPBuffer:
                 )
             held, cut = num_of_experts_per_rank or self._config.num_of_experts_per_rank, None
             if routing_map is not None:
-                size = payload.tokens, None
-                routing_map = checks.tensor(
-                    "routing_map", routing_map, size, (torch.bool,), payload.device
-                )
+                routing_map = payload.per_token("routing_map", routing_map, None, (torch.bool,))
                 experts, (ids, cut) = routing_map.shape[1], self._ids(routing_map, not non_blocking)
             else:
-                ids = checks.tensor(
-                    "topk_idx", topk_idx, (payload.tokens, None), layout.IDS, payload.device
-                )
+                ids = payload.per_token("topk_idx", topk_idx, None, layout.IDS)
                 experts = num_of_experts or held * self.group_size
             if routing_map is not None or topk_weights is None:
                 topk_weights = _chosen(probs, ids, experts)
@@ -171,13 +159,9 @@ class HybridEPBuffer:
         if rows is not None:
             bound = max(config.max_num_of_tokens_per_rank, payload.tokens)
             config.max_num_of_tokens_per_rank = bound
-        engine = self._engines.engine(
-            payload.device, payload.hidden, payload.dtype, experts, ids.shape[1], self._sms, bound
-        )
+        engine = self._engines.engine(*payload.kind, experts, ids.shape[1], self._sms, bound)
         engine.allow_dropped_rows()
-        batch = engine.dispatch(
-            engine.dispatch_args(payload.rows, ids, weights, "expert", alignment, rows)
-        )
+        batch = payload.dispatch(engine, ids, weights, "expert", alignment, rows)
         route, ends = Route(self._engines, engine, batch.plan, self._sms), batch.offsets
         assert ends is not None
         dropped = ends.new_zeros(1)

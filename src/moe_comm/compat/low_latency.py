@@ -46,9 +46,8 @@ class LowLatencyHandle(Fields):
     """Its first two fields, like the batch, are valid once the dispatch's hook has run."""
 
     def __init__(self, route: Callable[[], Route], ranks: int, *sizes: int) -> None:
-        super().__init__(
-            partial(_source_tokens, route), partial(_source_runs, route, ranks), *sizes
-        )
+        sources = partial(_source_tokens, route), partial(_source_runs, route, ranks)
+        super().__init__(*sources, *sizes)
         self._route = route
 
     @property
@@ -68,15 +67,14 @@ def _refuse(**options: object) -> None:
 class _Waits:
     """Adds the nanoseconds that one call waits for each rank to the caller's totals."""
 
-    def __init__(self, engine: Engine, channel: int, name: str, totals: Tensor | None) -> None:
+    def __init__(self, engine: Engine, call: str, totals: Tensor | None) -> None:
         self._parts: tuple[Tensor, Tensor, Tensor] | None = None
         if totals is not None:
-            totals = checks.tensor(
-                name, totals, (engine.config.ranks,), (torch.int64,), engine.device
-            )
-            if waited := engine.totals()[1:]:
+            name, size = f"{call}_wait_recv_cost_stats", (engine.config.ranks,)
+            totals = checks.tensor(name, totals, size, (torch.int64,), engine.device)
+            if both := engine.totals()[1:]:
                 with engine.in_order():
-                    self._parts = totals, waited[channel], waited[channel].clone()
+                    self._parts = totals, (waited := both[call == "combine"]), waited.clone()
 
     def end(self) -> None:
         parts, self._parts = self._parts, None
@@ -132,10 +130,9 @@ class LowLatency:
         cast = use_fp8 and _CASTS[bool(round_scale), bool(use_ue8m0)]
         seen, most = cumulative_local_expert_recv_stats, num_max_dispatch_tokens_per_rank
         inputs = x, topk_idx, seen, dispatch_wait_recv_cost_stats
-        with StreamScope(
-            self._engines.stream, async_finish and not return_recv_hook, inputs
-        ) as scope:
-            x = checks.tensor("x", x, (None, None), DTYPES, None)
+        overlaps = async_finish and not return_recv_hook
+        with StreamScope(self._engines.stream, overlaps, inputs) as scope:
+            x = checks.tensor("x", x, (None, None), DTYPES)
             most = checks.integer("num_max_dispatch_tokens_per_rank", most, max(len(x), 1))
             shape = x.shape[1], x.dtype, num_experts, matrix("topk_idx", topk_idx).shape[1]
             engine = self._engines.engine(x.device, *shape, None, most, by_slot=True)
@@ -143,9 +140,7 @@ class LowLatency:
             if seen is not None:
                 name = "cumulative_local_expert_recv_stats"
                 seen = checks.tensor(name, seen, (held,), layout.IDS, x.device)
-            waits = _Waits(
-                engine, 0, "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats
-            )
+            waits = _Waits(engine, "dispatch", dispatch_wait_recv_cost_stats)
             routes: list[Route] = []
 
             def received(batch: Batch) -> None:
@@ -162,10 +157,8 @@ class LowLatency:
 
             options: dict[str, Any] = {"layout": "batched", "fp8": cast or False}
             if return_recv_hook:
-                rows, counts = (
-                    _empty_batch(x, (held, ranks * most), cast),
-                    x.new_empty(held, dtype=torch.int32),
-                )
+                rows = _empty_batch(x, (held, ranks * most), cast)
+                counts = x.new_empty(held, dtype=torch.int32)
                 call = engine.dispatch_send(engine.dispatch_args(x, topk_idx, out=rows, **options))
             else:
                 received(batch := engine.dispatch(engine.dispatch_args(x, topk_idx, **options)))
@@ -216,20 +209,18 @@ class LowLatency:
         """`topk_idx` is not read: the handle has it. The keywords after `overlap` are unused."""
         _refuse(overlap=bool(overlap))
         route = route_of(handle, LowLatencyHandle)
-        engine = route.engine
+        engine, config = route.engine, route.engine.config
         inputs = x, topk_weights, out, route.plan, combine_wait_recv_cost_stats
-        config = engine.config
         if zero_copy and self._filled is None:
             raise ValueError(
                 "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."
             )
         y: Any = self._filled if zero_copy else x
-        with StreamScope(
-            self._engines.stream, async_finish and not return_recv_hook, inputs
-        ) as scope:
+        overlaps = async_finish and not return_recv_hook
+        with StreamScope(self._engines.stream, overlaps, inputs) as scope:
             size, device = (route.tokens, config.top_k), engine.device
             weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device).float()
-            waits = _Waits(engine, 1, "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
+            waits = _Waits(engine, "combine", combine_wait_recv_cost_stats)
             how: dict[str, Any] = {"mode": _BY_SLOT, "slot_weights": weights.contiguous()}
             if not engine.by_slot:
                 how = {"row_weights": _at_experts(route, weights)}
@@ -258,7 +249,7 @@ class LowLatency:
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         engines, size = self._masking(), (self._engines.group.size,)
-        checks.tensor("mask_status", mask_status, size, layout.IDS, None).zero_()
+        checks.tensor("mask_status", mask_status, size, layout.IDS).zero_()
         for engine in engines:
             with engine.in_order():
                 mask_status.logical_or_(engine.mask_on_device().to(mask_status.device))

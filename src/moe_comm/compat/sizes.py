@@ -23,9 +23,8 @@ class Config:
     ) -> None:
         self.num_sms = checks.integer("num_sms", num_sms, 1)
         self._channels, self._nvl_rows = max(self.num_sms // 2, 1), num_max_nvl_chunked_recv_tokens
-        chunk = checks.integer(
-            "num_max_rdma_chunked_send_tokens", num_max_rdma_chunked_send_tokens, 1
-        )
+        chunk = num_max_rdma_chunked_send_tokens
+        checks.integer("num_max_rdma_chunked_send_tokens", chunk, 1)
         self._rdma_rows = round_up(num_max_rdma_chunked_recv_tokens, chunk)
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:

@@ -1,5 +1,5 @@
 // Copies and sums rows by row maps, in memory that this GPU can address, its peers' heaps included.
-// The fields mean what they do in `Rows`, `Span` and `Terms` (rows.py). Strides are in bytes.
+// The fields are those of `Rows`, `Span` and `Terms` (formats/rows.py). Strides are in bytes.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -68,10 +68,9 @@ struct Sum {
   int fan;
   int most;
   float scale;
-  Plane own;     // The rows that `Copy` left in place,
-  int own_rank;  // which are the terms from this rank; or -1.
-  unsigned
-      limit;  // Row numbers that are read from an inbox must be below it: a fault can spoil them.
+  Plane own;       // The rows that `Copy` left in place,
+  int own_rank;    // which are the terms from this rank; or -1.
+  unsigned limit;  // Of row numbers that are read from an inbox, which a fault can spoil.
 };
 
 // Uses TMA, and so needs SM90 or later.

@@ -15,23 +15,12 @@ RdmaChannel make_channel(const Fields& f) {
 
 Network make_network(py::dict common, py::dict dispatch, py::dict node_barrier, py::dict combine) {
   const Fields f{common};
-  return {f["nodes"],
-          f["node_size"],
-          f["local_rank"],
-          f["sms"],
-          f["use_pdl"],
-          f["window"],
-          f["zeros_line"],
-          f["heap"],
-          f["ranks"],
-          f["peer_lines"],
-          f["skipped"],
-          f["failed_rank"],
-          f["failed_at"],
-          f["blocks_done"],
-          f["puts"],
-          f.reports(),
-          {make_channel({dispatch}), make_channel({node_barrier}), make_channel({combine})}};
+  const RdmaChannel out = make_channel({dispatch}), node = make_channel({node_barrier});
+  const RdmaChannel back = make_channel({combine});
+  return {f["nodes"],   f["node_size"],   f["local_rank"], f["sms"],         f["use_pdl"],
+          f["window"],  f["zeros_line"],  f["heap"],       f["ranks"],       f["peer_lines"],
+          f["skipped"], f["failed_rank"], f["failed_at"],  f["blocks_done"], f["puts"],
+          f.reports(),  {out, node, back}};
 }
 
 }  // namespace

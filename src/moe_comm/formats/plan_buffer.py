@@ -53,11 +53,8 @@ class PlanLayout:
         self.fan, ranks, slots = 1 if by_rank else config.top_k, (config.fanout,), (config.top_k,)
         weights = slots if spec.weighted else None
         self.per_sent_token: Sizes = [ranks, (), slots, weights]
-        self.per_received_token: Sizes = [
-            *[()] * 5,
-            *[(self.fan,)] * 2,
-            None if by_rank else weights,
-        ]
+        entries = [(self.fan,), (self.fan,), None if by_rank else weights]
+        self.per_received_token: Sizes = [(), (), (), (), (), *entries]
         self.per_sent_round: Sizes = []
         self.per_received_round: Sizes = []
         if node_size is not None:

@@ -48,9 +48,8 @@ def records_start(config: EPConfig) -> int:
 
 
 def block_words(config: EPConfig, tokens: int) -> int:
-    return records_start(config) + round_up(
-        tokens * config.fanout * record_words(config), LINE_WORDS
-    )
+    records = tokens * config.fanout * record_words(config)
+    return records_start(config) + round_up(records, LINE_WORDS)
 
 
 class SendRouting(NamedTuple):

@@ -139,11 +139,8 @@ class MoELayer(nn.Module):
         calls = self._pool.calls(tokens, self.hidden, self.top_k, pad)
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
-            half = tokens.shape[0] // 2
-            parts = [
-                (tokens[part], ids[part], weights[part])
-                for part in (slice(half), slice(half, None))
-            ]
+            halves = slice(tokens.shape[0] // 2), slice(tokens.shape[0] // 2, None)
+            parts = [(tokens[half], ids[half], weights[half]) for half in halves]
         branches, computed, sums = [Branch(n, *part) for n, part in enumerate(parts)], [], []
         for branch, part in zip(branches, parts, strict=True):
             with branch.scope():

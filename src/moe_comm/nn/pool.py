@@ -64,14 +64,8 @@ class Pool:
     ) -> Dispatcher:
         key = hidden, top_k, dtype, device
         if key not in self.dispatchers:
-            self.dispatchers[key] = Dispatcher(
-                self._group,
-                hidden=hidden,
-                top_k=top_k,
-                dtype=dtype,
-                device=device,
-                **self._settings,
-            )
+            kind: Any = dict(zip(("hidden", "top_k", "dtype", "device"), key, strict=True))
+            self.dispatchers[key] = Dispatcher(self._group, **self._settings | kind)
         return self.dispatchers[key]
 
     def calls(self, x: Tensor, hidden: int, top_k: int, allow_padding: bool = False) -> Operators:

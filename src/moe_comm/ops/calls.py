@@ -57,9 +57,8 @@ class Operators(NamedTuple):
             engine = plans.engines[self.name]
             if _is_eager_inference():
                 rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
-                return engine.dispatch(
-                    engine.dispatch_args(x, ids, weights, layout, align, rows, fp8, plan)
-                )
+                args = engine.dispatch_args(x, ids, weights, layout, align, rows, fp8, plan)
+                return engine.dispatch(args)
             types = type(layout), type(align), int if capacity is None else type(capacity)
             usual = types == (str, int, int) and isinstance(fp8, bool | FP8Options) and plan is None
             if not (usual and _are_tensors(x, ids, x if weights is None else weights)):
@@ -69,18 +68,10 @@ class Operators(NamedTuple):
         data, given = (x[0].detach(), x[1].detach()) if isinstance(x, tuple | list) else (x, None)
         options = fp8 if isinstance(fp8, FP8Options) else FP8Options()
         cast = options.scale if fp8 and given is None else ""
-        payload = (
-            as_bytes(data),
-            None if given is None else as_bytes(given),
-            cast,
-            options.column_major,
-        )
-        common = (
-            torch.is_grad_enabled() and not pad,
-            self.name,
-            self.scale,
-            order.begin(data, self.alone),
-        )
+        given_bytes = None if given is None else as_bytes(given)
+        payload = as_bytes(data), given_bytes, cast, options.column_major
+        clear = torch.is_grad_enabled() and not pad
+        common = clear, self.name, self.scale, order.begin(data, self.alone)
         if plan is None:
             link, tokens, scales, source, sent, received, sizes, *rest = dispatch(
                 *payload, ids, weights, layout, align, capacity, pad, *common

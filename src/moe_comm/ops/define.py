@@ -45,10 +45,8 @@ def differentiable(
         keep(ctx, inputs, output)
         return output
 
-    rules = {"forward": forward, "backward": once_differentiable(grads)}
-    rule: Any = type(
-        name, (torch.autograd.Function,), {k: staticmethod(f) for k, f in rules.items()}
-    )
+    rules = {"forward": staticmethod(forward), "backward": staticmethod(once_differentiable(grads))}
+    rule: Any = type(name, (torch.autograd.Function,), rules)
     return _define(name, function, lambda *inputs: rule.apply(*inputs), "CompositeImplicitAutograd")
 
 

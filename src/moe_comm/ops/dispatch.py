@@ -17,7 +17,7 @@ from moe_comm.fp8_format import FP8Options
 from moe_comm.ops import order, plans
 from moe_comm.ops.define import differentiable, operator
 from moe_comm.ops.plans import engines
-from moe_comm.plan import PlanSpec
+from moe_comm.plan import Batch, PlanSpec
 from moe_comm.runtime.combine_args import CombineMode
 
 
@@ -26,8 +26,12 @@ def padded_capacity(config: EPConfig, tokens: int) -> int | None:
     return tokens * config.top_k if config.ranks == 1 and tokens <= config.max_tokens else None
 
 
-def _fp8(cast: Any, by_column: bool) -> FP8Options | bool:
-    return bool(cast or by_column) and FP8Options(scale=cast or "float32", column_major=by_column)
+def _run(name: str, rows: tuple[Any, ...], clear: bool, **route: Any) -> Batch:
+    engine, (x, scales, cast, by_column) = engines[name], rows
+    fp8 = bool(cast or by_column) and FP8Options(scale=cast or "float32", column_major=by_column)
+    args = engine.dispatch_args(x if scales is None else (x, scales), fp8=fp8, **route)
+    args.zero_fill = clear and args.fixed
+    return engine.dispatch(args)
 
 
 def _rows(x: Tensor, cast: str, tokens: Tensor, scales: Tensor | None) -> Any:
@@ -66,24 +70,14 @@ def _dispatch(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns `_rows`, the plan's three buffers, and `BatchMeta`. `pad` is `allow_padding`."""
-    engine = engines[name]
-    route: tuple[Any, Any, Any, int] = topk_idx, topk_weights, layout, align
-    rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
-    args = engine.dispatch_args(
-        x if scales is None else (x, scales), *route, rows, _fp8(cast, by_column)
-    )
-    args.zero_fill = clear and args.fixed
-    batch = engine.dispatch(args)
+    rows = padded_capacity(engines[name].config, x.shape[0]) if pad else capacity
+    route = {"topk_idx": topk_idx, "topk_weights": topk_weights, "layout": layout, "align": align}
+    batch = _run(name, (x, scales, cast, by_column), clear, **route, capacity=rows)
     sent, received, sizes, meta = batch.plan[4:8]
-    if args.fixed:  # The engine's empty tensors are shared. Results must be new.
+    if not sizes.numel():  # A fixed plan's empty tensors are shared. Results must be new.
         received, sizes = sent.new_empty(0), sent.new_empty(0, device="cpu" if pad else None)
-    return (
-        *_rows(x, cast, batch.tokens, batch.scales),
-        sent,
-        received,
-        sizes,
-        *_or_empty(sent, *meta),
-    )  # type: ignore[return-value]
+    plan = sent, received, sizes, *_or_empty(sent, *meta)
+    return _rows(x, cast, batch.tokens, batch.scales) + plan
 
 
 def _fake_dispatch(x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *rest: Any) -> Any:
@@ -125,18 +119,12 @@ def _redispatch(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A dispatch along an earlier plan. Returns `_rows`."""
-    engine, plan = engines[name], plans.restore(name, link, maps, layout, numbers)
-    args = engine.dispatch_args(
-        x if scales is None else (x, scales), fp8=_fp8(cast, by_column), plan=plan
-    )
-    args.zero_fill = clear and args.fixed
-    batch = engine.dispatch(args)
+    plan = plans.restore(name, link, maps, layout, numbers)
+    batch = _run(name, (x, scales, cast, by_column), clear, plan=plan)
     return _rows(x, cast, batch.tokens, batch.scales)
 
 
-def _fake_redispatch(
-    x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *plan: Any
-) -> Any:
+def _fake_redispatch(x: Tensor, scales: Any, cast: str, by_column: bool, *plan: Any) -> Any:
     return _fake_rows(x, scales, cast, by_column, plan[0].shape[:-1])
 
 
@@ -160,17 +148,14 @@ def _fake_dispatch_backward(grads: Tensor, *plan: Any) -> Tensor:
     return grads.new_empty(plan[3][0], grads.shape[-1])
 
 
-def _keep(ctx: Any, inputs: Any, output: Any, plan: Any, ids: Tensor | None = None) -> None:
+def _keep(ctx: Any, inputs: Any, output: Any, plan: Any = None, ids: Tensor | None = None) -> None:
     x, scales, cast, *_, name, scale, _ = inputs
     # The source stands in for tokens that were cast. Tokens that came quantised have no gradient.
-    ctx.width, ctx.dtype, ctx.gradient_at = (
-        x.shape[1],
-        x.dtype,
-        3 if cast else 1 if scales is None else None,
-    )
+    ctx.gradient_at = 3 if cast else 1 if scales is None else None
+    ctx.width, ctx.dtype = x.shape[1], x.dtype
     ctx.mark_non_differentiable(*(output[at] for at in (1, 2, 3) if at != ctx.gradient_at))
     ctx.set_materialize_grads(False)
-    plans.save(ctx, plan, name, scale, ids)
+    plans.save(ctx, plan or inputs[4:8], name, scale, ids)
 
 
 def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
@@ -194,10 +179,4 @@ def _grads(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
 
 dispatch_backward = operator("dispatch_backward", _dispatch_backward, _fake_dispatch_backward)
 dispatch = differentiable("dispatch", _dispatch, _fake_dispatch, _keep_dispatch, _grads)
-redispatch = differentiable(
-    "redispatch",
-    _redispatch,
-    _fake_redispatch,
-    lambda ctx, inputs, output: _keep(ctx, inputs, output, inputs[4:8]),
-    _grads,
-)
+redispatch = differentiable("redispatch", _redispatch, _fake_redispatch, _keep, _grads)

@@ -24,16 +24,11 @@ def operands(plan: Plan) -> tuple[Tensor, list[Tensor], str, list[int]]:
     (layout, align, weighted), link = plan.spec, plan.link
     counts, offsets = plan.meta.counts, plan.meta.offsets
     if link is None:
-        link = new_link(
-            counts, (counts.shape[0], plan.rows) if layout == "batched" else [plan.rows]
-        )
-    maps = [plan.send_buffer, plan.recv_buffer, plan.sizes, counts]
-    return (
-        link,
-        [*maps, counts if offsets is None else offsets],
-        layout,
-        [plan.num_tokens, align, int(weighted)],
-    )
+        rows = [counts.shape[0], plan.rows] if layout == "batched" else [plan.rows]
+        link = new_link(counts, rows)
+    ends = counts if offsets is None else offsets
+    maps = [plan.send_buffer, plan.recv_buffer, plan.sizes, counts, ends]
+    return link, maps, layout, [plan.num_tokens, align, int(weighted)]
 
 
 def restore(name: str, link: Tensor, maps: list[Tensor], layout: Any, numbers: list[int]) -> Plan:

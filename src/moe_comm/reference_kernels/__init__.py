@@ -8,20 +8,3 @@ from moe_comm.reference_kernels.quant import quantize
 from moe_comm.reference_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.reference_kernels.reduce import reduce
 from moe_comm.reference_kernels.route import histogram, route
-
-__all__ = [
-    "build_recv_maps",
-    "combine_backward",
-    "dispatch_layout",
-    "histogram",
-    "pack_node_messages",
-    "permute",
-    "quantize",
-    "recv_counts",
-    "reduce",
-    "route",
-    "scatter_by_topk",
-    "send_row_indices",
-    "unpack_node_messages",
-    "zero_gaps",
-]

@@ -3,10 +3,8 @@ from torch import Tensor
 
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
-@recordable
 def combine_backward(
     grads: Tensor,
     y: Tensor | None,

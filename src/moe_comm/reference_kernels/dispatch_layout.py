@@ -2,7 +2,6 @@ import torch
 from torch import Tensor
 
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
 def ranks_of(ids: Tensor, ranks: int, experts: int) -> Tensor:
@@ -19,7 +18,6 @@ def is_token_in_rank(slot_ranks: Tensor, ranks: int) -> Tensor:
     return marks.scatter_(1, slot_ranks, True)[:, :ranks]
 
 
-@recordable
 def dispatch_layout(
     ids: Tensor, in_rank: Tensor, per_rank: Tensor, per_expert: Tensor, limits: DeviceLimits
 ) -> None:

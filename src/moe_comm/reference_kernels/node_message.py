@@ -9,10 +9,8 @@ from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import LINE
 from moe_comm.reference_kernels.addressing import words_at
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
-@recordable
 def pack_node_messages(
     dst_ranks: Tensor,
     block: Tensor,
@@ -41,10 +39,8 @@ def pack_node_messages(
         records = torch.cat([all_records[at * size :][: n * size] for at, n in runs.tolist()])
         records = records.view(-1, size)
         token, dst_index = records[:, routing.TOKEN].long(), records[:, routing.DST_INDEX].long()
-        records[:, routing.TOKEN], records[:, routing.DST_INDEX] = (
-            rows[token],
-            within[token, dst_index],
-        )
+        records[:, routing.TOKEN] = rows[token]
+        records[:, routing.DST_INDEX] = within[token, dst_index]
         own_headers[:, routing.START] = runs[:, 1].cumsum(0) - runs[:, 1] - len(records)
         head = torch.cat([block.new_zeros(HEADERS), own_headers.flatten()])
         head[ROWS], head[RECORDS] = carried.sum(), len(records)
@@ -55,7 +51,6 @@ def pack_node_messages(
         maps.header_bytes[distance] = round_up(4 * len(front), LINE)
 
 
-@recordable
 def unpack_node_messages(
     received: RecvRouting,
     owners: Tensor,

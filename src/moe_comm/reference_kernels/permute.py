@@ -5,10 +5,8 @@ from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.rows import Rows, Span
 from moe_comm.reference_kernels.addressing import items_of, read, write
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
-@recordable
 def permute(
     src: Rows, dst: Rows, span: Span, fan: int, limits: DeviceLimits, skip_wait: bool = False
 ) -> None:
@@ -28,7 +26,6 @@ def _entries(maps: RecvMaps, span: Span) -> tuple[Tensor, Tensor]:
     return items[which], entry
 
 
-@recordable
 def scatter_by_topk(y: Tensor, dst: Rows, maps: RecvMaps, span: Span, limits: DeviceLimits) -> None:
     assert dst.row_map is not None
     (item, entry), fan = _entries(maps, span), maps.rows.shape[1]
@@ -40,7 +37,6 @@ def scatter_by_topk(y: Tensor, dst: Rows, maps: RecvMaps, span: Span, limits: De
     write(side.data, side, torch.arange(len(item), device=y.device), values)
 
 
-@recordable
 def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, limits: DeviceLimits) -> None:
     start = 0
     for count, end in zip(counts.tolist(), ends.tolist(), strict=True):
@@ -48,7 +44,6 @@ def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, limits: De
         start = end
 
 
-@recordable
 def send_row_indices(
     maps: RecvMaps, first_row: int, inbox: Tensor, table: Tensor, span: Span, limits: DeviceLimits
 ) -> None:

@@ -8,7 +8,6 @@ from moe_comm.formats.rows import Rows
 from moe_comm.fp8_format import ScaleKind
 from moe_comm.reference_kernels.addressing import write
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
 def encode(x: Tensor, kind: ScaleKind) -> tuple[Tensor, Tensor]:
@@ -47,7 +46,6 @@ def write_encoded(x: Tensor, dst: Rows, positions: Tensor, kind: ScaleKind) -> N
         write(dst.scales, dst, positions, scales)
 
 
-@recordable
 def quantize(
     x: Tensor, dst: Rows, kind: ScaleKind, limits: DeviceLimits, skip_wait: bool = False
 ) -> None:

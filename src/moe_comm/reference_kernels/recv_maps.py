@@ -10,7 +10,6 @@ from moe_comm.formats.status import OVERFLOW
 from moe_comm.plan import BatchMeta
 from moe_comm.reference_kernels.addressing import words_at
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
 def _words(received: RecvRouting, owner: int, start: int, count: int) -> Tensor:
@@ -19,16 +18,14 @@ def _words(received: RecvRouting, owner: int, start: int, count: int) -> Tensor:
 
 def _headers(received: RecvRouting, config: EPConfig) -> Tensor:
     size = routing.COUNTS + config.local_experts
-    return torch.stack(
-        [_words(received, r, received.header_at, size) for r in range(config.ranks)]
-    ).long()
+    headers = [_words(received, r, received.header_at, size) for r in range(config.ranks)]
+    return torch.stack(headers).long()
 
 
 def _padded(counts: Tensor, align: int) -> Tensor:
-    return (counts + align - 1) // align * align
+    return counts + -counts % align
 
 
-@recordable
 def recv_counts(
     received: RecvRouting, align: int, sizes: Tensor, config: EPConfig, limits: DeviceLimits
 ) -> None:
@@ -57,7 +54,6 @@ def _write_meta(
         meta.topk_weights[needed:] = 0
 
 
-@recordable
 def build_recv_maps(
     received: RecvRouting,
     maps: RecvMaps,
@@ -78,10 +74,8 @@ def build_recv_maps(
         _write_meta(meta, batch, counts.sum(0), per_owner, status)
 
     runs = headers[:, [routing.START, routing.RECORDS]].tolist()
-    parts = [
-        _words(received, r, received.records_at + at * size, n * size)
-        for r, (at, n) in enumerate(runs)
-    ]
+    base = received.records_at
+    parts = [_words(received, r, base + at * size, n * size) for r, (at, n) in enumerate(runs)]
     records = torch.cat(parts).view(-1, size)
     owner = torch.repeat_interleave(headers[:, routing.RECORDS])
     expert, place, weight = records[:, routing.SLOTS :].split(config.top_k, dim=1)
@@ -89,11 +83,9 @@ def build_recv_maps(
     items = slice(int(maps.bounds[round_]), int(maps.bounds[round_]) + len(records))
     maps.bounds[round_ + 1] = items.stop
     maps.owners[items] = owner
-    maps.tokens[items] = records[:, routing.TOKEN]
+    maps.tokens[items] = token = records[:, routing.TOKEN]
     maps.origins[items] = records[:, routing.ORIGIN]
-    maps.inbox_rows[items] = (
-        records[:, routing.TOKEN] * received.fanout + records[:, routing.DST_INDEX]
-    )
+    maps.inbox_rows[items] = token * received.fanout + records[:, routing.DST_INDEX]
 
     if meta.topk_idx is not None:
         firsts = per_owner.cumsum(0) - per_owner + headers[:, routing.EARLIER]

@@ -4,10 +4,8 @@ from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.reference_kernels.addressing import items_of, read, write
 from moe_comm.reference_kernels.quant import decode, write_encoded
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
-@recordable
 def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: DeviceLimits) -> None:
     items = items_of(span, src.data.device)
     total = src.data.new_zeros(len(items), src.data.shape[-1], dtype=torch.float32)

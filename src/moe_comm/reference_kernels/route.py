@@ -10,7 +10,6 @@ from moe_comm.formats.status import BAD_ID
 from moe_comm.reference_kernels.addressing import moved
 from moe_comm.reference_kernels.dispatch_layout import is_token_in_rank, ranks_of
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import recordable
 
 
 def _targets(ids: Tensor, config: EPConfig) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,7 +28,6 @@ def _histogram(ids: Tensor, groups: Tensor, count: int, config: EPConfig) -> Ten
     return torch.cat([by_expert[:, :-1], by_rank], dim=1)
 
 
-@recordable
 def histogram(ids: Tensor, table: Tensor, config: EPConfig, limits: DeviceLimits) -> None:
     segments = Segments.of(config, len(ids))
     token = torch.arange(len(ids), device=ids.device)
@@ -47,7 +45,6 @@ def _places(experts: Tensor) -> Tensor:
     return places.view_as(experts)
 
 
-@recordable
 def route(
     ids: Tensor,
     weights: Tensor | None,

@@ -84,15 +84,11 @@ class CombineStages(Stages):
         """The owner's sums, over a token's slots or over its destination ranks."""
         args, transport, maps, own = self.args, self.transport, self.args.send_maps(), self._own
         transfer, tokens = self._transfers.pop(args.round), args.round_tokens()
-        ranks, rows = (
-            args.of_round(maps.slot_ranks if self._by_slot else maps.ranks),
-            transfer.rows(),
-        )
+        ranks = args.of_round(maps.slot_ranks if self._by_slot else maps.ranks)
+        rows = transfer.rows()
         if self._in_place:
-            indices = self._row_indices(transfer.inboxes)
-            rows = Rows(
-                transport.expert_rows, None, indices, transport.peer_lines, ranks, rows.table
-            )
+            lookups = self._row_indices(transfer.inboxes), transport.peer_lines, ranks, rows.table
+            rows = Rows(transport.expert_rows, None, *lookups)
         weights = args.slot_weights
         if weights is None and args.mode.weighted:
             weights = maps.slot_weights

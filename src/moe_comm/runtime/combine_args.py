@@ -66,7 +66,7 @@ class CombineArgs(CallArgs):
         CallArgs.__init__(self, context, plan)
         config, device = context.config, context.device
         if plan.weights is not None:
-            checks.tensor("plan's topk_weights", plan.weights, None, None, None)
+            checks.tensor("plan's topk_weights", plan.weights)
         rows: tuple[int, ...] = (self.room if mode.per_token else self.rows,)
         if plan.spec.layout == "batched" and not mode.per_token:
             rows = config.local_experts, self.rows

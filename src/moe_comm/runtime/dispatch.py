@@ -49,9 +49,8 @@ class DispatchStages(Stages):
         args, context = self.args, self.context
         if args.round not in self._transfers:
             layout, _, weighted = args.plan_layout.spec
-            bits = tags.FIXED * args.fixed | (
-                tags.WEIGHTED * weighted if args.routed else tags.REUSED
-            )
+            bits = tags.WEIGHTED * weighted if args.routed else tags.REUSED
+            bits |= tags.FIXED * args.fixed
             tag = tags.tag(context.config, layout, args.wire.form, args.wire.cast, bits)
             # A new plan's later rounds need every rank that was counted in the first.
             later = tags.FATAL_ON_TIMEOUT * minimum(args.round, 1) * args.routed
@@ -60,10 +59,8 @@ class DispatchStages(Stages):
         return self._transfers[args.round]
 
     def histogram(self) -> None:
-        context = self.context
-        context.kernels.histogram(
-            self.args.ids, self.args.histogram, context.config, context.limits
-        )
+        args, context = self.args, self.context
+        context.kernels.histogram(args.ids, args.histogram, context.config, context.limits)
 
     def route(self) -> None:
         args, context = self.args, self.context
@@ -82,9 +79,8 @@ class DispatchStages(Stages):
         if args.wire.cast:
             context.kernels.quantize(rows.data, outbox, args.wire.cast, context.limits, skip_wait)
         else:
-            context.kernels.permute(
-                rows, outbox, Span(args.round_tokens()), 1, context.limits, skip_wait
-            )
+            span = Span(args.round_tokens())
+            context.kernels.permute(rows, outbox, span, 1, context.limits, skip_wait)
 
     def send(self) -> None:
         self._transfer().send()

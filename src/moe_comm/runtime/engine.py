@@ -40,7 +40,7 @@ from moe_comm.transports.context import RankContext, kernels_for
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName, open_transport
 from moe_comm.utils import checks
-from moe_comm.utils.device import DeviceLimits, allocator, on_device
+from moe_comm.utils.device import DeviceLimits, allocator, on_device, refuse_in_capture
 
 _numbers = itertools.count()
 _opened: "weakref.WeakKeyDictionary[Engine, int]" = weakref.WeakKeyDictionary()
@@ -143,7 +143,7 @@ class Engine:
             self.require_usable()
         if not self._transport.capturable:
             remedy = "Use an NCCL group, or transport='nvshmem'."
-            validate.refuse_in_capture(self.device, "a call over gloo", remedy)
+            refuse_in_capture(self.device, "a call over gloo", remedy)
         return self._transport
 
     def in_order(self) -> Streams:
@@ -165,9 +165,7 @@ class Engine:
         self._context.status.raise_recoverable(self.config)
         if args.syncs:
             remedy = "Pass capacity, or layout='batched'."
-            validate.refuse_in_capture(
-                self.device, "a dispatch that waits for its row count", remedy
-            )
+            refuse_in_capture(self.device, "a dispatch that waits for its row count", remedy)
         play = self._launch_plans.get(args.key) or self._player(DispatchStages, args)
         return run_dispatch(transport, args, play, whole and not self._scheduler.queues["dispatch"])
 
@@ -255,7 +253,7 @@ class Engine:
         return [self._context.rows_seen, *(() if waited is None else waited)]
 
     def traffic(self, reset: bool) -> Traffic:
-        validate.refuse_in_capture(self.device, "traffic()", "Call it after the replay.")
+        refuse_in_capture(self.device, "traffic()", "Call it after the replay.")
         if (meter := self._ready().meter) is None:
             raise MoECommError(
                 "this dispatcher does not count its traffic. Create it with count_traffic=True "
@@ -286,7 +284,7 @@ class Engine:
                 transport.rejoin()
 
     def check(self) -> None:
-        validate.refuse_in_capture(self.device, "check()", "Call it after the replay.")
+        refuse_in_capture(self.device, "check()", "Call it after the replay.")
         if not self._scheduler.closed:
             self._scheduler.streams.drain()
             self._raise_fatal()
@@ -298,7 +296,7 @@ class Engine:
         if self._scheduler.closed:
             return
         remedy = "Close the dispatcher after the last replay."
-        validate.refuse_in_capture(self.device, "close()", remedy)
+        refuse_in_capture(self.device, "close()", remedy)
         if error is not None:
             self._scheduler.leave(error)
         self._scheduler.streams.drain()

@@ -114,12 +114,8 @@ class LaunchPlan:
     def __init__(self, kind: type[Stages], transport: Transport, args: CallArgs) -> None:
         """Traces every stage, and on a GPU compiles and loads their kernels."""
         stages, context = kind(transport, args.symbolic()), transport.context
-        own = (
-            *transport.tensors(),
-            context.rows_seen,
-            context.status.words,
-            context.host_counts.words,
-        )
+        own = [context.rows_seen, context.status.words, context.host_counts.words]
+        own += transport.tensors()
         self.launches = {name: _trace(stages, name, own) for name in stages.names}
         self._ranges, self._stream = kind.RANGES, context.limits.stream
         self._extension = transport.extension if context.device.type == "cuda" else None

@@ -5,34 +5,25 @@ from typing import Any
 import torch
 
 from moe_comm.cluster.group import Group
-from moe_comm.errors import MoECommError
-from moe_comm.formats.config import (
-    DTYPES,
-    MAX_EXPERTS,
-    MAX_HIDDEN,
-    MAX_RANKS,
-    MAX_ROWS,
-    MAX_TOP_K,
-    EPConfig,
-)
+from moe_comm.formats import config as limits
+from moe_comm.formats.config import DTYPES, EPConfig
 from moe_comm.utils import checks
-from moe_comm.utils.device import capturing
 
 
 def config(
     group: Group, num_experts: int, hidden: int, top_k: int, max_tokens: int, dtype: torch.dtype
 ) -> EPConfig:
-    if group.size > MAX_RANKS:
-        raise ValueError(f"group has {group.size} ranks. Use at most {MAX_RANKS}.")
+    if group.size > limits.MAX_RANKS:
+        raise ValueError(f"group has {group.size} ranks. Use at most {limits.MAX_RANKS}.")
     checks.choice("dtype", dtype, DTYPES)
-    top_k = checks.integer("top_k", top_k, 1, MAX_TOP_K)
+    top_k = checks.integer("top_k", top_k, 1, limits.MAX_TOP_K)
     return EPConfig(
         group.rank,
         group.size,
-        checks.integer("num_experts", num_experts, 1, MAX_EXPERTS),
-        checks.integer("hidden", hidden, 1, MAX_HIDDEN),
+        checks.integer("num_experts", num_experts, 1, limits.MAX_EXPERTS),
+        checks.integer("hidden", hidden, 1, limits.MAX_HIDDEN),
         top_k,
-        checks.integer("max_tokens", max_tokens, 1, MAX_ROWS // (group.size * top_k)),
+        checks.integer("max_tokens", max_tokens, 1, limits.MAX_ROWS // (group.size * top_k)),
         dtype,
     )
 
@@ -50,14 +41,7 @@ def device(value: torch.device | str | int | None) -> torch.device:
         return torch.device("cpu")
     if (chosen.index or 0) >= (gpus := torch.cuda.device_count()):
         raise ValueError(f"device={value!r} is absent: PyTorch sees {gpus} GPUs. Use another.")
-    return torch.device(
-        "cuda", torch.cuda.current_device() if chosen.index is None else chosen.index
-    )
-
-
-def refuse_in_capture(device: torch.device, what: str, remedy: str) -> None:
-    if capturing(device):
-        raise MoECommError(f"{what} cannot be captured in a CUDA graph. {remedy}")
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
 
 
 def timeout(value: float) -> float:

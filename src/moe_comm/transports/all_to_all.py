@@ -56,16 +56,14 @@ class Peers:
         if answers is None and fatal:
             self.mark_failed([me], True)
         present = {rank: said[0] for rank, said in (answers or {}).items() if me not in said[1]}
-        self.mark_failed(
-            [r for r in range(self.group.size) if r not in (me, *present, *masked)], fatal
-        )
+        absent = [rank for rank in range(self.group.size) if rank not in (me, *present, *masked)]
+        self.mark_failed(absent, fatal)
         for rank, theirs in present.items():
             if tag is not None and theirs is None:
                 raise MoECommError(f"an all-to-all failed on rank {rank}. Its error says why.")
             if tag is not None and theirs is not None and theirs != tag:
-                self.status.record(
-                    status.MISMATCH, ((rank + 1 << tags.BITS) + theirs << tags.BITS) + tag
-                )
+                word = ((rank + 1 << tags.BITS) + theirs << tags.BITS) + tag
+                self.status.record(status.MISMATCH, word)
                 self.status.raise_fatal()
 
 
@@ -110,20 +108,16 @@ class MaskedAllToAll:
     def __init__(self, peers: Peers, rows: Tensor, sent: list[int], received: list[int]) -> None:
         self._peers, self._device, group = peers, rows.device, peers.group
         self._result = rows.new_zeros(sum(received), rows.shape[1], device="cpu")
-        self._parts, masked = self._result.split(received), peers.status.silent()
+        parts, masked = self._result.split(received), peers.status.silent()
         self._works: dict[int, list[Any] | None] = {}
-        for rank, (ours, theirs) in enumerate(
-            zip(rows.cpu().split(sent), self._parts, strict=True)
-        ):
+        for rank, (ours, theirs) in enumerate(zip(rows.cpu().split(sent), parts, strict=True)):
             if rank == group.rank and rank not in masked:
                 theirs.copy_(ours)
             elif rank not in masked and group.handle is not None:
                 self._works[rank] = None
                 with suppress(RuntimeError):
                     pairs = (group.handle.send, ours), (group.handle.recv, theirs)
-                    self._works[rank] = [
-                        start([part], rank, 0) for start, part in pairs if len(part)
-                    ]
+                    self._works[rank] = [go([part], rank, 0) for go, part in pairs if len(part)]
 
     def _succeeds(self, works: list[Any] | None) -> bool:
         with suppress(RuntimeError):
@@ -134,7 +128,6 @@ class MaskedAllToAll:
     def wait(self) -> Tensor:
         """A rank that is lost halfway through a message takes the call with it."""
         works, self._works = self._works, {}
-        self._peers.mark_failed(
-            [rank for rank, own in works.items() if not self._succeeds(own)], True
-        )
+        lost = [rank for rank, own in works.items() if not self._succeeds(own)]
+        self._peers.mark_failed(lost, True)
         return self._result.to(self._device).view(-1)

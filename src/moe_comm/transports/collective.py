@@ -65,10 +65,9 @@ class _Scatter(DispatchTransfer):
         """Each rank gets its header and M records, of which the header says how many count."""
         config, words = self._context.config, self.block.words
         headers = words[: config.ranks * routing.header_words(config)].view(config.ranks, -1)
-        size = round_up(
-            headers.shape[1] + config.round_size * routing.record_words(config), routing.LINE_WORDS
-        )
-        starts = headers[:, routing.START, None].long() * routing.record_words(config)
+        record = routing.record_words(config)
+        size = round_up(headers.shape[1] + config.round_size * record, routing.LINE_WORDS)
+        starts = headers[:, routing.START, None].long() * record
         cells = starts + torch.arange(size - headers.shape[1], device=words.device)
         records = words[(cells + routing.records_start(config)).clamp_(max=len(words) - 1)]
         self._sent_routing = torch.cat([headers, records], dim=1)
@@ -154,20 +153,17 @@ class CollectiveTransport(Transport):
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:
         """Its buffers come from PyTorch. They are kept near the size of a heap."""
-        return config.round_size == 1 or HeapLayout.of(config, 0).size <= (
-            self.context.heap_budget or 0
-        )
+        budget = self.context.heap_budget or 0
+        return config.round_size == 1 or HeapLayout.of(config, 0).size <= budget
 
     def spare_memory(self) -> Tensor:
         if self._spare is None:
             self._spare = self.silent.new_zeros(self.context.heap_budget or 0, dtype=torch.uint8)
         return self._spare
 
-    def exchange(
-        self, rows: Tensor, sent: list[int], received: list[int]
-    ) -> AllToAll | MaskedAllToAll:
+    def exchange(self, rows: Tensor, sent: list[int], got: list[int]) -> AllToAll | MaskedAllToAll:
         kind = MaskedAllToAll if self.context.status.masking else AllToAll
-        return kind(self.peers, rows, sent, received)
+        return kind(self.peers, rows, sent, got)
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
         return _Scatter(self, message, routed)

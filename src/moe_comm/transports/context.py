@@ -1,9 +1,11 @@
 """What the stages of one dispatcher share on one rank."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
+from inspect import getmembers, isfunction
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -14,12 +16,16 @@ from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.status import Status
 from moe_comm.plan import PlanSpec
 from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.launch import issue
 
 
 @cache
-def kernels_for(device: torch.device) -> ModuleType:
+def kernels_for(device: torch.device) -> Any:
     """The Triton kernels for a GPU, and the reference kernels for a CPU, which needs no Triton."""
-    return import_module(f"moe_comm.{'triton' if device.type == 'cuda' else 'reference'}_kernels")
+    if device.type == "cuda":
+        return import_module("moe_comm.triton_kernels")
+    kernels = getmembers(import_module("moe_comm.reference_kernels"), isfunction)
+    return SimpleNamespace(**{name: partial(issue, kernel) for name, kernel in kernels})
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class RankContext:
     count_traffic: bool
     device: torch.device
     limits: DeviceLimits
-    kernels: ModuleType
+    kernels: Any
     status: Status
     rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
     empty: torch.Tensor  # int32 [0], for the tensors that a fixed plan does not have.

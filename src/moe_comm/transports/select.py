@@ -26,6 +26,7 @@ from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.heap import HeapLayout, RelayLayout
 from moe_comm.transports.nvshmem.internode import InternodeTransport
 from moe_comm.transports.nvshmem.intranode import IntranodeTransport
+from moe_comm.utils import private_api
 
 TransportName = Literal["auto", "nvshmem", "collective"]
 
@@ -61,9 +62,8 @@ def over_nodes(
     widest, masking = 0 if context.heap_budget is None else _WIDEST_ROW, context.status.masking
 
     def cleared(layout: HeapLayout | RelayLayout, node_peers: tuple[int, ...]) -> Heap:
-        heap = open_heap(
-            max(layout.size, layout.zeros.end + (context.heap_budget or 0)), node_peers
-        )
+        least = layout.zeros.end + (context.heap_budget or 0)
+        heap = open_heap(max(layout.size, least), node_peers)
         heap.memory[: layout.zeros.end].zero_()
         heap.keep(context.status)
         return heap
@@ -78,11 +78,8 @@ def over_nodes(
     # With masking, no rank may be another's relay, and a call is best kept to a single round.
     pipelined = (lambda config: config) if masking else costs.pipelined
     module, node_size = network(), len(nodes[0])
-    direct = (
-        node_size == 1
-        or masking
-        or (not widest and costs.goes_direct(pipelined(context.config), node_size))
-    )
+    direct = node_size == 1 or masking
+    direct = direct or (not widest and costs.goes_direct(pipelined(context.config), node_size))
     relays = tuple((rank,) for rank in range(context.config.ranks)) if direct else nodes
     node_peers = next(node for node in relays if context.config.rank in node)
 
@@ -90,17 +87,12 @@ def over_nodes(
         return RelayLayout.of(NodeMessageLayout(pipelined(config), len(node_peers)), widest)
 
     config = _fitted(context, on_several)
-    regions, context = (
-        on_several(config),
-        replace(context, config=pipelined(config), node_size=len(node_peers)),
-    )
+    regions = on_several(config)
+    context = replace(context, config=pipelined(config), node_size=len(node_peers))
     way, depth = "direct puts" if direct else "relays", context.config.pipeline_depth
-    return (
-        InternodeTransport(
-            native, module, cleared(regions, node_peers), regions, nodes, relays, context
-        ),
-        f"{len(nodes)} nodes of {node_size} ranks, with {way} and a pipeline depth of {depth}",
-    )
+    text = f"{len(nodes)} nodes of {node_size} ranks, with {way} and a pipeline depth of {depth}"
+    heap = cleared(regions, node_peers)
+    return InternodeTransport(native, module, heap, regions, nodes, relays, context), text
 
 
 def _open_nvshmem(
@@ -111,11 +103,8 @@ def _open_nvshmem(
     if device.type != "cuda":
         raise MoECommError("the device is a CPU")
     gpu = _gpu(device.index)
-    networks = cache(
-        lambda: group.run_on_all(
-            lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version())
-        )
-    )
+    own_network = lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version())  # noqa: E731
+    networks = cache(partial(group.run_on_all, own_network))
     infos = group.gather(topology.RankInfo(host.identity(), gpu))
     expected = topology.plan_topology(infos, ranks_per_node, networks)
 
@@ -130,16 +119,13 @@ def _open_nvshmem(
         group.run_on_all(lambda: bool(build.load_network(arch, build.NETWORK)))
         return build.load_network(arch, build.NETWORK)
 
-    def open_heap(size: int, node_peers: tuple[int, ...]) -> Heap:
-        return bootstrap.open_heap(native, group, device, size, node_peers)
-
     group.run_on_all(prepare)
     native, wanted = build.load(arch), networks()[group.rank].variables if expected.network else {}
-    variables = bootstrap.settings(
-        expected, wanted, host.variables(), bootstrap.pytorch_shares(device)
-    )
+    shared = private_api.symmetric_memory_backend(device) == "NVSHMEM"
+    variables = bootstrap.settings(expected, wanted, host.variables(), shared)
     domains = bootstrap.join(native, group, device, variables)
     nodes = topology.nodes_of(domains, ranks_per_node)
+    open_heap = partial(bootstrap.open_heap, native, group, device)
     transport, text = over_nodes(native, network, open_heap, nodes, context)
     torch.cuda.synchronize(device)
     group.gather(None)  # No rank signals before every rank has cleared its flags.

@@ -9,20 +9,3 @@ from moe_comm.triton_kernels.quant import quantize
 from moe_comm.triton_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
-
-__all__ = [
-    "build_recv_maps",
-    "combine_backward",
-    "dispatch_layout",
-    "histogram",
-    "pack_node_messages",
-    "permute",
-    "quantize",
-    "recv_counts",
-    "reduce",
-    "route",
-    "scatter_by_topk",
-    "send_row_indices",
-    "unpack_node_messages",
-    "zero_gaps",
-]

@@ -7,8 +7,7 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.triton_kernels.addressing import Plane, cells, locate, plane
-from moe_comm.triton_kernels.launch import launch, pdl_wait
-from moe_comm.triton_kernels.tiling import Tiling
+from moe_comm.triton_kernels.launch import Tiling, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
@@ -89,12 +88,8 @@ def combine_backward(
     """
     (items, top_k), width = maps.rows.shape, grads.shape[-1]
     tile = (SM_LIMITED if limits.sm_limited else WHOLE_GPU).tile(width, grads.itemsize)
-    launch(
-        _combine_backward,
-        limits,
-        ceil_div(items, tile.rows),
-        tile.warps,
-        (plane(grads), plane(y), dots, maps),
-        (maps.bounds.shape[0] - 1,),
-        (top_k, width, tile.rows, tile.cols, scale),
-    )
+    units = ceil_div(items, tile.rows)
+    operands = plane(grads), plane(y), dots, maps
+    numbers = (maps.bounds.shape[0] - 1,)
+    constants = top_k, width, tile.rows, tile.cols, scale
+    launch(_combine_backward, limits, units, tile.warps, operands, numbers, constants)

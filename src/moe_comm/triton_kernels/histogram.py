@@ -78,22 +78,10 @@ def histogram(ids: Tensor, table: Tensor, config: EPConfig, limits: DeviceLimits
     """Fills a table of `histogram_shape` with prefix sums, over segments, of the ids' counts."""
     segments, bins = Segments.of(config, ids.shape[0]), table.shape[1]
     slots = power_of_two(config.top_k)
-    launch(
-        _count,
-        limits,
-        ceil_div(segments.total * segments.tokens * slots, _SLOTS),
-        _WARPS,
-        (plane(ids), table),
-        (ids.shape[0], config.round_size, segments.per_round, segments.total),
-        (config.experts, config.ranks, config.top_k, slots, segments.tokens, _SLOTS),
-    )
+    units = ceil_div(segments.total * segments.tokens * slots, _SLOTS)
+    numbers = ids.shape[0], config.round_size, segments.per_round, segments.total
+    constants = config.experts, config.ranks, config.top_k, slots, segments.tokens, _SLOTS
+    launch(_count, limits, units, _WARPS, (plane(ids), table), numbers, constants)
     warps, rows, cols = _SCAN
-    launch(
-        _accumulate,
-        limits,
-        ceil_div(bins, cols),
-        warps,
-        (table,),
-        (segments.total,),
-        (bins, rows, cols),
-    )
+    units = ceil_div(bins, cols)
+    launch(_accumulate, limits, units, warps, (table,), (segments.total,), (bins, rows, cols))

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.utils import private_api
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import as_number, issue, leaves, map_leaves, report_compile
@@ -41,6 +42,28 @@ def pdl_finish(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr) -> None:
     if USE_PDL and SKIP_WAIT:
         if tl.program_id(0) == 0:
             gdc_wait()
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+
+    def units(self, items: int, width: int) -> int:
+        return ceil_div(items, self.rows) * ceil_div(width, self.cols)
+
+
+class Tiling(NamedTuple):
+    """The size of a kernel's tiles. One program that has an SM to itself needs large ones."""
+
+    warps: int
+    bytes_per_thread: int
+    widest: int  # Columns.
+
+    def tile(self, width: int, itemsize: int, narrowest: int = 1) -> Tile:
+        elements = self.warps * 32 * self.bytes_per_thread // max(itemsize, 2)
+        cols = max(min(power_of_two(width), self.widest, elements), narrowest)
+        return Tile(min(elements // cols, self.warps * 32), cols, self.warps)
 
 
 def _specialisation(operand: Any) -> Any:

@@ -95,9 +95,8 @@ def _pack_node_messages(
 
             if local_rank == 0:
                 tl.store(num_valid - row, depth[:, None], (carried > 0)[:, None])
-                leads = hits & (
-                    dst_index == tl.min(tl.where(hits, dst_index, SP), 1, keep_dims=True)
-                )
+                lowest = tl.min(tl.where(hits, dst_index, SP), 1, keep_dims=True)
+                leads = hits & (dst_index == lowest)
                 mine = hits | ((distance == 0) & real & (dst_index < S) & (peer < 0))
                 sent = tl.where(leads & (distance > 0), distance * round_size + row, -1)
                 tl.store(maps.sent + cells, sent, mine)
@@ -128,18 +127,11 @@ def pack_node_messages(
     """Turns a round's routing block and `SendMaps.ranks` into the front of each node message."""
     config, words = messages.config, routing.record_words(messages.config)
     formats = config.round_size, routing.records_start(config), routing.header_words(config)
-    sizes = (
-        size for n in (messages.node_size, config.fanout, words) for size in (n, power_of_two(n))
-    )
-    launch(
-        _pack_node_messages,
-        limits,
-        config.ranks,
-        _WARPS,
-        (dst_ranks, block, slots.words, slots.table, maps, rank_map),
-        (dst_ranks.shape[0], slots.lines, *formats),
-        (messages.nodes, *sizes, min(_CELLS // power_of_two(words), 128)),
-    )
+    sizes = [m for n in (messages.node_size, config.fanout, words) for m in (n, power_of_two(n))]
+    operands = dst_ranks, block, slots.words, slots.table, maps, rank_map
+    numbers = dst_ranks.shape[0], slots.lines, *formats
+    constants = messages.nodes, *sizes, min(_CELLS // power_of_two(words), 128)
+    launch(_pack_node_messages, limits, config.ranks, _WARPS, operands, numbers, constants)
 
 
 @triton.jit(do_not_specialize=["head_at", "round_size", "record_words"])
@@ -170,10 +162,8 @@ def _unpack_node_messages(
         for distance in range(tl.program_id(0), N, tl.num_programs(0)):
             head = moved(words, tl.load(table + tl.load(owners + distance))) + head_at
             num_valid = head - tl.load(head + MESSAGE_RECORDS).to(tl.int64) * record_words - 1
-            count, before = (
-                tl.load(head + MESSAGE_ROWS),
-                tl.sum(tl.where(every < distance, counts, 0)),
-            )
+            count = tl.load(head + MESSAGE_ROWS)
+            before = tl.sum(tl.where(every < distance, counts, 0))
             for first in range(0, count, B):
                 row = (first + tl.arange(0, B))[:, None]
                 item, real, place = before + row, row < count, distance * round_size + row
@@ -192,12 +182,8 @@ def unpack_node_messages(
 ) -> None:
     """Fills a relay's maps from the node messages of `owners`, who are listed by distance."""
     nodes, fanout = messages.nodes, messages.fanout
-    launch(
-        _unpack_node_messages,
-        limits,
-        1 if maps.num_valid is None else nodes,
-        _WARPS,
-        (received.words, received.table, owners, maps),
-        (received.records_at, messages.config.round_size, routing.record_words(messages.config)),
-        (nodes, power_of_two(nodes), fanout, power_of_two(fanout), 256),
-    )
+    units = 1 if maps.num_valid is None else nodes
+    operands = received.words, received.table, owners, maps
+    numbers = received.records_at, messages.config.round_size, routing.record_words(messages.config)
+    constants = nodes, power_of_two(nodes), fanout, power_of_two(fanout), 256
+    launch(_unpack_node_messages, limits, units, _WARPS, operands, numbers, constants)

@@ -18,8 +18,7 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.launch import launch, pdl_finish, pdl_wait
-from moe_comm.triton_kernels.tiling import Tile, Tiling
+from moe_comm.triton_kernels.launch import Tile, Tiling, launch, pdl_finish, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
@@ -66,15 +65,11 @@ def permute(
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
         if source is not None and place is not None:
             width, tile = source.shape[-1], _tile(source, limits)
-            launch(
-                _permute,
-                limits,
-                tile.units(span.most, width),
-                tile.warps,
-                (plane(source, src), plane(place, dst), span.bounds),
-                (span.most, span.round),
-                (fan, width, tile.rows, tile.cols, skip_wait),
-            )
+            units = tile.units(span.most, width)
+            operands = plane(source, src), plane(place, dst), span.bounds
+            numbers = span.most, span.round
+            constants = fan, width, tile.rows, tile.cols, skip_wait
+            launch(_permute, limits, units, tile.warps, operands, numbers, constants)
 
 
 @triton.jit(do_not_specialize=["most", "round_"])
@@ -111,15 +106,11 @@ def _scatter_by_topk(
 def scatter_by_topk(y: Tensor, dst: Rows, maps: RecvMaps, span: Span, limits: DeviceLimits) -> None:
     """Copies each of an item's rows of `y` to row `K * row_map[item] + slot` of `dst`."""
     fan, width, tile = maps.rows.shape[1], y.shape[-1], _tile(y, limits)
-    launch(
-        _scatter_by_topk,
-        limits,
-        tile.units(span.most, width),
-        tile.warps,
-        (plane(y, Rows(y, row_map=maps.rows)), plane(dst.data[::fan], dst), maps),
-        (span.most, span.round),
-        (fan, dst.data.stride(0), width, tile.rows, tile.cols),
-    )
+    units = tile.units(span.most, width)
+    operands = plane(y, Rows(y, row_map=maps.rows)), plane(dst.data[::fan], dst), maps
+    numbers = span.most, span.round
+    constants = fan, dst.data.stride(0), width, tile.rows, tile.cols
+    launch(_scatter_by_topk, limits, units, tile.warps, operands, numbers, constants)
 
 
 @triton.jit(do_not_specialize=["experts", "gap"])
@@ -150,15 +141,10 @@ def _zero_gaps(
 def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, limits: DeviceLimits) -> None:
     """Zeroes the padding after each expert's rows."""
     experts, width, tile = counts.shape[0], rows.shape[-1], _tile(rows, limits)
-    launch(
-        _zero_gaps,
-        limits,
-        tile.units(experts * (align - 1), width),
-        tile.warps,
-        (plane(rows), counts, ends),
-        (experts, align - 1),
-        (width, tile.rows, tile.cols),
-    )
+    units = tile.units(experts * (align - 1), width)
+    operands = plane(rows), counts, ends
+    constants = width, tile.rows, tile.cols
+    launch(_zero_gaps, limits, units, tile.warps, operands, (experts, align - 1), constants)
 
 
 @triton.jit(do_not_specialize=["most", "round_", "first_row"])
@@ -198,12 +184,7 @@ def send_row_indices(
     fan, warps = maps.rows.shape[1], 16 if limits.sm_limited else 4
     cols = power_of_two(fan)
     rows = warps * 64 // cols
-    launch(
-        _send_row_indices,
-        limits,
-        ceil_div(span.most, rows),
-        warps,
-        (maps, inbox, table),
-        (first_row, span.most, span.round),
-        (fan, inbox.shape[1], rows, cols),
-    )
+    units = ceil_div(span.most, rows)
+    numbers = first_row, span.most, span.round
+    constants = fan, inbox.shape[1], rows, cols
+    launch(_send_row_indices, limits, units, warps, (maps, inbox, table), numbers, constants)

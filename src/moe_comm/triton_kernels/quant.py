@@ -139,12 +139,7 @@ def quantize(
     warps, tile = SM_LIMITED if limits.sm_limited else WHOLE_GPU
     across = min(_ACROSS, power_of_two(groups))
     sizes, native = (x.shape[-1], groups), has_e4m3(limits)
-    launch(
-        _quantize,
-        limits,
-        ceil_div(rows, tile // across) * ceil_div(groups, across),
-        warps,
-        (plane(x), plane(dst.data, dst), plane(dst.scales, dst)),
-        (rows,),
-        (*sizes, kind != "float32", native, tile // across, across, skip_wait),
-    )
+    units = ceil_div(rows, tile // across) * ceil_div(groups, across)
+    operands = plane(x), plane(dst.data, dst), plane(dst.scales, dst)
+    constants = *sizes, kind != "float32", native, tile // across, across, skip_wait
+    launch(_quantize, limits, units, warps, operands, (rows,), constants)

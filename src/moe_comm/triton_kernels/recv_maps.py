@@ -85,15 +85,8 @@ def recv_counts(
 ) -> None:
     """Writes int64s: rows in the expert layout, tokens, any rank's largest batch, and counts."""
     numbers = received.header_at, config.local_experts, align
-    launch(
-        _recv_counts,
-        limits,
-        1,
-        4,
-        (received.words, received.table, sizes),
-        numbers,
-        _padded_sizes(config),
-    )
+    operands = received.words, received.table, sizes
+    launch(_recv_counts, limits, 1, 4, operands, numbers, _padded_sizes(config))
 
 
 @triton.jit
@@ -101,16 +94,14 @@ def _write_meta(
     meta: BatchMeta,
     seen: tl.tensor,
     status: tl.tensor,
-    per_expert: tl.tensor,
-    starts: tl.tensor,
-    padded: tl.tensor,
-    per_owner: tl.tensor,
+    totals: tl.tuple,
     local: tl.tensor,
     capacity: tl.tensor,
     R: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
     """Writes the counts and offsets. They stop at the capacity, so that experts stay in bounds."""
+    per_expert, starts, padded, per_owner = totals
     expert = tl.arange(0, per_expert.shape[0])
     if LAYOUT == "rank":
         needed = tl.sum(per_owner)
@@ -171,19 +162,8 @@ def _build_recv_maps(
         tl.store(maps.bounds + round_ + 1, begin + tl.sum(this_round))
         if round_ == 0:
             tl.store(maps.bounds, 0)
-            _write_meta(
-                meta,
-                seen,
-                status,
-                per_expert,
-                starts,
-                padded,
-                per_owner,
-                local,
-                capacity,
-                R,
-                LAYOUT,
-            )
+            totals = per_expert, starts, padded, per_owner
+            _write_meta(meta, seen, status, totals, local, capacity, R, LAYOUT)
 
     slot = tl.arange(0, KP)[None, :]
     tiles = tl.cdiv(tl.max(this_round), B)
@@ -194,9 +174,8 @@ def _build_recv_maps(
         number = (unit % tiles * B + tl.arange(0, B))[:, None]
         real = number < tl.load(header + RECORDS)
         inside = real & (slot < K)
-        record = (
-            block + records_at + (tl.load(header + START) + number).to(tl.int64) * (SLOTS + 3 * K)
-        )
+        index = (tl.load(header + START) + number).to(tl.int64)
+        record = block + records_at + index * (SLOTS + 3 * K)
         token = tl.load(record + TOKEN, real)
         dst_index = tl.load(record + DST_INDEX, real)
         origin = tl.load(record + ORIGIN, real)
@@ -265,12 +244,7 @@ def build_recv_maps(
     if not limits.sm_limited and most * slots <= _FEW_SLOTS and sizes[1] * sizes[2] <= _FEW_COUNTS:
         warps, tile = 1, max(32, slots)
     units, (layout, align, rows) = ceil_div(span.most, tile // slots) + config.ranks + 1, batch
-    launch(
-        _build_recv_maps,
-        limits,
-        units,
-        warps,
-        (received.words, received.table, maps, meta, seen, status),
-        (received.header_at, received.records_at, config.local_experts, align, rows, span.round),
-        (*sizes, config.top_k, slots, received.fanout, layout, tile // slots),
-    )
+    operands = received.words, received.table, maps, meta, seen, status
+    numbers = received.header_at, received.records_at, config.local_experts, align, rows, span.round
+    constants = *sizes, config.top_k, slots, received.fanout, layout, tile // slots
+    launch(_build_recv_maps, limits, units, warps, operands, numbers, constants)

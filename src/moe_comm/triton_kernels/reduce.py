@@ -16,7 +16,7 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import Tiling, launch, pdl_wait
 from moe_comm.triton_kernels.quant import (
     GROUP,
     choose_scales,
@@ -26,7 +26,6 @@ from moe_comm.triton_kernels.quant import (
     load_scales,
     scale_cells,
 )
-from moe_comm.triton_kernels.tiling import Tiling
 from moe_comm.utils.device import DeviceLimits
 
 # By whether SMs are bounded: the tiles, and how many terms are loaded at once. An owner's sums
@@ -64,15 +63,14 @@ def _add_terms(
     src: Plane,
     src_scales: Plane,
     factors: _Factors,
-    position: tl.tensor,
-    left: tl.tensor,
-    first_col: tl.tensor,
+    at: tl.tuple,
     WIDTH: tl.constexpr,
     TERMS: tl.constexpr,
     SCALE: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
     """Adds the next TERMS rows from `position`, of the `left` that remain."""
+    position, left, first_col = at
     ROWS: tl.constexpr = total.shape[0]
     COLS: tl.constexpr = total.shape[1]
     cols = first_col + tl.arange(0, COLS)
@@ -138,26 +136,12 @@ def _reduce(
         inside = writable[:, None] & (cols < WIDTH)[None, :]
         total = _add_bias(total, bias, items, writable, cols, inside)
         total = _add_bias(total, second_bias, items, writable, cols, inside)
-        position = items * FAN
-        total = _add_terms(
-            total, src, src_scales, factors, position, depth, first_col, WIDTH, TERMS, SCALE, NATIVE
-        )
+        at = items * FAN, depth, first_col
+        total = _add_terms(total, src, src_scales, factors, at, WIDTH, TERMS, SCALE, NATIVE)
         if FAN > TERMS:
             for done in range(TERMS, tl.max(depth), TERMS):
-                at, left = position + done, depth - done
-                total = _add_terms(
-                    total,
-                    src,
-                    src_scales,
-                    factors,
-                    at,
-                    left,
-                    first_col,
-                    WIDTH,
-                    TERMS,
-                    SCALE,
-                    NATIVE,
-                )
+                on = items * FAN + done, depth - done, first_col
+                total = _add_terms(total, src, src_scales, factors, on, WIDTH, TERMS, SCALE, NATIVE)
 
         if dst_scales.base is not None:
             grouped = tl.reshape(total, (ROWS, COLS // GROUP, GROUP))
@@ -182,12 +166,7 @@ def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: Dev
     tile = tiling.tile(width, src.data.itemsize, quant.GROUP if quantised else 1)
     planes = (plane(part, side) for side in (src, dst) for part in (side.data, side.scales))
     biases = map(plane, (*terms.biases, None, None)[:2])
-    launch(
-        _reduce,
-        limits,
-        tile.units(span.most, width),
-        tile.warps,
-        (*planes, *biases, _Factors(*terms[1:4]), terms.num_valid, span.bounds),
-        (span.most, span.round),
-        (fan, min(at_once, fan), width, tile.rows, tile.cols, terms.scale, has_e4m3(limits)),
-    )
+    units = tile.units(span.most, width)
+    operands = *planes, *biases, _Factors(*terms[1:4]), terms.num_valid, span.bounds
+    constants = fan, min(at_once, fan), width, tile.rows, tile.cols, terms.scale, has_e4m3(limits)
+    launch(_reduce, limits, units, tile.warps, operands, (span.most, span.round), constants)

@@ -45,17 +45,14 @@ def _write_records(
     records: tl.tensor,
     maps: SendMaps,
     status: tl.tensor,
-    flat_record: tl.tensor,
-    flat_place: tl.tensor,
-    first: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
+    places: tl.tuple,
     E: tl.constexpr,
     R: tl.constexpr,
     K: tl.constexpr,
     KP: tl.constexpr,
 ) -> None:
     """Writes the records and the `SendMaps` rows of the tokens from `first` on."""
+    flat_record, flat_place, first, begin, end = places
     B: tl.constexpr = flat_place.shape[0] // KP
     S: tl.constexpr = K if K < R else R
     # Axis 0 is the token, axis 1 the slot that may lead a record, axis 2 a slot of that record.
@@ -238,22 +235,8 @@ def _route(
 
         if unit < chunks:
             first, records = begin + unit * (MINE // KP), words + RECORDS_AT
-            _write_records(
-                ids,
-                weights,
-                records,
-                maps,
-                status,
-                record,
-                place,
-                first,
-                begin,
-                end,
-                E,
-                R,
-                K,
-                KP,
-            )
+            places = record, place, first, begin, end
+            _write_records(ids, weights, records, maps, status, places, E, R, K, KP)
         elif unit < chunks + RANK_UNITS:
             if histogram is not None:
                 earlier = tl.load(this_round + peer, peer < R, other=0)
@@ -299,12 +282,8 @@ def route(
     sizes = (part.stop - part.start) * slots, config.ranks, config.experts
     ranks, header = power_of_two(config.ranks), routing.header_words(config)
     dimensions = config.experts, config.ranks, config.top_k, ranks, slots
-    launch(
-        _route,
-        limits,
-        sum(ceil_div(size, mine) for size in sizes),
-        warps,
-        (plane(ids), plane(weights), histogram, block, maps, status),
-        (tokens, part.start, part.stop, *marks),
-        (*dimensions, header, routing.records_start(config), mine, *steps),
-    )
+    units = sum(ceil_div(size, mine) for size in sizes)
+    operands = plane(ids), plane(weights), histogram, block, maps, status
+    numbers = tokens, part.start, part.stop, *marks
+    constants = *dimensions, header, routing.records_start(config), mine, *steps
+    launch(_route, limits, units, warps, operands, numbers, constants)

@@ -29,9 +29,9 @@ def choice(name: str, value: object, allowed: Sequence[object]) -> None:
 def tensor(
     name: str,
     value: object,
-    size: Sequence[int | None] | None,
-    dtypes: Sequence[torch.dtype] | None,
-    device: torch.device | None,
+    size: Sequence[int | None] | None = None,
+    dtypes: Sequence[torch.dtype] | None = None,
+    device: torch.device | None = None,
 ) -> Tensor:
     """None accepts any size, dtype or device. The result is detached from autograd."""
     if not isinstance(value, Tensor):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from moe_comm.errors import MoECommError
 from moe_comm.utils import private_api
 
 SPIN_SECONDS = 0.25  # How long a wait on the host polls before it starts to sleep.
@@ -59,6 +60,11 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_in_capture(device: torch.device, what: str, remedy: str) -> None:
+    if capturing(device):
+        raise MoECommError(f"{what} cannot be captured in a CUDA graph. {remedy}")
 
 
 def wait_for(event: torch.cuda.Event) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache
 from typing import Any, NamedTuple
 
 from moe_comm.utils.device import DeviceLimits
@@ -24,11 +24,6 @@ def issue(kernel: Any, *args: Any) -> None:
         kernel(*args)
     else:
         launches.append(Launch(kernel, args))
-
-
-def recordable(kernel: Callable[..., None]) -> Callable[..., None]:
-    """Makes a function of tensors count as one launch. The reference kernels use it."""
-    return wraps(kernel)(lambda *args: issue(kernel, *args))
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -23,7 +23,6 @@ from moe_comm.cluster.network import ENABLE_IBGDA
 from moe_comm.cluster.topology import Nodes, TopologyPlan
 from moe_comm.errors import MoECommError
 from moe_comm.formats.rows import LINE
-from moe_comm.utils import private_api
 
 # moe_comm uses none of NVSHMEM's collectives, and their buffers take memory.
 _UNSHARED = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1", "NVSHMEM_MAX_TEAMS": "8"}
@@ -96,10 +95,6 @@ def settings(
     return {name: value for name, value in wanted.items() if name not in environment}
 
 
-def pytorch_shares(device: torch.device) -> bool:
-    return private_api.symmetric_memory_backend(device) == "NVSHMEM"
-
-
 @contextmanager
 def _added(variables: dict[str, str]) -> Iterator[None]:
     os.environ.update(variables)
@@ -164,11 +159,7 @@ def join(
 
 
 def open_heap(
-    native: ModuleType,
-    group: Group,
-    device: torch.device,
-    size: int,
-    node_peers: tuple[int, ...],
+    native: ModuleType, group: Group, device: torch.device, size: int, node_peers: tuple[int, ...]
 ) -> Heap:
     """Allocates a heap, whose `peer_lines` lead to the copies of `node_peers`."""
     if group.size == 1:

@@ -212,10 +212,9 @@ def load_network(arch: int, module: Module) -> ModuleType:
 @cache
 def load(arch: int) -> ModuleType:
     native = _import(arch, CORE)
-    if native.built_version() != native.loaded_version():
-        built, loaded = (
-            ".".join(map(str, v)) for v in (native.built_version(), native.loaded_version())
-        )
+    versions = native.built_version(), native.loaded_version()
+    built, loaded = (".".join(map(str, version)) for version in versions)
+    if built != loaded:
         raise MoECommError(
             f"the NVSHMEM wheel is version {built}, but this process had already loaded {loaded}. "
             "Take the other NVSHMEM off LD_LIBRARY_PATH"

@@ -99,10 +99,8 @@ class RowCopy:
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, own_peer: int = -1) -> None:
         assert span.bounds is not None
         scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
-        sizes = _row_bytes(src), *scales, fan, span.most
-        issue(
-            self._kernel, Copy(_side(src), _side(dst), *sizes, _bounds(span), self._zeros, own_peer)
-        )
+        items = _row_bytes(src), *scales, fan, span.most, _bounds(span)
+        issue(self._kernel, Copy(_side(src), _side(dst), *items, self._zeros, own_peer))
 
 
 def _is_aligned(rows: Rows) -> bool:

@@ -28,11 +28,8 @@ def pipelined(config: EPConfig) -> EPConfig:
 
 def _round_trip(config: EPConfig, node_size: int, direct: bool) -> float:
     """Microseconds for M tokens with uniform routing, less what both ways have in common."""
-    ranks, nodes, batch = (
-        config.ranks,
-        config.ranks // node_size,
-        config.max_tokens * row_room(config),
-    )
+    ranks, nodes = config.ranks, config.ranks // node_size
+    batch = config.max_tokens * row_room(config)
     to_rank, to_node = (batch * (1 - (1 - 1 / n) ** config.top_k) for n in (ranks, nodes))
     if direct:
         one_way = max(to_rank * (ranks - node_size) / NETWORK_RATE, to_rank / BLOCK_RATE)

@@ -85,13 +85,9 @@ class _Back(CombineTransfer):
         self._transport.channels.wait_signal(COMBINE, self._tag)
 
     def rows(self) -> Rows:
-        rows, row_map = (
-            self._transport.view(self._form, COMBINE),
-            self._view.node_send_maps().returned,
-        )
-        return rows._replace(
-            row_map=row_map, table=self._transport.channels.banks[COMBINE].own_read
-        )
+        rows, banks = self._transport.view(self._form, COMBINE), self._transport.channels.banks
+        row_map = self._view.node_send_maps().returned
+        return rows._replace(row_map=row_map, table=banks[COMBINE].own_read)
 
 
 def _view(
@@ -105,12 +101,9 @@ def _view(
     rows = messages.config.round_size
     if channel is None:
         return form.view(memory, rows * messages.fanout)
-    region = (layout.dispatch, layout.inbox, layout.combine)[channel]
-    slots, rows = (
-        (messages.nodes, rows * messages.fanout)
-        if channel == NODE_BARRIER
-        else (messages.slots, rows)
-    )
+    region, slots = (layout.dispatch, layout.inbox, layout.combine)[channel], messages.slots
+    if channel == NODE_BARRIER:
+        slots, rows = messages.nodes, rows * messages.fanout
     size = slots, rows * row_room(messages.config)
     return form.view(memory.as_strided(size, (region.bank_bytes // slots, 1)), rows)
 
@@ -178,13 +171,9 @@ class InternodeTransport(HeapTransport):
             self.channels.raise_alarm(self.context.config.rank)
 
     def pack_node_messages(self, ranks: Tensor, maps: NodeSendMaps) -> None:
-        places = self.block.words, self._slots, maps
-        self.context.kernels.pack_node_messages(
-            ranks, *places, self._rank_map, self.messages, self.context.limits
-        )
+        places = self.block.words, self._slots, maps, self._rank_map
+        self.context.kernels.pack_node_messages(ranks, *places, self.messages, self.context.limits)
 
     def unpack_node_messages(self, maps: NodeRecvMaps) -> None:
-        context = self.context
-        context.kernels.unpack_node_messages(
-            self.received, self._owners, maps, self.messages, context.limits
-        )
+        places = self.received, self._owners, maps
+        self.context.kernels.unpack_node_messages(*places, self.messages, self.context.limits)

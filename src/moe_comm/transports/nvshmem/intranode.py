@@ -17,16 +17,7 @@ from moe_comm.transports.meter import Meter
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
 from moe_comm.transports.nvshmem.heap import HeapLayout, Region, within
-from moe_comm.transports.nvshmem.signals import (
-    COMBINE,
-    DISPATCH,
-    LEAVE,
-    LEFT,
-    WAIT_BANK_FREE,
-    WAIT_COUNTS,
-    WAIT_READERS,
-    Signals,
-)
+from moe_comm.transports.nvshmem.signals import COMBINE, DISPATCH, LEFT, Barrier, Signals
 from moe_comm.utils.launch import leaves
 from moe_comm.utils.symbolic import same
 
@@ -57,7 +48,7 @@ class _Pull(_Signalled, DispatchTransfer):
         self.received = transport.received
 
     def notify(self) -> RecvRouting:
-        self._signals.step(self._tag, barrier=WAIT_COUNTS)
+        self._signals.step(self._tag, barrier=Barrier.WAIT_COUNTS)
         return self.received._replace(table=self._signals.banks[DISPATCH].write)
 
     def rows(self) -> Rows:
@@ -70,7 +61,7 @@ class _Push(_Signalled, CombineTransfer):
 
     def __init__(self, transport: "IntranodeTransport", message: Message) -> None:
         self._signals, (form, self._tag, view) = transport.signals, message
-        self._signals.step(self._tag, barrier=WAIT_BANK_FREE)
+        self._signals.step(self._tag, barrier=Barrier.WAIT_BANK_FREE)
         self._inbox, maps = transport.inbox(form), view.recv_maps()
         rows = maps.tokens if self._tag & tags.BY_SLOT else maps.inbox_rows
         table = self._signals.banks[COMBINE].write
@@ -177,7 +168,7 @@ class IntranodeTransport(HeapTransport):
         return True
 
     def wait_for_readers(self) -> None:
-        self.signals.step(self.context.fatal, barrier=WAIT_READERS)
+        self.signals.step(self.context.fatal, barrier=Barrier.WAIT_READERS)
 
     def rejoin(self) -> None:
         dropped = self.signals.flags[:, -1]
@@ -185,4 +176,4 @@ class IntranodeTransport(HeapTransport):
 
     def leave(self) -> None:
         if not self.context.status.fatal_raised:  # Every rank sees such a fault for itself.
-            self.signals.step(0, barrier=LEAVE)
+            self.signals.step(0, barrier=Barrier.LEAVE)

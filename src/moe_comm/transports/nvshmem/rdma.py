@@ -79,9 +79,8 @@ class RdmaChannels:
         self.counters, self.silent, self._words = new(3, 2), new(config.ranks), new(3)
         self.waited_ns, self.puts = new(2, config.ranks), new(3, messages.nodes)
         self.passed = memory[: 2 * config.ranks * 8].view(torch.int64).view(2, -1)
-        self.arrived = (
-            memory[layout.arrived.start : layout.arrived.end].view(torch.int64).view(2, -1)
-        )
+        flags = memory[layout.arrived.start : layout.arrived.end].view(torch.int64)
+        self.arrived = flags.view(2, -1)
         timeouts = record.timeout, record.timeout + min(record.timeout / 2, _GRACE_SECONDS)
 
         self.banks, channels = [], []
@@ -94,9 +93,7 @@ class RdmaChannels:
                     "banks": region.banks,
                     "slot_lines": region.bank_bytes // messages.slots // LINE,
                     "timeout_ns": int(timeouts[channel == COMBINE] * 1e9),
-                    "arrived": 0
-                    if channel == NODE_BARRIER
-                    else self.arrived[channel // 2].data_ptr(),
+                    "arrived": self.arrived[channel // 2].data_ptr() * (channel != NODE_BARRIER),
                     "passed": 0 if channel == COMBINE else self.passed[channel].data_ptr(),
                     "sent": self.counters[channel, 0].data_ptr(),
                     "received": self.counters[channel, 1].data_ptr(),

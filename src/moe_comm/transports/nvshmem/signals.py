@@ -13,8 +13,11 @@ from moe_comm.transports.nvshmem.heap import FLAG_BANKS, FLAGS, HeapLayout
 from moe_comm.utils.launch import NativeKernel, issue
 
 NO_CHANNEL, DISPATCH, COMBINE = -1, 0, 1
-NO_BARRIER, WAIT_BANK_FREE, WAIT_READERS, WAIT_COUNTS, LEAVE = range(5)
 LEFT = 2**62  # In place of a count of dropped messages.
+
+
+class Barrier:
+    WAIT_BANK_FREE, WAIT_READERS, WAIT_COUNTS, LEAVE = range(1, 5)  # Zero is none.
 
 
 class Step(NamedTuple):
@@ -88,7 +91,7 @@ class Signals:
         self._kernel = NativeKernel(native.Signals(common, *channels), context.limits)
 
     def step(
-        self, tag: int, signal: int = NO_CHANNEL, barrier: int = NO_BARRIER, wait: int = NO_CHANNEL
+        self, tag: int, signal: int = NO_CHANNEL, barrier: int = 0, wait: int = NO_CHANNEL
     ) -> None:
         issue(self._kernel, Step(signal, barrier, wait, tag))
 
