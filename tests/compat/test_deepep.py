@@ -34,7 +34,7 @@ def recording(backend):
         size = deep_ep.Buffer.get_low_latency_rdma_size_hint(8, 2048, 4, 16)
         buffer = deep_ep.Buffer(dist.group.WORLD, MIB, size, low_latency_mode=True)
     ids, weights = given["topk_idx"], given["topk_weights"]
-    for _ in range(2):  # The second pass replays tapes.
+    for _ in range(2):  # The second pass reuses the launch plans.
         got = routed(buffer, ids, 16)
         rows, got["recv_topk_idx"], got["recv_topk_weights"], counts, handle, _ = buffer.dispatch(
             given["x"], **got, topk_idx=ids, topk_weights=weights, expert_alignment=4

@@ -85,7 +85,7 @@ def relayed(design, me, call, n, done):
                 copy = ("read", source, n), ("write", slot(peer, node), n)
                 yield "put", [*copy, ("write", flag, n), ("signal", arrival)]
         return
-    # A relay passes each parcel on as it comes, whatever the others do.
+    # A relay passes each message on as it comes, whatever the others do.
     for other in nodes:
         arrival = [("wait", ("arrived", channel, me, other, n))] * (other != node)
         if channel == "combine":
