@@ -6,7 +6,7 @@
 
 namespace moe_comm {
 
-// A flag counts messages in its high bits. The low ones hold the last one's tag (tags.py).
+// A flag counts messages in its high bits. The low ones hold the last tag (formats/tags.py).
 constexpr int kTagBits = 24;
 constexpr int kFatalOnTimeout = 1 << 22;  // In a tag: the call fails if it loses a rank.
 

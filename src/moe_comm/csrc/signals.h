@@ -37,7 +37,7 @@ struct Channel {
   uint64_t* waited;      // [R]: nanoseconds spent waiting for each rank.
 };
 
-// Words of the record in host memory (status.py).
+// Words of the record in host memory (formats/status.py).
 struct Reports {
   const uint64_t* abandon;  // Set by the host, to end all waits.
   uint64_t* overrun;
