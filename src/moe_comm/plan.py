@@ -71,3 +71,17 @@ class Batch:
     topk_weights: Tensor | None
     plan: Plan
     source: Tensor | None = None
+
+
+def make_batch(tokens: Tensor, scales: Tensor | None, plan: Plan) -> Batch:
+    """The batch of a plan. A frozen dataclass's own constructor takes three times as long."""
+    batch = object.__new__(Batch)
+    fields = vars(batch)
+    fields["tokens"], fields["scales"], fields["plan"], fields["source"] = (
+        tokens,
+        scales,
+        plan,
+        None,
+    )
+    fields["counts"], fields["offsets"], fields["topk_idx"], fields["topk_weights"] = plan.meta
+    return batch

@@ -69,7 +69,7 @@ def test_builds_survive_a_kill_happen_once_and_serve_only_their_own_gpu(tmp_path
     ranks = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(2)]
     outputs = [rank.communicate(timeout=400)[0] for rank in ranks]
     assert [output.splitlines()[-1] for output in outputs] == ["None"] * 2, outputs
-    assert sum("compiling the extension" in output for output in outputs) == 1
+    assert sum("compiling its extension" in output for output in outputs) == 1
     assert cli.main(["build"]) == 0
     assert len(list(tmp_path.glob("*sm90*.so"))) == 2 and not list(tmp_path.glob("*.part-*"))
 

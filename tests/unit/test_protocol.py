@@ -42,7 +42,7 @@ def test_every_order_of_events_is_safe(design):
         (RELAYS, {"flags_per_bank": False}, "overwrite before use: .'flag'"),
         (RELAYS, {"without": "arrived"}, "read before arrival"),
         (RELAYS, {"without": "passed"}, "read before arrival"),
-        (RELAYS, {"without": "meeting"}, "read before arrival"),
+        (RELAYS, {"without": "node barrier"}, "read before arrival"),
         (DIRECT, {"outbox_banks": 3}, "overwrite before use"),
     ],
     ids=str,

@@ -13,7 +13,7 @@ from moe_comm.formats.plan_buffer import PlanLayout
 from moe_comm.formats.quant import fp8_format
 from moe_comm.formats.rows import RowFormat, as_bytes, row_room, row_strides
 from moe_comm.fp8_format import FP8Options, ScaleKind
-from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec
+from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, make_batch
 from moe_comm.runtime.args import CallArgs, Tokens, autocast
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
@@ -252,13 +252,15 @@ class DispatchArgs(CallArgs):
                 as_bytes(part).zero_()
 
     def meta(self) -> BatchMeta:
-        return BatchMeta(self.counts, self.offsets, self.recv_ids, self.recv_weights)
+        fields = self.counts, self.offsets, self.recv_ids, self.recv_weights
+        return tuple.__new__(BatchMeta, fields)
 
     def batch(self) -> Batch:
         if self.routed:
             sizes = self.context.empty if self.fixed else self.sizes
-            made = self.send_buffer, self.recv_buffer, sizes, self.meta(), self.expert_counts
-            self.plan = Plan(
-                self.context.name, self.plan_layout.spec, self.num_tokens, self.rows, *made
-            )
-        return Batch(self.out, self.out_scales, *self.plan.meta, self.plan)
+            self.plan = tuple.__new__(Plan, (
+                self.context.name, self.plan_layout.spec, self.num_tokens, self.rows,
+                self.send_buffer, self.recv_buffer, sizes, self.meta(), self.expert_counts,
+                None, None,
+            ))  # fmt: skip
+        return make_batch(self.out, self.out_scales, self.plan)
