@@ -158,7 +158,7 @@ def one_rank_fails(backend):
                 ep.dispatch(x[:, 1:], ids, weights)
         round_trip(ep, CASE, "expert")
         no_memory = mock.patch(
-            "moe_comm.runtime.dispatch_args.DispatchArgs.allocate_batch",
+            "moe_comm.runtime.dispatch_args.DispatchArgs.batch_shapes",
             side_effect=torch.OutOfMemoryError,
         )
         with no_memory if rank == 1 else nullcontext(), pytest.raises(RuntimeError) as error:

@@ -138,7 +138,8 @@ def test_a_plan_serves_any_number_of_rows(backend, sms, on_ranks):
     on_ranks(3, any_rows, backend, sms)
 
 
-def test_plans_are_told_apart_by_alignment_and_strides():
+@pytest.mark.parametrize("capacity", [None, 36])
+def test_plans_are_told_apart_by_alignment_and_strides(capacity):
     """Tensors that differ only in alignment or strides, each after a plan for the one before."""
     case = Case((9,), routing="distinct")
     with dispatcher(ALONE, case) as ep:
@@ -153,7 +154,8 @@ def test_plans_are_told_apart_by_alignment_and_strides():
             (0, 1, 9),
         ):
             view = memory.zero_().as_strided(x.shape, strides, start).copy_(x)
-            oracle.check_batch(batch := ep.dispatch(view, *routing), "expert")
+            batch = ep.dispatch(view, *routing, capacity=capacity)
+            oracle.check_batch(batch, "expert", capacity=capacity)
             y = oracle.experts(batch, "expert")
             assert_same(ep.combine(y, batch.plan, out=view), ep.combine(y, batch.plan))
 

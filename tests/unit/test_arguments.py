@@ -1,5 +1,8 @@
 """Bad input gets an error that names it, and the dispatcher carries on."""
 
+import weakref
+from contextlib import suppress
+
 import pytest
 import torch
 from support.harness import round_trip
@@ -147,3 +150,46 @@ def test_inference_mode_and_default_device_do_not_stick():
         out = ep.combine(batch.tokens, batch.plan)
         assert ep.dispatch(X, IDS).counts[0] == 20
     assert (out == 4).all()
+
+
+WEIGHTS = torch.ones(5, 4)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"x": X.float()},
+        {"x": X[:, :32]},
+        {"x": X.to("meta")},
+        {"x": X.to_sparse()},
+        {"x": X[0, 0]},
+        {"x": X.clone().requires_grad_()},
+        {"x": X.repeat(7, 1), "topk_idx": IDS.repeat(7, 1), "topk_weights": WEIGHTS.repeat(7, 1)},
+        {"topk_idx": IDS[:4]},
+        {"topk_idx": IDS.short()},
+        {"topk_idx": IDS.tolist()},
+        {"topk_weights": WEIGHTS[:4]},
+        {"topk_weights": WEIGHTS.clone().requires_grad_()},
+        {"align": True},
+        {"capacity": 20.0},
+        {"fp8": 0},
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_call_that_passed_excuses_no_later_one(ep, wrong):
+    good = {"x": X, "topk_idx": IDS, "topk_weights": WEIGHTS, "capacity": 20}
+    ep.dispatch(**good)
+    # These modes accept some of what is refused outside them.
+    with torch.no_grad(), torch.autocast("cpu"), suppress(TypeError, ValueError):
+        ep.dispatch(**good | wrong)
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(wrong))}"):
+        ep.dispatch_send(**good | wrong)
+
+
+def test_a_repeated_call_keeps_no_tensor_alive(ep):
+    x = X.clone()
+    for _ in range(2):
+        ep.dispatch(x, IDS, capacity=20)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None

@@ -19,7 +19,10 @@ from moe_comm.transports.context import RankContext
 from moe_comm.utils.device import Allocator
 from moe_comm.utils.symbolic import Arg, Scalar
 
+ABSENT: Any = None  # A tensor that a call does not have, or has yet to allocate.
 Tokens = Tensor | tuple[Tensor, Tensor]
+# The size, strides and dtype of new tensors, by the attribute that will hold each.
+Shapes = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
 
 
 def autocast(dtype: torch.dtype, value: Any) -> Any:
@@ -41,13 +44,19 @@ class CallArgs(PlanView):
     # The caller's tensors, each with the attribute that counts its rows.
     INPUTS: ClassVar[dict[str, str]] = {}
     key: tuple[Any, ...]
+    new: Shapes  # What the call allocates before its first launch.
 
     def __init__(self, context: RankContext, plan: object) -> None:
         self.plan = plan = own_plan(context.name, plan)
         PlanView.__init__(self, context.plan_layout(plan.spec), plan)
 
-    def allocate(self, empty: Allocator) -> None:
-        """Allocates the call's results."""
+    def shapes(self) -> Shapes:
+        """All the tensors that the call makes."""
+        return {}
+
+    def allocate(self, empty: Allocator, shapes: Shapes) -> None:
+        for name, (size, strides, dtype) in shapes.items():
+            setattr(self, name, empty(size, strides, dtype))
 
     def symbolic(self) -> Self:
         """Returns a copy that stands for every call with this key."""
@@ -61,6 +70,6 @@ class CallArgs(PlanView):
                 values[name] = Arg.like(value, name, getattr(call, self.INPUTS[name]))
             elif isinstance(value, Tensor):  # One of a plan's.
                 values[name] = Arg(tuple(value.shape), (1,), value.dtype)
-        call.allocate(Arg)  # type: ignore[arg-type]
+        call.allocate(Arg, call.shapes())  # type: ignore[arg-type]
         values.update({k: replace(v, name=k) for k, v in values.items() if isinstance(v, Arg)})
         return call

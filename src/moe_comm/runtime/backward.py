@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from moe_comm.plan import Plan
-from moe_comm.runtime.args import CallArgs
+from moe_comm.runtime.args import CallArgs, Shapes
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.context import RankContext
-from moe_comm.utils.device import Allocator
 from moe_comm.utils.symbolic import describe
 
 
@@ -26,10 +25,9 @@ class BackwardArgs(CallArgs):
         self.grads, self.y, self.scale = grads, y, scale
         self.key = self.plan_layout, self.fixed, scale, describe(grads), y is None or describe(y)
 
-    def allocate(self, empty: Allocator) -> None:
-        if self.y is not None:
-            top_k = self.plan_layout.config.top_k
-            self.dots = empty((self.room, top_k), (top_k, 1), torch.float32)
+    def shapes(self) -> Shapes:
+        top_k = self.plan_layout.config.top_k
+        return {} if self.y is None else {"dots": ((self.room, top_k), (top_k, 1), torch.float32)}
 
 
 class BackwardStages(Stages):

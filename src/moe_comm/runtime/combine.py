@@ -14,6 +14,8 @@ from moe_comm.runtime.launch_plan import Player, Stages
 from moe_comm.transports.base import CombineTransfer, Message, Transport
 from moe_comm.utils.device import allocator
 
+COMBINE = "push", "send_and_wait", "sum"  # A round that has no pause.
+
 
 class CombineStages(Stages):
     """Each expert rank sends the owner one sum for a token, and the owner adds those by rank.
@@ -110,11 +112,11 @@ def run_combine(
     transport: Transport, args: CombineArgs, play: Player, whole: bool
 ) -> Iterator[Tensor | None]:
     """Yields the sums. Unless it is `whole`, it first yields None after each group of sends."""
-    args.allocate(allocator(transport.context.device))
+    args.allocate(allocator(transport.context.device), args.new)
     depth, rounds = transport.context.config.pipeline_depth, range(args.rounds)
     if whole and depth == 1:
         for args.round in rounds:
-            play(("push", "send_and_wait", "sum"), args)
+            play(COMBINE, args)
     else:
         for first in rounds[::depth]:
             group = rounds[first : first + depth]

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.plan import Plan
-from moe_comm.runtime.args import CallArgs, autocast
+from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, autocast
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
-from moe_comm.utils.device import Allocator
 from moe_comm.utils.symbolic import describe
 
 
@@ -42,11 +41,7 @@ class CombineArgs(CallArgs):
         **dict.fromkeys(("out", "bias", "second_bias", "slot_weights"), "num_tokens"),
         **{"y": "y_rows", "row_weights": "room"},
     }
-    out: Any = None
-    bias: Any = None
-    second_bias: Any = None
-    slot_weights: Any = None
-    row_weights: Any = None
+    out = bias = second_bias = slot_weights = row_weights = ABSENT
     first_row = 0  # Where `y` begins in the zero-copy region.
 
     def __init__(
@@ -91,15 +86,15 @@ class CombineArgs(CallArgs):
             more = tuple([None if part is None else describe(part) for part in more])
         tensors = describe(self.y), out is None or describe(out), more
         self.key = mode, self.plan_layout, self.fixed, fp8, zero_copy, width, tensors
+        self.new = self.shapes()
+
+    def shapes(self) -> Shapes:
+        width, dtype = self.y.shape[-1], self.y.dtype
+        return {"out": ((self.num_tokens, width), (width, 1), dtype)} if self.own_out else {}
 
     @property
     def y_rows(self) -> int:
         return self.room if self.mode.per_token else self.rows
-
-    def allocate(self, empty: Allocator) -> None:
-        if self.out is None:
-            width = self.y.shape[-1]
-            self.out = empty((self.num_tokens, width), (width, 1), self.y.dtype)
 
 
 def zero_copy_range(context: RankContext, first_row: int, rows: int) -> range:

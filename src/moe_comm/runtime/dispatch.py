@@ -17,6 +17,9 @@ from moe_comm.transports.base import DispatchTransfer, Message, Transport
 from moe_comm.utils.device import allocator
 from moe_comm.utils.symbolic import minimum
 
+# A call of one round that has no pause and no host sync.
+DISPATCH = "histogram", "route", "pack", "send_and_wait", "place", "pull", "zero_gaps"
+
 
 def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> Rows:
     return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
@@ -134,7 +137,7 @@ def _learn_sizes(transport: Transport, args: DispatchArgs) -> None:
     splits = [0] * (2 * config.ranks * args.rounds * transport.keeps_splits)
     args.sizes = torch.tensor([args.room, args.rounds, *splits], dtype=torch.int32, device="cpu")
     args.syncs, args.expert_counts = False, counts.per_expert
-    args.allocate_batch(allocator(context.device))
+    args.allocate(allocator(context.device), args.batch_shapes())
 
 
 def run_dispatch(
@@ -142,7 +145,7 @@ def run_dispatch(
 ) -> Iterator[Batch | None]:
     """Yields the batch. Unless it is `whole`, it first yields None after each group of sends."""
     context = transport.context
-    (args.allocate_send if args.syncs else args.allocate)(allocator(context.device))
+    args.allocate(allocator(context.device), args.new)
     if args.zero_fill:
         args.clear_batch()
     if args.large:
@@ -157,7 +160,7 @@ def run_dispatch(
     while first < args.rounds:
         if fused and not args.syncs:
             args.round, first = first, first + 1
-            play(("route", "pack", "send_and_wait", "place", "pull"), args)
+            play(DISPATCH[1:-1], args)
             continue
         group = range(first, min(first + depth, args.rounds))
         for args.round in group:

@@ -14,13 +14,15 @@ from moe_comm.formats.quant import fp8_format
 from moe_comm.formats.rows import RowFormat, as_bytes, row_room, row_strides
 from moe_comm.fp8_format import FP8Options, ScaleKind
 from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, make_batch
-from moe_comm.runtime.args import CallArgs, Tokens, autocast
+from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, Tokens, autocast
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
-from moe_comm.utils.device import Allocator
 from moe_comm.utils.symbolic import describe
 
 _IDS = torch.int64, torch.int32
+_MOST_REMEMBERED = 1024
+# The types of x, layout, align, capacity and fp8 for which equal values pass the same checks.
+_PLAIN = {(Tensor, str, int, rows, fp8) for rows in (int, type(None)) for fp8 in (bool, FP8Options)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +47,6 @@ def _unquantised(dtype: torch.dtype, hidden: int, cast: Any, column_major: bool)
 
 
 def _plan_layout(context: RankContext, layout: Any, align: Any, weighted: bool) -> PlanLayout:
-    exact = type(layout) is str and type(align) is int  # 8.0 equals 8, but is refused.
-    if exact and (known := context.layouts.get((layout, align, weighted))):
-        return known
     checks.choice("layout", layout, get_args(Layout))
     align = checks.integer("align", align, 1, MAX_ALIGN)
     if align > 1 and layout != "expert":
@@ -70,28 +69,21 @@ class DispatchArgs(CallArgs):
     large = False  # Whether the ids are counted by a histogram first.
     zero_fill = False  # Whether the batch's spare rows must be zero.
     expert_counts: tuple[int, ...] = ()
-    x_scales: Any = None
-    ids: Any = None
-    weights: Any = None
-    out: Any = None
-    out_scales: Any = None
-    histogram: Any = None
-    offsets: Any = None  # With `counts`, the fields of `BatchMeta`.
-    recv_ids: Any = None
-    recv_weights: Any = None
+    x_scales = ids = weights = out = out_scales = histogram = ABSENT
+    counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
 
     def __init__(
         self,
         context: RankContext,
         x: Tokens,
-        topk_idx: Tensor | None = None,
-        topk_weights: Tensor | None = None,
-        layout: Layout = "expert",
-        align: int = 1,
-        capacity: int | None = None,
-        fp8: bool | FP8Options = False,
-        plan: Plan | None = None,
-        out: Tokens | None = None,
+        topk_idx: Tensor | None,
+        topk_weights: Tensor | None,
+        layout: Layout,
+        align: int,
+        capacity: int | None,
+        fp8: bool | FP8Options,
+        plan: Plan | None,
+        out: Tokens | None,
     ) -> None:
         self.context, self.routed, config = context, plan is None, context.config
         if isinstance(fp8, bool):
@@ -114,6 +106,7 @@ class DispatchArgs(CallArgs):
             route = None
         into = None if out is None else self._take_out(out)
         self.key = self.wire, self.plan_layout, self.fixed, rows, route, into
+        self.new = self._send_shapes() if self.syncs else self.shapes()
 
     def _take_pair(self, x: Any, fp8: bool | FP8Options) -> tuple[Any, ...]:
         config, device = self.context.config, self.context.device
@@ -156,6 +149,7 @@ class DispatchArgs(CallArgs):
         if layout == "batched":
             rows, most = self.room if rows is None else rows, most // config.most_local_experts
         self.num_tokens, self.fixed = tokens, rows is not None
+        self.recv_buffer = self.sizes = context.empty
         if rows is None:
             self.syncs, self.rounds = True, config.pipeline_depth
             if tokens > (most := MAX_ROWS // power_of_two(config.top_k)):
@@ -206,45 +200,44 @@ class DispatchArgs(CallArgs):
         self.out_scales = checks.output("out[1]", out[1], size, scale_dtype, device)
         return describe(self.out), describe(self.out_scales)
 
-    def allocate(self, empty: Allocator) -> None:
-        if self.routed:
-            self.allocate_send(empty)
-        self.allocate_batch(empty)
-
-    def allocate_send(self, empty: Allocator) -> None:
-        """Allocates what the sending half of a new plan writes."""
+    def _send_shapes(self) -> Shapes:
+        """What the sending half of a new plan writes."""
         layout = self.plan_layout
         words = layout.fixed_words if self.fixed else layout.send_words(self.num_tokens)
-        self.send_buffer = empty((words,), (1,), torch.int32)
+        new: Shapes = {"send_buffer": ((words,), (1,), torch.int32)}
         if self.large:
             size = routing.histogram_shape(layout.config, self.num_tokens)
-            self.histogram = empty(size, (size[1], 1), torch.int32)
+            new["histogram"] = size, (size[1], 1), torch.int32
+        return new
 
-    def allocate_batch(self, empty: Allocator) -> None:
-        """Allocates what the receiving half writes. The sizes must be known."""
+    def batch_shapes(self) -> Shapes:
+        """What the receiving half writes. The sizes must be known."""
         config, rows, (layout, _, weighted) = self.context.config, self.rows, self.plan_layout.spec
+        new: Shapes = {}
         if self.routed:
-            self.recv_buffer = self.context.empty
             if not self.fixed:
                 words = self.plan_layout.recv_words(self.room, self.rounds)
-                self.recv_buffer = empty((words,), (1,), torch.int32)
-            self.counts = empty((config.local_experts,), (1,), torch.int32)
+                new["recv_buffer"] = (words,), (1,), torch.int32
+            new["counts"] = (config.local_experts,), (1,), torch.int32
             if layout != "batched":
                 ends = config.ranks if layout == "rank" else config.local_experts
-                self.offsets = empty((ends,), (1,), torch.int32)
+                new["offsets"] = (ends,), (1,), torch.int32
             if layout == "rank":
-                size = (rows, config.top_k), (config.top_k, 1)
-                self.recv_ids = empty(*size, self.ids.dtype)
-                self.recv_weights = empty(*size, torch.float32) if weighted else None
-        if self.out is not None:
-            return
-        wire, shape = self.wire, (config.local_experts, rows) if layout == "batched" else (rows,)
-        (_, width, _, scale_width), (dtype, scale_dtype) = wire.form, wire.dtypes
-        dims = -1 - len(shape)
-        self.out = empty((*shape, width), (rows * width, width, 1)[dims:], dtype)
-        if scale_dtype is not None:
-            strides = row_strides(rows, scale_width, scale_dtype, wire.column_major)
-            self.out_scales = empty((*shape, scale_width), strides[dims:], scale_dtype)
+                new["recv_ids"] = (rows, config.top_k), (config.top_k, 1), self.ids.dtype
+                if weighted:
+                    new["recv_weights"] = (rows, config.top_k), (config.top_k, 1), torch.float32
+        if self.out is None:
+            shape = (config.local_experts, rows) if layout == "batched" else (rows,)
+            (_, width, _, scale_width), (dtype, scale_dtype) = self.wire.form, self.wire.dtypes
+            dims = -1 - len(shape)
+            new["out"] = (*shape, width), (rows * width, width, 1)[dims:], dtype
+            if scale_dtype is not None:
+                strides = row_strides(rows, scale_width, scale_dtype, self.wire.column_major)
+                new["out_scales"] = (*shape, scale_width), strides[dims:], scale_dtype
+        return new
+
+    def shapes(self) -> Shapes:
+        return (self._send_shapes() if self.routed else {}) | self.batch_shapes()
 
     def clear_batch(self) -> None:
         for part in self.out, self.out_scales:
@@ -252,15 +245,50 @@ class DispatchArgs(CallArgs):
                 as_bytes(part).zero_()
 
     def meta(self) -> BatchMeta:
-        fields = self.counts, self.offsets, self.recv_ids, self.recv_weights
-        return tuple.__new__(BatchMeta, fields)
+        return BatchMeta._make((self.counts, self.offsets, self.recv_ids, self.recv_weights))
 
     def batch(self) -> Batch:
         if self.routed:
-            sizes = self.context.empty if self.fixed else self.sizes
-            self.plan = tuple.__new__(Plan, (
-                self.context.name, self.plan_layout.spec, self.num_tokens, self.rows,
-                self.send_buffer, self.recv_buffer, sizes, self.meta(), self.expert_counts,
-                None, None,
-            ))  # fmt: skip
+            sizes = self.context.name, self.plan_layout.spec, self.num_tokens, self.rows
+            made = self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts
+            self.plan = Plan._make((*sizes, *made, None, None))
         return make_batch(self.out, self.out_scales, self.plan)
+
+
+def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:
+    """All that the checks of a dispatch look at in one of its inputs."""
+    rows, width = tensor.shape
+    return describe(tensor), tensor.device, tensor.requires_grad, width, rows == tokens
+
+
+class DispatchChecker:
+    """Makes `DispatchArgs`. To save host time, a decode call copies those of an earlier call that
+    passed the checks, and that differed only in its addresses and its number of tokens."""
+
+    def __init__(self, context: RankContext) -> None:
+        self._context, self._passed = context, dict[Any, dict[str, Any]]()
+        self._most = min(context.config.max_tokens, context.config.most_direct_tokens)
+
+    def check(
+        self, x: Any, topk_idx: Any = None, topk_weights: Any = None, layout: Any = "expert",
+        align: Any = 1, capacity: Any = None, fp8: Any = False, plan: Any = None, out: Any = None,
+    ) -> DispatchArgs:  # fmt: skip
+        key, types = None, (type(x), type(layout), type(align), type(capacity), type(fp8))
+        try:
+            if types in _PLAIN and plan is out is None and (tokens := x.shape[0]) <= self._most:
+                weights = topk_weights is None or _signature(topk_weights, tokens)
+                inputs = _signature(x, tokens), _signature(topk_idx, tokens), weights
+                key = inputs, layout, align, capacity, fp8
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            pass  # The checks will say what is wrong.
+        if passed := self._passed.get(key):
+            args = object.__new__(DispatchArgs)
+            args.__dict__ = passed.copy()
+            args.x, args.ids, args.weights, args.num_tokens = x, topk_idx, topk_weights, tokens
+            return args
+        options = layout, align, capacity, fp8, plan, out
+        args = DispatchArgs(self._context, x, topk_idx, topk_weights, *options)
+        as_given = args.x is x and args.weights is topk_weights  # Not converted or detached.
+        if key and as_given and args.fixed and len(self._passed) < _MOST_REMEMBERED:
+            self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights"))
+        return args

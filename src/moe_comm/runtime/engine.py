@@ -28,18 +28,18 @@ from moe_comm.plan import Batch, Plan
 from moe_comm.runtime import validate
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages
-from moe_comm.runtime.combine import CombineStages, run_combine
+from moe_comm.runtime.combine import COMBINE, CombineStages, run_combine
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode, rows_of, zero_copy_range
-from moe_comm.runtime.dispatch import DispatchStages, run_dispatch
-from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.dispatch import DISPATCH, DispatchStages, run_dispatch
+from moe_comm.runtime.dispatch_args import DispatchArgs, DispatchChecker
 from moe_comm.runtime.launch_plan import LaunchPlan, Player, Stages
-from moe_comm.runtime.scheduler import Pending, Scheduler
+from moe_comm.runtime.scheduler import Kind, Pending, Scheduler
 from moe_comm.runtime.streams import Streams
 from moe_comm.transports.base import Transport
 from moe_comm.transports.context import RankContext, kernels_for
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName, open_transport
-from moe_comm.utils import checks
+from moe_comm.utils import checks, private_api
 from moe_comm.utils.device import DeviceLimits, allocator, on_device, refuse_in_capture
 
 _numbers = itertools.count()
@@ -71,7 +71,7 @@ class Engine:
         context = self._context = transport.context
         self._transport, self._scheduler = transport, scheduler
         self._launch_plans: dict[tuple[Any, ...], Player] = {}
-        self.dispatch_args = partial(DispatchArgs, context)
+        self.dispatch_args = DispatchChecker(context).check
         self.combine_args: Callable[..., Any] = partial(CombineArgs, context, transport.expert_rows)
         self.name, self.config, self.device = context.name, context.config, context.device
         self.zero_copy_rows, self.plan_layout = context.zero_copy_rows, context.plan_layout
@@ -158,6 +158,22 @@ class Engine:
             play = self._launch_plans[args.key] = LaunchPlan(kind, self._transport, args).play
         return play
 
+    def _play_at_once(self, kind: Kind, args: CallArgs, stages: tuple[str, ...]) -> bool:
+        """Plays a call of one round from end to end, if it has a plan and nothing to wait for."""
+        scheduler, play = self._scheduler, self._launch_plans.get(args.key)
+        if play is None or args.rounds != 1 or scheduler.queues[kind] or scheduler.stopped:
+            return False
+        if not self._context.status.is_clear() or private_api.profiler_enabled():
+            return False
+        try:
+            with scheduler.streams:
+                args.allocate(allocator(self.device), args.new)
+                play(stages, args)
+        except BaseException as error:
+            scheduler.broke_off(error)
+            raise
+        return True
+
     def _dispatch(self, args: DispatchArgs, whole: bool) -> Iterator[Batch | None]:
         transport = self._ready()
         # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
@@ -170,6 +186,8 @@ class Engine:
         return run_dispatch(transport, args, play, whole and not self._scheduler.queues["dispatch"])
 
     def dispatch(self, args: DispatchArgs) -> Batch:
+        if not (args.syncs or args.zero_fill) and self._play_at_once("dispatch", args, DISPATCH):
+            return args.batch()
         batch = self._scheduler.run("dispatch", self._dispatch(args, True))
         if args.routed and not args.fixed:  # The host has waited, so it knows this call's faults.
             self.require_usable()
@@ -189,6 +207,8 @@ class Engine:
         return run_combine(transport, args, play, whole and not self._scheduler.queues["combine"])
 
     def combine(self, args: CombineArgs) -> Tensor:
+        if self._play_at_once("combine", args, COMBINE):
+            return args.out
         return self._scheduler.run("combine", self._combine(args, True))
 
     def combine_send(self, args: CombineArgs) -> Pending[Tensor]:
@@ -208,7 +228,7 @@ class Engine:
         args = BackwardArgs(self._context, grads, y, plan, scale)
         play = self._launch_plans.get(args.key) or self._player(BackwardStages, args)
         with self.in_order():
-            args.allocate(allocator(self.device))
+            args.allocate(allocator(self.device), args.shapes())
             play(("scale",), args)
         if y is not None:
             mode = CombineMode(any_width=True, per_token=True)

@@ -114,9 +114,12 @@ class Scheduler:
                         return next(call)
                 return next(call)
         except BaseException as error:
-            self.leave(error)
-            self._stop(f"is out of step since a call ended early with {type(error).__name__}")
+            self.broke_off(error)
             raise
+
+    def broke_off(self, error: BaseException) -> None:
+        self.leave(error)
+        self._stop(f"is out of step since a call ended early with {type(error).__name__}")
 
     def _require_same_mode(self, kind: Kind) -> None:
         queue = self.queues[kind]

@@ -26,15 +26,6 @@ def choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name}={value!r} is not supported. Use one of {list(allowed)}.")
 
 
-def _fits(shape: Sequence[int], size: Sequence[int | None]) -> bool:
-    if len(shape) != len(size):
-        return False
-    for dim, wanted in enumerate(size):  # noqa: SIM110 (a generator takes three times as long)
-        if wanted is not None and wanted != shape[dim]:
-            return False
-    return True
-
-
 def tensor(
     name: str,
     value: object,
@@ -52,9 +43,13 @@ def tensor(
     if dtypes is not None and value.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} has dtype {value.dtype}. Convert it to {wanted}.")
-    if size is not None and (shape := value.shape) != size and not _fits(shape, size):
-        wanted = ", ".join("any" if n is None else str(n) for n in size)
-        raise ValueError(f"{name} has shape {list(shape)}. Pass one of shape [{wanted}].")
+    if size is not None and value.shape != size:
+        shape = value.shape
+        if len(shape) != len(size) or any(
+            n not in (None, m) for n, m in zip(size, shape, strict=True)
+        ):
+            wanted = ", ".join("any" if n is None else str(n) for n in size)
+            raise ValueError(f"{name} has shape {list(shape)}. Pass one of shape [{wanted}].")
     if not value.requires_grad:
         return value
     if torch.is_grad_enabled():
