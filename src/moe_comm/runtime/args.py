@@ -1,8 +1,7 @@
 """The arguments of a call. They are checked once, and travel on as one object.
 
 That object also holds what the call allocates, and is what a launch plan reads its addresses and
-sizes from. Its `key` has everything else that the launches depend on. The subclasses' constructors
-are a large part of a decode call's host time.
+sizes from. Its `key` has everything else that the launches depend on.
 """
 
 import copy

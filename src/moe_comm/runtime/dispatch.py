@@ -148,8 +148,7 @@ def run_dispatch(
     args.allocate(allocator(context.device), args.new)
     if args.zero_fill:
         args.clear_batch()
-    if args.large:
-        play(("histogram",), args)
+    play(("histogram",), args)
     first, depth = 0, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     if fused and args.syncs and transport.notifies and not context.status.masking:
@@ -175,6 +174,5 @@ def run_dispatch(
             else:
                 play(("wait", "place", "pull"), args)
         first = group.stop
-    if args.plan_layout.spec.align > 1:
-        play(("zero_gaps",), args)
+    play(("zero_gaps",), args)
     yield args.batch()
