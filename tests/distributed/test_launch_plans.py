@@ -1,5 +1,6 @@
 """A launch plan is built once for a set of options, and then serves every call that has them."""
 
+import gc
 import re
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,10 +12,12 @@ import torch
 from support.gradients import compare, through
 from support.harness import GPU, LAYOUTS, ROOT, dispatcher, marked, oracle_for, round_trip
 from support.oracle import Case, assert_same, spread
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from moe_comm import FP8Options, quantize_fp8
 from moe_comm.formats.rows import Rows, Span
 from moe_comm.runtime import engine
+from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.launch_plan import assemble
 from moe_comm.transports.nvshmem import build, copy, rdma, signals
@@ -158,6 +161,28 @@ def test_plans_are_told_apart_by_alignment_and_strides(capacity):
             oracle.check_batch(batch, "expert", capacity=capacity)
             y = oracle.experts(batch, "expert")
             assert_same(ep.combine(y, batch.plan, out=view), ep.combine(y, batch.plan))
+
+
+@pytest.mark.parametrize("capacity", [None, 36])
+def test_a_plan_keeps_none_of_a_calls_tensors(capacity):
+    """Compiled CUDA graphs refuse a call that does, be it the one that builds the plan."""
+    case, touched, allocate = Case((9,)), [], CallArgs.allocate
+
+    def watch(args, empty, shapes):
+        allocate(args, empty, shapes)
+        tensors = [v for v in vars(args).values() if isinstance(v, torch.Tensor) and v.numel()]
+        touched.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
+
+    with dispatcher(ALONE, case) as ep, mock.patch.object(CallArgs, "allocate", watch):
+        for _ in range(2):
+            x, ids, weights = (part.clone() for part in oracle_for(ep, case).inputs())
+            batch = ep.dispatch(
+                x.requires_grad_(), ids, weights.requires_grad_(), capacity=capacity
+            )
+            ep.combine(batch.tokens * 2, batch.plan).sum().backward()
+            del x, ids, weights, batch
+            gc.collect()
+            assert len(touched) > 20 and all(storage.expired() for storage in touched)
 
 
 def temporary(stages, tensor):

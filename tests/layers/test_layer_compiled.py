@@ -1,6 +1,7 @@
 """`torch.compile` takes whole layers, forward and backward."""
 
 from functools import partial
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from moe_comm import SigmoidRouter
-from moe_comm.runtime.scheduler import Scheduler
+from moe_comm.runtime.engine import Engine
 
 BACKEND = "nvshmem" if torch.cuda.is_available() else "gloo"
 
@@ -102,15 +103,39 @@ def test_communication_is_neither_dropped_nor_reordered(on_ranks):
     on_ranks(2, order)
 
 
+@contextmanager
+def counted_calls():
+    """Lists the engines' calls. A mock would keep their tensors alive, which CUDA graphs refuse."""
+    made = []
+
+    def counting(call):
+        return lambda engine, args: made.append(call.__name__) or call(engine, args)
+
+    both = {name: counting(getattr(Engine, name)) for name in ("dispatch", "combine")}
+    with mock.patch.multiple(Engine, **both):
+        yield made
+
+
+def training_step():
+    layer = make_layer(capacity=96)
+    with counted_calls() as made:
+        check(layer, compiled(layer, backend="aot_eager"), inputs((16, 12), 0))
+    return made
+
+
+def test_a_training_step_makes_five_calls(on_ranks):
+    assert on_ranks(2, training_step)[0] == ["dispatch", "combine"] * 2 + ["combine"]
+
+
 def cuda_graphs():
     layer = make_layer(capacity=96, dtype=torch.bfloat16)
     run = compiled(layer, mode="reduce-overhead")
     calls = []
     for seed in range(6):
         torch.compiler.cudagraph_mark_step_begin()
-        with mock.patch.object(Scheduler, "run", autospec=True, side_effect=Scheduler.run) as spy:
+        with counted_calls() as made:
             check(layer, run, inputs((16, 12), seed, torch.bfloat16), 0.03)
-        calls.append(spy.call_count)
+        calls.append(len(made))
     assert calls[0] == 5 and calls[-2:] == [0, 0], calls  # A replay runs none of it in Python.
 
 

@@ -32,7 +32,8 @@ def _group(item):
         return f"nodes{nodes.count}x{nodes.size}" if nodes.size in (1, 2) else "nodes8x1"
     if item.path.stem in ("test_round_trip", "test_lifetime"):  # These start pools of many sizes.
         return "sizes"
-    return {"layers": "layers", "programs": "programs"}.get(item.path.parent.name, "node")
+    folder = item.path.parent.name
+    return folder if folder in ("compat", "layers", "programs") else "node"
 
 
 def arrange(config, items):

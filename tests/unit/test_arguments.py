@@ -1,6 +1,5 @@
 """Bad input gets an error that names it, and the dispatcher carries on."""
 
-import weakref
 from contextlib import suppress
 
 import pytest
@@ -184,12 +183,3 @@ def test_a_call_that_passed_excuses_no_later_one(ep, wrong):
         ep.dispatch(**good | wrong)
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(wrong))}"):
         ep.dispatch_send(**good | wrong)
-
-
-def test_a_repeated_call_keeps_no_tensor_alive(ep):
-    x = X.clone()
-    for _ in range(2):
-        ep.dispatch(x, IDS, capacity=20)
-    alive = weakref.ref(x)
-    del x
-    assert alive() is None

@@ -91,8 +91,8 @@ class RankPool:
             succeeded, value = pipe.recv()
         except (EOFError, OSError):
             self._processes[rank].join(5)
-            code = self._processes[rank].exitcode
-            raise MoECommError(f"rank {rank} exited with code {code}") from None
+            codes = [process.exitcode for process in self._processes]
+            raise MoECommError(f"rank {rank} exited. All ranks' exit codes: {codes}") from None
         if not succeeded:
             raise MoECommError(f"rank {rank} failed:\n{value}")
         return value
