@@ -154,6 +154,7 @@ def used_memory() -> int:
     return total - free
 
 
+@torch.no_grad()
 def run(options: argparse.Namespace) -> list[Record]:
     # PyTorch makes its streams and loads its kernels on first use, and they take memory too.
     torch.cuda.Stream()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from moe_comm.nn.data_parallel import data_parallel
     from moe_comm.nn.layer import MoELayer
     from moe_comm.nn.parallelize import parallelize
+    from moe_comm.nn.pool import close_layers
     from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "SoftmaxRouter",
     "Stats",
     "Traffic",
+    "close_layers",
     "data_parallel",
     "dequantize_fp8",
     "parallelize",
@@ -48,6 +50,7 @@ _IN_NN = {
     "MoELayer": "layer",
     "SigmoidRouter": "routers",
     "SoftmaxRouter": "routers",
+    "close_layers": "pool",
     "data_parallel": "data_parallel",
     "parallelize": "parallelize",
 }

@@ -160,7 +160,7 @@ class Dispatcher:
         given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
         if out is None and ops.needs_op(x, topk_weights, plan):
             return self._operators.dispatch(*given)
-        return self._engine.dispatch(self._engine.dispatch_args(*given, out))
+        return self._engine.dispatch(self._engine.dispatch_args(*given, out).for_training())
 
     def dispatch_send(
         self,
@@ -171,7 +171,7 @@ class Dispatcher:
     ) -> Pending[Batch]:
         """The sending half of `dispatch`; `wait()` is the other. No SM is held in between."""
         args = self._engine.dispatch_args(x, topk_idx, topk_weights, **options)
-        return self._engine.dispatch_send(args)
+        return self._engine.dispatch_send(args.for_training())
 
     def dispatch_async(
         self,
@@ -184,7 +184,7 @@ class Dispatcher:
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
         args = self._engine.dispatch_args(x, topk_idx, topk_weights, **options)
-        return self._engine.dispatch_async(args, after)
+        return self._engine.dispatch_async(args.for_training(), after)
 
     def combine(
         self,

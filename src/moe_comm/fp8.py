@@ -21,26 +21,27 @@ from moe_comm.utils.device import DeviceLimits, on_device
 _E4M3 = torch.float8_e4m3fn
 
 
-def _require_rows(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
+def _require_rows(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     rows = checks.tensor(name, value.detach() if isinstance(value, Tensor) else value, None, dtypes)
     if rows.dim() not in (2, 3) or rows.shape[-1] == 0 or rows.shape[:-1].numel() > MAX_ROWS:
         raise ValueError(
             f"{name} has shape {list(rows.shape)}. Pass [rows, hidden] or [experts, rows, hidden], "
             f"with at least one channel and at most {MAX_ROWS} rows."
         )
+    return rows
 
 
 def _quantize(x: Tensor, kind: str, column_major: bool) -> tuple[Tensor, Tensor]:
-    _require_rows("x", x, DTYPES)
+    x = _require_rows("x", x, DTYPES)
     scale = cast(ScaleKind, kind)
     rows = Rows(*empty_fp8(x.shape, scale, column_major, x.device))
     with on_device(x.device):
-        kernels_for(x.device).quantize(x.detach(), rows, scale, DeviceLimits.of(x.device))
+        kernels_for(x.device).quantize(x, rows, scale, DeviceLimits.of(x.device))
     return rows.data, cast(Tensor, rows.scales)
 
 
 def _dequantize(data: Tensor, scales: Tensor, source: Tensor | None, dtype: torch.dtype) -> Tensor:
-    _require_rows("data", data, (torch.uint8,))
+    data = _require_rows("data", data, (torch.uint8,))
     scales = checks.tensor("scales", scales, None, (torch.float32, torch.int32), data.device)
     kind: ScaleKind = "ue8m0" if scales.dtype == torch.int32 else "float32"
     size = *data.shape[:-1], fp8_format(data.shape[-1], kind).scale_width

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     expert_counts: tuple[int, ...] = ()  # `meta.counts`, if the host waited for them.
     # From an operator: an empty tensor that ties a combine's backward pass to its dispatch's,
     link: Tensor | None = None
-    weights: Tensor | None = None  # and the caller's weights, which the gradient flows to.
+    weights: Tensor | None = None  # and a copy of the weights, which the gradient flows to.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from support.oracle import Case, assert_same
 
 from moe_comm import CapacityError, MoECommError, RankTimeoutError
 from moe_comm.cluster.group import Group
+from moe_comm.formats.status import BAD_ID, OVERFLOW
+from moe_comm.runtime import dispatch
 
 CASE = Case((6, 20, 3))
 
@@ -246,3 +248,40 @@ def disagree(backend):
 
 def test_ranks_that_disagree_all_see_the_difference(small_backend, on_ranks):
     on_ranks(3, disagree, small_backend)
+
+
+def dispatch_against_combine():
+    with dispatcher("gloo", CASE) as ep:
+        x, ids, _ = oracle_for(ep, CASE).inputs()
+        batch = ep.dispatch(x, ids)
+        with pytest.raises(MoECommError, match=r"called \w+, but rank") as error:
+            ep.combine(batch.tokens, batch.plan) if dist.get_rank() else ep.dispatch(x, ids)
+    return str(error.value).partition(".")[0]
+
+
+def test_a_dispatch_is_not_taken_for_a_combine(on_ranks):
+    assert on_ranks(3, dispatch_against_combine)[:2] == [
+        "rank 1 called combine, but rank 0 called dispatch",
+        "rank 0 called dispatch, but rank 1 called combine",
+    ]
+
+
+def late_fault(backend, word, value, error):
+    """An earlier call's fault that shows only while a dispatch waits belongs to the next one."""
+    with dispatcher(backend, CASE) as ep:
+        oracle, status = oracle_for(ep, CASE), ep._engine._context.status
+        learn = dispatch._learn_sizes
+        late = lambda *args: (learn(*args), status.record(word, value))  # noqa: E731
+        with mock.patch.object(dispatch, "_learn_sizes", late):
+            batch = ep.dispatch(*oracle.inputs())
+        oracle.check_sum(ep.combine(oracle.experts(batch, "expert"), batch.plan), "expert")
+        with pytest.raises(error):
+            ep.dispatch(*oracle.inputs())
+        round_trip(ep, CASE, "expert")
+
+
+@pytest.mark.parametrize(
+    "fault", [(OVERFLOW, (9 << 32) + 2, CapacityError), (BAD_ID, (1 << 32) + 99, ValueError)]
+)
+def test_an_earlier_fault_is_never_raised_after_a_send(fault, one_node_backend, on_ranks):
+    on_ranks(3, late_fault, one_node_backend, *fault)

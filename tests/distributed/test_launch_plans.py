@@ -38,6 +38,7 @@ def only_known_plans(ep):
     assert ep._engine._launch_plans
 
 
+@torch.no_grad()
 def any_form(ep, case, layout, capacity, way):
     oracle = oracle_for(ep, case)
     send, back = (getattr(ep, name + way) for name in ("dispatch", "combine"))
@@ -72,6 +73,7 @@ def test_one_plan_serves_every_token_count_and_form_of_call(heap_backend, on_ran
     on_ranks(3, one_plan, heap_backend)
 
 
+@torch.no_grad()
 def calls(ep, case):
     oracle, kept = oracle_for(ep, case), []
     for layout in LAYOUTS:

@@ -1,7 +1,7 @@
 """`torch.compile` takes whole layers, forward and backward."""
 
-from functools import partial
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest

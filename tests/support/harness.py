@@ -144,6 +144,7 @@ def oracle_for(ep, case):
     return Oracle(case, dist.get_rank() if dist.is_initialized() else 0, ep.device)
 
 
+@torch.no_grad()
 def round_trip(ep, case, layout, align=1, capacity=None):
     """Dispatches and combines, and checks both."""
     oracle = oracle_for(ep, case)
@@ -161,3 +162,13 @@ def stall(ep, seconds):
         torch.cuda._sleep(int(seconds * 1.5e9))
     else:
         time.sleep(seconds)
+
+
+@contextmanager
+def poisoned():
+    """Fills the tensors that calls allocate with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -109,6 +109,20 @@ def test_version_of():
         assert private_api.version_of(torch.zeros(1)) is None
 
 
+def test_is_async_collective():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    plain = torch.ones(2)
+    assert private_api.is_async_collective(AsyncCollectiveTensor(plain))
+    assert not private_api.is_async_collective(plain)
+
+
+def test_reshape_result():
+    flat = torch.ones(6, requires_grad=True) * 2
+    result = private_api.reshape_result(flat, torch.Size([2, 3]))
+    assert result.shape == (2, 3) and result.data_ptr() == flat.data_ptr() and result._base is None
+
+
 def test_transformers_experts():
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,13 +19,48 @@ T = TypeVar("T")
 
 TIMEOUT = 300.0
 GRACE = 2.0  # Seconds for ranks that have just met the same fault to say so.
+ALONE: Any = (
+    object()
+)  # In place of a group: this process alone, though there may be a default group.
+
+
+def _innermost(handle: "dist.ProcessGroup") -> "dist.ProcessGroup":
+    """Looks through a subclass that forwards to another group, and so has no store of its own."""
+    while handle.get_group_store() is None:
+        held = [
+            v for v in getattr(handle, "__dict__", {}).values() if isinstance(v, dist.ProcessGroup)
+        ]
+        same = {id(v): v for v in held if (v.rank(), v.size()) == (handle.rank(), handle.size())}
+        if len(same) != 1:
+            raise TypeError(
+                f"group is a {type(handle).__name__} with no store, and holds no one group of its "
+                "ranks as an attribute. Pass the group that it forwards to."
+            )
+        (handle,) = same.values()
+    return handle
+
+
+def _in_thread(action: Callable[[], T], seconds: float) -> T:
+    """Raises `TimeoutError` if `action` takes longer, and leaves it to end or not by itself."""
+    outcome: Future[T] = Future()
+
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=act, daemon=True).start()
+    return outcome.result(seconds)
 
 
 class Group:
     """`handle` is None for a lone process outside `torch.distributed`."""
 
     def __init__(self, handle: "dist.ProcessGroup | None", timeout: float = TIMEOUT) -> None:
-        if handle is None and dist.is_available() and dist.is_initialized():
+        if handle is ALONE:
+            handle = None
+        elif handle is None and dist.is_available() and dist.is_initialized():
             handle = dist.group.WORLD
         if handle is not None and not isinstance(handle, dist.ProcessGroup):
             raise TypeError(
@@ -35,14 +71,43 @@ class Group:
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
 
+    @cached_property
+    def inner(self) -> "dist.ProcessGroup":
+        """The group that PyTorch knows: `handle`, or the one that it forwards to."""
+        assert self.handle is not None
+        return _innermost(self.handle)
+
     def backend(self, device: torch.device) -> str | None:
         """The name of the backend that serves a device's tensors."""
-        return None if self.handle is None else private_api.backend_name(self.handle, device)
+        return None if self.handle is None else private_api.backend_name(self.inner, device)
 
     @cached_property
     def all_gather(self) -> StoreAllGather:
-        assert self.handle is not None
-        return StoreAllGather(self.handle.get_group_store(), self.rank, self.size)
+        return StoreAllGather(self.inner.get_group_store(), self.rank, self.size)
+
+    def _on_store(self, action: Callable[[], T], seconds: float) -> T:
+        """A store's own calls have no deadline if its server is stopped but not dead."""
+        try:
+            return _in_thread(action, seconds + GRACE)
+        except KeyboardInterrupt:
+            self.all_gather.cancelled.set()
+            raise
+        except (dist.DistError, TimeoutError) as error:
+            # Unless a launcher serves the store, the job's first rank does.
+            if 0 in (ranks := dist.get_process_group_ranks(self.inner)) and dist.get_rank():
+                raise RankTimeoutError([ranks.index(0)], self.timeout) from error
+            raise MoECommError(
+                "the process group's store does not answer. Check that the job's first rank and "
+                f"its launcher are alive. The cause was {error!r}."
+            ) from error
+
+    def leave(self) -> None:
+        """Spares the others their wait for this rank, if the store can still be reached."""
+        with suppress(MoECommError):
+            self._on_store(self.all_gather.leave, 0)
+
+    def catch_up(self) -> None:
+        self._on_store(self.all_gather.catch_up, self.timeout)
 
     def all_gather_partial(
         self, value: T, timeout: float | None = None, skip: Collection[int] = ()
@@ -50,16 +115,8 @@ class Group:
         """Gathers from the ranks that answer in time, as `StoreAllGather.call` does."""
         if self.size == 1:
             return {0: value}
-        try:
-            return self.all_gather.call(value, timeout or self.timeout, skip)
-        except dist.DistError as error:
-            # Unless a launcher serves the store, the job's first rank does.
-            if 0 in (ranks := dist.get_process_group_ranks(self.handle)) and dist.get_rank():
-                raise RankTimeoutError([ranks.index(0)], self.timeout) from error
-            raise MoECommError(
-                "the process group's store does not answer. Check that the job's first rank and "
-                f"its launcher are alive. torch.distributed says: {error}"
-            ) from error
+        seconds = timeout or self.timeout
+        return self._on_store(partial(self.all_gather.call, value, seconds, skip), seconds)
 
     def gather(self, value: T, timeout: float | None = None) -> list[T]:
         answers = self.all_gather_partial(value, timeout)
@@ -75,15 +132,13 @@ class Group:
 
     def run_with_timeout(self, action: Callable[[], T], device: torch.device) -> list[T]:
         """`run_on_all`, for an action that waits for all ranks and has no deadline of its own."""
-        outcome: Future[tuple[Any, str | None]] = Future()
 
-        def act() -> None:
+        def act() -> tuple[Any, str | None]:
             with on_device(device):
-                outcome.set_result(_outcome(action))
+                return _outcome(action)
 
-        threading.Thread(target=act, daemon=True).start()
         try:
-            return self._outcomes(outcome.result(self.timeout), None)
+            return self._outcomes(_in_thread(act, self.timeout), None)
         except TimeoutError:
             return self._outcomes((None, f"NVSHMEM did not return in {self.timeout:g} s"), GRACE)
 

@@ -4,6 +4,7 @@ A collective cannot say who is missing, and leaves its group broken when someone
 """
 
 import pickle
+import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -22,6 +23,7 @@ class StoreAllGather:
         self._store: Any = store
         self._rank, self._size = rank, size
         self._session, self._step = "", 0
+        self.cancelled = threading.Event()  # Ends a call that another thread is making.
 
     def _key(self, step: int, rank: int) -> str:
         return f"{self._session}/{step}/{rank}"
@@ -53,7 +55,8 @@ class StoreAllGather:
             if (waited := time.monotonic() - start) >= timeout:
                 said = [store.compare_set(key, "", _ABSENT) for key in keys]
                 break
-            time.sleep(min(waited / 4, _LONGEST_PAUSE))
+            if self.cancelled.wait(min(waited / 4, _LONGEST_PAUSE)):
+                return None
         else:
             said = store.multi_get(keys) if keys else []
         pairs = zip(ranks, said, strict=True)

@@ -35,6 +35,7 @@ class Status:
     Attributes:
         masking: Whether calls go on without a rank that has timed out.
         drops_rows: Whether rows may be left out for want of capacity, with no error.
+        unused_experts: The last ids, which a layer skips by adding this to any id from theirs on.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Status:
     ) -> None:
         self._rank, self.timeout, self.masking = rank, timeout, masking
         self.fatal_raised = self.drops_rows = False
+        self.unused_experts = 0
         self.words = host_words(SILENT + ranks, device)
         self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
         self._silent = memoryview(self._host).cast("B")[8 * SILENT :]
@@ -98,17 +100,29 @@ class Status:
             )
         return RankTimeoutError(self.silent(), self.timeout)
 
+    def raise_bad_id(self, config: EPConfig, ids: torch.Tensor | None = None) -> None:
+        """Raises an id out of range, and forgets it. Given `ids`, only if they have such an id."""
+        word = self._host[BAD_ID]
+        if not word or (ids is not None and not ((ids < -1) | (ids >= config.experts)).any()):
+            return
+        self._host[BAD_ID] = 0
+        token, slot = divmod((word >> 32) - 1, config.top_k)
+        value = ctypes.c_int32(word).value
+        beyond = " or beyond" if value in (-(2**31), 2**31 - 1) else ""
+        value -= self.unused_experts if value > 0 and not beyond else 0
+        state = (
+            "That was an earlier call, and this one has sent nothing."
+            if ids is None
+            else "This dispatch was sent, so every rank must leave out its combine."
+        )
+        raise ValueError(
+            f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. Use ids from 0 "
+            f"to {config.experts - self.unused_experts - 1}, or -1 for no expert. {state}"
+        )
+
     def raise_recoverable(self, config: EPConfig) -> None:
-        """Raises a fault that spoiled a single call, and forgets it."""
-        if word := self._host[BAD_ID]:
-            self._host[BAD_ID] = 0
-            token, slot = divmod((word >> 32) - 1, config.top_k)
-            value = ctypes.c_int32(word).value
-            beyond = " or beyond" if value in (-(2**31), 2**31 - 1) else ""
-            raise ValueError(
-                f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. Use ids "
-                f"from 0 to {config.experts - 1}, or -1 for no expert."
-            )
+        """Raises a fault that spoiled an earlier call, and forgets it."""
+        self.raise_bad_id(config)
         if word := self._host[OVERFLOW]:
             self._host[OVERFLOW] = 0
         if word and not self.drops_rows:

@@ -12,8 +12,8 @@ BITS = 24  # In a flag (flags.cuh). The highest is the alarm of rdma.cu.
 FATAL_ON_TIMEOUT = 1 << 22  # The call cannot go on without a rank that it loses.
 
 # The lowest two bits are the layout. Above these comes a checksum of the sizes and types.
-FIXED, WEIGHTED, REUSED, QUANTISED, ZERO_COPY, BY_SLOT = (1 << bit for bit in range(2, 8))
-_CHECKSUM = FATAL_ON_TIMEOUT - (1 << 8)
+FIXED, WEIGHTED, REUSED, QUANTISED, ZERO_COPY, BY_SLOT, COMBINE = (1 << bit for bit in range(2, 9))
+_CHECKSUM = FATAL_ON_TIMEOUT - (1 << 9)
 
 _WORDS = {
     FIXED: ("a row count learnt on the host", "a fixed row count"),
@@ -42,7 +42,10 @@ def mismatch(rank: int, mine: int, peer: int, theirs: int) -> str:
             parts.insert(0, f"layout={get_args(Layout)[of & 3]!r}")
         return " and ".join(parts)
 
-    if differences(mine):
+    if (mine ^ theirs) & COMBINE:
+        calls = ["dispatch", "combine"][:: 1 if mine & COMBINE else -1]
+        what = f"rank {peer} called {calls[0]}, but rank {rank} called {calls[1]}"
+    elif differences(mine):
         what = f"rank {peer} called with {differences(theirs)}, but rank {rank} with "
         what += differences(mine)
     else:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from moe_comm.nn.grouped_mm import grouped_mm
-from moe_comm.nn.sharding import Sharding, local, moved
+from moe_comm.nn.sharding import Sharding, local, moved, sharding_of
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -67,9 +67,26 @@ class OwnExperts(nn.Module):
             sharding.shard(part, device)
         self.module = moved(module, device)
 
+    def _per_expert_parts(self) -> dict[str, Tensor]:
+        """This rank's rows of the buffers and tensor attributes that have one for each expert."""
+        sharding, parts = sharding_of(self), {}
+        if sharding is None or sharding.mesh is None:
+            return {}
+        for prefix, module in self.module.named_modules():
+            for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
+                if isinstance(value, Tensor) and value.shape[:1] == (sharding.experts,):
+                    rows = value[sharding.held.start : sharding.held.stop]
+                    parts[f"{prefix}.{name}" if prefix else name] = rows
+        return parts
+
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
         parameters = {name: local(value) for name, value in self.module.named_parameters()}
-        y = torch.func.functional_call(self.module, parameters, (tokens, counts))
+        parts = self._per_expert_parts()
+        state = parameters | parts
+        y = torch.func.functional_call(self.module, state, (tokens, counts))
+        for name, part in parts.items():
+            if state[name] is not part:  # `forward` has assigned to it.
+                part.copy_(state[name].detach())
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return y
         # Experts that had no rows may be unused, and data parallelism needs all their gradients.

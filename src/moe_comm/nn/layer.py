@@ -15,8 +15,9 @@ from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
 from moe_comm.nn.routers import SoftmaxRouter, balance_loss
 from moe_comm.nn.sharding import Sharding, moved
 from moe_comm.nn.streams import Branch
+from moe_comm.ops import Operators
 from moe_comm.runtime import validate
-from moe_comm.utils import checks
+from moe_comm.utils import checks, private_api
 
 _SHARED_BRANCH = 2
 
@@ -36,7 +37,8 @@ class MoELayer(nn.Module):
         router: Maps `[T, hidden]` to `(topk_idx, topk_weights)`, and for a balance loss also to
             `[T, num_experts]` probabilities. By default a `SoftmaxRouter`.
         experts: Maps a batch's `(tokens, counts)` to its results. Each parameter has all experts on
-            its first axis. They are sharded here, and `forward` sees this rank's.
+            its first axis. They are sharded here, and `forward` sees this rank's part of them, and
+            of each buffer whose first axis has `num_experts` entries.
         shared_experts: The width of a SwiGLU that every token passes too, or a module for that.
         fp8: Whether tokens are dispatched as e4m3. Gradients pass straight through the cast.
         capacity: The rows that this rank's experts take in a micro-batch. With it the layer never
@@ -87,7 +89,7 @@ class MoELayer(nn.Module):
         place = _device(device)
         sharding = Sharding.of(group, self.num_experts, place)
         self.local_experts, self._held = sharding.held, len(sharding.held)
-        self._pool = Pool.of(sharding.group, sharding.room, options)
+        self._pool = Pool.of(sharding, options)
 
         if router is None:
             router = SoftmaxRouter(hidden, num_experts, top_k).to(dtype)
@@ -130,11 +132,12 @@ class MoELayer(nn.Module):
             with branch.scope():
                 shared = self.shared_experts(tokens)
             out = self._routed(tokens, ids, weights) + branch.join(shared)
-        out = out.view(x.shape)
+        # A change in place to a view would drop the hooks that FSDP2 puts on a module's output.
+        out = private_api.reshape_result(out, x.shape)
         return (out, balance_loss(ids, more[0])) if return_balance_loss else out
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        tokens = tokens.to(compute_dtype(tokens))
+        tokens, ids = tokens.to(compute_dtype(tokens)), self._pool.guard_ids(ids)
         pad = self.capacity is None and isinstance(self.experts, SwiGLUExperts)
         calls = self._pool.calls(tokens, self.hidden, self.top_k, pad)
         parts = [(tokens, ids, weights)]
@@ -149,6 +152,8 @@ class MoELayer(nn.Module):
                 if batch.scales is not None:
                     rows = dequantize_fp8(rows, batch.scales, tokens.dtype, source=batch.source)
                 computed.append((self.experts(rows, batch.counts[: self._held]), batch.plan))
+            # An error between the halves would leave the caller no call to repeat.
+            calls = Operators(*calls[:-1], reports_faults=False)
         for branch, (y, plan) in zip(branches, computed, strict=True):
             with branch.scope():
                 out = calls.combine(y, plan)

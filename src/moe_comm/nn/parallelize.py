@@ -32,7 +32,7 @@ def _experts_forward(
 ) -> Tensor:
     x, (pool, held, fp8) = hidden_states.to(compute_dtype(hidden_states)), self._moe_comm
     calls = pool.calls(x, int(x.shape[-1]), int(top_k_index.shape[-1]))
-    batch = calls.dispatch(x, top_k_index, top_k_weights, fp8=fp8)
+    batch = calls.dispatch(x, pool.guard_ids(top_k_index), top_k_weights, fp8=fp8)
     rows = batch.tokens
     if batch.scales is not None:
         rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
@@ -91,7 +91,7 @@ def _shard(
     configs = {}
     for module in _find_experts(model):
         sharding = Sharding.of(group, module.down_proj.shape[0], device)
-        module._moe_comm = Pool.of(sharding.group, sharding.room, options), len(sharding.held), fp8
+        module._moe_comm = Pool.of(sharding, options), len(sharding.held), fp8
         sharding.shard(module, device)
         sharding.mark(module)
         # The model's own config stays as it is: `generate` changes it, and checkpoints store it.

@@ -1,12 +1,14 @@
 """The dispatchers behind layers. Layers that are alike share one, and so one heap."""
 
+from contextlib import ExitStack
 from typing import Any, Self, TypedDict
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from moe_comm.cluster.group import ALONE
 from moe_comm.dispatcher import Dispatcher
+from moe_comm.nn.sharding import Sharding, pickled_group
 from moe_comm.ops import Operators
 from moe_comm.transports.select import TransportName
 
@@ -36,28 +38,45 @@ def _open(pool: str, hidden: int, top_k: int, dtype: torch.dtype, device: torch.
 class Pool:
     """A dispatcher is made at first use, once autocast and `.to()` have settled its kind."""
 
-    def __init__(self, group: "dist.ProcessGroup | None", settings: dict[str, Any]) -> None:
-        self.name, self._group, self._settings = f"pool {len(_by_name)}", group, settings
+    _unused = 0  # The ids that pad `num_experts` to a multiple of the ranks.
+
+    def __init__(self, group: Any, settings: dict[str, Any], unused: int) -> None:
+        self._group, self._settings, self._unused = group, settings, unused
         self._ranks = 1 if group is None else group.size()
         self.dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
+        self._rename()
+
+    def _rename(self) -> None:
+        """Compiled code is guarded by the name, so it then looks for its dispatcher again."""
+        self.name = f"pool {len(_by_name)}"
+        _by_name[self.name] = self
 
     @staticmethod
-    def of(group: "dist.ProcessGroup | None", experts: int, options: DispatcherOptions) -> "Pool":
+    def of(sharding: Sharding, options: DispatcherOptions) -> "Pool":
         if unknown := sorted({*options} - {*DispatcherOptions.__annotations__}):
             known = list(DispatcherOptions.__annotations__)
             raise TypeError(f"the keywords {unknown} are unknown. A dispatcher's are {known}.")
-        settings = {"num_experts": experts, "max_tokens": MAX_TOKENS, **options}
-        key = group, *sorted(settings.items())
-        pool = _by_settings.setdefault(key, Pool(group, settings))
-        return _by_name.setdefault(pool.name, pool)
+        settings = {"num_experts": sharding.room, "max_tokens": MAX_TOKENS, **options}
+        return _shared(sharding.group, settings, sharding.room - sharding.experts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (pickled_group(self._group), self._settings, self._unused)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle's name for the pool may be another pool's in this process."""
-        vars(self).update(state, name=f"pool {len(_by_name)}")
-        _by_name[self.name] = self
+        """Loads a pickle of the first release."""
+        vars(self).update(state)
+        self._rename()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def close(self, only_broken: bool = False) -> None:
+        """Closes its dispatchers. An error that one of them holds is raised at the end."""
+        with ExitStack() as closing:
+            for key, dispatcher in list(self.dispatchers.items()):
+                if not only_broken or dispatcher._engine.is_broken():
+                    closing.callback(self.dispatchers.pop(key).close)
+                    self._rename()
 
     def dispatcher(
         self, hidden: int, top_k: int, dtype: torch.dtype, device: torch.device
@@ -65,8 +84,17 @@ class Pool:
         key = hidden, top_k, dtype, device
         if key not in self.dispatchers:
             kind: Any = dict(zip(("hidden", "top_k", "dtype", "device"), key, strict=True))
-            self.dispatchers[key] = Dispatcher(self._group, **self._settings | kind)
+            group = ALONE if self._group is None else self._group
+            self.dispatchers[key] = Dispatcher(group, **self._settings | kind)
+            self.dispatchers[key]._engine.set_unused_experts(self._unused)
         return self.dispatchers[key]
+
+    def guard_ids(self, ids: Tensor) -> Tensor:
+        """Moves ids that name no expert past the padding, so that the dispatcher refuses them."""
+        if not self._unused or not isinstance(ids, Tensor):
+            return ids
+        beyond = ids >= self._settings["num_experts"] - self._unused
+        return torch.where(beyond, ids + self._unused, ids)
 
     def calls(self, x: Tensor, hidden: int, top_k: int, allow_padding: bool = False) -> Operators:
         """Returns the calls to dispatch and combine `x` with.
@@ -76,6 +104,26 @@ class Pool:
         """
         name = _open(self.name, hidden, top_k, x.dtype, x.device)
         return Operators(name, x.dtype, self._ranks == 1, 1 / self._ranks, allow_padding)
+
+
+def _shared(group: Any, settings: dict[str, Any], unused: int) -> Pool:
+    """The pool for these settings. A new layer gets no dispatcher that has failed."""
+    key = group, unused, *sorted(settings.items())
+    if key not in _by_settings:
+        _by_settings[key] = Pool(group, settings, unused)
+    _by_settings[key].close(only_broken=True)
+    return _by_settings[key]
+
+
+def close_layers() -> None:
+    """Closes the dispatchers of every `MoELayer` and parallelized model in this process.
+
+    That gives up their heaps, and is the way to recover from a `RankTimeoutError`. Call it on every
+    rank, between steps. The layers stay usable, and make new dispatchers at their next call.
+    """
+    with ExitStack() as closing:
+        for pool in dict.fromkeys(_by_name.values()):
+            closing.callback(pool.close)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -1,5 +1,8 @@
 """Routers. Each maps `[T, hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32."""
 
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -51,7 +54,8 @@ class SigmoidRouter(_Router):
 
     Attributes:
         bias: A buffer, `[num_experts]`. It is added to the scores for choosing experts, and not for
-            their weights. Training code adjusts it to balance the load.
+            their weights. Training code adjusts it to balance the load. It stays float32 when the
+            module is cast to 16 bits.
     """
 
     bias: Tensor
@@ -76,6 +80,19 @@ class SigmoidRouter(_Router):
                 f"{top_groups} of them must hold top_k={top_k} experts. Change one."
             )
         self.register_buffer("bias", torch.zeros(num_experts, dtype=torch.float32))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves `bias` with the module, but does not round it: its updates are small."""
+        bias = self.bias
+        super()._apply(fn, recurse)
+        if self.bias.itemsize < 4:
+            self.bias = bias.to(self.bias.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.bias.itemsize < 4:  # With assign=True.
+            self.bias = self.bias.float()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

@@ -1,6 +1,6 @@
 """Expert parameters as DTensors, so that checkpoints, optimizers and FSDP2 know their whole."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,10 +9,41 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_comm.cluster.group import Group
+from moe_comm.errors import MoECommError
 from moe_comm.formats.config import ceil_div
 from moe_comm.runtime import validate
 
 _MARK = "_moe_comm_sharding"
+
+
+def _default_group(rank: int, size: int) -> "dist.ProcessGroup | None":
+    group = Group(None)
+    if (group.rank, group.size) != (rank, size):
+        raise MoECommError(
+            f"this layer was pickled on rank {rank} of {size}, and this is rank {group.rank} of "
+            f"{group.size}. Save its state_dict with torch.distributed.checkpoint instead."
+        )
+    return group.handle
+
+
+class _DefaultGroup(NamedTuple):
+    rank: int
+    size: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _default_group, tuple(self)
+
+
+def pickled_group(group: "dist.ProcessGroup | None") -> _DefaultGroup | None:
+    """What stands for a group in a pickle, and loads as the same group of another run."""
+    if group is None or group.size() == 1:
+        return None
+    if group is not dist.group.WORLD:
+        raise TypeError(
+            "a layer on another group than the default one cannot be pickled. Save its state_dict "
+            "with torch.distributed.checkpoint instead."
+        )
+    return _DefaultGroup(group.rank(), group.size())
 
 
 class Sharding(NamedTuple):
@@ -36,7 +67,7 @@ class Sharding(NamedTuple):
             mesh = None
         elif mesh is None:
             kind = (validate.device(None) if device.type == "meta" else device).type
-            mesh = DeviceMesh.from_group(ranks.handle, kind)
+            mesh = DeviceMesh.from_group(ranks.inner, kind)
         each = ceil_div(experts, ranks.size)
         held = range(experts)[ranks.rank * each :][:each]
         return Sharding(ranks.handle, mesh, experts, each, held)
@@ -45,6 +76,9 @@ class Sharding(NamedTuple):
     def room(self) -> int:
         """The dispatcher's `num_experts`: padded, so that it splits them the same way."""
         return self.each * (1 if self.mesh is None else self.mesh.size())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, (pickled_group(self.group), *self[1:])
 
     def __deepcopy__(self, memo: object) -> "Sharding":
         return self

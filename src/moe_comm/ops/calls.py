@@ -40,6 +40,7 @@ class Operators(NamedTuple):
     scale: float = 1.0  # Of the gradients that the experts see.
     # Whether a batch in the expert layout with no capacity may have spare rows, with any contents.
     allow_padding: bool = False
+    reports_faults: bool = True  # Whether a dispatch raises those of earlier calls.
 
     def dispatch(
         self,
@@ -58,6 +59,7 @@ class Operators(NamedTuple):
             if _is_eager_inference():
                 rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
                 args = engine.dispatch_args(x, ids, weights, layout, align, rows, fp8, plan)
+                args.reports_faults = self.reports_faults
                 return engine.dispatch(args)
             types = type(layout), type(align), int if capacity is None else type(capacity)
             usual = types == (str, int, int) and isinstance(fp8, bool | FP8Options) and plan is None
@@ -74,13 +76,16 @@ class Operators(NamedTuple):
         common = clear, self.name, self.scale, order.begin(data, self.alone)
         if plan is None:
             link, tokens, scales, source, sent, received, sizes, *rest = dispatch(
-                *payload, ids, weights, layout, align, capacity, pad, *common
+                *payload, ids, weights, layout, align, capacity, pad, self.reports_faults, *common
             )
             spec, by_rank = PlanSpec(layout, align, weights is not None), layout == "rank"
             present = True, layout != "batched", by_rank, by_rank and spec.weighted
             parts: Any = [part if has else None for part, has in zip(rest, present, strict=True)]
             made = data.shape[0], link.shape[-2], sent, received, sizes, BatchMeta(*parts)
-            plan = Plan(self.name, spec, *made, (), link, None if by_rank else weights)
+            # The gradient belongs to the weights as they are now, whatever the caller does to them.
+            trained = not by_rank and weights is not None and weights.requires_grad
+            kept = weights.clone() if weights is not None and trained else None
+            plan = Plan(self.name, spec, *made, (), link, kept)
         else:
             link, tokens, scales, source = redispatch(*payload, *plans.operands(plan), *common)
             plan = Plan(*plan[:9], link, plan.weights)

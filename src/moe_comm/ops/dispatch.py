@@ -26,11 +26,11 @@ def padded_capacity(config: EPConfig, tokens: int) -> int | None:
     return tokens * config.top_k if config.ranks == 1 and tokens <= config.max_tokens else None
 
 
-def _run(name: str, rows: tuple[Any, ...], clear: bool, **route: Any) -> Batch:
+def _run(name: str, rows: tuple[Any, ...], clear: bool, report: bool = True, **route: Any) -> Batch:
     engine, (x, scales, cast, by_column) = engines[name], rows
     fp8 = bool(cast or by_column) and FP8Options(scale=cast or "float32", column_major=by_column)
     args = engine.dispatch_args(x if scales is None else (x, scales), fp8=fp8, **route)
-    args.zero_fill = clear and args.fixed
+    args.zero_fill, args.reports_faults = clear and args.fixed, report
     return engine.dispatch(args)
 
 
@@ -64,15 +64,19 @@ def _dispatch(
     align: int,
     capacity: int | None,
     pad: bool,
+    report: bool,
     clear: bool,
     name: str,
     scale: float,
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns `_rows`, the plan's three buffers, and `BatchMeta`. `pad` is `allow_padding`."""
+    """Returns `_rows`, the plan's three buffers, and `BatchMeta`.
+
+    `pad` and `report` are `Operators.allow_padding` and `Operators.reports_faults`.
+    """
     rows = padded_capacity(engines[name].config, x.shape[0]) if pad else capacity
     route = {"topk_idx": topk_idx, "topk_weights": topk_weights, "layout": layout, "align": align}
-    batch = _run(name, (x, scales, cast, by_column), clear, **route, capacity=rows)
+    batch = _run(name, (x, scales, cast, by_column), clear, report, **route, capacity=rows)
     sent, received, sizes, meta = batch.plan[4:8]
     if not sizes.numel():  # A fixed plan's empty tensors are shared. Results must be new.
         received, sizes = sent.new_empty(0), sent.new_empty(0, device="cpu" if pad else None)
@@ -81,7 +85,7 @@ def _dispatch(
 
 
 def _fake_dispatch(x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *rest: Any) -> Any:
-    topk_idx, topk_weights, layout, align, capacity, _, _, name, *_ = rest
+    topk_idx, topk_weights, layout, align, capacity, _, _, _, name, *_ = rest
     config, weighted = engines[name].config, topk_weights is not None
     maps = engines[name].plan_layout(PlanSpec(layout, int(align), weighted))
 
@@ -166,6 +170,7 @@ def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _grads(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     """For either dispatch. Only the rank layout's batch has weights, and so a gradient for them."""
+    ctx.has_run = True
     (ids, plan), of_inputs = plans.saved(ctx), [None] * len(ctx.needs_input_grad)
     if ids is not None and ctx.needs_input_grad[5] and ctx.layout == "rank":
         slots = torch.where(ids >= 0, 0.0 if grads[10] is None else grads[10], 0.0).float()

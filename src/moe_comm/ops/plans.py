@@ -20,10 +20,20 @@ def new_link(like: Tensor, rows: Any) -> Tensor:
     return like.new_empty(*rows, 0, dtype=torch.float32)
 
 
+def _is_spent(link: Tensor) -> bool:
+    """Whether a backward pass has freed the graph of the dispatch that made `link`."""
+    if torch.compiler.is_compiling() or not getattr(node := link.grad_fn, "has_run", False):
+        return False
+    try:
+        return not node.saved_tensors  # type: ignore[union-attr]
+    except RuntimeError:
+        return True
+
+
 def operands(plan: Plan) -> tuple[Tensor, list[Tensor], str, list[int]]:
     (layout, align, weighted), link = plan.spec, plan.link
     counts, offsets = plan.meta.counts, plan.meta.offsets
-    if link is None:
+    if link is None or _is_spent(link):
         rows = [counts.shape[0], plan.rows] if layout == "batched" else [plan.rows]
         link = new_link(counts, rows)
     ends = counts if offsets is None else offsets

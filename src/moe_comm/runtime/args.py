@@ -15,6 +15,7 @@ from moe_comm.formats.config import DTYPES
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.plan import Plan
 from moe_comm.transports.context import RankContext
+from moe_comm.utils import checks
 from moe_comm.utils.device import Allocator
 from moe_comm.utils.symbolic import Arg, Scalar
 
@@ -43,11 +44,25 @@ class CallArgs(PlanView):
     # The caller's tensors, each with the attribute that counts its rows.
     INPUTS: ClassVar[dict[str, str]] = {}
     key: tuple[Any, ...]
+    written: tuple[Tensor, ...] = ()  # The caller's `out`.
     new: Shapes  # What the call allocates before its first launch.
 
     def __init__(self, context: RankContext, plan: object) -> None:
         self.plan = plan = own_plan(context.name, plan)
         PlanView.__init__(self, context.plan_layout(plan.spec), plan)
+
+    def write_into(self, *outs: Tensor) -> None:
+        """Takes the caller's outputs. Inputs that they overlap are copied if they go in rounds."""
+        self.written = outs
+        for name in self.INPUTS if self.rounds > 1 else ():
+            value = getattr(self, name)
+            if not name.startswith("out") and any(checks.overlap(value, out) for out in outs):
+                setattr(self, name, value.clone())
+
+    def finish(self) -> None:
+        """Tells autograd that the caller's own outputs have changed, which it cannot see."""
+        if self.written:
+            torch.autograd.graph.increment_version(self.written)
 
     def shapes(self) -> Shapes:
         """All the tensors that the call makes."""

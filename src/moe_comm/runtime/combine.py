@@ -42,7 +42,9 @@ class CombineStages(Stages):
         else:
             form = fp8_format(width) if args.fp8 else RowFormat(args.y.dtype, width)
             bits = tags.BY_SLOT * self._by_slot
-        tag = tags.tag(self.context.config, layout, form, None, bits | tags.FIXED * args.fixed)
+        tag = tags.tag(
+            self.context.config, layout, form, None, bits | tags.COMBINE | tags.FIXED * args.fixed
+        )
         self._message = Message(form, tag | self.context.fatal, args)
 
     def _row_indices(self, inboxes: Rows) -> Tensor:
@@ -126,4 +128,4 @@ def run_combine(
                 yield None
             for args.round in group:
                 play(("wait", "sum"), args)
-    yield args.out
+    yield args.result()

@@ -79,14 +79,27 @@ class CombineArgs(CallArgs):
             self.out = out = checks.output("out", out, (self.num_tokens, width), dtype, device)
         if zero_copy and self.y.numel():
             self.first_row = _first_row(context, self.y, region)
-        more: Any = None
-        if biases or slot_weights is not None or row_weights is not None:
-            self.bias, self.second_bias, *_ = more = *biases, None, None, slot_weights, row_weights
+        more: Any = biases or slot_weights is not None or row_weights is not None
+        if more:
+            self.bias, self.second_bias, *_ = *biases, None, None
             self.slot_weights, self.row_weights = slot_weights, row_weights
+        if out is not None:
+            if zero_copy and checks.overlap(self.y, out):
+                raise ValueError(
+                    "out overlaps y, which other ranks read in place with zero_copy=True. Pass "
+                    "another out, or none."
+                )
+            self.write_into(out)
+        if more:
+            more = self.bias, self.second_bias, self.slot_weights, self.row_weights
             more = tuple([None if part is None else describe(part) for part in more])
         tensors = describe(self.y), out is None or describe(out), more
         self.key = mode, self.plan_layout, self.fixed, fp8, zero_copy, width, tensors
         self.new = self.shapes()
+
+    def result(self) -> Tensor:
+        self.finish()
+        return self.out
 
     def shapes(self) -> Shapes:
         width, dtype = self.y.shape[-1], self.y.dtype

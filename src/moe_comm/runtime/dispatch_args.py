@@ -1,5 +1,6 @@
 """The checked arguments of a dispatch, and the tensors that it allocates."""
 
+import logging
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, get_args
@@ -46,6 +47,14 @@ def _unquantised(dtype: torch.dtype, hidden: int, cast: Any, column_major: bool)
     return WireFormat(form, (torch.float8_e4m3fn, form.scale_dtype), cast, column_major)
 
 
+@cache
+def _report_zeroing() -> None:
+    logging.getLogger("moe_comm").warning(
+        "gradients are on, so dispatch zeroes a batch's spare rows, which takes time. For "
+        "inference, call it under torch.no_grad()."
+    )
+
+
 def _plan_layout(context: RankContext, layout: Any, align: Any, weighted: bool) -> PlanLayout:
     checks.choice("layout", layout, get_args(Layout))
     align = checks.integer("align", align, 1, MAX_ALIGN)
@@ -68,6 +77,7 @@ class DispatchArgs(CallArgs):
     syncs = False  # Whether the host has yet to learn `rows`, `room` and `rounds`.
     large = False  # Whether the ids are counted by a histogram first.
     zero_fill = False  # Whether the batch's spare rows must be zero.
+    reports_faults = True  # Whether it raises those of earlier calls.
     expert_counts: tuple[int, ...] = ()
     x_scales = ids = weights = out = out_scales = histogram = ABSENT
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
@@ -93,22 +103,24 @@ class DispatchArgs(CallArgs):
         else:
             raise TypeError(f"fp8={fp8!r} is not understood. Pass True, False or an FP8Options.")
         if isinstance(x, (tuple, list)):
-            rows = self._take_pair(x, fp8)
+            self._take_pair(x, fp8)
         else:
             dtype, size = config.dtype, (None, config.hidden)
             self.x = checks.tensor("x", autocast(dtype, x), size, (dtype,), context.device)
-            self.wire, rows = _unquantised(dtype, config.hidden, cast, by_column), describe(self.x)
+            self.wire = _unquantised(dtype, config.hidden, cast, by_column)
         if plan is None:
-            route = self._take_routing(topk_idx, topk_weights, layout, align, capacity)
+            self._take_routing(topk_idx, topk_weights, layout, align, capacity)
         else:
             given = {"layout": layout, "align": align, "capacity": capacity}
             self._take_plan(plan, topk_idx=topk_idx, topk_weights=topk_weights, **given)
-            route = None
-        into = None if out is None else self._take_out(out)
-        self.key = self.wire, self.plan_layout, self.fixed, rows, route, into
+        if out is not None:
+            self.write_into(*self._take_out(out))
+        tensors = self.x, self.x_scales, self.ids, self.weights, self.out, self.out_scales
+        kinds = [None if tensor is None else describe(tensor) for tensor in tensors]
+        self.key = self.wire, self.plan_layout, self.fixed, self.large, *kinds
         self.new = self._send_shapes() if self.syncs else self.shapes()
 
-    def _take_pair(self, x: Any, fp8: bool | FP8Options) -> tuple[Any, ...]:
+    def _take_pair(self, x: Any, fp8: bool | FP8Options) -> None:
         config, device = self.context.config, self.context.device
         if len(x) != 2:
             raise ValueError(f"x has {len(x)} parts. Pass a tensor, or a (data, scales) pair.")
@@ -133,9 +145,8 @@ class DispatchArgs(CallArgs):
                 f"leaves room for {row_room(config)}. Create the dispatcher with a larger hidden."
             )
         self.wire = _wire_format(form, (data.dtype, scales.dtype), None, bool(fp8))
-        return describe(data), describe(scales)
 
-    def _take_routing(self, ids: Any, weights: Any, layout: Any, align: Any, rows: Any) -> Any:
+    def _take_routing(self, ids: Any, weights: Any, layout: Any, align: Any, rows: Any) -> None:
         context, tokens = self.context, self.x.shape[0]
         config, size = context.config, (tokens, context.config.top_k)
         if ids is None:
@@ -165,7 +176,6 @@ class DispatchArgs(CallArgs):
                     "layout with no capacity, which sends a large batch in rounds."
                 )
         self.large = tokens > config.most_direct_tokens
-        return self.large, describe(ids), weights is None or describe(self.weights)
 
     def _take_plan(self, plan: object, **given: object) -> None:
         """`given` holds the arguments that a plan settles."""
@@ -185,20 +195,20 @@ class DispatchArgs(CallArgs):
             )
         self.counts, self.offsets = self.plan.meta[:2]
 
-    def _take_out(self, out: Any) -> tuple[Any, ...]:
+    def _take_out(self, out: Any) -> list[Tensor]:
         if self.syncs:
             raise ValueError("out needs a row count known in advance. Pass capacity, or a plan.")
         form, (dtype, scale_dtype), device = self.wire.form, self.wire.dtypes, self.context.device
         rows = self.batch_layout().shape(self.context.config)
         if scale_dtype is None:
             self.out = checks.output("out", out, (*rows, form.width), dtype, device, True)
-            return describe(self.out)
+            return [self.out]
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError(f"out is a {type(out).__name__}. Pass a (tokens, scales) pair.")
         self.out = checks.output("out[0]", out[0], (*rows, form.width), dtype, device, True)
         size = *rows, form.scale_width
         self.out_scales = checks.output("out[1]", out[1], size, scale_dtype, device)
-        return describe(self.out), describe(self.out_scales)
+        return [self.out, self.out_scales]
 
     def _send_shapes(self) -> Shapes:
         """What the sending half of a new plan writes."""
@@ -239,6 +249,13 @@ class DispatchArgs(CallArgs):
     def shapes(self) -> Shapes:
         return (self._send_shapes() if self.routed else {}) | self.batch_shapes()
 
+    def for_training(self) -> "DispatchArgs":
+        """With gradients on, has the spare rows zeroed: a NaN there would reach the experts'."""
+        if self.fixed and not self.written and torch.is_grad_enabled():
+            self.zero_fill = True
+            _report_zeroing()
+        return self
+
     def clear_batch(self) -> None:
         for part in self.out, self.out_scales:
             if part is not None:
@@ -248,6 +265,7 @@ class DispatchArgs(CallArgs):
         return BatchMeta._make((self.counts, self.offsets, self.recv_ids, self.recv_weights))
 
     def batch(self) -> Batch:
+        self.finish()
         if self.routed:
             sizes = self.context.name, self.plan_layout.spec, self.num_tokens, self.rows
             made = self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts
@@ -258,7 +276,8 @@ class DispatchArgs(CallArgs):
 def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:
     """All that the checks of a dispatch look at in one of its inputs."""
     rows, width = tensor.shape
-    return describe(tensor), tensor.device, tensor.requires_grad, width, rows == tokens
+    kind = type(tensor), tensor.device, tensor.requires_grad, tensor.is_neg()
+    return kind, describe(tensor), width, rows == tokens
 
 
 class DispatchChecker:
@@ -288,7 +307,7 @@ class DispatchChecker:
             return args
         options = layout, align, capacity, fp8, plan, out
         args = DispatchArgs(self._context, x, topk_idx, topk_weights, *options)
-        as_given = args.x is x and args.weights is topk_weights  # Not converted or detached.
+        as_given = args.x is x and args.ids is topk_idx and args.weights is topk_weights
         if key and as_given and args.fixed and len(self._passed) < _MOST_REMEMBERED:
             self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights"))
         return args

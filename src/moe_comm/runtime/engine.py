@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.cuda import Event
+from torch.utils.module_tracker import ModuleTracker
 
 import moe_comm
 from moe_comm.cluster.group import Group
@@ -176,9 +177,14 @@ class Engine:
 
     def _dispatch(self, args: DispatchArgs, whole: bool) -> Iterator[Batch | None]:
         transport = self._ready()
-        # An earlier call's fault is raised here and not in `combine`, so that the ranks that did
-        # not see it can finish that call's round trip.
-        self._context.status.raise_recoverable(self.config)
+        # An earlier call's fault is raised only where the caller can repeat the call: before it
+        # sends, and neither in a combine nor in a backward pass.
+        if (
+            args.reports_faults
+            and not self._context.status.is_clear()
+            and not ModuleTracker().is_bw
+        ):
+            self._context.status.raise_recoverable(self.config)
         if args.syncs:
             remedy = "Pass capacity, or layout='batched'."
             refuse_in_capture(self.device, "a dispatch that waits for its row count", remedy)
@@ -191,7 +197,7 @@ class Engine:
         batch = self._scheduler.run("dispatch", self._dispatch(args, True))
         if args.routed and not args.fixed:  # The host has waited, so it knows this call's faults.
             self.require_usable()
-            self._context.status.raise_recoverable(self.config)
+            self._context.status.raise_bad_id(self.config, args.ids)
         return batch
 
     def dispatch_send(self, args: DispatchArgs) -> Pending[Batch]:
@@ -208,7 +214,7 @@ class Engine:
 
     def combine(self, args: CombineArgs) -> Tensor:
         if self._play_at_once("combine", args, COMBINE):
-            return args.out
+            return args.result()
         return self._scheduler.run("combine", self._combine(args, True))
 
     def combine_send(self, args: CombineArgs) -> Pending[Tensor]:
@@ -285,6 +291,13 @@ class Engine:
     def allow_dropped_rows(self) -> None:
         """From now on, rows beyond a capacity are left out with no `CapacityError`."""
         self._context.status.drops_rows = True
+
+    def set_unused_experts(self, count: int) -> None:
+        self._context.status.unused_experts = count
+
+    def is_broken(self) -> bool:
+        """Whether a call has raised an error after which no other can be made."""
+        return bool(self._scheduler.stopped) or self._context.status.fatal_raised
 
     def masked_ranks(self) -> list[int]:
         """As far as the host has seen. `mask_on_device` is in the order of the calls."""

@@ -173,11 +173,11 @@ class CollectiveTransport(Transport):
 
     def leave(self) -> None:
         if self.peers.group.size > 1 and not self.context.status.fatal_raised:
-            self.peers.group.all_gather.leave()
+            self.peers.group.leave()
 
     def rejoin(self) -> None:
         if self.peers.group.size > 1:
-            self.peers.group.all_gather.catch_up()
+            self.peers.group.catch_up()
 
     def close(self) -> None:
         del self.expert_rows

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_comm.utils import private_api
+
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     try:
@@ -26,6 +28,20 @@ def choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name}={value!r} is not supported. Use one of {list(allowed)}.")
 
 
+def _with_memory(name: str, value: Any) -> Tensor:
+    """Returns a tensor whose values are those in its memory, which is all that a kernel sees."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    if private_api.is_async_collective(value):
+        value = value.wait()  # type: ignore[attr-defined]
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which has no memory of its own. Pass a plain "
+            "tensor, such as a DTensor's to_local()."
+        )
+    return value.resolve_neg()
+
+
 def tensor(
     name: str,
     value: object,
@@ -33,9 +49,9 @@ def tensor(
     dtypes: Sequence[torch.dtype] | None = None,
     device: torch.device | None = None,
 ) -> Tensor:
-    """None accepts any size, dtype or device. The result is detached from autograd."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    """None accepts any size, dtype or device. Use the result: it is plain, and detached."""
+    if type(value) is not Tensor or value.is_neg():
+        value = _with_memory(name, value)
     if value.layout is not torch.strided:
         raise TypeError(f"{name} has layout {value.layout}. Pass a dense tensor.")
     if device is not None and value.device != device:
@@ -69,11 +85,28 @@ def output(
     dense_rows: bool = False,
 ) -> Tensor:
     out = tensor(name, value, size, (dtype,), device)
-    strides = out.stride()
-    repeats = any(step == 0 and n > 1 for step, n in zip(strides, size, strict=True))
+    if value.is_neg():  # type: ignore[attr-defined]
+        raise ValueError(f"{name} is a negated view. Pass a tensor that holds its own values.")
+    strides, reach, repeats = out.stride(), 0, False
+    for step, n in sorted(zip(strides, size, strict=True)):
+        repeats |= n > 1 and step <= reach
+        reach += step * (n - 1)
     if out.numel() and (repeats or (dense_rows and size[-1] > 1 and strides[-1] != 1)):
         raise ValueError(
             f"{name} has strides {list(strides)}, so its rows cannot be written whole. Pass a "
             "tensor whose rows are contiguous and separate."
         )
     return out
+
+
+def _extent(value: Tensor) -> tuple[int, int]:
+    last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+    return value.data_ptr(), value.data_ptr() + (last + 1) * value.itemsize
+
+
+def overlap(first: Tensor | None, second: Tensor | None) -> bool:
+    """Whether the spans of memory from each tensor's first element to its last one meet."""
+    if first is None or second is None or not (first.numel() and second.numel()):
+        return False
+    starts, ends = zip(_extent(first), _extent(second), strict=True)
+    return max(starts) < min(ends)

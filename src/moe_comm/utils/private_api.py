@@ -6,6 +6,7 @@ public equivalent takes its place with a warning; where there is none, that use 
 
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -100,6 +101,17 @@ def version_of(tensor: torch.Tensor) -> int | None:
     """A counter that every in-place change raises. Inference tensors have none."""
     with _needed_for("the DeepEP adapter"):
         return None if tensor.is_inference() else tensor._version
+
+
+def is_async_collective(tensor: torch.Tensor) -> bool:
+    """Whether it is a functional collective's result. Their module takes a second to import."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return isinstance(tensor, getattr(module, "AsyncCollectiveTensor", ()))
+
+
+def reshape_result(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """`view` for a tensor that nothing else refers to. Autograd does not see a view in it."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
 
 
 def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:

@@ -7,6 +7,7 @@ present, frees the heaps that every rank has marked.
 
 import atexit
 import os
+import uuid
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -38,6 +39,7 @@ _NO_NETWORK = {
 class _State:
     device: torch.device | None = None
     domains: Nodes | None = None
+    world: uuid.UUID | None = None  # Tells apart two worlds in which a rank has the same number.
     heaps: int = 0
     pid: int = 0
     # By the heap's number, which is the same on all ranks: its address, and what its kernels
@@ -142,7 +144,8 @@ def join(
     """
     if group.size == 1:  # The world stays free for another group.
         return ((0,),)
-    if len(set(group.gather((native.world() is None, _state.domains is None)))) > 1:
+    worlds = group.gather((native.world() is None, _state.world, uuid.uuid4()))
+    if len({(is_down, world) for is_down, world, _ in worlds}) > 1:
         raise MoECommError("NVSHMEM is already running with another group on some of these ranks")
     if native.world() is None:
         with _added(variables):
@@ -154,6 +157,7 @@ def join(
         probe = _allocate(native, group, device, LINE)
         reach = tuple(pe for pe in range(group.size) if native.peer_address(probe, pe))
         _state.device, _state.domains = device, topology.domains(group.gather(reach))
+        _state.world = worlds[0][2]
         group.run_with_timeout(lambda: native.release(probe), device)
     return _state.domains
 
