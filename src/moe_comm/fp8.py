@@ -95,7 +95,9 @@ def dequantize_fp8(
         source: What `data` was cast from, or a batch's `source`. Its values are not read. It
             receives the result's gradient unchanged.
     """
-    data = checks.tensor("data", data, None, (_E4M3,)).view(torch.uint8)
+    # Only the operator may ask for the tensor's memory, which a tracer's tensors do not have.
+    if not isinstance(data, Tensor) or data.dtype != _E4M3 or data.requires_grad:
+        data = checks.tensor("data", data, None, (_E4M3,))
     checks.choice("dtype", dtype, DTYPES)
     dequantize = _dequantize_op if is_traced(source, scales) else _dequantize
-    return dequantize(data, scales, source, dtype)
+    return dequantize(data.view(torch.uint8), scales, source, dtype)

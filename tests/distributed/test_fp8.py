@@ -146,3 +146,12 @@ def fp8_combine(backend):
 
 def test_combine_in_fp8(backend, on_ranks):
     on_ranks(3, fp8_combine, backend)
+
+
+def test_the_cast_and_its_inverse_can_be_exported():
+    class RoundTrip(torch.nn.Module):
+        def forward(self, x):
+            return dequantize_fp8(*quantize_fp8(x))
+
+    x = torch.randn(5, 256, dtype=torch.bfloat16)
+    assert_same(torch.export.export(RoundTrip(), (x,), strict=False).module()(x), RoundTrip()(x))

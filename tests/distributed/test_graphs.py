@@ -18,6 +18,7 @@ CASE = Case((6, 20, 3))
 PREFILL = Case((100, 0, 33))
 
 
+@torch.no_grad()
 def plain(ep, oracle, inputs, layout, capacity):
     batch = ep.dispatch(*inputs, layout=layout, capacity=capacity)
     return batch, ep.combine(oracle.gained(batch, layout), batch.plan)

@@ -9,7 +9,16 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.harness import LAYOUTS, dispatcher, marked, oracle_for, round_trip, stall, topology
+from support.harness import (
+    LAYOUTS,
+    dispatcher,
+    marked,
+    oracle_for,
+    poisoned,
+    round_trip,
+    stall,
+    topology,
+)
 from support.oracle import Case, assert_same
 
 from moe_comm import quantize_fp8
@@ -111,8 +120,7 @@ def deterministic(backend):
     with dispatcher(backend, CASE) as ep:
         oracle = oracle_for(ep, CASE)
         inputs, busy = oracle.inputs(), torch.randn(2048, 2048, device=ep.device)
-        torch.use_deterministic_algorithms(True)  # Which fills every new tensor with NaN.
-        try:
+        with poisoned():
             results = []
             for layout in LAYOUTS * 3:
                 for _ in range(20 if busy.is_cuda else 0):
@@ -123,8 +131,6 @@ def deterministic(backend):
                 results.append(
                     (layout, batch, ep.combine_async(oracle.gained(batch, layout), batch.plan))
                 )
-        finally:
-            torch.use_deterministic_algorithms(False)
         for number, (layout, batch, call) in enumerate(results):
             oracle.check_batch(batch, layout)
             oracle.check_sum(call.wait(), layout)
