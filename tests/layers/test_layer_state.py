@@ -1,5 +1,6 @@
 """What a layer keeps between calls: buffers, pickles, errors and its dispatcher."""
 
+import gc
 import pickle
 import time
 
@@ -138,6 +139,8 @@ def overflow_in_a_step(micro_batches, recompute):
             out = run(x)
         except CapacityError:
             raised.append(step)
+        if step in raised:
+            gc.collect()  # PyTorch 2.11 keeps a failed checkpoint's hooks until then.
             out = run(x)
         out.sum().backward()
         x.grad.cpu()  # Waits for the GPU, so that the fault is known.
