@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.gradients import compare, through
-from support.harness import LAYOUTS, dispatcher, marked, oracle_for
+from support.harness import LAYOUTS, dispatcher, marked, oracle_for, poisoned
 from support.oracle import Case
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -127,8 +127,7 @@ def opcheck(backend):
             dequantize_fp8(batch.tokens, batch.scales, source=batch.source)
             quantize_fp8(x)
         # A plan's unused entries are not written, and this mode gives them one value.
-        torch.use_deterministic_algorithms(True)
-        try:
+        with poisoned():
             for operator, args in seen.calls:
                 tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
                 forward = "backward" not in operator.name()
@@ -136,8 +135,6 @@ def opcheck(backend):
                 if forward:
                     tests.append("test_autograd_registration")
                 torch.library.opcheck(operator, args, test_utils=tests)
-        finally:
-            torch.use_deterministic_algorithms(False)
     dist.barrier()
     return {operator.name().removeprefix("moe_comm::") for operator, _ in seen.calls}
 

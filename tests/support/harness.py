@@ -167,7 +167,7 @@ def stall(ep, seconds):
 @contextmanager
 def poisoned():
     """Fills the tensors that calls allocate with NaN, or with the largest integer."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
