@@ -77,11 +77,7 @@ def make_batch(tokens: Tensor, scales: Tensor | None, plan: Plan) -> Batch:
     """The batch of a plan. A frozen dataclass's own constructor takes three times as long."""
     batch = object.__new__(Batch)
     fields = vars(batch)
-    fields["tokens"], fields["scales"], fields["plan"], fields["source"] = (
-        tokens,
-        scales,
-        plan,
-        None,
-    )
+    fields["tokens"], fields["scales"] = tokens, scales
+    fields["plan"], fields["source"] = plan, None
     fields["counts"], fields["offsets"], fields["topk_idx"], fields["topk_weights"] = plan.meta
     return batch

@@ -19,9 +19,8 @@ T = TypeVar("T")
 
 TIMEOUT = 300.0
 GRACE = 2.0  # Seconds for ranks that have just met the same fault to say so.
-ALONE: Any = (
-    object()
-)  # In place of a group: this process alone, though there may be a default group.
+# In place of a group: this process alone, though there may be a default group.
+ALONE: Any = object()
 
 
 def _innermost(handle: "dist.ProcessGroup") -> "dist.ProcessGroup":

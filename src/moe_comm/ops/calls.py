@@ -83,8 +83,9 @@ class Operators(NamedTuple):
             parts: Any = [part if has else None for part, has in zip(rest, present, strict=True)]
             made = data.shape[0], link.shape[-2], sent, received, sizes, BatchMeta(*parts)
             # The gradient belongs to the weights as they are now, whatever the caller does to them.
-            trained = not by_rank and weights is not None and weights.requires_grad
-            kept = weights.clone() if weights is not None and trained else None
+            kept = None
+            if weights is not None and weights.requires_grad and not by_rank:
+                kept = weights.clone()
             plan = Plan(self.name, spec, *made, (), link, kept)
         else:
             link, tokens, scales, source = redispatch(*payload, *plans.operands(plan), *common)

@@ -17,7 +17,7 @@ from moe_comm.plan import Plan
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
 from moe_comm.utils.device import Allocator
-from moe_comm.utils.symbolic import Arg, Scalar
+from moe_comm.utils.symbolic import Arg, Scalar, describe
 
 ABSENT: Any = None  # A tensor that a call does not have, or has yet to allocate.
 Tokens = Tensor | tuple[Tensor, Tensor]
@@ -50,6 +50,10 @@ class CallArgs(PlanView):
     def __init__(self, context: RankContext, plan: object) -> None:
         self.plan = plan = own_plan(context.name, plan)
         PlanView.__init__(self, context.plan_layout(plan.spec), plan)
+
+    def describe_inputs(self) -> list[tuple[Any, ...] | None]:
+        """The part of `key` that comes from the caller's tensors."""
+        return [None if (t := getattr(self, name)) is None else describe(t) for name in self.INPUTS]
 
     def write_into(self, *outs: Tensor) -> None:
         """Takes the caller's outputs. Inputs that they overlap are copied if they go in rounds."""

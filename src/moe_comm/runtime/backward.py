@@ -9,7 +9,6 @@ from moe_comm.plan import Plan
 from moe_comm.runtime.args import CallArgs, Shapes
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.context import RankContext
-from moe_comm.utils.symbolic import describe
 
 
 class BackwardArgs(CallArgs):
@@ -23,7 +22,7 @@ class BackwardArgs(CallArgs):
     ) -> None:
         super().__init__(context, plan)
         self.grads, self.y, self.scale = grads, y, scale
-        self.key = self.plan_layout, self.fixed, scale, describe(grads), y is None or describe(y)
+        self.key = self.plan_layout, self.fixed, scale, *self.describe_inputs()
 
     def shapes(self) -> Shapes:
         top_k = self.plan_layout.config.top_k

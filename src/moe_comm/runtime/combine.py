@@ -64,7 +64,7 @@ class CombineStages(Stages):
         terms = Terms(maps.num_valid, weights if mode.weighted else None, scale=mode.scale)
         plain = args.plan_layout.spec.layout == "rank" and terms.weights is None and mode.scale == 1
         # A caller's `out` might overlap `y`, which could then not be read late.
-        may_stay = args.own_out and args.bias is None and not mode.per_token
+        may_stay = not args.written and args.bias is None and not mode.per_token
         if self._by_slot:
             context.kernels.scatter_by_topk(args.y, inboxes, maps, span, context.limits)
         elif not (plain or mode.per_token) or inboxes.scales is not None:

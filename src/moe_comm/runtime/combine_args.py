@@ -1,7 +1,7 @@
 """The checked arguments of a combine."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -74,15 +74,13 @@ class CombineArgs(CallArgs):
                 raise ValueError(
                     "fp8=True casts a copy, and zero_copy=True makes none. Choose one."
                 )
-        self.fp8, self.zero_copy, self.mode, self.own_out = fp8, zero_copy, mode, out is None
+        self.fp8, self.zero_copy, self.mode = fp8, zero_copy, mode
         if out is not None:
             self.out = out = checks.output("out", out, (self.num_tokens, width), dtype, device)
         if zero_copy and self.y.numel():
             self.first_row = _first_row(context, self.y, region)
-        more: Any = biases or slot_weights is not None or row_weights is not None
-        if more:
-            self.bias, self.second_bias, *_ = *biases, None, None
-            self.slot_weights, self.row_weights = slot_weights, row_weights
+        self.bias, self.second_bias = (*biases, None, None)[:2]
+        self.slot_weights, self.row_weights = slot_weights, row_weights
         if out is not None:
             if zero_copy and checks.overlap(self.y, out):
                 raise ValueError(
@@ -90,10 +88,8 @@ class CombineArgs(CallArgs):
                     "another out, or none."
                 )
             self.write_into(out)
-        if more:
-            more = self.bias, self.second_bias, self.slot_weights, self.row_weights
-            more = tuple([None if part is None else describe(part) for part in more])
-        tensors = describe(self.y), out is None or describe(out), more
+        plain = out is None and not biases and slot_weights is None and row_weights is None
+        tensors = describe(self.y) if plain else (*self.describe_inputs(),)  # Saves decode 1 µs.
         self.key = mode, self.plan_layout, self.fixed, fp8, zero_copy, width, tensors
         self.new = self.shapes()
 
@@ -103,7 +99,7 @@ class CombineArgs(CallArgs):
 
     def shapes(self) -> Shapes:
         width, dtype = self.y.shape[-1], self.y.dtype
-        return {"out": ((self.num_tokens, width), (width, 1), dtype)} if self.own_out else {}
+        return {} if self.written else {"out": ((self.num_tokens, width), (width, 1), dtype)}
 
     @property
     def y_rows(self) -> int:

@@ -115,9 +115,7 @@ class DispatchArgs(CallArgs):
             self._take_plan(plan, topk_idx=topk_idx, topk_weights=topk_weights, **given)
         if out is not None:
             self.write_into(*self._take_out(out))
-        tensors = self.x, self.x_scales, self.ids, self.weights, self.out, self.out_scales
-        kinds = [None if tensor is None else describe(tensor) for tensor in tensors]
-        self.key = self.wire, self.plan_layout, self.fixed, self.large, *kinds
+        self.key = self.wire, self.plan_layout, self.fixed, self.large, *self.describe_inputs()
         self.new = self._send_shapes() if self.syncs else self.shapes()
 
     def _take_pair(self, x: Any, fp8: bool | FP8Options) -> None:
@@ -286,7 +284,7 @@ class DispatchChecker:
 
     def __init__(self, context: RankContext) -> None:
         self._context, self._passed = context, dict[Any, dict[str, Any]]()
-        self._most = min(context.config.max_tokens, context.config.most_direct_tokens)
+        self._most = context.config.most_direct_tokens
 
     def check(
         self, x: Any, topk_idx: Any = None, topk_weights: Any = None, layout: Any = "expert",

@@ -44,7 +44,7 @@ class RankContext:
     node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
     # The bytes that the heap may take. `config` then gives only its proportions.
     heap_budget: int | None = None
-    layouts: dict[tuple[object, ...], PlanLayout] = field(default_factory=dict, init=False)
+    layouts: dict[PlanSpec, PlanLayout] = field(default_factory=dict, init=False)
 
     @property
     def fatal(self) -> int:
