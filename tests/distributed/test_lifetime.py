@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -132,7 +133,11 @@ def cycles(backend):
             addresses.add(ep.combine_buffer(plan).data_ptr())
         if cycle == 1:
             before = used()
-    assert used() == before
+    # gloo's threads let go of an exchange's tensors some time after its `wait()` has returned.
+    deadline = time.monotonic() + 20
+    while (after := used())[0] > before[0] and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert after[0] <= before[0] and after[1] == before[1], f"{before} became {after}"
     assert backend != "nvshmem" or len(addresses) == 1, "each heap takes the place of the last"
 
 
