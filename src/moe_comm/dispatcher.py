@@ -183,8 +183,7 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
-        args = self._engine.dispatch_args(x, topk_idx, topk_weights, **options)
-        return self._engine.dispatch_async(args.for_training(), after)
+        return self._engine.dispatch_async(x, topk_idx, topk_weights, after=after, **options)
 
     def combine(
         self,
@@ -226,7 +225,7 @@ class Dispatcher:
         **options: Unpack[CombineOptions],
     ) -> Pending[Tensor]:
         """`combine` on the communication stream, after the event or else the current stream."""
-        return self._engine.combine_async(self._engine.combine_args(y, plan, **options), after)
+        return self._engine.combine_async(y, plan, after=after, **options)
 
     def combine_buffer(self, plan: Plan, *, first_row: int = 0) -> Tensor:
         """The tensor that experts fill for `combine(..., zero_copy=True)`.

@@ -17,8 +17,10 @@ from moe_comm import MoECommError, RankTimeoutError
 from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.cluster.group import Group
 from moe_comm.transports.nvshmem import bootstrap
+from moe_comm.transports.nvshmem.memory import SymmetricMemory
 
 CASE = Case((6, 20, 3))
+WIDE = Case((6, 20, 3), hidden=2**14)
 
 
 class Forwarding(dist.ProcessGroup):
@@ -104,3 +106,46 @@ def two_worlds():
 
 def test_nvshmems_world_is_not_reused_for_other_members(on_ranks):
     on_ranks(4, two_worlds)
+
+
+@pytest.mark.parametrize(("text", "step"), [("8M", 2**23), ("2097152", 2**21), ("", 2**29)])
+def test_a_heap_needs_new_memory_unless_a_freed_one_has_room(text, step):
+    memory, mib = SymmetricMemory({"NVSHMEM_CUMEM_GRANULARITY": text}), 2**20
+    assert memory.growth(1) == step and memory.growth(step) == 2 * step
+    for address, size in (100, 10), (110, 20), (130, 5):
+        memory.take(address * mib, size * mib)
+    assert memory.growth(mib) == step
+    memory.release(110 * mib)
+    assert memory.growth(20 * mib) == 0 and memory.growth(21 * mib) > 21 * mib
+    memory.release(100 * mib)
+    assert memory.growth(30 * mib) == 0 and memory.growth(31 * mib) > 31 * mib
+
+
+def short_of_memory():
+    """Ranks 1 and 2 share a GPU with 100 MiB free, and 50 more in PyTorch's cache."""
+    rank, memory = dist.get_rank(), SymmetricMemory({"NVSHMEM_CUMEM_GRANULARITY": "8M"})
+    with mock.patch("torch.cuda") as cuda:
+        cuda.get_device_properties().uuid = min(rank, 1)
+        cuda.mem_get_info = lambda _: ((100 + 50 * cuda.empty_cache.called) * 2**20, 2**30)
+        for size, empties in (40, False), (70, True):
+            memory.require_room(Group(None, 60), "gpu", size * 2**20)
+            assert cuda.empty_cache.called == empties
+        with pytest.raises(MoECommError, match="rank 1's GPU needs 160 MiB and has 150 MiB free"):
+            memory.require_room(Group(None, 60), "gpu", 75 * 2**20)
+
+
+def test_ranks_agree_on_free_memory(on_ranks):
+    on_ranks(3, short_of_memory)
+
+
+def too_large():
+    with dispatcher("nvshmem", CASE) as ep:
+        for transport in "nvshmem", "auto":
+            with pytest.raises(MoECommError, match=r"no room .* needs \d+ MiB and has \d+ MiB"):
+                dispatcher("nvshmem", WIDE, zero_copy_rows=2**23, transport=transport)
+        round_trip(ep, CASE, "expert")
+
+
+@pytest.mark.gpu
+def test_a_heap_that_does_not_fit_leaves_the_others(on_ranks):
+    on_ranks(3, too_large)

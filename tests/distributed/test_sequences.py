@@ -1,4 +1,4 @@
-"""Seeded random sequences of calls, edits, drops and caught errors, over poisoned memory."""
+"""Seeded random sequences of calls, streams, edits, drops and caught errors, on poisoned memory."""
 
 import gc
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.harness import LAYOUTS, dispatcher, needs_gpu, oracle_for, poisoned
+from support.harness import LAYOUTS, dispatcher, needs_gpu, oracle_for, poisoned, stall
 from support.oracle import Case
 
 from moe_comm import CapacityError
@@ -23,6 +23,7 @@ STEPS = {
     "combine": (ANY, FORM, FLAG, FLAG),
     "wait": (st.sampled_from(["dispatch", "combine"]), ANY),
     "drop_a_plan": (ANY,),
+    "change_stream": (RANK, FLAG),
     "pass_a_bad_argument": (RANK,),
     "overflow": (RANK,),
 }
@@ -44,6 +45,11 @@ class Calls:
     def __init__(self, ep):
         self.ep, self.routes, self.checked = ep, [], 0
         self.in_flight = {"dispatch": [], "combine": []}  # Each call's second half.
+        self.gpu, self.use_after = ep.device.type == "cuda", False
+        self.streams = self.gpu and [
+            torch.cuda.current_stream(),
+            *map(torch.cuda.Stream, [None] * 2),
+        ]
 
     def call(self, kind, form, args, options, then, autocast=False):
         """Makes a call. Once it has ended, `then` checks the result, and inputs are spoiled."""
@@ -51,6 +57,8 @@ class Calls:
             self.in_flight[kind].pop(0)()
         if autocast:
             args = args[0].float(), *args[1:]
+        if self.gpu and self.use_after and form == "_async":
+            options = options | {"after": torch.cuda.current_stream().record_event()}
         with torch.autocast(self.ep.device.type, CASE.dtype, enabled=autocast):
             result = getattr(self.ep, kind + form)(*args, **options)
 
@@ -112,6 +120,13 @@ class Calls:
             del self.routes[which % len(self.routes)]
         gc.collect(0)
 
+    def change_stream(self, which, use_after):
+        self.use_after = use_after
+        if self.gpu:
+            self.streams[which].wait_stream(torch.cuda.current_stream())
+            torch.cuda.set_stream(self.streams[which])
+            stall(self.ep, 0.002)
+
     def pass_a_bad_argument(self, rank):
         x, ids, _ = (oracle := oracle_for(self.ep, CASE)).inputs()
         if oracle.rank == rank:
@@ -131,6 +146,7 @@ class Calls:
         for calls in self.in_flight.values():
             while calls:
                 calls.pop()()
+        self.change_stream(0, False)
         self.ep.check()
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch.cuda import Stream
 
-from moe_comm.runtime.scheduler import gpu_tensors
+from moe_comm.runtime.streams import gpu_tensors
 
 
 class EventHandle:

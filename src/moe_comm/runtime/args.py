@@ -44,6 +44,7 @@ class CallArgs(PlanView):
     # The caller's tensors, each with the attribute that counts its rows.
     INPUTS: ClassVar[dict[str, str]] = {}
     key: tuple[Any, ...]
+    routed = False  # Whether the call makes a new plan.
     written: tuple[Tensor, ...] = ()  # The caller's `out`.
     new: Shapes  # What the call allocates before its first launch.
 

@@ -73,7 +73,6 @@ class DispatchArgs(CallArgs):
         **dict.fromkeys(("x", "x_scales", "ids", "weights"), "num_tokens"),
         **dict.fromkeys(("out", "out_scales"), "rows"),
     }
-    routed: bool  # Whether the call makes a new plan.
     syncs = False  # Whether the host has yet to learn `rows`, `room` and `rounds`.
     large = False  # Whether the ids are counted by a histogram first.
     zero_fill = False  # Whether the batch's spare rows must be zero.

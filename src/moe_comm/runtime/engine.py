@@ -166,6 +166,8 @@ class Engine:
             return False
         if not self._context.status.is_clear() or private_api.profiler_enabled():
             return False
+        if not args.routed:
+            scheduler.streams.hold(args.plan)
         try:
             with scheduler.streams:
                 args.allocate(allocator(self.device), args.new)
@@ -188,6 +190,8 @@ class Engine:
         if args.syncs:
             remedy = "Pass capacity, or layout='batched'."
             refuse_in_capture(self.device, "a dispatch that waits for its row count", remedy)
+        if not args.routed:
+            self._scheduler.streams.hold(args.plan)
         play = self._launch_plans.get(args.key) or self._player(DispatchStages, args)
         return run_dispatch(transport, args, play, whole and not self._scheduler.queues["dispatch"])
 
@@ -203,12 +207,17 @@ class Engine:
     def dispatch_send(self, args: DispatchArgs) -> Pending[Batch]:
         return self._scheduler.send("dispatch", self._dispatch(args, False))
 
-    def dispatch_async(self, args: DispatchArgs, after: Event | None) -> Pending[Batch]:
-        call = self._dispatch(args, True)
-        return self._scheduler.overlap("dispatch", call, after, [*vars(args).values()])
+    def dispatch_async(self, *given: Any, after: Event | None, **options: Any) -> Pending[Batch]:
+        """Takes the arguments of `dispatch_args`."""
+
+        def make_call() -> Iterator[Batch | None]:
+            return self._dispatch(self.dispatch_args(*given, **options).for_training(), True)
+
+        return self._scheduler.overlap("dispatch", make_call, after, [given, *options.values()])
 
     def _combine(self, args: CombineArgs, whole: bool) -> Iterator[Tensor | None]:
         transport = self._ready()
+        self._scheduler.streams.hold(args.plan)
         play = self._launch_plans.get(args.key) or self._player(CombineStages, args)
         return run_combine(transport, args, play, whole and not self._scheduler.queues["combine"])
 
@@ -221,9 +230,13 @@ class Engine:
         held = args.y if args.zero_copy else None
         return self._scheduler.send("combine", self._combine(args, False), held)
 
-    def combine_async(self, args: CombineArgs, after: Event | None) -> Pending[Tensor]:
-        call = self._combine(args, True)
-        return self._scheduler.overlap("combine", call, after, [*vars(args).values()])
+    def combine_async(self, *given: Any, after: Event | None, **options: Any) -> Pending[Tensor]:
+        """Takes the arguments of `combine_args`."""
+
+        def make_call() -> Iterator[Tensor | None]:
+            return self._combine(self.combine_args(*given, **options), True)
+
+        return self._scheduler.overlap("combine", make_call, after, [given, *options.values()])
 
     def combine_backward(self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Any:
         """Turns the dispatched gradient of a combine into `scale` times that of `y`, in place.

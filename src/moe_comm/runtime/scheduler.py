@@ -4,7 +4,7 @@ A call is an iterator that yields None after each group of sends, and last its r
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
@@ -13,24 +13,13 @@ from torch.cuda import Event
 
 from moe_comm.errors import MoECommError
 from moe_comm.formats.status import ABANDON
-from moe_comm.plan import Batch
-from moe_comm.runtime.streams import Streams
+from moe_comm.runtime.streams import Streams, gpu_tensors
 from moe_comm.transports.base import WINDOW, Transport
 from moe_comm.utils import private_api
 from moe_comm.utils.device import capturing, profiler_ranges
 
 T = TypeVar("T")
 Kind = Literal["dispatch", "combine"]
-
-
-def gpu_tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if value.is_cuda:
-            yield value
-    elif isinstance(value, tuple | list | Batch):
-        parts: Iterable[object] = vars(value).values() if isinstance(value, Batch) else value
-        for part in parts:
-            yield from gpu_tensors(part)
 
 
 class Pending(Generic[T]):
@@ -56,14 +45,14 @@ class Pending(Generic[T]):
         """
         if self._call is not None:
             self._scheduler.finish(self)
-        current = self._scheduler.streams.current()
-        if current is not None and self._stream is not None and current is not self._stream:
-            if self.event is None:
-                current.wait_stream(self._stream)
-            else:
-                current.wait_event(self.event)
-            for tensor in gpu_tensors(self._result):
-                tensor.record_stream(current)
+        streams = self._scheduler.streams
+        current = streams.current()
+        if current is None or self._stream is None or current is self._stream:
+            return self._result
+        if streams.can_follow(self._stream, self._captured):
+            current.wait_event(self.event or self._stream.record_event())
+        for tensor in gpu_tensors(self._result):
+            tensor.record_stream(current)
         return self._result
 
 
@@ -151,6 +140,8 @@ class Scheduler:
         while pending._call is not None:
             head = queue.popleft()
             assert head._call is not None
+            if head._captured and not self.streams.can_follow(head._stream, True):
+                head._stream = self.streams.current()  # It was sent in another graph.
             with self.streams.using(head._stream):
                 head._result = self._advance(head._kind, head._call)
             if head._result is None:
@@ -166,18 +157,32 @@ class Scheduler:
         return pending._result
 
     def overlap(
-        self, kind: Kind, call: Iterator[T | None], after: Event | None, inputs: object
+        self,
+        kind: Kind,
+        make_call: Callable[[], Iterator[T | None]],
+        after: Event | None,
+        inputs: object,
     ) -> Pending[T]:
-        """Runs a whole call on the communication stream."""
+        """Runs a whole call on the communication stream.
+
+        The call is made there too, since checking its `inputs` may convert or copy them.
+        """
         if after is not None and not isinstance(after, Event):
             raise TypeError(f"after={after!r} is not an event. Pass a torch.cuda.Event.")
         stream, current = self.streams.communication, self.streams.current()
+        tensors: list[Any] = [*gpu_tensors(inputs)]
         if stream is not None and current is not None:
-            stream.wait_event(after or current.record_event())
-            for tensor in gpu_tensors(inputs):
-                tensor.record_stream(stream)
+            # A functional collective is waited for once, so that must be on the caller's stream.
+            if collective := any(map(private_api.is_async_collective, tensors)):
+                tensors = [t.wait() if private_api.is_async_collective(t) else t for t in tensors]
+            if after is not None:
+                stream.wait_event(after)
+            if after is None or collective:
+                stream.wait_stream(current)
         with self.streams.using(stream):
-            pending = Pending[T](self, kind, None)
+            call, pending = make_call(), Pending[T](self, kind, None)
+            for tensor in tensors:
+                tensor.record_stream(stream)
             pending._result = self.run(kind, call)
         pending.event = None if stream is None else stream.record_event()
         return pending

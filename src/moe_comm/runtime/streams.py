@@ -1,16 +1,29 @@
 """Keeps one dispatcher's GPU work in one order, whichever streams it is put on."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import Tensor
 from torch.cuda import Event, Stream
 
+from moe_comm.plan import Batch, Plan
 from moe_comm.utils import private_api
 from moe_comm.utils.device import capturing, wait_for
 
 # An event after each call lets another stream wait for that call alone, and not for the work that
 # the caller has queued since. Events take time, so they stop after this many calls on one stream.
 _MARKED_CALLS = 64
+
+
+def gpu_tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        if value.is_cuda:
+            yield value
+    elif isinstance(value, tuple | list | Batch):
+        parts: Iterable[object] = vars(value).values() if isinstance(value, Batch) else value
+        for part in parts:
+            yield from gpu_tensors(part)
 
 
 class Streams:
@@ -29,6 +42,8 @@ class Streams:
         self._last_eager: Stream | None = None
         self._last_captured: Stream | None = None
         self._steady: int | None = None  # The handle of a stream that has nothing to wait for.
+        self._used: set[int] = set()  # The handles of the streams that calls have run on,
+        self._only: int | None = None  # and that handle, if there is just one.
         self._marks_left = 0
         self._callers_gpus: list[int] = []
 
@@ -44,6 +59,18 @@ class Streams:
     def using(self, stream: Stream | None) -> AbstractContextManager[object]:
         """Makes a stream current."""
         return nullcontext() if stream is self.current() else torch.cuda.stream(stream)
+
+    def hold(self, plan: Plan) -> None:
+        """Keeps a plan's memory until the current stream is done with it, which callers cannot."""
+        if self._gpu is not None and private_api.raw_stream(self._gpu) != self._only:
+            stream = self.current()
+            assert stream is not None
+            for tensor in gpu_tensors(plan):
+                tensor.record_stream(stream)
+
+    def can_follow(self, stream: Stream | None, captured: bool) -> bool:
+        """Whether the current stream can wait for another: both eager, or in one capture."""
+        return captured == capturing(self.device) and (not captured or self._in_capture(stream))
 
     def __enter__(self) -> None:
         if self._gpu is not None:
@@ -67,6 +94,8 @@ class Streams:
         """
         stream = self.current()
         assert stream is not None
+        self._used.add(stream.cuda_stream)
+        self._only = stream.cuda_stream if len(self._used) == 1 else None
         if capturing(self.device):
             # Calls on the steady stream do not come here, though it may be capturing too.
             last = self._last_captured if self._steady is None else self._last_eager
@@ -90,6 +119,6 @@ class Streams:
                         wait_for(stream.record_event())
                 torch.cuda.synchronize()
 
-    def _in_capture(self, stream: Stream) -> bool:
+    def _in_capture(self, stream: Stream | None) -> bool:
         with torch.cuda.stream(stream):
             return capturing(self.device)

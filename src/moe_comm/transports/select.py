@@ -26,6 +26,7 @@ from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.heap import HeapLayout, RelayLayout
 from moe_comm.transports.nvshmem.internode import InternodeTransport
 from moe_comm.transports.nvshmem.intranode import IntranodeTransport
+from moe_comm.transports.nvshmem.memory import NoRoomError
 from moe_comm.utils import private_api
 
 TransportName = Literal["auto", "nvshmem", "collective"]
@@ -139,7 +140,7 @@ def open_transport(
         return CollectiveTransport(group, context)
     try:
         (transport, reason), level = _open_nvshmem(group, context, ranks_per_node), logging.INFO
-    except RankTimeoutError:
+    except (RankTimeoutError, NoRoomError):
         raise
     except MoECommError as error:
         if name == "nvshmem":

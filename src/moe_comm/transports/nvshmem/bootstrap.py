@@ -24,6 +24,7 @@ from moe_comm.cluster.network import ENABLE_IBGDA
 from moe_comm.cluster.topology import Nodes, TopologyPlan
 from moe_comm.errors import MoECommError
 from moe_comm.formats.rows import LINE
+from moe_comm.transports.nvshmem.memory import NoRoomError, SymmetricMemory
 
 # moe_comm uses none of NVSHMEM's collectives, and their buffers take memory.
 _UNSHARED = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1", "NVSHMEM_MAX_TEAMS": "8"}
@@ -40,6 +41,7 @@ class _State:
     device: torch.device | None = None
     domains: Nodes | None = None
     world: uuid.UUID | None = None  # Tells apart two worlds in which a rank has the same number.
+    memory: SymmetricMemory = field(default_factory=lambda: SymmetricMemory({}))
     heaps: int = 0
     pid: int = 0
     # By the heap's number, which is the same on all ranks: its address, and what its kernels
@@ -123,7 +125,10 @@ def reuse_error(native: ModuleType, group: Group, device: torch.device) -> str |
 def _allocate(native: ModuleType, group: Group, device: torch.device, size: int) -> int:
     addresses = group.run_with_timeout(lambda: native.allocate(size), device)
     if not all(addresses):
-        raise MoECommError(f"NVSHMEM has no room for {size / 2**20:.0f} MiB; lower max_tokens")
+        raise NoRoomError(
+            f"NVSHMEM has no room for a heap of {size / 2**20:.0f} MiB. Lower max_tokens or "
+            "zero_copy_rows, or without CUDA's virtual memory raise NVSHMEM_SYMMETRIC_SIZE."
+        )
     return int(addresses[group.rank])
 
 
@@ -149,6 +154,7 @@ def join(
         raise MoECommError("NVSHMEM is already running with another group on some of these ranks")
     if native.world() is None:
         with _added(variables):
+            _state.memory = SymmetricMemory(os.environ)
             ids = group.run_on_all(lambda: native.unique_id() if group.rank == 0 else None)
             group.run_with_timeout(lambda: native.start(ids[0], group.rank, group.size), device)
         if not all(group.gather(native.world() is not None)):
@@ -171,8 +177,12 @@ def open_heap(
     marked = set(_state.given_up)
     torch.cuda.synchronize(device)
     for number in sorted(set.intersection(*group.gather(marked))):
-        group.run_with_timeout(partial(native.release, _state.given_up.pop(number)[0]), device)
+        address = _state.given_up.pop(number)[0]
+        group.run_with_timeout(partial(native.release, address), device)
+        _state.memory.release(address)
+    _state.memory.require_room(group, device, size)
     address = _allocate(native, group, device, size)
+    _state.memory.take(address, size)
     _state.heaps, _state.pid = _state.heaps + 1, os.getpid()
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
