@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from support import schedule
 from support.harness import GPU, NODES, WORST_NETWORK, marked, topology
+from support.job import jobs
 
 from moe_comm.cli.launcher.mps import private_mps
 from moe_comm.cli.launcher.pool import RankPool
@@ -105,3 +106,10 @@ worst_backend = backends("model-3x2", "worst-3x2")
 def device():
     """Where Triton kernels run: the GPU, or the interpreter."""
     return torch.device("cuda", 0) if GPU else torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def in_a_job():
+    """Like `on_ranks`, with `torchrun`'s variables, and on a GPU with NCCL as the default group."""
+    with jobs() as run:
+        yield run

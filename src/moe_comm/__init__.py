@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from moe_comm.nn.parallelize import parallelize
     from moe_comm.nn.pool import close_layers
     from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
+    from moe_comm.nn.state_dict import full_state_dict
 
 __version__ = "0.1.0"
 
@@ -41,6 +42,7 @@ __all__ = [
     "close_layers",
     "data_parallel",
     "dequantize_fp8",
+    "full_state_dict",
     "parallelize",
     "quantize_fp8",
 ]
@@ -52,6 +54,7 @@ _IN_NN = {
     "SoftmaxRouter": "routers",
     "close_layers": "pool",
     "data_parallel": "data_parallel",
+    "full_state_dict": "state_dict",
     "parallelize": "parallelize",
 }
 

@@ -1,27 +1,23 @@
 """`parallelize` against the untouched model."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.dense_layer import close, device, whole
-from support.models import MODELS, small
+from support.models import MODELS, small, texts
 from torch import nn
 
 from moe_comm import parallelize
 
 
-def texts():
-    generator = torch.Generator().manual_seed(1)
-    return [torch.randint(50, size, generator=generator).to(device()) for size in ((2, 7), (1, 19))]
-
-
-def same_logits_and_gradients(name):
+def same_logits_and_gradients(name, implementation=None):
     reference, rank = small(name).to(device()), dist.get_rank()
     model = copy.deepcopy(reference)
-    assert parallelize(model, max_tokens=16) is model
+    assert parallelize(model, max_tokens=16, experts_implementation=implementation) is model
     outs = [reference(ids, labels=ids) for ids in texts()]
     ours = model(texts()[rank], labels=texts()[rank])
     close(ours.logits, outs[rank].logits.double(), 1e-4, "logits")
@@ -31,14 +27,78 @@ def same_logits_and_gradients(name):
     own = torch.autograd.grad(outs[rank].loss, parameters, retain_graph=True)
     mean = torch.autograd.grad(sum(out.loss for out in outs) / 2, parameters)
     for (key, p), alone, averaged in zip(model.named_parameters(), own, mean, strict=True):
-        if sharded := ".experts." in key:
+        if ".experts." in key and "norm" not in key:
             assert len(p.to_local()) in (len(p) // 2, -(-len(p) // 2))
-        close(whole(p.grad), (averaged if sharded else alone).double(), 1e-3, key)
+        elif ".experts." in key:  # Each rank's gradient is for its experts' rows, from all ranks.
+            dist.all_reduce(p.grad.div_(2))
+        close(whole(p.grad), (averaged if ".experts." in key else alone).double(), 1e-3, key)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_gradients(name, on_ranks):
     on_ranks(2, same_logits_and_gradients, name)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "ergo"])
+def test_the_models_own_implementation(name, implementation, on_ranks):
+    on_ranks(2, same_logits_and_gradients, name, implementation)
+
+
+def chosen_at_loading():
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    seen = []
+
+    def kernel(experts, *inputs):
+        seen.append((type(experts.down_proj), len(experts.down_proj), experts.num_experts))
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, *inputs)
+
+    ALL_EXPERTS_FUNCTIONS.register("a_kernel", kernel)
+    reference, ids = small("mixtral").to(device()), texts()[dist.get_rank()]
+    for asked, calls in (None, 2), ("moe_comm", 0):
+        model = copy.deepcopy(reference)
+        model.config._experts_implementation = "a_kernel"
+        out = parallelize(model, experts_implementation=asked)(ids)
+        close(out.logits, reference(ids).logits.double(), 1e-4, "logits")
+        held = 3 - dist.get_rank()
+        assert seen == [(torch.Tensor, held, held)] * calls
+        seen.clear()
+
+    # No token comes to rank 1, which must still have gradients.
+    experts = parallelize(copy.deepcopy(reference), experts_implementation="a_kernel")
+    experts, ones = experts.model.layers[0].mlp.experts, torch.ones(4, 32, device=device())
+    experts(ones, torch.zeros_like(ones[:, :2]).long(), ones[:, :2]).sum().backward()
+    assert whole(experts.down_proj.grad).flatten(1).any(1).tolist() == [True] + [False] * 4
+
+
+def test_a_kernel_that_the_model_was_loaded_with_is_kept(on_ranks):
+    on_ranks(2, chosen_at_loading)
+
+
+def compiled_and_copied():
+    reference, ids = small("granitemoe").to(device()), texts()[dist.get_rank()]
+    model = parallelize(copy.deepcopy(reference))
+    for net in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        close(net(ids).logits, reference(ids).logits.double(), 1e-4, "logits")
+        assert net.model.layers[0].block_sparse_moe.experts.forward.module in net.modules()
+    blocks = (net.model.layers[0].block_sparse_moe for net in (model, reference))
+    x, block = torch.randn(*ids.shape, 32, device=device()), next(blocks)
+    out = torch.compile(block, backend="aot_eager", fullgraph=True)(x)
+    close(out, next(blocks)(x).double(), 1e-4, "compiled")
+
+
+def test_a_model_compiles_and_is_copied(on_ranks):
+    on_ranks(2, compiled_and_copied)
+
+
+def training_state(model):
+    return (
+        {name: p.requires_grad for name, p in model.named_parameters()},
+        {name: module.training for name, module in model.named_modules()},
+        [layer.gradient_checkpointing for layer in model.model.layers],
+        bool(model.get_input_embeddings()._forward_hooks),
+    )
 
 
 def from_a_checkpoint(name, folder):
@@ -49,6 +109,10 @@ def from_a_checkpoint(name, folder):
     dist.barrier()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(reference.config)
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    model.model.layers[0].requires_grad_(False).eval()
+    before = training_state(model)
     loading, stacks = core_model_loading.set_param_for_module, []
 
     def watch(model, key, value, *args):
@@ -59,6 +123,8 @@ def from_a_checkpoint(name, folder):
     with mock.patch.object(core_model_loading, "set_param_for_module", watch):
         parallelize(model, checkpoint=folder, max_tokens=16)
     assert stacks and max(stacks) <= 4 and type(model) is type(reference)
+    assert training_state(model) == before
+    model.eval()
 
     # The ranks' texts end at different steps.
     ids, length = texts()[dist.get_rank()][:1], 3 + 6 * dist.get_rank()
@@ -76,6 +142,11 @@ def test_each_rank_loads_its_own_experts_and_generates(name, on_ranks, tmp_path)
 def refusals():
     with pytest.raises(ValueError, match="LlamaForCausalLM, with no experts"):
         parallelize(small("llama"))
+    for name, experts in ("llama4_text", "Llama4TextExperts"), ("jetmoe", "JetMoeParallelExperts"):
+        with pytest.raises(ValueError, match=f"{experts}.* do not use the experts interface"):
+            parallelize(small(name, pad_token_id=0))
+    with pytest.raises(ValueError, match="experts_implementation='fast' is not supported"):
+        parallelize(small("mixtral"), experts_implementation="fast")
     with pytest.raises(ValueError, match="sharded already"):
         parallelize(parallelize(small("mixtral")))
     model = small("mixtral")

@@ -24,7 +24,7 @@ def whole(value):
     """Through the CPU, since gloo has few collectives for GPU tensors."""
     if not isinstance(value, DTensor):
         return value.detach().clone()
-    if value.device_mesh.ndim > 1 or not value.is_cuda:
+    if value.device_mesh.ndim > 1 or not value.is_cuda or dist.get_backend() == "nccl":
         return value.detach().full_tensor()
     parts = [None] * value.device_mesh.size()
     dist.all_gather_object(

@@ -1,6 +1,7 @@
 """Small Transformers models."""
 
 import torch
+from support.dense_layer import close, device, whole
 from torch import nn
 
 COMMON = {
@@ -27,6 +28,13 @@ MODELS = {
     },
     "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
     "granitemoe": {"num_local_experts": 8},
+    # It has a norm after each expert, and no gate.
+    "ergo": {
+        "num_experts": 6,
+        "moe_intermediate_size": 16,
+        "first_dense_intermediate_size": 16,
+        "shared_intermediate_size": 16,
+    },
 }
 
 
@@ -37,6 +45,39 @@ def small(name, **changes):
     config = AutoConfig.for_model(name, **COMMON | MODELS.get(name, {}) | changes)
     model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for key, value in model.named_parameters():
-        if "bias" in key:
+        if "bias" in key or "post_expert_norm" in key:
             nn.init.normal_(value, std=0.2)
     return model
+
+
+def texts():
+    """A batch for each of two ranks."""
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(50, size, generator=generator).to(device()) for size in ((2, 7), (1, 19))]
+
+
+def with_lora(model, targets="parameters", **options):
+    """Adapters on the experts and on attention. Neither factor is zero, so both have gradients."""
+    from peft import LoraConfig, get_peft_model
+
+    chosen = {"target_modules": "all-linear"}
+    if targets == "parameters":
+        on_experts = ["experts.gate_up_proj", "experts.down_proj"]
+        chosen = {"target_modules": ["o_proj"], "target_parameters": on_experts}
+    torch.manual_seed(1)
+    config = LoraConfig(r=3, init_lora_weights=False, **chosen)
+    return get_peft_model(model, config, **options)
+
+
+def tensors_in(folder):
+    from safetensors.torch import load_file
+
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def same_state(model, reference, tolerance=1e-4):
+    """`reference` is a whole model's state dict."""
+    state = model.state_dict()
+    assert {*state} == {*reference}
+    for key, value in reference.items():
+        close(whole(state[key]).cpu(), value.double().cpu(), tolerance, key)

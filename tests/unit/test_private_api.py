@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.models import small
 from support.programs import python
 from torch.utils.checkpoint import checkpoint
 
@@ -121,18 +120,6 @@ def test_reshape_result():
     flat = torch.ones(6, requires_grad=True) * 2
     result = private_api.reshape_result(flat, torch.Size([2, 3]))
     assert result.shape == (2, 3) and result.data_ptr() == flat.data_ptr() and result._base is None
-
-
-def test_transformers_experts():
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
-    experts, x = small("mixtral").model.layers[0].mlp.experts, torch.randn(3, 8)
-    torch.testing.assert_close(
-        private_api.gate_of(experts)(x), torch.nn.functional.silu(x[:, :4]) * x[:, 4:]
-    )
-    ALL_EXPERTS_FUNCTIONS.register("private_api_test", lambda *_: "chosen")
-    private_api.select_experts(experts.config, "private_api_test")
-    assert experts(x, None, None) == "chosen"
 
 
 def test_another_triton_abi_is_refused():

@@ -25,6 +25,7 @@ class HostCounts:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self.words = device, host_words(_TOTALS + MAX_EXPERTS, device).fill_(-1)
+        self.largest = 0  # Of the last counts that were taken.
         self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
 
     def take(self, experts: int) -> RecvCounts:
@@ -37,6 +38,6 @@ class HostCounts:
             if time.monotonic() - start > SPIN_SECONDS:
                 wait_for(torch.cuda.current_stream(self._device).record_event())
                 break
-        rows, tokens, largest, *counts = self._host[:size]
+        rows, tokens, self.largest, *counts = self._host[:size]
         ctypes.memset(self._host, 0xFF, 8 * size)
-        return RecvCounts(rows, tokens, largest, tuple(counts))
+        return RecvCounts(rows, tokens, self.largest, tuple(counts))

@@ -7,6 +7,7 @@ from weakref import ref
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_comm.cluster.group import Group
@@ -15,12 +16,36 @@ from moe_comm.utils import private_api
 
 
 def _average(
-    wrapper: "ref[DistributedDataParallel]", group: dist.ProcessGroup, value: Tensor
+    wrapper: "ref[DistributedDataParallel] | None", group: dist.ProcessGroup, value: Tensor
 ) -> None:
     """Averages a gradient over the replicas. An earlier average within it stays as it is."""
-    model = wrapper()
-    if model is not None and model.require_backward_grad_sync and value.grad is not None:
+    due = wrapper is None or getattr(wrapper(), "require_backward_grad_sync", False)
+    if due and value.grad is not None:
         dist.all_reduce(local(value.grad).div_(group.size()), group=group)
+
+
+def leave_out_experts(model: nn.Module) -> list[Tensor]:
+    """Has DDP ignore the experts' parameters, and returns them."""
+    experts = {
+        name: value
+        for prefix, module in model.named_modules()
+        if (sharding := sharding_of(module)) is not None
+        for name, value in module.named_parameters(prefix)
+        if sharding.mesh is None or isinstance(value, DTensor)
+    }
+    private_api.ignore_in_ddp(model, {*experts})
+    return [*experts.values()]
+
+
+def keep_equal(
+    experts: list[Tensor], replicas: dist.ProcessGroup, wrapper: DistributedDataParallel | None
+) -> None:
+    """Copies the first replica's experts, and averages their gradients whenever `wrapper` does."""
+    for value in experts:
+        dist.broadcast(local(value.detach()).view(torch.uint8), group=replicas, group_src=0)
+        if value.requires_grad:
+            hook = partial(_average, None if wrapper is None else ref(wrapper), replicas)
+            value.register_post_accumulate_grad_hook(hook)
 
 
 def data_parallel(
@@ -36,24 +61,14 @@ def data_parallel(
     """
     everyone = Group(options.get("process_group")).size
     copies = 1 if replicas is None else Group(replicas).size
-    experts = {}
     for prefix, module in model.named_modules():
-        sharding = sharding_of(module)
-        if sharding is None:
-            continue
-        ranks = 1 if sharding.mesh is None else sharding.mesh.size()
-        if ranks * copies != everyone:
+        if (sharding := sharding_of(module)) is not None and sharding.ranks * copies != everyone:
             raise ValueError(
-                f"{prefix} is spread over {ranks} of {everyone} ranks, but replicas has {copies}. "
-                "Pass the group of the ranks that hold the same experts."
+                f"{prefix} is spread over {sharding.ranks} of {everyone} ranks, but replicas has "
+                f"{copies}. Pass the group of the ranks that hold the same experts."
             )
-        experts.update(module.named_parameters(prefix))
-    private_api.ignore_in_ddp(model, {*experts})
+    experts = leave_out_experts(model)
     wrapper = DistributedDataParallel(model, **options)
     if replicas is not None and copies > 1:
-        for value in experts.values():
-            with torch.no_grad():
-                dist.broadcast(local(value), group=replicas, group_src=0)
-            if value.requires_grad:
-                value.register_post_accumulate_grad_hook(partial(_average, ref(wrapper), replicas))
+        keep_equal(experts, replicas, wrapper)
     return wrapper

@@ -75,8 +75,7 @@ class OwnExperts(nn.Module):
         for prefix, module in self.module.named_modules():
             for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
                 if isinstance(value, Tensor) and value.shape[:1] == (sharding.experts,):
-                    rows = value[sharding.held.start : sharding.held.stop]
-                    parts[f"{prefix}.{name}" if prefix else name] = rows
+                    parts[f"{prefix}.{name}" if prefix else name] = sharding.part(value)
         return parts
 
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:

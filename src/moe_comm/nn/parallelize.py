@@ -1,120 +1,100 @@
 """Expert parallelism for Transformers models, through the experts interface that they share."""
 
 import copy
+import logging
 import os
-from functools import partial
+from collections.abc import Collection
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any, TypeVar, Unpack
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_comm.formats.config import DTYPES
-from moe_comm.fp8 import dequantize_fp8
-from moe_comm.nn.grouped_mm import grouped_mm, require_aligned
-from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
-from moe_comm.nn.sharding import Sharding, local, sharding_of
+from moe_comm.errors import MoECommError
+from moe_comm.nn.data_parallel import leave_out_experts
+from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training
+from moe_comm.nn.hf.architectures import find_experts, implementations, is_mxfp4, runs_its_own
+from moe_comm.nn.hf.experts import ParallelForward, call_experts_from
+from moe_comm.nn.pool import DispatcherOptions, Pool
+from moe_comm.nn.sharding import Sharding, sharded_experts
 from moe_comm.runtime import validate
-from moe_comm.utils import checks, private_api
+from moe_comm.utils import checks
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_IMPLEMENTATION = "moe_comm"
-
-
-def _projections(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def _experts_forward(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    x, (pool, held, fp8) = hidden_states.to(compute_dtype(hidden_states)), self._moe_comm
-    calls = pool.calls(x, int(x.shape[-1]), int(top_k_index.shape[-1]))
-    batch = calls.dispatch(x, pool.guard_ids(top_k_index), top_k_weights, fp8=fp8)
-    rows = batch.tokens
-    if batch.scales is not None:
-        rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
-    ends = batch.offsets[:held]
-
-    def project(name: str, rows: Tensor) -> Tensor:
-        weight = local(getattr(self, name))
-        out = grouped_mm(rows.to(x.dtype), weight if self.is_transposed else weight.mT, ends)
-        if not self.has_bias:
-            return out
-        numbers = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-        biases = local(getattr(self, f"{name}_bias")).to(out.dtype)
-        return out + nn.functional.embedding(torch.bucketize(numbers, ends, right=True), biases)
-
-    first, second = _projections(self)
-    activation = private_api.gate_of(self) if self.has_gate else self.act_fn
-    y = project(second, activation(project(first, rows)))
-    return calls.combine(y, batch.plan).to(hidden_states.dtype)
-
-
-def _find_experts(model: nn.Module) -> list[Any]:
-    """Returns a model's experts modules, having checked them all."""
-    marks = "has_gate", "has_bias", "is_transposed", "config"
-    found: dict[str, Any] = {
-        name: module
-        for name, module in model.named_modules()
-        if all(hasattr(module, mark) for mark in marks)
-    }
-    if not found:
-        raise ValueError(
-            f"model is a {type(model).__name__}, with no experts that use the experts interface of "
-            "Transformers 5. Pass a mixture-of-experts model, or build one from moe_comm.MoELayer."
-        )
-    for name, module in found.items():
-        if sharding_of(module) is not None:
-            raise ValueError(f"model's {name} is sharded already. Call parallelize once.")
-        weights, parameters = _projections(module), dict(module.named_parameters())
-        expected = {*weights, *(f"{weight}_bias" for weight in weights if module.has_bias)}
-        if {*parameters} != expected or any(p.dtype not in DTYPES for p in parameters.values()):
-            shown = {key: value.dtype for key, value in parameters.items()}
-            raise ValueError(
-                f"model's {name} has the parameters {shown}. Load it unquantised, so that it has "
-                f"only {sorted(expected)}, in bfloat16, float16 or float32."
-            )
-        for width in parameters["down_proj"].shape[1:]:
-            require_aligned(f"a width of {name}", width)
-    return list(found.values())
+_log = logging.getLogger("moe_comm")
 
 
 def _shard(
-    model: nn.Module, group: object, device: torch.device, fp8: bool, options: DispatcherOptions
+    model: nn.Module,
+    names: Collection[str],
+    group: object,
+    device: torch.device,
+    fp8: bool,
+    implementation: str | None,
+    options: DispatcherOptions,
 ) -> None:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
-    ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _experts_forward)
-    configs = {}
-    for module in _find_experts(model):
+    """Checks every experts module before it changes any. `names` are those to expect."""
+    experts, forwards, configs = find_experts(model), {}, {}
+    if lost := sorted({*names} - {*experts}):
+        raise ValueError(
+            f"checkpoint's quantiser replaces {lost[0]} with a module that does not use the "
+            "experts interface. Use an FP8, MXFP4 or unquantised checkpoint."
+        )
+    for name, module in experts.items():
         sharding = Sharding.of(group, module.down_proj.shape[0], device)
-        module._moe_comm = Pool.of(sharding, options), len(sharding.held), fp8
-        sharding.shard(module, device)
-        sharding.mark(module)
-        # The model's own config stays as it is: `generate` changes it, and checkpoints store it.
-        if id(module.config) not in configs:
-            configs[id(module.config)] = module.config, copy.deepcopy(module.config)
-        module.config = configs[id(module.config)][1]
-        private_api.select_experts(module.config, _IMPLEMENTATION)
+        own, config = runs_its_own(name, module, implementation), None
+        sharding.check(module)
+        if own and implementation is not None:
+            # The model's own config stays as it is: `generate` changes it.
+            if id(module.config) not in configs:
+                configs[id(module.config)] = copy.deepcopy(module.config)
+            private_api.select_implementation(config := configs[id(module.config)], implementation)
+        pool = Pool.of(sharding, options)
+        forwards[name] = ParallelForward(module, sharding, pool, fp8, own, config)
+    for name, forward in forwards.items():
+        forward.sharding.shard(module := experts[name], device)
+        forward.sharding.mark(module)
+        module.forward = forward
+        if is_mxfp4(module):
+            call_experts_from(model.get_submodule(name.rpartition(".")[0]))
 
 
-def _load(model: Any, checkpoint: str | os.PathLike[str], shard: Any) -> None:
-    """Loads a checkpoint into a sharded model, so that each rank reads only its own experts."""
-    kind = type(model)
+def _join_the_job(device: torch.device | str | int | None) -> None:
+    """Under `torchrun`, starts the default group, which a Trainer script does only later."""
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return
+    if device is None and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    dist.init_process_group("nccl" if validate.device(device).type == "cuda" else "gloo")
 
-    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        kind.__init__(self, *args, **kwargs)
-        shard(self)
 
-    # The loader finds a model's conversions by the name and the module of its class.
-    sharded: Any = type(
-        kind.__name__, (kind,), {"__init__": __init__, "__module__": kind.__module__}
-    )
-    loaded = sharded.from_pretrained(checkpoint, config=model.config, dtype=model.dtype)
-    model.__dict__ = loaded.__dict__
+@cache
+def _adapt_libraries() -> None:
+    for package, install in ("accelerate", training.install), ("peft", lora.install):
+        try:
+            if find_spec(package) is not None:
+                install()
+        except MoECommError as error:  # It may never be used.
+            _log.warning("%s", error)
+
+
+def _adapt(model: nn.Module) -> None:
+    """Replaces the methods that would otherwise see only this rank's experts."""
+    from transformers import PreTrainedModel
+
+    _adapt_libraries()
+    modules: list[Any] = [*model.modules()]
+    for module in modules:
+        if isinstance(module, PreTrainedModel) and sharded_experts(module):
+            module.save_pretrained = partial(saving.save_pretrained, module)
+            if hasattr(module, "generate"):
+                module.generate = partial(generation.generate, module)
+    if all(part.ranks == dist.get_world_size() for part in sharded_experts(model).values()):
+        leave_out_experts(model)  # Then DDP itself can wrap it.
 
 
 def parallelize(
@@ -123,37 +103,54 @@ def parallelize(
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     fp8: bool = False,
+    experts_implementation: str | None = None,
     device: torch.device | str | int | None = None,
     **options: Unpack[DispatcherOptions],
 ) -> Model:
     """Shards the experts of a Transformers 5 model in place, moves it to `device`, and returns it.
 
     Every rank then calls the model in the same order, each on its own inputs. The experts'
-    gradients are those of the mean of the ranks' losses.
+    gradients are those of the mean of the ranks' losses. Every rank calls `generate` and
+    `save_pretrained` too. `state_dict()` has only this rank's experts; see `full_state_dict`.
 
     Args:
-        model: Its routers, activations and biases stay its own.
-        group: A process group, or one dimension of a device mesh. None is the default group.
+        model: Its routers, activations and biases stay its own. It may have PEFT adapters.
+        group: A process group, or one dimension of a device mesh. None is the default group, which
+            is started here if the job has several ranks and has not yet done so.
         checkpoint: A name or path for `from_pretrained`. Each rank reads only its own experts from
             it. Build `model` on the meta device for this.
         fp8: Whether tokens are dispatched as e4m3.
+        experts_implementation: What runs on a rank's experts: `"moe_comm"` for our grouped GEMM,
+            or a name that Transformers knows. By default it is ours, unless the experts are
+            quantised or the model was loaded with a kernel such as `"sonicmoe"`.
         device: The model's GPU if it is on one; else the current GPU, or the CPU if there is none.
         options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a Transformers model.")
     checks.choice("fp8", fp8, (False, True))
-    present = _find_experts(model)[0].down_proj.device
-    place = validate.device(present if device is None and present.type == "cuda" else device)
-    shard = partial(_shard, group=group, device=place, fp8=fp8, options=options)
+    if experts_implementation is not None:
+        checks.choice("experts_implementation", experts_implementation, implementations())
+    if checkpoint is not None and private_api.saves_adapters(model):
+        raise ValueError(
+            f"checkpoint={checkpoint!r} would replace the model's adapters. Add them afterwards."
+        )
+    experts = find_experts(model)
+    present = next(iter(experts.values())).down_proj.device
+    device = present if device is None and present.type == "cuda" else device
+    if group is None:
+        _join_the_job(device)
+    place = validate.device(device)
+
+    def shard(target: nn.Module) -> None:
+        _shard(target, experts, group, place, fp8, experts_implementation, options)
+
     if checkpoint is None:
         shard(model)
     else:
-        _load(model, checkpoint, shard)
+        loading.load(model, checkpoint, shard)
     if checkpoint is not None or present.type != "meta":
         model.to(place)
-    if hasattr(model, "generate") and Sharding.of(group, 1, place).mesh is not None:
-        # A rank whose text has ended must go on serving its experts.
-        generator: Any = model
-        generator.generate = partial(generator.generate, synced_gpus=True)
+    if sharded_experts(model):
+        _adapt(model)
     return model

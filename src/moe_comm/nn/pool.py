@@ -89,6 +89,10 @@ class Pool:
             self.dispatchers[key]._engine.set_unused_experts(self._unused)
         return self.dispatchers[key]
 
+    def last_was_empty(self, *kind: Any) -> bool:
+        """Whether no rank had a token in the last call. It takes `dispatcher`'s arguments."""
+        return self.dispatcher(*kind)._engine.last_was_empty()
+
     def guard_ids(self, ids: Tensor) -> Tensor:
         """Moves ids that name no expert past the padding, so that the dispatcher refuses them."""
         if not self._unused or not isinstance(ids, Tensor):

@@ -6,12 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import ceil_div
+from moe_comm.nn import dtensor_ops
 from moe_comm.runtime import validate
+from moe_comm.utils import private_api
 
 _MARK = "_moe_comm_sharding"
 
@@ -70,43 +72,92 @@ class Sharding(NamedTuple):
             mesh = DeviceMesh.from_group(ranks.inner, kind)
         each = ceil_div(experts, ranks.size)
         held = range(experts)[ranks.rank * each :][:each]
-        return Sharding(ranks.handle, mesh, experts, each, held)
+        return _sharding(ranks.handle, mesh, experts, each, held)
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size()
 
     @property
     def room(self) -> int:
         """The dispatcher's `num_experts`: padded, so that it splits them the same way."""
-        return self.each * (1 if self.mesh is None else self.mesh.size())
+        return self.each * self.ranks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sharding, (pickled_group(self.group), *self[1:])
+        return _sharding, (pickled_group(self.group), *self[1:])
 
     def __deepcopy__(self, memo: object) -> "Sharding":
         return self
 
-    def parameter(self, local: Tensor, requires_grad: bool = True) -> nn.Parameter:
-        """Makes a sharded parameter from this rank's experts."""
-        if self.mesh is not None:
-            whole = torch.empty(self.experts, *local.shape[1:], device="meta")
-            local = DTensor.from_local(
-                local, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
-            )
-        return nn.Parameter(local, requires_grad)
+    def part(self, whole: Tensor) -> Tensor:
+        return whole[self.held.start : self.held.stop]
 
-    def shard(self, module: nn.Module, device: torch.device) -> None:
-        """Keeps this rank's part of each of a module's own parameters."""
-        for name, whole in list(module.named_parameters(recurse=False)):
+    def spread(self, part: Tensor) -> Tensor:
+        """The tensor of all experts, of which this rank's are `part`."""
+        if self.mesh is None:
+            return part
+        whole = torch.empty(self.experts, *part.shape[1:], device="meta")
+        return DTensor.from_local(
+            part, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+        )
+
+    def parameter(self, part: Tensor, requires_grad: bool = True) -> nn.Parameter:
+        return nn.Parameter(self.spread(part), requires_grad)
+
+    def check(self, module: nn.Module) -> None:
+        """Raises unless a module's own parameters can be sharded."""
+        for name, whole in module.named_parameters(recurse=False):
             if isinstance(whole, DTensor) or whole.dim() == 0 or len(whole) != self.experts:
                 raise ValueError(
                     f"the experts' parameter {name} has shape {list(whole.shape)}, or is sharded "
                     f"already. It must be whole, with all {self.experts} experts on its first axis."
                 )
-            part = whole.detach()[self.held.start : self.held.stop]
+
+    def shard(self, module: nn.Module, device: torch.device) -> None:
+        """Keeps this rank's part of each of a module's own parameters."""
+        self.check(module)
+        for name, whole in list(module.named_parameters(recurse=False)):
+            part = self.part(whole.detach())
             place = part.device if part.is_meta else device
             part = part.to(place, copy=self.mesh is not None).contiguous()
             setattr(module, name, self.parameter(part, whole.requires_grad))
 
     def mark(self, module: nn.Module) -> None:
+        """Records that a module holds experts, for `load_state_dict`, FSDP2 and `sharding_of`."""
         setattr(module, _MARK, self)
+        if self.mesh is not None:
+            module.register_load_state_dict_pre_hook(_take_own_experts)
+            # With no other rank that holds the same experts, FSDP2 has nothing to do for them.
+            alone = self.ranks == dist.get_world_size() and not self.mesh.mesh_dim_names
+            if alone and all(isinstance(p, DTensor) for p in module.parameters()):
+                private_api.hide_from_fsdp(module)
+
+
+def _sharding(*fields: Any) -> Sharding:
+    if (sharding := Sharding(*fields)).mesh is not None:
+        dtensor_ops.enable_for(sharding.mesh)
+    return sharding
+
+
+def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Before `load_state_dict`, cuts whole tensors down to this rank's part."""
+    sharding, errors = getattr(module, _MARK), rest[-1]
+    for key, own in module.named_parameters(prefix.removesuffix(".")):
+        given = state.get(key)
+        if not (isinstance(own, DTensor) and isinstance(given, Tensor)) or given.shape != own.shape:
+            continue
+        if isinstance(given, DTensor):
+            if given.device_mesh.get_coordinate() != own.device_mesh.get_coordinate():
+                state[key] = own
+                errors.append(
+                    f"{key} has only another rank's experts. Save moe_comm.full_state_dict(model), "
+                    "or use torch.distributed.checkpoint."
+                )
+        elif own.placements == (Shard(0),):
+            state[key] = sharding.spread(sharding.part(given.detach()).clone())
+        else:
+            places = own.device_mesh, own.placements
+            state[key] = distribute_tensor(given.detach(), *places, src_data_rank=None)
 
 
 def sharding_of(module: nn.Module) -> Sharding | None:
@@ -114,8 +165,29 @@ def sharding_of(module: nn.Module) -> Sharding | None:
     return getattr(module, _MARK, None)
 
 
+def sharded_experts(model: nn.Module) -> dict[str, Sharding]:
+    """By name, a model's modules whose experts are spread over more than one rank."""
+    found = ((name, sharding_of(module)) for name, module in model.named_modules())
+    return {name: sharding for name, sharding in found if sharding and sharding.ranks > 1}
+
+
 def local(parameter: Tensor) -> Tensor:
     return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
+        return grads[0] * ctx.factor, None
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    return _ScaleGradient.apply(x, factor)
 
 
 def moved(module: nn.Module, device: torch.device) -> nn.Module:

@@ -308,6 +308,10 @@ class Engine:
     def set_unused_experts(self, count: int) -> None:
         self._context.status.unused_experts = count
 
+    def last_was_empty(self) -> bool:
+        """Whether no rank had a token in the last dispatch that waited for its row count."""
+        return self._context.host_counts.largest == 0
+
     def is_broken(self) -> bool:
         """Whether a call has raised an error after which no other can be made."""
         return bool(self._scheduler.stopped) or self._context.status.fatal_raised

@@ -1,4 +1,4 @@
-"""Every private interface of PyTorch, Triton and Transformers that moe_comm uses.
+"""Every private interface of PyTorch and Triton that moe_comm uses.
 
 Each is looked up at first use, so a renamed one cannot break `import moe_comm`. If it is gone, a
 public equivalent takes its place with a warning; where there is none, that use raises an error.
@@ -7,7 +7,7 @@ public equivalent takes its place with a warning; where there is none, that use 
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pkgutil import resolve_name
@@ -17,7 +17,10 @@ import torch
 
 from moe_comm.errors import MoECommError
 
-SUPPORTED = "PyTorch 2.11 to 2.16, Triton 3.6 to 3.9 and Transformers 5.17 or a later 5"
+SUPPORTED = (
+    "PyTorch 2.11 to 2.16, Triton 3.6 to 3.9, Transformers 5.17 to 5.27, Accelerate 1.15 or 1.16 "
+    "and PEFT 0.22"
+)
 TRITON_SCRATCH = 2  # Pointers that Triton appends to a kernel's parameters. Ours use neither.
 
 
@@ -51,7 +54,7 @@ def __getattr__(name: str) -> Any:
 
 
 @contextmanager
-def _needed_for(purpose: str) -> Iterator[None]:
+def needed_for(purpose: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError, ValueError) as error:
@@ -62,20 +65,20 @@ def _needed_for(purpose: str) -> Iterator[None]:
 
 def backend_name(group: Any, device: torch.device) -> str | None:
     """The backend that serves a device. `get_backend_config` knows only registered groups."""
-    with _needed_for("the collective transport"):
+    with needed_for("the collective transport"):
         served = any(kind.type == device.type for kind in group._device_types)
         return str(group._get_backend(device).name()).lower() if served else None
 
 
 def symmetric_memory_backend(device: torch.device) -> str | None:
-    with _needed_for("the nvshmem transport"):
+    with needed_for("the nvshmem transport"):
         return resolve_name("torch.distributed._symmetric_memory:get_backend")(device)
 
 
 @cache
 def order_operators(library: torch.library.Library, *names: str) -> None:
     """Gives operators an ordered effect. The public `register_effect` takes only `custom_op`s."""
-    with _needed_for("torch.compile"):
+    with needed_for("torch.compile"):
         ordered = resolve_name("torch._library.effects:EffectType.ORDERED")
         for name in names:
             library._register_effectful_op(name, ordered)
@@ -83,7 +86,7 @@ def order_operators(library: torch.library.Library, *names: str) -> None:
 
 def tracing_checkpoint() -> bool:
     """Whether Dynamo is tracing a function that is under activation checkpointing."""
-    with _needed_for("torch.compile"):
+    with needed_for("torch.compile"):
         translator = resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator")
         tracer = translator.current_tx().output.current_tracer
         while tracer is not None and "checkpoint" not in str(tracer.source_target):
@@ -99,7 +102,7 @@ def assume_constant_result(function: Any) -> Any:
 
 def version_of(tensor: torch.Tensor) -> int | None:
     """A counter that every in-place change raises. Inference tensors have none."""
-    with _needed_for("the DeepEP adapter"):
+    with needed_for("the DeepEP adapter"):
         return None if tensor.is_inference() else tensor._version
 
 
@@ -116,24 +119,54 @@ def reshape_result(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:
     ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
-    with _needed_for("data_parallel"):
+    with needed_for("data_parallel"):
         ddp = torch.nn.parallel.DistributedDataParallel
         ddp._set_params_and_buffers_to_ignore_for_model(model, ignored)
 
 
-def select_experts(config: Any, implementation: str) -> None:
-    """Chooses a Transformers config's experts. The public setter is on the whole model."""
-    config._experts_implementation = implementation
+def aten_operators(prefixes: tuple[str, ...]) -> list[Any]:
+    """Every overload of the ATen operators whose names begin so, but those that take `out`."""
+    with needed_for("sharding experts"):
+        names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names())
+        chosen = (name.partition(".") for name in names if name.startswith(prefixes))
+        return [
+            getattr(getattr(torch.ops.aten, name), overload or "default")
+            for name, _, overload in chosen
+            if not overload.endswith("out")
+        ]
 
 
-def gate_of(experts: Any) -> Any:
-    """The activation of a Transformers experts module that has a gate."""
-    return experts._apply_gate
+def wrap_dtensor_operator(operator: Any, wrapper: Callable[..., Any]) -> None:
+    """From now on, an operator given a DTensor runs `wrapper(as_before, *args, **kwargs)`."""
+    with needed_for("sharding experts"):
+        dispatcher = resolve_name("torch.distributed.tensor:DTensor._op_dispatcher")
+        earlier = dispatcher._custom_op_handlers.get(operator)
+
+    def as_before(*args: Any, **kwargs: Any) -> Any:
+        handlers = dispatcher._custom_op_handlers
+        handlers.pop(operator, None)
+        handlers.update({operator: earlier} if earlier else {})
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            handlers[operator] = handler
+
+    def handler(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return wrapper(as_before, *args, **kwargs)
+
+    dispatcher._custom_op_handlers[operator] = handler
+
+
+def hide_from_fsdp(module: torch.nn.Module) -> None:
+    """Has `fully_shard` pass over a module, as it does one that is under `replicate`."""
+    with needed_for("sharding experts"):
+        key = resolve_name("torch.distributed._composable.contract:REGISTRY_KEY")
+        vars(module).setdefault(key, {})["replicate"] = None
 
 
 def triton_abi(compiled: Any) -> tuple[int, int, int, tuple[Any, ...]]:
     """Returns a compiled kernel's handle, threads, shared bytes and the types of its arguments."""
-    with _needed_for("a launch plan"):
+    with needed_for("a launch plan"):
         types, facts = tuple(compiled.src.signature.values()), compiled.metadata
         ours = len(re.findall(r"'(?!constexpr')[^', ]+'", str(types))) + TRITON_SCRATCH
         found = len(set(re.findall(r"\.param [^,)]*_param_(\d+)", compiled.asm["ptx"])))

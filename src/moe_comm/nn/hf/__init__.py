@@ -1,0 +1,1 @@
+"""What `parallelize` needs from Transformers, Accelerate and PEFT, imported only when used."""

@@ -1,0 +1,133 @@
+"""The forward pass of a Transformers experts module that holds only this rank's experts."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from moe_comm.fp8 import dequantize_fp8
+from moe_comm.nn.grouped_mm import grouped_mm
+from moe_comm.nn.hf import private_api
+from moe_comm.nn.hf.generation import Turn
+from moe_comm.nn.pool import Pool, compute_dtype
+from moe_comm.nn.sharding import Sharding, local, scale_gradient
+from moe_comm.plan import Batch, Layout
+
+
+def projections(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+@dataclass(eq=False)
+class ParallelForward:
+    """Takes the place of `module.forward`.
+
+    Attributes:
+        own: Whether the module's own implementation does the arithmetic, in place of our GEMM.
+        config: What that implementation sees as the module's config, if not the model's.
+        turn: Set during `generate`.
+    """
+
+    module: Any
+    sharding: Sharding
+    pool: Pool
+    fp8: bool
+    own: bool
+    config: Any = None
+    turn: Turn | None = None
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x = hidden_states.to(compute_dtype(hidden_states))
+        if self.turn is not None and not self.turn.take(x, top_k_index):
+            return hidden_states
+        calls = self.pool.calls(x, int(x.shape[-1]), int(top_k_index.shape[-1]))
+        routing = self.pool.guard_ids(top_k_index), top_k_weights
+        layout: Layout = "rank" if self.own and self._skips_unknown_ids() else "expert"
+        batch = calls.dispatch(x, *routing, layout, fp8=self.fp8)
+        rows = batch.tokens
+        if batch.scales is not None:
+            rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
+        y = self._own(rows, batch, top_k_weights.dtype) if self.own else self._grouped(rows, batch)
+        return calls.combine(y.to(x.dtype), batch.plan).to(hidden_states.dtype)
+
+    def _skips_unknown_ids(self) -> bool:
+        """The eager implementation is each architecture's own, and not all of those do."""
+        config = self.config or getattr(self.module, "config", None)
+        return config is None or private_api.implementation_of(config) not in (None, "eager")
+
+    def _grouped(self, rows: Tensor, batch: Batch) -> Tensor:
+        assert batch.offsets is not None
+        module, dtype, ends = self.module, rows.dtype, batch.offsets[: len(self.sharding.held)]
+
+        def project(name: str, x: Tensor) -> Tensor:
+            weight = local(getattr(module, name))
+            out = grouped_mm(x.to(dtype), weight if module.is_transposed else weight.mT, ends)
+            if not module.has_bias:
+                return out
+            biases = local(getattr(module, f"{name}_bias")).to(dtype)
+            return out + nn.functional.embedding(_ids_of_rows(batch), biases)
+
+        first, second = projections(module)
+        activation = private_api.gate_of(module) if module.has_gate else module.act_fn
+        y = project(second, activation(project(first, rows)))
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        return self._norm(y, _ids_of_rows(batch)) if has_norm else y
+
+    def _norm(self, y: Tensor, local_ids: Tensor) -> Tensor:
+        """Every rank has this norm whole, so data parallelism will average its gradient."""
+        ranks, ids = self.sharding.ranks, local_ids + self.sharding.held.start
+        normed = private_api.post_norm_of(self.module)(scale_gradient(y, 1 / ranks), ids)
+        return scale_gradient(normed, ranks)
+
+    def _own(self, rows: Tensor, batch: Batch, weights_dtype: torch.dtype) -> Tensor:
+        """Runs the module's own `forward` on a copy that has this rank's experts as plain tensors.
+
+        In the rank layout, another rank's expert is the id past the last, as in Transformers' own
+        expert parallelism. In the expert layout, each row is a token with one expert.
+        """
+        module, held = self.module, len(self.sharding.held)
+        tensors = {name: local(getattr(module, name)) for name in _parameter_names(module)}
+        if not rows.shape[0]:  # Kernels may not take that, but the gradients must be there.
+            everything = *tensors.values(), *(p for m in module.children() for p in m.parameters())
+            return rows + sum(t.flatten()[:0].sum() for t in everything if t.requires_grad)
+        for name, value in module.named_buffers(recurse=False):
+            if value.shape[:1] == (self.sharding.experts,):
+                tensors[name] = self.sharding.part(value)
+        kind: Any = type_before_parametrizations(module)
+        part: Any = object.__new__(kind)
+        vars(part).update(vars(module) | tensors, num_experts=held)
+        if self.config is not None:
+            part.config = self.config
+        private_api.set_expert_parallel(part, self._norm)
+        if batch.topk_idx is None or batch.topk_weights is None:
+            ids, weights = _ids_of_rows(batch)[:, None], rows.new_ones(rows.shape[0], 1)
+        else:
+            ids, weights = torch.where(batch.topk_idx < 0, held, batch.topk_idx), batch.topk_weights
+        return kind.forward(part, rows, ids, weights.to(weights_dtype))
+
+
+def _ids_of_rows(batch: Batch) -> Tensor:
+    """The local expert of each row in the expert layout."""
+    assert batch.offsets is not None
+    numbers = torch.arange(batch.tokens.shape[0], dtype=torch.int32, device=batch.tokens.device)
+    return torch.bucketize(numbers, batch.offsets, right=True)
+
+
+def _parameter_names(module: Any) -> list[str]:
+    """While LoRA is applied to a parameter, it is a parametrization."""
+    names = [name for name, _ in module.named_parameters(recurse=False)]
+    return [*names, *getattr(module, "parametrizations", ())]
+
+
+def _routed_mxfp4(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+    logits, weights, ids = block.router(tokens)
+    return block.experts(tokens, ids, weights).view_as(hidden_states), logits
+
+
+def call_experts_from(block: nn.Module) -> None:
+    """GPT-OSS's MXFP4 block otherwise runs its experts without calling their `forward`."""
+    block.forward = partial(_routed_mxfp4, block)

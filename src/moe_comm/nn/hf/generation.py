@@ -1,0 +1,128 @@
+"""`generate` on ranks that make different numbers of forward passes.
+
+All ranks go round the model's experts modules in one order. A rank with nothing for a module calls
+it with no tokens, and so serves its experts to the others. Each dispatch tells every rank whether
+any had tokens, so they stop together, after a whole round with none, and need no other exchange.
+"""
+
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from moe_comm.errors import MoECommError
+from moe_comm.nn.sharding import sharded_experts
+
+
+class _Call(NamedTuple):
+    """What a call with no tokens must share with the other ranks' calls."""
+
+    hidden: int
+    top_k: int
+    dtype: torch.dtype
+    device: torch.device
+    autocast: bool
+
+
+class Turn(NamedTuple):
+    """A module's place in the order."""
+
+    order: "_Order"
+    position: int
+
+    def take(self, x: Tensor, ids: Tensor) -> bool:
+        """Serves any modules that come before this one. Returns False if there is nothing to do."""
+        order = self.order
+        if order.serving:
+            return True
+        if not x.shape[0]:  # To the others it would look as if this rank had finished.
+            return False
+        if not torch.compiler.is_compiling():
+            autocast = torch.is_autocast_enabled(x.device.type)
+            order.last = _Call(x.shape[-1], ids.shape[-1], x.dtype, x.device, autocast)
+            order.calls[self.position] = order.last
+        while order.next != self.position:
+            order.serve()
+        order.next = (self.position + 1) % len(order.modules)
+        return True
+
+
+class _Order:
+    def __init__(self, models: list[nn.Module]) -> None:
+        # Each experts module, with the adapter around it if there is one.
+        self.modules: list[tuple[Any, nn.Module]] = [
+            (model.get_submodule(name), model.get_submodule(name.split(".base_layer")[0]))
+            for model in models
+            for name in sharded_experts(model)
+        ]
+        self.calls: dict[int, _Call] = {}
+        self.last: _Call | None = None
+        self.next, self.serving = 0, False
+
+    @torch.no_grad()
+    def serve(self) -> bool:
+        """Calls the next module with no tokens. Returns whether any rank had some."""
+        (experts, module), call = self.modules[self.next], self.calls.get(self.next, self.last)
+        assert call is not None
+        empty = partial(torch.empty, 0, device=call.device)
+        routing = empty(call.top_k, dtype=torch.int64), empty(call.top_k)
+        autocast = torch.autocast(call.device.type, call.dtype) if call.autocast else nullcontext()
+        self.serving = True
+        try:
+            with autocast:
+                module(empty(call.hidden, dtype=call.dtype), *routing)
+        finally:
+            self.serving = False
+        self.next = (self.next + 1) % len(self.modules)
+        return not experts.forward.pool.last_was_empty(*call[:-1])
+
+    def finish(self, model: Any) -> None:
+        if self.last is None:  # One token through the model shows how it calls its experts.
+            token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+            options = {"attention_mask": token + 1, "max_new_tokens": 1}
+            type(model).generate(model, token, **options)
+        idle = 0
+        while idle < len(self.modules):
+            idle = 0 if self.serve() else idle + 1
+
+
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own `generate`, after which this rank serves its experts until all have ended."""
+    own = partial(type(model).generate, model, *args)
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        return own(**{"synced_gpus": True} | kwargs)  # Every rank must run all of each pass.
+    order = _Order([*dict.fromkeys((model, kwargs.get("assistant_model") or model))])
+    if not order.modules or order.modules[0][0].forward.turn is not None:
+        return own(**kwargs)  # As the assistant in another call.
+    for position, (experts, _) in enumerate(order.modules):
+        experts.forward.turn = Turn(order, position)
+    try:
+        result = _without_prompt(args, kwargs)
+        result = own(**kwargs) if result is None else result
+    except MoECommError:
+        raise
+    except Exception:
+        with suppress(MoECommError):  # The other ranks' texts need not be lost too.
+            order.finish(model)
+        raise
+    else:
+        order.finish(model)
+        return result
+    finally:
+        for experts, _ in order.modules:
+            experts.forward.turn = None
+
+
+def _without_prompt(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result for a batch of no sequences, which Transformers does not take. Otherwise None."""
+    from transformers.generation import GenerateDecoderOnlyOutput
+
+    given = *args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds"))
+    for prompts in given:
+        if isinstance(prompts, Tensor) and not prompts.shape[0]:
+            ids = prompts.new_empty(prompts.shape[:2], dtype=torch.int64)
+            return GenerateDecoderOnlyOutput(ids) if kwargs.get("return_dict_in_generate") else ids
+    return None

@@ -1,0 +1,119 @@
+"""Every private interface of Transformers, Accelerate and PEFT that moe_comm uses or replaces."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from torch import Tensor, nn
+
+from moe_comm.utils.private_api import needed_for
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute for the length of a scope."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def patch(path: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, a class's method runs `wrapper(original, self, ...)`."""
+    with needed_for(f"{path.partition(':')[2]} with sharded experts"):
+        kind = resolve_name(path)
+        original = getattr(kind, name)
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(kind, name, method)
+
+
+def unpatched(owner: object, name: str) -> Callable[..., Any]:
+    return partial(getattr(type(owner), name).__wrapped__, owner)
+
+
+def implementation_of(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def select_implementation(config: Any, implementation: str) -> None:
+    """Chooses a config's experts. The public setter is on the whole model."""
+    config._experts_implementation = implementation
+
+
+def gate_of(experts: Any) -> Any:
+    """The activation of an experts module that has a gate."""
+    return experts._apply_gate
+
+
+def post_norm_of(experts: Any) -> Any:
+    return experts._apply_post_expert_norm
+
+
+def set_expert_parallel(experts: Any, post_norm: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Has a module's implementation skip the id past its last expert."""
+    experts._is_expert_parallel, experts._apply_post_expert_norm = True, post_norm
+
+
+def inputs_require_grad(model: Any) -> bool:
+    """Whether `enable_input_require_grads` is in force."""
+    return hasattr(model, "_require_grads_hook")
+
+
+def before_loading_weights(kind: Any, action: Callable[[nn.Module], None]) -> Any:
+    """A subclass of a model's class, whose `from_pretrained` runs `action` on the empty model."""
+    with needed_for("checkpoint="):
+        load = kind._load_pretrained_model
+
+    def act_and_load(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        action(model)
+        return load(model, *args, **kwargs)
+
+    # The loader finds a model's conversions by the name and the module of its class.
+    members = {"_load_pretrained_model": staticmethod(act_and_load), "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
+
+
+def saves_adapters(model: Any) -> bool:
+    """Whether a model's `save_pretrained` writes only its PEFT adapters."""
+    return hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def saving_only(model: Any, state: dict[str, Tensor], metadata: dict[str, str]) -> ExitStack:
+    """A scope in which `save_pretrained` writes `state`. With a quantiser it ignores its own."""
+    scope = ExitStack()
+    if (quantizer := getattr(model, "hf_quantizer", None)) is not None:
+        name = "get_state_dict_and_metadata"
+        scope.enter_context(replaced(quantizer, name, lambda _: (state, dict(metadata))))
+    return scope
+
+
+def in_original_format(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives tensors the names and shapes that the model's published checkpoints have."""
+    with needed_for("save_pretrained"):
+        revert = resolve_name("transformers.core_model_loading:revert_weight_conversion")
+    return revert(model, state)
+
+
+def accelerate_allows_dtensors() -> AbstractContextManager[None]:
+    """A scope in which Accelerate applies DDP to a model that has DTensors."""
+    return replaced(import_module("accelerate.accelerator"), "model_has_dtensor", lambda _: False)
+
+
+def as_unprepared(model: nn.Module) -> nn.Module:
+    """Lets Accelerate prepare a model again."""
+    vars(model).pop("_is_accelerate_prepared", None)
+    return model
+
+
+def prepared_by(accelerator: Any) -> tuple[list[nn.Module], list[Any]]:
+    return accelerator._models, accelerator._optimizers

@@ -1,0 +1,117 @@
+"""`save_pretrained` for sharded experts. Rank 0 gathers and writes one layer's at a time."""
+
+import inspect
+import json
+import re
+import shutil
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from moe_comm.nn.hf import private_api
+from moe_comm.nn.sharding import sharded_experts
+from moe_comm.nn.state_dict import gathered, require_every_rank
+
+_WRITE_SECONDS = 3600.0  # For one layer's experts, or for all other weights.
+
+
+def _state(model: Any, given: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tensors to save, and the metadata for their files."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    state, metadata = quantizer.get_state_dict_and_metadata(model) if quantizer else (None, {})
+    if state is None:
+        return model.state_dict() if given is None else given, metadata
+    # MXFP4 weights are not parameters. The quantiser gives this rank's, as plain tensors.
+    shardings, known = sharded_experts(model), model.state_dict()
+    for key, value in state.items():
+        if key not in known and (sharding := shardings.get(key.rpartition(".")[0])):
+            state[key] = sharding.spread(value.contiguous())
+    return state, metadata
+
+
+class _Writer:
+    """Rank 0's part. Files go to a folder of their own, so a failure spoils no earlier save."""
+
+    def __init__(self, model: Any, options: dict[str, Any], metadata: dict[str, str]) -> None:
+        self._model, self._options, self._metadata = model, options, metadata
+        self._folder = Path(options["save_directory"])
+        self._staging = self._folder / ".moe_comm_unfinished"
+        self._files: list[Path] = []
+
+    def write_dense(self, state: dict[str, Tensor]) -> None:
+        """Transformers writes these, and the configs."""
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir(parents=True)
+        model, changes = self._model, {"save_directory": self._staging, "is_main_process": True}
+        with private_api.saving_only(model, state, self._metadata):
+            type(model).save_pretrained(model, **self._options | changes | {"state_dict": state})
+        self._files = sorted(self._staging.glob("*.safetensors"))
+
+    def write_experts(self, state: dict[str, Tensor]) -> None:
+        from safetensors.torch import save_file
+
+        if self._options["save_original_format"]:
+            state = private_api.in_original_format(self._model, state)
+        self._files.append(path := self._staging / f"experts-{len(self._files)}")
+        tensors = {key: value.contiguous() for key, value in state.items()}
+        save_file(tensors, path, self._metadata | {"format": "pt"})
+
+    def publish(self) -> None:
+        """Numbers the files, writes their index, and puts them in the place of any earlier ones."""
+        from safetensors import safe_open
+
+        suffix = f".{variant}" if (variant := self._options["variant"]) else ""
+        weight_map, size = {}, 0
+        for number, path in enumerate(self._files, 1):
+            name = f"model{suffix}-{number:05d}-of-{len(self._files):05d}.safetensors"
+            with safe_open(path, "pt") as file:
+                weight_map.update(dict.fromkeys(file.keys(), name))
+            size += path.stat().st_size
+            path.rename(self._staging / name)
+        index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2)
+        (self._staging / f"model.safetensors.index{suffix}.json").write_text(index)
+        for path in self._folder.iterdir():
+            if re.fullmatch(rf"model{re.escape(suffix)}(-\d+-of-\d+)?\.safetensors", path.name):
+                path.unlink()
+        for path in self._staging.iterdir():
+            path.replace(self._folder / path.name)
+        self._staging.rmdir()
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    """The model's own `save_pretrained`. Every rank calls it, and rank 0 writes."""
+    own = type(model).save_pretrained
+    call = inspect.signature(own).bind(model, *args, **kwargs)
+    call.apply_defaults()
+    _, *named = call.arguments.items()
+    options = dict(named)
+    options |= options.pop("kwargs", {})
+    state, metadata = _state(model, options["state_dict"])
+    if private_api.saves_adapters(model) or not any(isinstance(v, DTensor) for v in state.values()):
+        return own(model, *args, **kwargs)
+    for name in "push_to_hub", "distributed_checkpoint":
+        if options.get(name):
+            raise ValueError(
+                f"{name}=True is not supported with sharded experts. Leave it out. Then upload the "
+                "folder from rank 0, or use torch.distributed.checkpoint."
+            )
+    world, writer = require_every_rank("save_pretrained"), _Writer(model, options, metadata)
+    world.timeout = _WRITE_SECONDS
+
+    shardings, layers = sharded_experts(model), defaultdict[str, dict[str, Any]](dict)
+    for key, value in state.items():
+        layers[name if (name := key.rpartition(".")[0]) in shardings else ""][key] = value
+
+    def write(step: Any, *parts: dict[str, Any]) -> None:
+        action = partial(step, *map(gathered, parts))
+        world.run_on_all(action if world.rank == 0 else lambda: None)
+
+    write(writer.write_dense, layers.pop("", {}))
+    for layer in layers.values():
+        write(writer.write_experts, layer)
+    write(writer.publish)
+    return None

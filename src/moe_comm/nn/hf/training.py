@@ -1,0 +1,137 @@
+"""Makes Accelerate and Trainer take a model with sharded experts. Other models are not affected.
+
+Accelerate refuses DDP for a model with DTensors, and both save only what rank 0 holds.
+Transformers' switch for its own sharded models rules out resuming, so it is not used.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from moe_comm.cluster.group import Group
+from moe_comm.nn.data_parallel import keep_equal, leave_out_experts
+from moe_comm.nn.hf import optimizer_state, private_api
+from moe_comm.nn.sharding import sharded_experts
+from moe_comm.nn.state_dict import full_state_dict, placeholder
+
+Original = Callable[..., Any]
+
+
+def _is_ours(accelerator: Any, *models: nn.Module) -> bool:
+    """Whether any of the models has sharded experts, and Accelerate would use DDP."""
+    return accelerator.distributed_type.startswith("MULTI_") and any(map(sharded_experts, models))
+
+
+def _replicas(model: nn.Module) -> dist.ProcessGroup | None:
+    """Collective. Makes the group of the ranks that hold the same experts, if there are others."""
+    world, shardings = Group(None), sharded_experts(model).values()
+    if all(sharding.ranks == world.size for sharding in shardings):
+        return None
+    places = world.gather([Group(sharding.group).rank for sharding in shardings])
+    if any(len({*place}) > 1 for place in places):
+        raise ValueError(
+            "model's experts are sharded over different groups. Use one group for all of them."
+        )
+    same = [[r for r, own in enumerate(places) if own == place] for place in places]
+    return dist.new_subgroups_by_enumeration([*map(list, dict.fromkeys(map(tuple, same)))])[0]
+
+
+def _prepare_model(
+    original: Original,
+    accelerator: Any,
+    model: nn.Module,
+    device_placement: bool | None = None,
+    evaluation_mode: bool = False,
+) -> nn.Module:
+    if not _is_ours(accelerator, model):
+        return original(accelerator, model, device_placement, evaluation_mode)
+    if evaluation_mode:
+        # Otherwise a `train()` after `evaluate()` gets no DDP, and the ranks' weights drift apart.
+        return private_api.as_unprepared(original(accelerator, model, False, True))
+    experts = leave_out_experts(model)
+    # DDP refuses a model that leaves it nothing to train.
+    no_ddp = {p for p in model.parameters() if p.requires_grad} <= {*experts}
+    with private_api.accelerate_allows_dtensors():
+        prepared = original(accelerator, model, False, no_ddp)
+    if (replicas := _replicas(model)) is not None:
+        wrappers = (m for m in prepared.modules() if isinstance(m, DistributedDataParallel))
+        keep_equal(experts, replicas, next(wrappers, None))
+    return prepared
+
+
+def _get_state_dict(original: Original, accelerator: Any, model: Any, unwrap: bool = True) -> Any:
+    if not _is_ours(accelerator, model):
+        return original(accelerator, model, unwrap)
+    return full_state_dict(accelerator.unwrap_model(model) if unwrap else model)
+
+
+def _save_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    models, optimizers = private_api.prepared_by(accelerator)
+    save = partial(original, accelerator, *args, **kwargs)
+    return optimizer_state.save(optimizers, save) if _is_ours(accelerator, *models) else save()
+
+
+def _load_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    (models, optimizers), folders = private_api.prepared_by(accelerator), list[str]()
+    if not _is_ours(accelerator, *models):
+        return original(accelerator, *args, **kwargs)
+    with ExitStack() as scope:
+        hook = accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder))
+        scope.enter_context(hook)
+        scope.enter_context(optimizer_state.loading(optimizers, lambda: folders[0]))
+        for model in models:  # safetensors looks for tied weights by their addresses.
+            state = {key: placeholder(value) for key, value in model.state_dict().items()}
+            scope.enter_context(private_api.replaced(model, "state_dict", state.copy))
+        # By default every GPU would get all of the experts, on their way to the model.
+        return original(accelerator, *args, **{"map_location": "cpu"} | kwargs)
+
+
+def _save_model(
+    original: Original, trainer: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> None:
+    model, save = trainer.model, partial(original, trainer, output_dir, _internal_call)
+    if not _is_ours(trainer.accelerator, model) or private_api.saves_adapters(model):
+        return save()
+    if not hasattr(model, "save_pretrained"):  # Trainer then saves the state dict.
+        state = full_state_dict(model)
+        with private_api.replaced(model, "state_dict", lambda: state):
+            return save()
+    # Trainer resumes with `load_state_dict`, so its checkpoints need the model's own keys.
+    save_pretrained = partial(model.save_pretrained, save_original_format=not _internal_call)
+    with private_api.replaced(model, "save_pretrained", save_pretrained):
+        if not trainer.args.should_save:
+            save_pretrained(output_dir or trainer.args.output_dir)
+        return save()
+
+
+def _save_optimizer(original: Original, trainer: Any, output_dir: str) -> None:
+    def save_the_rest() -> str:
+        original(trainer, output_dir)
+        return output_dir
+
+    optimizer_state.save(_optimizers(trainer), save_the_rest)
+
+
+def _load_optimizer(original: Original, trainer: Any, checkpoint: str) -> None:
+    with optimizer_state.loading(_optimizers(trainer), lambda: checkpoint):
+        original(trainer, checkpoint)
+
+
+def _optimizers(trainer: Any) -> list[Any]:
+    return [trainer.optimizer] if _is_ours(trainer.accelerator, trainer.model) else []
+
+
+def install() -> None:
+    accelerator, trainer = "accelerate:Accelerator", "transformers:Trainer"
+    private_api.patch(accelerator, "prepare_model", _prepare_model)
+    private_api.patch(accelerator, "get_state_dict", _get_state_dict)
+    private_api.patch(accelerator, "save_state", _save_state)
+    private_api.patch(accelerator, "load_state", _load_state)
+    private_api.patch(trainer, "save_model", _save_model)
+    private_api.patch(trainer, "_save_optimizer_and_scheduler", _save_optimizer)
+    private_api.patch(trainer, "_load_optimizer_and_scheduler", _load_optimizer)

@@ -1,0 +1,77 @@
+"""Whole tensors from the ranks' parts."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+
+from moe_comm.cluster.group import Group
+from moe_comm.errors import MoECommError, RankTimeoutError
+
+
+def require_every_rank(call: str) -> Group:
+    """Returns the default group, once all of its ranks have come to this call."""
+    world = Group(None)
+    try:
+        world.gather(None)
+    except RankTimeoutError as error:
+        raise MoECommError(
+            f"{call} gathers the experts from all ranks, and ranks {list(error.ranks)} did not "
+            f"call it within {error.timeout:g} s. Call it on every rank."
+        ) from None
+    return world
+
+
+@torch.no_grad()
+def on_first_rank(value: DTensor) -> Tensor | None:
+    """Collective. Returns the whole tensor on rank 0, in host memory, and None on other ranks."""
+    mesh, first = value.device_mesh, dist.get_rank() == 0
+    if value.placements != (Shard(0),):
+        whole = value.full_tensor()
+        return whole.cpu() if first else None
+    group = mesh.get_group()
+    if 0 not in (ranks := dist.get_process_group_ranks(group)):
+        return None
+    part = value.to_local().contiguous()
+    device = "cpu" if Group(group).backend(torch.device("cpu")) else part.device
+    if not first:
+        if part.numel():
+            dist.send(part.view(torch.uint8).to(device), 0, group)
+        return None
+    # One rank's part at a time, so that no GPU needs room for the whole.
+    whole = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    for rank, place in zip(ranks, whole.chunk(len(ranks)), strict=False):
+        if rank == 0:
+            place.copy_(part)
+        elif place.numel():
+            received = place.view(torch.uint8).to(device)
+            dist.recv(received, rank, group)
+            place.view(torch.uint8).copy_(received)
+    return whole
+
+
+def placeholder(value: Any) -> Any:
+    """For a DTensor, a meta tensor of its whole shape. Anything else stays as it is."""
+    if not isinstance(value, DTensor):
+        return value
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+
+def gathered(state: dict[str, Any]) -> dict[str, Any]:
+    """Collective. On rank 0, `state` with each DTensor whole. On other ranks, nothing."""
+    whole = {k: on_first_rank(v) if isinstance(v, DTensor) else v for k, v in state.items()}
+    return whole if Group(None).rank == 0 else {}
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Returns the state dict that one process would have, on rank 0. Other ranks get an empty one.
+
+    Every rank calls it. Sharded tensors are gathered in host memory, and the others stay where
+    they are. `load_state_dict` takes the result, on any number of ranks.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    require_every_rank("full_state_dict")
+    return gathered(model.state_dict())

@@ -1,0 +1,176 @@
+"""Trainer and Accelerate on sharded experts, against the same scripts in one process."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.dense_layer import close, device, whole
+from support.harness import GPU
+from support.models import same_state, small, with_lora
+from torch.distributed.device_mesh import init_device_mesh
+
+import moe_comm
+
+BATCH = 4  # Over all ranks.
+
+
+def data(count):
+    tokens = torch.randint(50, (count, 9), generator=torch.Generator().manual_seed(count))
+    return [{"input_ids": row, "labels": row} for row in tokens]
+
+
+def fresh_accelerate():
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+def make_model(name, kind, group=None):
+    model = small(name)
+    if kind == "lora-before":
+        model = with_lora(model, "all-linear")
+    if kind == "experts-only":
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(".experts." in key)
+    if kind == "replicas" and dist.get_world_size() > 1:
+        group = init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "ep"))["ep"]
+    if dist.get_world_size() > 1:
+        moe_comm.parallelize(model, group)
+    return with_lora(model) if kind == "lora-after" else model
+
+
+def weights(model):
+    return {key: whole(value).tolist() for key, value in model.state_dict().items()}
+
+
+def assert_follows(runs, reference, tolerance):
+    """Each run has its weights and then other figures."""
+    for key, value in reference[0].items():
+        close(torch.tensor(runs[0][0][key]), torch.tensor(value).double(), tolerance, key)
+    assert runs[0][1] == pytest.approx(reference[1], rel=10 * tolerance)
+    assert all(run[0] == runs[0][0] for run in runs), "the ranks' weights are equal"
+
+
+def with_trainer(name, kind, folder, options, resume=None):
+    from transformers import Trainer, TrainingArguments
+
+    fresh_accelerate()
+    each, model = BATCH // dist.get_world_size(), make_model(name, kind)
+    start = weights(model)
+    arguments = TrainingArguments(
+        folder,
+        per_device_train_batch_size=each,
+        per_device_eval_batch_size=each,
+        gradient_accumulation_steps=2,
+        learning_rate=3e-3,
+        adam_epsilon=1e-4,
+        num_train_epochs=1,
+        save_steps=2,
+        logging_steps=1,
+        disable_tqdm=True,
+        use_cpu=not GPU,
+        **options,
+    )
+    trainer = Trainer(model, arguments, train_dataset=data(32), eval_dataset=data(6))
+    if kind == "replicas":
+        trainer.evaluate()
+    trainer.train(resume_from_checkpoint=resume)
+    norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+    trainer.save_model(folder / "final")
+    assert weights(model) != start and len(norms) == 4
+    return weights(model), [*norms, trainer.predict(data(8)).metrics["test_loss"]]
+
+
+CASES = [
+    ("mixtral", "full", {}),
+    ("granitemoe", "full", {"bf16": True, "gradient_checkpointing": True}),
+    ("gpt_oss", "experts-only", {"eval_strategy": "steps", "eval_steps": 2}),
+    ("qwen3_moe", "replicas", {}),
+    ("granitemoe", "lora-after", {"gradient_checkpointing": True}),
+    ("mixtral", "lora-before", {"optim": "adamw_torch"}),
+    pytest.param("mixtral", "full", {"fp16": True}, marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "options"), CASES)
+def test_trainer_trains_saves_and_resumes(name, kind, options, in_a_job, tmp_path):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    ranks, low = 4 if kind == "replicas" else 2, {"bf16", "fp16"} & {*options}
+    (reference,) = in_a_job(1, with_trainer, name, kind, tmp_path / "one", options)
+    runs = in_a_job(ranks, with_trainer, name, kind, tmp_path / "all", options)
+    assert_follows(runs, reference, 2e-2 if low else 2e-4)
+
+    if "lora" in kind:
+        saved = PeftModel.from_pretrained(small(name), tmp_path / "all/final")
+    else:
+        saved = AutoModelForCausalLM.from_pretrained(tmp_path / "all/final")
+    assert weights(saved) == runs[0][0]
+
+    halfway = str(tmp_path / "all/checkpoint-2")
+    shutil.rmtree(tmp_path / "all/checkpoint-4")
+    resumed = in_a_job(ranks, with_trainer, name, kind, tmp_path / "all", options, halfway)
+    assert_follows(resumed, runs[0], 1e-3 if low else 1e-6)
+
+
+def with_accelerate(folder, resume):
+    from accelerate import Accelerator
+    from torch.utils.data import DataLoader
+
+    fresh_accelerate()
+    accelerator = Accelerator(cpu=not GPU, gradient_accumulation_steps=2)
+    model, each = make_model("granitemoe", "full"), BATCH // dist.get_world_size()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4, foreach=True)
+    net, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data(16), each))
+    norms = []
+    for epoch in range(2):
+        if epoch == 0 and resume:
+            accelerator.load_state(folder / "state")
+            continue
+        for batch in loader:
+            with accelerator.accumulate(net):
+                accelerator.backward(net(**batch).loss)
+                if accelerator.sync_gradients:
+                    norms.append(accelerator.clip_grad_norm_(net.parameters(), 1.0).item())
+                optimizer.step()
+                optimizer.zero_grad()
+        if epoch == 0:
+            accelerator.save_state(folder / "state")
+    state = accelerator.get_state_dict(net)
+    model.save_pretrained(folder, is_main_process=accelerator.is_main_process, state_dict=state)
+    return weights(model), norms[-2:]
+
+
+def test_accelerate_trains_saves_and_resumes(in_a_job, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    (reference,) = in_a_job(1, with_accelerate, tmp_path / "one", False)
+    assert_follows(runs := in_a_job(2, with_accelerate, tmp_path, False), reference, 2e-4)
+    assert weights(AutoModelForCausalLM.from_pretrained(tmp_path)) == runs[0][0]
+    assert_follows(in_a_job(2, with_accelerate, tmp_path, True), runs[0], 1e-6)
+    assert_follows(in_a_job(4, with_accelerate, tmp_path, True), runs[0], 2e-4)
+
+
+def as_accelerate_on_gpus():
+    """On GPUs it refuses DTensors, which on a CPU it does not look for."""
+    from unittest import mock
+
+    from accelerate import Accelerator
+
+    fresh_accelerate()
+    model = make_model("mixtral", "full")
+    before, accelerator = copy.deepcopy(model), Accelerator(cpu=not GPU)
+    with (
+        mock.patch.object(Accelerator, "multi_device", True),
+        mock.patch.dict("os.environ", ACCELERATE_BYPASS_DEVICE_MAP="true"),
+    ):
+        assert isinstance(accelerator.prepare(model), torch.nn.parallel.DistributedDataParallel)
+    same_state(model, {key: whole(value) for key, value in before.state_dict().items()}, 0)
+
+
+def test_accelerates_gpu_branch_takes_the_model(in_a_job):
+    in_a_job(2, as_accelerate_on_gpus)
