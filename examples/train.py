@@ -39,10 +39,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     model: nn.Module = Model()
-    # An optimizer cannot step DTensors and plain tensors in one list.
-    experts = [p for name, p in model.named_parameters() if ".experts." in name]
-    others = [p for name, p in model.named_parameters() if ".experts." not in name]
-    optimizer = torch.optim.AdamW([{"params": experts}, {"params": others}], lr=3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     if ranks > 1:
         model = moe_comm.data_parallel(model)
 

@@ -96,9 +96,15 @@ def test_a_moving_average_and_a_true_mistake(in_a_job):
 
 
 def bare_layer():
-    layer = fully_shard(make_layer(shared_experts=8))
-    assert layer.shared_experts.down_proj.weight.to_local().shape == (32, 8)
-    check(layer, layer, inputs((9, 4)), reduced=True)
+    grid = init_device_mesh(device().type, (1, 2), mesh_dim_names=("dp", "ep"))
+    for group in None, grid["ep"]:
+        layer = fully_shard(make_layer(shared_experts=8, group=group))
+        assert layer.shared_experts.down_proj.weight.to_local().shape == (32, 8)
+        check(layer, layer, inputs((9, 4)), reduced=True)
+
+    layer = make_layer(experts=8, group=grid["ep"])  # The recipe for replicas, with one of them.
+    assert fully_shard(layer.experts, mesh=grid["dp"]).down_proj.device_mesh.ndim == 2
+    check(layer, fully_shard(layer, mesh=grid._flatten()), inputs((9, 4)), reduced=True)
 
 
 def test_fully_shard_on_a_bare_layer(in_a_job):

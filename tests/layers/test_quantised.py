@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.dense_layer import close, device
-from support.models import small, tensors_in, texts, with_lora
+from support.models import RECENT, small, tensors_in, texts, with_lora
 
 from moe_comm import parallelize
 
@@ -64,7 +64,7 @@ def write_checkpoints(name, folder, **options):
     path.write_text(json.dumps(config))
 
 
-def fp8_grouped_matmul(x, weight, scales, offsets, *_):
+def fp8_grouped_matmul(x, weight, scales, offsets, *_, **__):
     assert weight.dtype == torch.float8_e4m3fn and type(weight) is torch.Tensor
     out, start = torch.full((len(x), weight.shape[1]), torch.nan, device=x.device), 0
     for expert, end in zip(from_fp8(weight, scales), offsets.tolist(), strict=True):
@@ -96,10 +96,11 @@ def mxfp4_experts(self, x, ids, weights):
 @contextmanager
 def stand_in_kernels():
     hub = mock.Mock(**{"matmul_ogs.PrecisionConfig": SimpleNamespace})
+    hub.grouped_matmul = fp8_grouped_matmul
     replacements = {
         "quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer.validate_environment": None,
         "quantizers.quantizer_mxfp4.Mxfp4HfQuantizer.validate_environment": None,
-        "integrations.finegrained_fp8.fp8_grouped_matmul": fp8_grouped_matmul,
+        "integrations.finegrained_fp8.load_finegrained_fp8_kernel": lambda: hub,
         "integrations.hub_kernels.get_kernel": lambda *_, **__: hub,
         "integrations.mxfp4.swizzle_mxfp4": lambda w, scales, _: (packed(w), packed(scales)),
         "integrations.mxfp4.Mxfp4GptOssExperts.forward": mxfp4_experts,
@@ -134,6 +135,10 @@ def quantised(name, folder):
 
     options = {} if name == "gpt_oss" else {"experts_implementation": "grouped_mm"}
     with stand_in_kernels():
+        if name == "gpt_oss" and not RECENT:
+            with pytest.raises(ValueError, match=r"MXFP4\. Use Transformers 5\.27"):
+                loaded(folder / "quantised")
+            return
         same_logits(model := loaded(folder / "quantised", **options), folder)
         model.save_pretrained(folder / "saved")
         saved, given = (

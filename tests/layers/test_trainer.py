@@ -29,7 +29,7 @@ def fresh_accelerate():
 
 
 def make_model(name, kind, group=None):
-    model = small(name)
+    model = small(name, tie_word_embeddings=name == "granitemoe" and kind == "full")
     if kind == "lora-before":
         model = with_lora(model, "all-linear")
     if kind == "experts-only":

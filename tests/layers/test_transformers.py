@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.dense_layer import close, device, whole
-from support.models import MODELS, small, texts
+from support.models import MODELS, RECENT, small, texts
 from torch import nn
 
 from moe_comm import parallelize
@@ -40,7 +40,7 @@ def test_logits_and_gradients(name, on_ranks):
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "ergo"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", *["ergo"] * RECENT])
 def test_the_models_own_implementation(name, implementation, on_ranks):
     on_ranks(2, same_logits_and_gradients, name, implementation)
 

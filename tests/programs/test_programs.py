@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.harness import GPU, LAYOUTS, ROOT, dispatcher, oracle_for, round_trip
+from support.models import small
 from support.oracle import Case
 from support.programs import environment, python, torchrun
 
@@ -112,7 +113,37 @@ def test_training_on_two_ranks_follows_one_process():
     assert len(one) == 8 and one[-1] < 0.9 * one[0] and two == pytest.approx(one, rel=1e-3)
 
 
-@pytest.mark.skipif(not os.environ.get("MOE_COMM_TEST_MODEL"), reason="downloads 2.7 GB")
+REAL_MODEL = pytest.mark.skipif(
+    not os.environ.get("MOE_COMM_TEST_MODEL"), reason="downloads 2.7 GB"
+)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=REAL_MODEL)])
+def test_a_tuned_model_reloads_in_one_plain_process(real, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    script = EXAMPLES / "finetune.py", "--output", tmp_path / "tuned"
+    if not real:
+        small("granitemoe").save_pretrained(tmp_path)
+        words = Tokenizer(models.WordLevel({"?": 0, ".": 1, "the": 2, "What": 3}, "?"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".", pad_token="?")
+        tokenizer.save_pretrained(tmp_path)
+        script += "--model", tmp_path
+    # NCCL and Accelerate accept ranks that share a GPU only with these variables.
+    each = "--no-python", "sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh", sys.executable
+    variables = {"ACCELERATE_BYPASS_DEVICE_MAP": "true", "NCCL_SOCKET_IFNAME": "lo"}
+    done = torchrun(*each, *script, "--steps", 4, **variables)
+    assert done.returncode == 0, done.stderr
+    losses = [*map(float, re.findall(r"'loss': '([^']+)'", done.stdout))]
+    assert len(losses) == 4 and losses[-1] < losses[0]
+    assert (tmp_path / "tuned/model.safetensors.index.json").exists(), "the experts were sharded"
+    done = python(*script, "--check")
+    assert done.returncode == 0 and "the same logits" in done.stdout, done.stderr
+
+
+@REAL_MODEL
 def test_granite_generates_the_tokens_of_one_process():
     done = torchrun(EXAMPLES / "generate.py", "--check")
     assert done.returncode == 0 and done.stdout.count("the same tokens") == 2, done.stderr

@@ -20,6 +20,8 @@ def _join(store):
         os.environ.update(ACCELERATE_BYPASS_DEVICE_MAP="true")
         dist.destroy_process_group()
         dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=size)
+    else:  # Otherwise it is "cpu:0", on which Transformers 5.17 cannot resume any model.
+        os.environ.update(ACCELERATE_TORCH_DEVICE="cpu")
 
 
 @contextmanager
@@ -30,6 +32,9 @@ def jobs():
 
         def run(size, function, *args):
             if size not in pools or pools[size].closed:
+                for other in pools if GPU else ():  # MPS takes 48 clients.
+                    if 1 not in (size, other):
+                        pools[other].close()
                 pools[size] = stack.enter_context(RankPool(size))
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 pools[size].run(_join, f"{folder}/store")

@@ -1,6 +1,9 @@
 """Small Transformers models."""
 
+from importlib.metadata import version
+
 import torch
+from packaging.version import Version
 from support.dense_layer import close, device, whole
 from torch import nn
 
@@ -36,6 +39,9 @@ MODELS = {
         "shared_intermediate_size": 16,
     },
 }
+RECENT = Version(version("transformers")) >= Version("5.27")
+if not RECENT:
+    del MODELS["ergo"]
 
 
 def small(name, **changes):

@@ -128,7 +128,7 @@ class Sharding(NamedTuple):
         if self.mesh is not None:
             module.register_load_state_dict_pre_hook(_take_own_experts)
             # With no other rank that holds the same experts, FSDP2 has nothing to do for them.
-            alone = self.ranks == dist.get_world_size() and not self.mesh.mesh_dim_names
+            alone = self.ranks == dist.get_world_size()
             if alone and all(isinstance(p, DTensor) for p in module.parameters()):
                 private_api.hide_from_fsdp(module)
 

@@ -1,5 +1,6 @@
 """Whole tensors from the ranks' parts."""
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -62,7 +63,8 @@ def placeholder(value: Any) -> Any:
 def gathered(state: dict[str, Any]) -> dict[str, Any]:
     """Collective. On rank 0, `state` with each DTensor whole. On other ranks, nothing."""
     whole = {k: on_first_rank(v) if isinstance(v, DTensor) else v for k, v in state.items()}
-    return whole if Group(None).rank == 0 else {}
+    # Accelerate looks for tied weights only in an OrderedDict.
+    return OrderedDict(whole if Group(None).rank == 0 else {})
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

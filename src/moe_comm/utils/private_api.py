@@ -157,11 +157,18 @@ def wrap_dtensor_operator(operator: Any, wrapper: Callable[..., Any]) -> None:
     dispatcher._custom_op_handlers[operator] = handler
 
 
+class _Registry(dict[str, Any]):
+    """The composable APIs that were applied to a module. FSDP2 passes over one with `replicate`."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys() or (name == "replicate" and "fully_shard" not in self.keys())
+
+
 def hide_from_fsdp(module: torch.nn.Module) -> None:
-    """Has `fully_shard` pass over a module, as it does one that is under `replicate`."""
+    """Has `fully_shard` leave out a module, unless it is applied to that module itself."""
     with needed_for("sharding experts"):
         key = resolve_name("torch.distributed._composable.contract:REGISTRY_KEY")
-        vars(module).setdefault(key, {})["replicate"] = None
+        vars(module).setdefault(key, _Registry())
 
 
 def triton_abi(compiled: Any) -> tuple[int, int, int, tuple[Any, ...]]:
