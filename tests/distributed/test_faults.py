@@ -261,7 +261,7 @@ def dispatch_against_combine():
 
 def test_a_dispatch_is_not_taken_for_a_combine(on_ranks):
     assert on_ranks(3, dispatch_against_combine)[:2] == [
-        "rank 1 called combine, but rank 0 called dispatch",
+        "rank 2 called combine, but rank 0 called dispatch",
         "rank 0 called dispatch, but rank 1 called combine",
     ]
 

@@ -56,6 +56,8 @@ def _in_thread(action: Callable[[], T], seconds: float) -> T:
 class Group:
     """`handle` is None for a lone process outside `torch.distributed`."""
 
+    _store_is_lost = False
+
     def __init__(self, handle: "dist.ProcessGroup | None", timeout: float = TIMEOUT) -> None:
         if handle is ALONE:
             handle = None
@@ -92,6 +94,7 @@ class Group:
             self.all_gather.cancelled.set()
             raise
         except (dist.DistError, TimeoutError) as error:
+            self._store_is_lost = True
             # Unless a launcher serves the store, the job's first rank does.
             if 0 in (ranks := dist.get_process_group_ranks(self.inner)) and dist.get_rank():
                 raise RankTimeoutError([ranks.index(0)], self.timeout) from error
@@ -102,20 +105,25 @@ class Group:
 
     def leave(self) -> None:
         """Spares the others their wait for this rank, if the store can still be reached."""
-        with suppress(MoECommError):
-            self._on_store(self.all_gather.leave, 0)
+        if not self._store_is_lost:
+            with suppress(MoECommError):
+                self._on_store(self.all_gather.leave, 0)
 
     def catch_up(self) -> None:
         self._on_store(self.all_gather.catch_up, self.timeout)
 
     def all_gather_partial(
-        self, value: T, timeout: float | None = None, skip: Collection[int] = ()
+        self, value: T, timeout: float | None = None, masked: Collection[int] | None = None
     ) -> dict[int, T] | None:
-        """Gathers from the ranks that answer in time, as `StoreAllGather.call` does."""
+        """Gathers from the ranks that answer in time, as `StoreAllGather.call` does.
+
+        If one rank passes `masked`, all must, though it be empty.
+        """
         if self.size == 1:
             return {0: value}
-        seconds = timeout or self.timeout
-        return self._on_store(partial(self.all_gather.call, value, seconds, skip), seconds)
+        seconds, store = timeout or self.timeout, self.all_gather
+        call = store.call if masked is None else partial(store.call_without, masked)
+        return self._on_store(partial(call, value, seconds), seconds)
 
     def gather(self, value: T, timeout: float | None = None) -> list[T]:
         answers = self.all_gather_partial(value, timeout)

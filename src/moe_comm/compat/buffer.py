@@ -31,7 +31,7 @@ class _Mpi(Group):
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
     def all_gather_partial(
-        self, value: Any, timeout: float | None = None, skip: Any = ()
+        self, value: Any, timeout: float | None = None, masked: Any = None
     ) -> dict[int, Any]:
         return dict(enumerate(self._comm.allgather(value)))
 

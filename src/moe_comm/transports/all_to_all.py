@@ -1,4 +1,4 @@
-"""The collective transport's exchanges, and the host barrier before each message."""
+"""The collective transport's exchanges."""
 
 import time
 from collections.abc import Iterator
@@ -6,65 +6,11 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_comm.cluster.group import GRACE, Group
 from moe_comm.errors import MoECommError
-from moe_comm.formats import status, tags
-from moe_comm.transports.context import RankContext
-from moe_comm.utils.device import capturing
-
-
-class Peers:
-    """The other ranks, as the engines of one dispatcher or buffer see them."""
-
-    def __init__(self, group: Group, context: RankContext) -> None:
-        self.group, self.status = group, context.status
-        self.silent = torch.zeros(group.size, dtype=torch.int64, device=context.device)
-        self.backend = group.backend(context.device) if group.size > 1 else "nccl"
-        if self.backend is None:
-            raise ValueError(
-                f"device={context.device} is not served by this group's backend. Use a gloo group "
-                "for the CPU, and an NCCL or gloo group for GPUs."
-            )
-        if self.status.masking and group.size > 1 and self.backend != "gloo":
-            raise ValueError(
-                f"ranks cannot be masked on the collective transport over {self.backend}. Use the "
-                "nvshmem transport, or a gloo group."
-            )
-
-    def mark_failed(self, ranks: list[int], fatal: bool) -> None:
-        for rank in ranks:
-            self.status.record(status.SILENT + rank, status.MASKED)
-            self.silent[rank].fill_(status.MASKED)
-        if ranks and fatal:
-            self.status.record(status.TIMED_OUT, 1)
-        self.status.raise_fatal()
-
-    def host_barrier(self, tag: int | None, timeout: float | None = None) -> None:
-        """Waits for every rank's host, so that no exchange starts that cannot end.
-
-        With no tag, it only finds out who is left after an exchange has failed.
-        """
-        if self.group.size == 1 or capturing(self.silent.device):
-            return
-        me, masked = self.group.rank, self.status.silent()
-        fatal = tag is None or bool(tag & tags.FATAL_ON_TIMEOUT)
-        answers = self.group.all_gather_partial((tag, masked), timeout, masked)
-        if answers is None and fatal:
-            self.mark_failed([me], True)
-        present = {rank: said[0] for rank, said in (answers or {}).items() if me not in said[1]}
-        absent = [rank for rank in range(self.group.size) if rank not in (me, *present, *masked)]
-        self.mark_failed(absent, fatal)
-        for rank, theirs in present.items():
-            if tag is not None and theirs is None:
-                raise MoECommError(f"an all-to-all failed on rank {rank}. Its error says why.")
-            if tag is not None and theirs is not None and theirs != tag:
-                word = ((rank + 1 << tags.BITS) + theirs << tags.BITS) + tag
-                self.status.record(status.MISMATCH, word)
-                self.status.raise_fatal()
+from moe_comm.transports.peers import Peers
 
 
 class AllToAll:
@@ -81,11 +27,11 @@ class AllToAll:
 
     @contextmanager
     def _named_failure(self) -> Iterator[None]:
-        deadline = time.monotonic() + self._peers.status.timeout
+        start = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            self._peers.host_barrier(None, max(deadline - time.monotonic(), GRACE))
+            self._peers.find_failure(None, start)
             raise MoECommError(
                 "an all-to-all failed, though every rank is alive. Check the network between "
                 f"them. torch.distributed says: {error}"

@@ -13,10 +13,11 @@ from moe_comm.formats.config import EPConfig, round_up
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import RowFormat, Rows, Span
-from moe_comm.transports.all_to_all import AllToAll, MaskedAllToAll, Peers
+from moe_comm.transports.all_to_all import AllToAll, MaskedAllToAll
 from moe_comm.transports.base import CombineTransfer, DispatchTransfer, Message, Transport
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.heap import HeapLayout
+from moe_comm.transports.peers import Peers
 
 
 class _Wire:
@@ -172,13 +173,13 @@ class CollectiveTransport(Transport):
         return _Gather(self, message)
 
     def leave(self) -> None:
-        if self.peers.group.size > 1 and not self.context.status.fatal_raised:
-            self.peers.group.leave()
+        self.peers.leave()
 
     def rejoin(self) -> None:
         if self.peers.group.size > 1:
             self.peers.group.catch_up()
 
     def close(self) -> None:
+        self.peers.close()
         del self.expert_rows
         self._spare = None
