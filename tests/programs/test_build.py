@@ -56,7 +56,7 @@ def test_builds_survive_a_kill_happen_once_and_serve_only_their_own_gpu(tmp_path
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [sys.executable, "-m", "moe_comm", "build"]
     killed = subprocess.Popen(command, start_new_session=True, **pipes)
-    while not list(tmp_path.glob("*.part-*")):
+    while not list(tmp_path.glob("*core*.part-*")):
         assert killed.poll() is None, killed.communicate()[0]
         time.sleep(0.05)
     os.killpg(killed.pid, signal.SIGKILL)
@@ -66,11 +66,15 @@ def test_builds_survive_a_kill_happen_once_and_serve_only_their_own_gpu(tmp_path
         "import logging; logging.basicConfig(level='INFO');"
         "from moe_comm.transports.nvshmem import build; print(build.load(90).world())"
     )
+    part = next(tmp_path.glob("*core*.part-*"))
+    another_hosts = part.with_name(part.name.replace(".part-", ".part-another-"))
+    another_hosts.mkdir()
     ranks = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(2)]
     outputs = [rank.communicate(timeout=400)[0] for rank in ranks]
     assert [output.splitlines()[-1] for output in outputs] == ["None"] * 2, outputs
     assert sum("compiling its extension" in output for output in outputs) == 1
     assert cli.main(["build"]) == 0
+    another_hosts.rmdir()  # It is still there.
     assert len(list(tmp_path.glob("*sm90*.so"))) == 2 and not list(tmp_path.glob("*.part-*"))
 
     # A full cache needs no compiler, and a library under another's name is refused.
@@ -112,7 +116,7 @@ def test_a_failed_build_has_a_remedy_and_caches_nothing(tmp_path, monkeypatch):
     fails(90, r"Install g\+\+")
     with monkeypatch.context() as patch:
         patch.setattr(os, "access", lambda *_: False)
-        fails(90, "nvcc was not found. Install the CUDA toolkit")
+        fails(90, "nvcc was not found. Install moe_comm with its cu13 extra")
     (tmp_path / "file").touch()
     monkeypatch.setenv("MOE_COMM_CACHE", str(tmp_path / "file" / "cache"))
     fails(90, r"Set MOE_COMM_CACHE.*moe-comm build --arch 9\.0")

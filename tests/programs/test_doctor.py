@@ -15,6 +15,7 @@ from moe_comm.cluster import host
 from moe_comm.cluster.gpus import Gpu
 
 GPU = torch.cuda.is_available()
+RELAXED = "NVSHMEM_IB_ENABLE_RELAXED_ORDERING"
 VERSIONS = {"moe_comm": "1", "triton": "3.6.0", "cuda": "13.0", "nvcc": "13.0"}
 
 
@@ -142,8 +143,12 @@ def test_variables_for_a_network(machine):
     assert machine("efa").network.variables == {
         "NVSHMEM_REMOTE_TRANSPORT": "libfabric",
         "NVSHMEM_LIBFABRIC_PROVIDER": "efa",
+        "FI_EFA_ENABLE_SHM_TRANSFER": "0",
     }
+    slingshot = machine("efa", nics={"count": 0}, files={"sys/class/cxi/cxi0/dev": ""}).network
+    assert slingshot.variables["NVSHMEM_DISABLE_CUDA_VMM"] == "1"
     assert machine("infiniband", nics={"name": "ibp{}s0"}).network.variables == {
+        RELAXED: "0",
         "NVSHMEM_IB_ENABLE_IBGDA": "1",
         "NVSHMEM_HCA_PREFIX": "ibp",
     }
@@ -222,3 +227,59 @@ def test_under_slurm():
     assert "(2 ranks over" in first and not second
     done = python("-m", "moe_comm", "doctor", SLURM_PROCID="0", **step)
     assert done.returncode == 1 and "MASTER_ADDR is not set" in done.stdout
+
+
+GDRCOPY = {
+    "files": {"dev/gdrdrv": ""},
+    "libraries": ["libibverbs.so.1", "libmlx5.so.1", "libgdrapi.so.2"],
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "value"),
+    [
+        ({}, "0"),
+        (nvshmem(IB_ENABLE_IBGDA="0"), "0"),
+        ({"files": GDRCOPY["files"]}, "0"),
+        (GDRCOPY | nvshmem(DISABLE_GDRCOPY="1"), "0"),
+        (GDRCOPY, None),
+    ],
+)
+def test_relaxed_ordering_is_off_unless_gdrcopy_carries_the_flags(changes, value, machine):
+    assert machine("infiniband", **changes).network.variables.get(RELAXED) == value
+
+
+def test_relaxed_ordering_that_the_user_asks_for(machine):
+    for ibgda, transport, severity in ("1", "nvshmem", "warning"), ("0", "collective", "error"):
+        changes = nvshmem(IB_ENABLE_RELAXED_ORDERING="1", IB_ENABLE_IBGDA=ibgda)
+        result, text = cluster(machine, "infiniband", **changes)
+        assert result["transport"] == transport and f"{severity} {RELAXED}=1 without" in text
+
+
+@pytest.mark.parametrize(
+    ("nccl", "ports"),
+    [
+        ("mlx5_1", [1, 10, 11]),
+        ("=mlx5_1,mlx5_3:1,mlx5_4:2", [1, 3]),
+        ("^mlx5_1,mlx5_0", [*range(2, 10)]),
+        ("^=mlx5_1", [0, *range(2, 12)]),
+        ("irdma", None),
+    ],
+)
+def test_nccls_choice_of_nics_is_followed(nccl, ports, machine):
+    network = machine("infiniband", nics={"count": 12}, variables={"NCCL_IB_HCA": nccl}).network
+    expected = ports and ",".join(f"mlx5_{number}:1" for number in ports)
+    assert network.kind == "ibgda" and network.variables.get("NVSHMEM_HCA_LIST") == expected
+
+
+def test_nccls_other_settings_yield_to_nvshmems(machine):
+    given = {"NCCL_IB_TC": "106", "NCCL_IB_SL": "3", "NCCL_IB_GID_INDEX": "-1"}
+    given |= {"NVSHMEM_IB_SL": "1", "NCCL_IB_HCA": "mlx5_0", "NVSHMEM_HCA_PE_MAPPING": "mlx5_1:1:8"}
+    found = machine("infiniband", variables=given).network.variables
+    assert {*found} == {"NVSHMEM_IB_TRAFFIC_CLASS", "NVSHMEM_IB_ENABLE_IBGDA", RELAXED}
+    assert found["NVSHMEM_IB_TRAFFIC_CLASS"] == "106"
+
+    roce = machine("roce-wrong-gid")
+    wrong = {"NCCL_IB_GID_INDEX": roce.host.variables["NVSHMEM_IB_GID_INDEX"]}
+    network = roce._replace(host=roce.host._replace(variables=wrong)).network
+    assert network.kind is None and network.findings[0].problem.startswith("NCCL_IB_GID_INDEX=")

@@ -4,8 +4,9 @@ import pytest
 
 from moe_comm import MoECommError
 from moe_comm.cluster.gpus import Gpu
+from moe_comm.cluster.launch_faults import Process, RankInfo, launch_faults, read_process
 from moe_comm.cluster.network import ENABLE_IBGDA, Finding, Network
-from moe_comm.cluster.topology import RankInfo, TopologyPlan, domains, nodes_of, plan_topology
+from moe_comm.cluster.topology import TopologyPlan, domains, nodes_of, plan_topology
 from moe_comm.transports.nvshmem.bootstrap import settings
 
 IBGDA = Network("ibgda", "gpu", {ENABLE_IBGDA: "1"}, [])
@@ -91,3 +92,53 @@ def test_the_users_variables_are_left_alone(hosts):
     expected = plan_topology(infos(hosts), None, lambda: [IBGDA])
     ours = settings(expected, IBGDA.variables, {})
     assert ours and settings(expected, IBGDA.variables, dict.fromkeys(ours, "theirs")) == {}
+
+
+def started(hosts, *processes):
+    pairs = zip(infos(hosts), processes, strict=True)
+    return [info._replace(process=Process(*process)) for info, process in pairs]
+
+
+TMP, CPUS = (1, 2), (0, 1, 2, 3)
+HIDDEN = [info._replace(gpu=info.gpu._replace(siblings=(info.gpu.uuid,))) for info in infos("aabb")]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "reason"),
+    [
+        (started("aa", (7, TMP, CPUS), (8, (1, 3), CPUS)), "do not share a writable /tmp"),
+        (started("aa", (7, None, CPUS), (8, None, CPUS)), "do not share a writable /tmp"),
+        (started("aa", (7, TMP, CPUS), (7, TMP, CPUS)), "same process id. Run a host's ranks in"),
+        (infos(["node boot1", "node boot2"]), "two machines have the same host name"),
+        (HIDDEN[:2], "a cgroup hides .* --gpus-per-node"),
+    ],
+)
+def test_launches_that_nvshmem_would_not_survive(ranks, reason):
+    with pytest.raises(MoECommError, match=reason):
+        plan_topology(ranks, None, lambda: [NO_NIC])
+
+
+def test_launches_that_only_cost_speed():
+    def problems(ranks, has_network=True):
+        found = launch_faults(ranks, has_network)
+        assert all(finding.severity == "warning" for finding in found)
+        return "; ".join(finding.problem for finding in found)
+
+    assert plan_topology(HIDDEN, None, lambda: [IBRC]).nodes == runs(1, 4)
+    assert problems(HIDDEN).count("NVLink is not used") == 1
+    assert not problems(infos("aa", siblings=("a MIG instance's parent",)))
+
+    pinned = started("aabb", (7, TMP, (0,)), (8, TMP, (1,)), (7, None, CPUS), (9, None, CPUS))[:2]
+    assert "proxy thread" in problems(pinned) and not problems(pinned, False)
+    assert not problems(started("aab", (7, TMP, CPUS), (8, TMP, CPUS), (7, None, CPUS)))
+
+    for nvlinks, warns in (0, True), (18, False):
+        apart = [
+            info._replace(gpu=info.gpu._replace(numa=numa))
+            for numa, info in enumerate(infos("aa", nvlinks=nvlinks))
+        ]
+        assert ("NUMA" in problems(apart)) == warns
+
+
+def test_local_ranks_pass_those_checks(on_ranks):
+    assert not launch_faults(started("aaa", *on_ranks(3, read_process)), False)

@@ -16,8 +16,9 @@ import moe_comm
 from moe_comm.cluster import topology
 from moe_comm.cluster.gpus import OLDEST_ARCH, Gpu, read_gpu
 from moe_comm.cluster.host import Host, identity, read_host
+from moe_comm.cluster.launch_faults import Process, RankInfo
 from moe_comm.cluster.network import Finding, Network, assess
-from moe_comm.cluster.topology import Nodes, RankInfo
+from moe_comm.cluster.topology import Nodes
 from moe_comm.errors import MoECommError
 from moe_comm.transports.nvshmem import build
 
@@ -33,6 +34,7 @@ class Machine(NamedTuple):
     gpus: list[Gpu]
     host: Host
     unreadable: list[str]  # What could not be looked at, and why.
+    process: Process | None = None  # Under a launcher, the rank's.
 
     @property
     def network(self) -> Network:
@@ -94,7 +96,7 @@ def _software_faults(machine: Machine) -> Iterator[Finding]:
         problem = f"NVSHMEM {versions['nvshmem']} is older than any that moe_comm is tested with"
         yield Finding("warning", problem, f"Run `pip install --upgrade {wheel}`.")
     if not nvcc:
-        remedy = "Install the CUDA toolkit, or set CUDA_HOME to it."
+        remedy = "Install moe_comm with its cu13 extra, or set CUDA_HOME to a CUDA toolkit."
         yield Finding("error", "there is no working nvcc to build the extension", remedy)
     elif cuda and nvcc[0] != cuda[0]:
         problem = f"nvcc is version {versions['nvcc']}, and PyTorch has CUDA {versions['cuda']}"
@@ -167,6 +169,11 @@ def differences(machines: list[Machine]) -> list[Finding]:
     ]
 
 
+def rank_infos(ranks: list[tuple[Machine, int]]) -> list[RankInfo]:
+    """Of the ranks that have a GPU."""
+    return [RankInfo(on.name, on.gpus[n % len(on.gpus)], on.process) for on, n in ranks if on.gpus]
+
+
 def choose_transport(ranks: list[tuple[Machine, int]]) -> TransportChoice:
     """What `transport="auto"` would pick for ranks on these machines and GPUs."""
     for machine, _ in ranks:
@@ -175,7 +182,7 @@ def choose_transport(ranks: list[tuple[Machine, int]]) -> TransportChoice:
         for finding in _software_faults(machine):
             if finding.severity == "error":
                 return TransportChoice("collective", finding.problem, None)
-    infos = [RankInfo(on.name, on.gpus[gpu % len(on.gpus)]) for on, gpu in ranks]
+    infos = rank_infos(ranks)
     try:
         expected = topology.plan_topology(infos, None, lambda: [on.network for on, _ in ranks])
     except MoECommError as error:

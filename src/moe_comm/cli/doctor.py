@@ -16,6 +16,7 @@ from moe_comm.cli.diagnostics import Machine
 from moe_comm.cli.launcher.launch import launched_rank, run_ranks
 from moe_comm.cli.workload import seconds
 from moe_comm.cluster.group import Group
+from moe_comm.cluster.launch_faults import launch_faults, read_process
 from moe_comm.cluster.network import Finding
 
 Report = dict[str, Any]
@@ -71,13 +72,15 @@ def report(ranks: list[tuple[Machine, int]]) -> Report:
     for name, machine in machines.items():
         host = name.split()[0]
         described = _plain(machine) | {"name": host, "network": _plain(machine.network)}
-        del described["unreadable"], described["network"]["findings"]
+        del described["unreadable"], described["process"], described["network"]["findings"]
         result["machines"].append(described)
         for finding in diagnostics.findings(machine, needs_network):
             where.setdefault(finding, []).append(host)
     for finding, hosts in where.items():
         _add(result, finding, hosts)
     for finding in diagnostics.differences([machine for machine, _ in ranks]):
+        _add(result, finding)
+    for finding in launch_faults(diagnostics.rank_infos(ranks), needs_network):
         _add(result, finding)
     explained = any(finding["severity"] == "error" for finding in result["findings"])
     if fabrics and result["transport"] != "nvshmem" and not explained:
@@ -114,7 +117,7 @@ def _exchange(on_gpu: bool) -> Report:
 
 
 def _on_rank(machine: Machine, gpu: int) -> Report:
-    ranks = Group(None).gather((machine, gpu))
+    ranks = Group(None).gather((machine._replace(process=read_process()), gpu))
     result = report(ranks)
     remedy = "Mend the other findings, then run again with NVSHMEM_DEBUG=INFO."
     try:

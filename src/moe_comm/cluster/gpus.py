@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pynvml
 import torch
 
-from moe_comm.cluster.host import is_on
+from moe_comm.cluster.host import is_on, numa_node
 
 OLDEST_ARCH = 80  # That the extension supports.
 _DMA_BUF_SUPPORTED = 124  # A CUdevice_attribute.
@@ -24,6 +24,13 @@ class Gpu(NamedTuple):
     nvlinks: int | None = None  # Those that are up. None if the driver does not say.
     fabric: str | None = None  # Names an NVLink domain that may span hosts, if it can be used.
     dmabuf: bool = False
+    # The host's GPUs that NVML shows. Unlike CUDA_VISIBLE_DEVICES, a device cgroup limits these.
+    siblings: tuple[str, ...] = ()
+    numa: int | None = None
+
+    def is_hidden(self, uuid: str) -> bool:
+        """Whether another GPU of this host is one that NVSHMEM cannot ask about."""
+        return self.uuid in self.siblings and uuid not in self.siblings
 
 
 def _has_dmabuf(index: int) -> bool:
@@ -33,25 +40,33 @@ def _has_dmabuf(index: int) -> bool:
     return not failed and bool(value.value)
 
 
-def _nvlink(uuid: str) -> tuple[int | None, str | None]:
+def from_nvml(gpu: Gpu) -> Gpu:
     """NVML refuses what a GPU does not have, and in some containers everything."""
-    links, fabric = None, None
+    links, fabric, siblings = None, None, []
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
-            handle, links = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"), 0
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError):
+                    uuid = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
+                    siblings.append(uuid.removeprefix("GPU-"))
+            handle, links = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu.uuid}"), 0
             for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
                 with suppress(pynvml.NVMLError):
                     links += bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
-            info = pynvml.c_nvmlGpuFabricInfo_v2_t()
+            info = pynvml.c_nvmlGpuFabricInfoV_t()
             pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
-            if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(info.clusterUuid):
-                fabric = f"{bytes(info.clusterUuid).hex()}.{info.cliqueId}"
+            field = type(info).clusterUuid  # nvidia-ml-py 12 would decode it as text.
+            cluster = bytes(info)[field.offset :][: field.size]
+            if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
+                fabric = f"{cluster.hex()}.{info.cliqueId}"
         finally:
             pynvml.nvmlShutdown()
     imex = any(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia-caps-imex-channels/*"))
     wanted = not is_on(os.environ.get("NVSHMEM_DISABLE_MNNVL", ""))
-    return links, fabric if imex and wanted else None
+    return gpu._replace(
+        nvlinks=links, fabric=fabric if imex and wanted else None, siblings=(*siblings,)
+    )
 
 
 def read_gpu(index: int) -> Gpu:
@@ -63,4 +78,5 @@ def read_gpu(index: int) -> Gpu:
     )
     gpu, uuid = gpus[index], str(gpus[index].uuid)
     sizes = gpu.major * 10 + gpu.minor, gpu.multi_processor_count
-    return Gpu(gpu.name, uuid, *sizes, no_access, *_nvlink(uuid), _has_dmabuf(index))
+    numa = numa_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+    return from_nvml(Gpu(gpu.name, uuid, *sizes, no_access, dmabuf=_has_dmabuf(index), numa=numa))

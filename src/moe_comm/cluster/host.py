@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VERBS, MLX5, FABRIC = "libibverbs.so.1", "libmlx5.so.1", "libfabric.so.1"
+GDRAPI = "libgdrapi.so.2"
 
 _PEER_MEMORY = (
     "sys/module/nvidia_peermem/version",
@@ -50,7 +51,7 @@ class Host(NamedTuple):
     gpu_doorbells: bool
     gdrcopy: bool
     libraries: tuple[str, ...]
-    variables: dict[str, str]  # Those of NVSHMEM, NCCL and gloo.
+    variables: dict[str, str]  # Those of NVSHMEM, NCCL, gloo and EFA.
 
 
 def _text(path: Path) -> str:
@@ -119,13 +120,18 @@ def identity() -> str:
     return f"{socket.gethostname()} {_text(Path('/proc/sys/kernel/random/boot_id'))}"
 
 
+def numa_node(pci_address: str) -> int | None:
+    text = _text(Path("/sys/bus/pci/devices", pci_address, "numa_node"))
+    return int(text) if text.isdecimal() else None
+
+
 def is_on(value: str) -> bool:
     """How NVSHMEM reads a switch."""
     return value[:1] not in ("", "0", "n", "N", "f", "F")
 
 
 def variables() -> dict[str, str]:
-    prefixes = "NVSHMEM_", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
+    prefixes = "NVSHMEM_", "NCCL_IB_", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "FI_EFA_"
     return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
 
@@ -139,6 +145,6 @@ def read_host(root: Path = Path("/")) -> Host:
         any(os.path.exists(root / path) for path in _PEER_MEMORY),
         re.search(r"PeerMappingOverride=(0x)?0*1\b", settings) is not None,
         os.path.exists(root / "dev/gdrdrv"),
-        tuple(library for library in (VERBS, MLX5, FABRIC) if _loads(library)),
+        tuple(library for library in (VERBS, MLX5, FABRIC, GDRAPI) if _loads(library)),
         variables(),
     )

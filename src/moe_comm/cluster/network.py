@@ -7,11 +7,13 @@ import os.path
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from moe_comm.cluster.host import FABRIC, MLX5, VERBS, Host, Port, is_on
+from moe_comm.cluster.host import FABRIC, GDRAPI, MLX5, VERBS, Host, Port, is_on
+from moe_comm.cluster.nccl_settings import SOURCES, from_nccl
 
 Version = tuple[int, ...]
 
 ENABLE_IBGDA = "NVSHMEM_IB_ENABLE_IBGDA"
+_RELAXED = "NVSHMEM_IB_ENABLE_RELAXED_ORDERING"
 _DOORBELLS = (
     'Put `options nvidia NVreg_RegistryDwords="PeerMappingOverride=1;"` in a file in '
     "/etc/modprobe.d, update the initramfs and reboot."
@@ -155,8 +157,38 @@ def _library_fault(host: Host, library: str, package: str) -> Iterator[Finding]:
         yield Finding("error", f"{library} cannot be loaded", f"Install {package}.")
 
 
+def _ordering(host: Host, ibgda: bool) -> tuple[dict[str, str], list[Finding]]:
+    """Without GDRCopy, IBRC's signal is a second RDMA write, which relaxed ordering lets pass the
+    first. NVSHMEM turns to IBRC without a word if IBGDA fails to start."""
+    disabled = is_on(host.variables.get("NVSHMEM_DISABLE_GDRCOPY", ""))
+    if host.gdrcopy and GDRAPI in host.libraries and not disabled:
+        return {}, []
+    if not is_on(setting := host.variables.get(_RELAXED, "")):
+        return {_RELAXED: "0"}, []
+    problem = f"{_RELAXED}={setting} without GDRCopy lets a flag arrive before its data over IBRC"
+    if ibgda:
+        problem += ", which NVSHMEM uses if IBGDA fails to start"
+    return {}, [Finding("warning" if ibgda else "error", problem, "Unset it, or install GDRCopy.")]
+
+
+def _with_source(finding: Finding, inherited: dict[str, str]) -> Finding:
+    """The remedy for a variable that the user did not set is in the one that it came from."""
+    for name in inherited:
+        if name in finding.problem:
+            return finding._replace(problem=finding.problem.replace(name, SOURCES[name]))
+    return finding
+
+
 def assess(host: Host, dmabuf: bool, version: Version) -> Network:
     """`dmabuf` is the GPU's, and `version` NVSHMEM's."""
+    inherited = from_nccl(host)
+    found = _assess(host._replace(variables=host.variables | inherited), dmabuf, version)
+    variables = found.variables | (inherited if found.kind not in (None, "libfabric") else {})
+    findings = [_with_source(finding, inherited) for finding in found.findings]
+    return found._replace(variables=variables, findings=findings)
+
+
+def _assess(host: Host, dmabuf: bool, version: Version) -> Network:
     usable, chosen = _usable(host), host.variables.get("NVSHMEM_REMOTE_TRANSPORT", "").lower()
     mlx5 = [port.device for port in usable if port.driver == "mlx5_core"]
     efa = any(port.driver == "efa" for port in usable)
@@ -166,6 +198,10 @@ def assess(host: Host, dmabuf: bool, version: Version) -> Network:
     if kind == "libfabric":
         provider = "cxi" if host.slingshot else "efa" if efa else "verbs"
         wanted = {"NVSHMEM_REMOTE_TRANSPORT": kind, "NVSHMEM_LIBFABRIC_PROVIDER": provider}
+        if provider == "cxi":
+            wanted["NVSHMEM_DISABLE_CUDA_VMM"] = "1"
+        if provider == "efa":
+            wanted["FI_EFA_ENABLE_SHM_TRANSFER"] = "0"
         findings += _library_fault(host, FABRIC, "libfabric")
         if provider == "efa" and not host.gdrcopy:
             findings.append(Finding("error", "EFA needs GDRCopy", "Install it, and load gdrdrv."))
@@ -179,6 +215,9 @@ def assess(host: Host, dmabuf: bool, version: Version) -> Network:
             kind, wanted = "ibgda", {ENABLE_IBGDA: "1"}
             if not any("mlx5" in name for name in mlx5):  # IBGDA knows devices by their names.
                 wanted["NVSHMEM_HCA_PREFIX"] = os.path.commonprefix(mlx5)  # noqa: RUF071
+        if kind in ("ibgda", "ibrc"):
+            ordering, faults = _ordering(host, kind == "ibgda")
+            wanted, findings = wanted | ordering, findings + faults
     if kind == "none":
         problem = "NVSHMEM_REMOTE_TRANSPORT=none turns the network off"
         findings.append(Finding("error", problem, "Unset it."))

@@ -9,16 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from moe_comm.cluster.gpus import OLDEST_ARCH, Gpu
+from moe_comm.cluster.gpus import OLDEST_ARCH
+from moe_comm.cluster.launch_faults import HIDDEN_REMEDY, RankInfo, launch_faults
 from moe_comm.cluster.network import ENABLE_IBGDA, Network
 from moe_comm.errors import MoECommError
 
 Nodes = tuple[tuple[int, ...], ...]  # The ranks of each node, ascending.
-
-
-class RankInfo(NamedTuple):
-    host: str
-    gpu: Gpu
 
 
 class TopologyPlan(NamedTuple):
@@ -55,12 +51,16 @@ def nodes_of(found: Nodes, ranks_per_node: int | None) -> Nodes:
 
 
 def _expected_reach(infos: list[RankInfo], fabric: bool) -> list[tuple[int, ...]]:
-    places, together = [gpu.fabric if fabric else host for host, gpu in infos], defaultdict(list)
+    def reaches(own: RankInfo, other: RankInfo) -> bool:
+        hidden = own.host == other.host and own.gpu.is_hidden(other.gpu.uuid)
+        return not hidden and other.gpu.uuid not in own.gpu.no_access
+
+    places, together = [i.gpu.fabric if fabric else i.host for i in infos], defaultdict(list)
     for rank, place in enumerate(places):
         together[place].append(rank)
     return [
-        tuple(rank for rank in together[place] if infos[rank].gpu.uuid not in gpu.no_access)
-        for place, (_, gpu) in zip(places, infos, strict=True)
+        tuple(rank for rank in together[place] if reaches(own, infos[rank]))
+        for place, own in zip(places, infos, strict=True)
     ]
 
 
@@ -86,7 +86,7 @@ def plan_topology(
     infos: list[RankInfo], ranks_per_node: int | None, networks: Callable[[], list[Network]]
 ) -> TopologyPlan:
     """`networks` gives every rank's, and is called only if the ranks need one."""
-    for rank, (_, gpu) in enumerate(infos):
+    for rank, (_, gpu, _) in enumerate(infos):
         if gpu.arch < OLDEST_ARCH:
             raise MoECommError(
                 f"rank {rank}'s GPU has compute capability {gpu.arch / 10}, "
@@ -95,11 +95,21 @@ def plan_topology(
     hosts = Counter(info.host for info in infos)
     if len(counts := sorted(set(hosts.values()))) > 1:
         raise MoECommError(f"the hosts are unequal, with {counts} ranks. Start as many on each")
+    faults = launch_faults(infos, False)
+    for severity, problem, remedy in faults:
+        if severity == "error":
+            raise MoECommError(f"{problem}. {remedy.rstrip('.')}")
     fabric = all(info.gpu.fabric for info in infos)
     found, network = domains(_expected_reach(infos, fabric)), None
     if len(found) > 1:
         need = f"the ranks are in {len(found)} NVLink domains"
         if len(found) > len(hosts):
             need = "some GPUs of a host have no peer access to each other"
-        network = _common_network(networks(), need)
+        try:
+            network = _common_network(networks(), need)
+        except MoECommError:
+            for _, problem, remedy in faults:
+                if remedy == HIDDEN_REMEDY:
+                    raise MoECommError(f"{problem}. {remedy.rstrip('.')}") from None
+            raise
     return TopologyPlan(nodes_of(found, ranks_per_node), len(hosts), network, fabric)

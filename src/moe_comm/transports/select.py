@@ -13,6 +13,7 @@ import torch
 from moe_comm.cluster import host, topology
 from moe_comm.cluster.gpus import read_gpu
 from moe_comm.cluster.group import Group
+from moe_comm.cluster.launch_faults import RankInfo, launch_faults, read_process
 from moe_comm.cluster.network import assess
 from moe_comm.cluster.topology import Nodes
 from moe_comm.errors import MoECommError, RankTimeoutError
@@ -35,6 +36,7 @@ _WIDEST_ROW = 2**18  # Bytes, for the configs that share a heap with a budget.
 
 _log = logging.getLogger("moe_comm")
 _gpu = cache(read_gpu)
+_warn_once = cache(_log.warning)
 
 
 def _fitted(
@@ -106,8 +108,11 @@ def _open_nvshmem(
     gpu = _gpu(device.index)
     own_network = lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version())  # noqa: E731
     networks = cache(partial(group.run_on_all, own_network))
-    infos = group.gather(topology.RankInfo(host.identity(), gpu))
+    infos = group.gather(RankInfo(host.identity(), gpu, read_process()))
     expected = topology.plan_topology(infos, ranks_per_node, networks)
+    if group.rank == 0:
+        for _, problem, remedy in launch_faults(infos, expected.network is not None):
+            _warn_once(f"{problem}. {remedy}")
 
     def prepare() -> None:
         native = build.load(arch)

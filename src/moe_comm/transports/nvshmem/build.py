@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sysconfig
 import tempfile
@@ -16,6 +17,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import pybind11
+import torch
 from filelock import FileLock, Timeout
 
 from moe_comm.errors import MoECommError
@@ -88,13 +90,24 @@ def _version_headers(nvshmem: Path) -> list[Path]:
     return sorted(nvshmem.glob("include/**/*version*.h"))
 
 
+def _wheels_nvcc() -> list[str]:
+    """NVIDIA's compiler wheels, if all that it needs are there. Only CUDA 13 has them."""
+    if str(torch.version.cuda).startswith("12"):
+        return []
+    parts = "nvvm/bin/cicc", "include/crt", "include/nv/target", "lib/libcudart_static.a"
+    homes = (folder / "cu13" for folder in _wheel_folders())
+    return [str(home / "bin/nvcc") for home in homes if all((home / p).exists() for p in parts)]
+
+
 def find_nvcc() -> Path:
     home = os.environ.get("CUDA_HOME")
-    candidates = [home and f"{home}/bin/nvcc", shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc"]
-    for candidate in candidates:
+    system = shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc"
+    for candidate in home and f"{home}/bin/nvcc", *_wheels_nvcc(), *system:
         if candidate and os.access(candidate, os.X_OK):
             return Path(candidate)
-    raise MoECommError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME to it")
+    raise MoECommError(
+        "nvcc was not found. Install moe_comm with its cu13 extra, or set CUDA_HOME to a toolkit"
+    )
 
 
 def _cache_folder() -> Path:
@@ -133,13 +146,15 @@ def _run(command: list[str], log: Path) -> None:
 
 
 def _compile(module: Module, arch: int, nvshmem: Path, library: Path) -> None:
-    nvcc = [str(find_nvcc()), f"-gencode=arch=compute_{arch},code=sm_{arch}"]
+    compiler = find_nvcc()
+    nvcc = [str(compiler), f"-gencode=arch=compute_{arch},code=sm_{arch}"]
     nvcc += [*_FLAGS, *module.flags, f"-DMOE_COMM_MODULE={module.name}"]
     nvcc.append(f"-DMOE_COMM_ARCH={arch}")
     python = pybind11.get_include(), sysconfig.get_path("include")
     includes = module.headers, _SOURCES, nvshmem / "include", *python
     log = library.with_suffix(".log")
-    prefix = f"{library.stem}.part-"
+    # On NFS and Lustre the lock may hold within one host only, so others' folders may be in use.
+    prefix = f"{library.stem}.part-{socket.gethostname()}."
     for stale in library.parent.glob(f"{prefix}*"):  # From a build that was killed.
         shutil.rmtree(stale, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as scratch:
@@ -152,7 +167,8 @@ def _compile(module: Module, arch: int, nvshmem: Path, library: Path) -> None:
         with ThreadPoolExecutor(len(commands)) as pool:
             list(pool.map(_run, commands, [log] * len(commands)))
         linked = f"{scratch}/library.so"
-        libraries = f"-L{nvshmem / 'lib'}", *module.libraries, f"-l:{_HOST_LIBRARY}"
+        folders = nvshmem / "lib", compiler.parents[1] / "lib"  # The wheels' nvcc looks in lib64.
+        libraries = *(f"-L{path}" for path in folders), *module.libraries, f"-l:{_HOST_LIBRARY}"
         _run([*nvcc, "-shared", *objects, *libraries, "-o", linked], log)
         os.replace(linked, library)  # An interrupted build never leaves half a library.
 
