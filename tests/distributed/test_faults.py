@@ -15,6 +15,7 @@ from support.oracle import Case, assert_same
 
 from moe_comm import CapacityError, MoECommError, RankTimeoutError
 from moe_comm.cluster.group import Group
+from moe_comm.formats import tags
 from moe_comm.formats.status import BAD_ID, OVERFLOW
 from moe_comm.runtime import dispatch
 
@@ -264,6 +265,30 @@ def test_a_dispatch_is_not_taken_for_a_combine(on_ranks):
         "rank 2 called combine, but rank 0 called dispatch",
         "rank 0 called dispatch, but rank 1 called combine",
     ]
+
+
+def different_plans(backend, call):
+    with dispatcher(backend, CASE) as ep:
+        x, ids, _ = oracle_for(ep, CASE).inputs()
+        batches = [ep.dispatch(x, (ids + shift) % 16) for shift in (0, 5)]
+        for batch in batches:  # Both plans then share a launch plan.
+            ep.combine(ep.dispatch(x, plan=batch.plan).tokens, batch.plan)
+        tokens, plan = (batch := batches[dist.get_rank() == 2]).tokens, batch.plan
+        with pytest.raises(MoECommError, match=r"plan of another dispatch|made different calls"):
+            ep.combine(tokens, plan) if call == "combine" else ep.dispatch(x, plan=plan)
+            ep.check()
+        dist.barrier()
+
+
+@pytest.mark.parametrize("call", ["combine", "dispatch"])
+def test_the_plans_of_different_dispatches_are_noticed(call, small_backend, on_ranks):
+    on_ranks(3, different_plans, small_backend, call)
+
+
+def test_a_serial_number_changes_only_the_checksum():
+    for tag in 0, 2**23 - 1, 0x2ABCDE:
+        changed = {tags.along_plan(tag, serial) ^ tag for serial in range(tags.SERIALS)}
+        assert changed == {*range(0, tags.FATAL_ON_TIMEOUT, 2**9)}
 
 
 def late_fault(backend, word, value, error):

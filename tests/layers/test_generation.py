@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from support.dense_layer import device
 from support.models import small, texts, with_lora
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
 
 from moe_comm import parallelize
@@ -80,6 +81,22 @@ def with_an_assistant():
 
 def test_ranks_call_their_experts_in_different_orders(on_ranks):
     on_ranks(2, with_an_assistant)
+
+
+def compiled():
+    (model, reference), rank = pair(), dist.get_rank()
+    counter = CompileCounterWithBackend("eager")
+    for layer in model.model.layers:
+        layer.mlp.compile(backend=counter, fullgraph=True, dynamic=True)
+    frames = []
+    for length in 3, 4, 5:
+        same_text((model, reference), texts()[0], tokens(length + 2 * rank))
+        frames.append(counter.frame_count)
+    assert frames[0] == frames[2] > 0, frames
+
+
+def test_a_compiled_model_does_not_compile_again_for_each_call(on_ranks):
+    on_ranks(2, compiled)
 
 
 def on_a_subgroup():

@@ -12,7 +12,7 @@ from support.models import MODELS, same_state, small, tensors_in, texts, with_lo
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from moe_comm import MoECommError, full_state_dict, parallelize
+from moe_comm import MoECommError, MoELayer, full_state_dict, parallelize
 from moe_comm.cluster.group import Group
 from moe_comm.nn.hf import saving
 
@@ -86,6 +86,14 @@ def whole_state(folder):
             layer = make_layer(2, experts, top_k=2)
             layer.load_state_dict(expected, assign=assign)
             same_state(layer, expected, 0)
+
+    layer = MoELayer(8, None, 7, 2, experts=torch.nn.ParameterList([torch.zeros(7, 3)]))
+    expected = {
+        "router.weight": torch.ones(7, 8),
+        "experts.module.0": torch.arange(21.0).view(7, 3),
+    }
+    layer.load_state_dict(expected)
+    same_state(layer, expected, 0)
 
     reference, model = small("gpt_oss", initializer_range=0.1), parallelize(small("gpt_oss"))
     model.load_state_dict(reference.state_dict())

@@ -152,7 +152,7 @@ def test_variables_for_a_network(machine):
         "NVSHMEM_IB_ENABLE_IBGDA": "1",
         "NVSHMEM_HCA_PREFIX": "ibp",
     }
-    assert machine("ibgda-without-driver-settings").network.variables == {}
+    assert machine("ibgda-without-driver-settings").network.variables == {RELAXED: "0"}
 
 
 def test_one_node_needs_no_network(machine):

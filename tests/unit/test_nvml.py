@@ -1,5 +1,6 @@
 """The installed nvidia-ml-py, over a stand-in for the driver. `.ci/install` runs the oldest too."""
 
+import struct
 from unittest import mock
 
 import pynvml
@@ -9,9 +10,9 @@ from moe_comm.cluster.gpus import Gpu, from_nvml
 
 def test_links_fabric_and_siblings():
     def fabric_info(_, info):
-        info._obj.state = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-        info._obj.cliqueId = 7
-        memoryview(info._obj).cast("B")[type(info._obj).clusterUuid.offset + 1] = 0xAB
+        assert struct.unpack_from("I", info._obj) == (0x02000024,)  # Version 2, of 36 bytes.
+        completed = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+        struct.pack_into("16sIIB", info._obj, 4, b"\0\xab", 0, 7, completed)
 
     def by_index(index):
         if index == 2:

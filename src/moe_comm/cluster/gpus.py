@@ -4,7 +4,7 @@ import ctypes
 import glob
 import os
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pynvml
 import torch
@@ -33,6 +33,19 @@ class Gpu(NamedTuple):
         return self.uuid in self.siblings and uuid not in self.siblings
 
 
+class _FabricInfo(ctypes.Structure):
+    """`nvmlGpuFabricInfo_v2_t`. nvidia-ml-py 12 gives it another name, and a wrong layout."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint),
+        ("cluster", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_uint8),
+        ("health", ctypes.c_uint),
+    )
+
+
 def _has_dmabuf(index: int) -> bool:
     value = ctypes.c_int()
     driver = ctypes.CDLL("libcuda.so.1")
@@ -54,12 +67,10 @@ def from_nvml(gpu: Gpu) -> Gpu:
             for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
                 with suppress(pynvml.NVMLError):
                     links += bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
-            info = pynvml.c_nvmlGpuFabricInfoV_t()
+            info = _FabricInfo(version=2 << 24 | ctypes.sizeof(_FabricInfo))
             pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
-            field = type(info).clusterUuid  # nvidia-ml-py 12 would decode it as text.
-            cluster = bytes(info)[field.offset :][: field.size]
-            if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
-                fabric = f"{cluster.hex()}.{info.cliqueId}"
+            if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(info.cluster):
+                fabric = f"{bytes(info.cluster).hex()}.{info.clique}"
         finally:
             pynvml.nvmlShutdown()
     imex = any(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia-caps-imex-channels/*"))
@@ -76,7 +87,8 @@ def read_gpu(index: int) -> Gpu:
         for other, gpu in enumerate(gpus)
         if other != index and not torch.cuda.can_device_access_peer(index, other)
     )
-    gpu, uuid = gpus[index], str(gpus[index].uuid)
+    gpu: Any = gpus[index]  # PyTorch's stubs lack the PCI address.
+    uuid = str(gpu.uuid)
     sizes = gpu.major * 10 + gpu.minor, gpu.multi_processor_count
     numa = numa_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
     return from_nvml(Gpu(gpu.name, uuid, *sizes, no_access, dmabuf=_has_dmabuf(index), numa=numa))

@@ -2,7 +2,7 @@
 
 The send buffer has the maps that an owner writes, and the receive buffer the rest. A dispatch that
 syncs with the host allocates the second once it knows its size. `Plan.sizes`, on the CPU, then has
-the tokens received, the rounds, and the collective transport's splits.
+the tokens received, the rounds, a serial number, and the collective transport's splits.
 
 A *fixed* plan comes from a call with no host sync. It has room for M tokens from every rank, all of
 its maps are in the send buffer, and the other two tensors are empty.
@@ -88,6 +88,7 @@ class PlanView:
     rows: int
     room: int  # For received tokens.
     rounds: int
+    serial = 0  # Counts the dispatches that sync with the host. A fixed plan has none.
     round = 0  # The one that the maps of a single round are for.
     send_buffer: Tensor
     recv_buffer: Tensor
@@ -96,7 +97,10 @@ class PlanView:
     def __init__(self, layout: PlanLayout, plan: Plan) -> None:
         _, _, self.num_tokens, self.rows, self.send_buffer, self.recv_buffer, sizes = plan[:7]
         self.plan_layout, self.sizes, self.fixed = layout, sizes, not sizes.numel()
-        self.room, self.rounds = layout.fixed_sizes if self.fixed else sizes.tolist()[:2]
+        if self.fixed:
+            self.room, self.rounds = layout.fixed_sizes
+        else:
+            self.room, self.rounds, self.serial = sizes.tolist()[:3]
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(*self.plan_layout.spec[:2], self.rows)
@@ -120,7 +124,7 @@ class PlanView:
     def splits(self) -> Tensor | None:
         """`[2, R]`: the tokens sent to and received from each rank in this round, unless fixed."""
         ranks = self.plan_layout.config.ranks
-        return None if self.fixed else self.sizes[2:].view(-1, 2, ranks)[self.round]
+        return None if self.fixed else self.sizes[3:].view(-1, 2, ranks)[self.round]
 
     def _token_room(self) -> int:
         return self.plan_layout.config.max_tokens if self.fixed else self.num_tokens

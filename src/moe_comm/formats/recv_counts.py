@@ -26,6 +26,7 @@ class HostCounts:
     def __init__(self, device: torch.device) -> None:
         self._device, self.words = device, host_words(_TOTALS + MAX_EXPERTS, device).fill_(-1)
         self.largest = 0  # Of the last counts that were taken.
+        self.taken = 0
         self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
 
     def take(self, experts: int) -> RecvCounts:
@@ -40,4 +41,5 @@ class HostCounts:
                 break
         rows, tokens, self.largest, *counts = self._host[:size]
         ctypes.memset(self._host, 0xFF, 8 * size)
+        self.taken += 1
         return RecvCounts(rows, tokens, self.largest, tuple(counts))

@@ -13,7 +13,8 @@ FATAL_ON_TIMEOUT = 1 << 22  # The call cannot go on without a rank that it loses
 
 # The lowest two bits are the layout. Above these comes a checksum of the sizes and types.
 FIXED, WEIGHTED, REUSED, QUANTISED, ZERO_COPY, BY_SLOT, COMBINE = (1 << bit for bit in range(2, 9))
-_CHECKSUM = FATAL_ON_TIMEOUT - (1 << 9)
+_CHECKSUM_STEP = 1 << 9
+_CHECKSUM, SERIALS = FATAL_ON_TIMEOUT - _CHECKSUM_STEP, FATAL_ON_TIMEOUT // _CHECKSUM_STEP
 
 _WORDS = {
     FIXED: ("a row count learnt on the host", "a fixed row count"),
@@ -33,6 +34,12 @@ def tag(config: EPConfig, layout: Layout, form: RowFormat, cast: str | None, tra
     return checksum | quantised | traits | get_args(Layout).index(layout)
 
 
+def along_plan(tag: int, serial: int) -> int:
+    """Adds a plan's serial number, which may be symbolic, to the checksum, modulo its size."""
+    total = (tag & _CHECKSUM) // _CHECKSUM_STEP + serial
+    return (tag & ~_CHECKSUM) + (total - total // SERIALS * SERIALS) * _CHECKSUM_STEP
+
+
 def mismatch(rank: int, mine: int, peer: int, theirs: int) -> str:
     """The text of the error."""
 
@@ -50,4 +57,6 @@ def mismatch(rank: int, mine: int, peer: int, theirs: int) -> str:
         what += differences(mine)
     else:
         what = f"rank {peer} sent rows of another width, dtype or kind of scale than rank {rank}"
+        if mine & (COMBINE | REUSED) and not mine & FIXED:
+            what += ", or used the plan of another dispatch"
     return f"{what}. Every rank must make the same calls with the same options."

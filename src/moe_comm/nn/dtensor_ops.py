@@ -19,7 +19,11 @@ from moe_comm.utils import private_api
 
 Call = Callable[..., Any]  # The operator, as DTensor would run it.
 
-_LIST_OPERATORS = "_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach_"
+_LIST_OPERATORS = (
+    "_foreach_",
+    "_amp_foreach_non_finite_check_and_unscale_",
+    *(f"_fused_{name}_" for name in ("adam", "adamw", "adagrad", "sgd")),
+)
 _experts_meshes: set[DeviceMesh] = set()
 
 

@@ -82,6 +82,8 @@ class CallArgs(PlanView):
         numbers, call = ["num_tokens", "rows"], copy.copy(self)
         if not self.fixed or self.rounds > 1:
             numbers += ["round"] if self.fixed else ["round", "room", "rounds"]
+        if not (self.fixed or self.routed):
+            numbers.append("serial")
         values = vars(call)
         values.update({name: Scalar(("value", name, 0)) for name in [*numbers, "first_row"]})
         for name, value in vars(self).items():

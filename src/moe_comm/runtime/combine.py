@@ -45,7 +45,8 @@ class CombineStages(Stages):
         tag = tags.tag(
             self.context.config, layout, form, None, bits | tags.COMBINE | tags.FIXED * args.fixed
         )
-        self._message = Message(form, tag | self.context.fatal, args)
+        tag = tags.along_plan(tag | self.context.fatal, args.serial)
+        self._message = Message(form, tag, args, bool(bits & tags.BY_SLOT))
 
     def _row_indices(self, inboxes: Rows) -> Tensor:
         """The inbox of a zero-copy combine, as int32 `[tokens, fan]`."""

@@ -55,6 +55,7 @@ class DispatchStages(Stages):
             bits = tags.WEIGHTED * weighted if args.routed else tags.REUSED
             bits |= tags.FIXED * args.fixed
             tag = tags.tag(context.config, layout, args.wire.form, args.wire.cast, bits)
+            tag = tag if args.routed else tags.along_plan(tag, args.serial)
             # A new plan's later rounds need every rank that was counted in the first.
             later = tags.FATAL_ON_TIMEOUT * minimum(args.round, 1) * args.routed
             message = Message(args.wire.form, tag + (context.fatal or later), args)
@@ -135,7 +136,10 @@ def _learn_sizes(transport: Transport, args: DispatchArgs) -> None:
         )
     args.room, args.rounds = counts.tokens, config.rounds(counts.largest)
     splits = [0] * (2 * config.ranks * args.rounds * transport.keeps_splits)
-    args.sizes = torch.tensor([args.room, args.rounds, *splits], dtype=torch.int32, device="cpu")
+    # Ranks that have masked each other may have made different numbers of dispatches.
+    serial = 0 if context.status.masking else context.host_counts.taken % tags.SERIALS
+    sizes = [args.room, args.rounds, serial, *splits]
+    args.sizes = torch.tensor(sizes, dtype=torch.int32, device="cpu")
     args.syncs, args.expert_counts = False, counts.per_expert
     args.allocate(allocator(context.device), args.batch_shapes())
 

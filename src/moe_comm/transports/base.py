@@ -30,6 +30,7 @@ class Message(NamedTuple):
     form: RowFormat
     tag: int
     view: PlanView  # Whenever the transfer is used, `view.round` is its round.
+    by_slot: bool = False  # Whether a combine sends a row for each slot.
 
 
 class Transfer(ABC):

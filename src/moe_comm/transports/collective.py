@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.cluster.group import Group
-from moe_comm.formats import routing, tags
+from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, round_up
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.routing import RecvRouting, SendRouting
@@ -55,7 +55,7 @@ class _Wire:
 class _Scatter(DispatchTransfer):
     def __init__(self, transport: "CollectiveTransport", message: Message, routed: bool) -> None:
         self._transport, self._context, self._routed = transport, transport.context, routed
-        self._form, self._tag, self._view = form, _, view = message
+        self._form, self._tag, self._view = form, _, view = message[:3]
         tokens, device = view.round_tokens(), self._context.device
         memory = torch.empty(tokens * form.stride, dtype=torch.uint8, device=device)
         self.outbox = form.view(memory)
@@ -112,10 +112,10 @@ class _Scatter(DispatchTransfer):
 class _Gather(CombineTransfer):
     def __init__(self, transport: "CollectiveTransport", message: Message) -> None:
         self._transport, context = transport, transport.context
-        self._form, self._tag, self._view = form, tag, view = message
+        self._form, self._tag, self._view, self._by_slot = form, _, view, by_slot = message
         wire = self._wire = _Wire(context, view.splits())
         # By slot, each row on the wire has room for all K.
-        width = form.stride * (context.config.top_k if tag & tags.BY_SLOT else 1)
+        width = form.stride * (context.config.top_k if by_slot else 1)
         self._buffer = wire.buffer(wire.served, RowFormat(torch.uint8, width))
         self.inboxes = form.view(self._buffer.view(-1))._replace(row_map=wire.expert_rows(view))
 
@@ -129,7 +129,7 @@ class _Gather(CombineTransfer):
     def rows(self) -> Rows:
         ranks, _, slot_ranks, _ = map(self._view.of_round, self._view.send_maps())
         row_map = self._wire.owner_rows(ranks)
-        if self._tag & tags.BY_SLOT:
+        if self._by_slot:
             matches = slot_ranks[:, :, None] == ranks[:, None, :]
             slots = torch.arange(slot_ranks.shape[1], device=slot_ranks.device)
             row_map = ((matches * row_map[:, None, :]).sum(2) * len(slots) + slots).int()

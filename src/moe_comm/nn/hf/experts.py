@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
@@ -43,7 +44,8 @@ class ParallelForward:
         x = hidden_states.to(compute_dtype(hidden_states))
         if self.turn is not None and not self.turn.take(x, top_k_index):
             return hidden_states
-        calls = self.pool.calls(x, int(x.shape[-1]), int(top_k_index.shape[-1]))
+        # Unlike `int`, `index` makes a size a constant under `torch.compile(dynamic=True)`.
+        calls = self.pool.calls(x, index(x.shape[-1]), index(top_k_index.shape[-1]))
         routing = self.pool.guard_ids(top_k_index), top_k_weights
         layout: Layout = "rank" if self.own and self._skips_unknown_ids() else "expert"
         batch = calls.dispatch(x, *routing, layout, fp8=self.fp8)

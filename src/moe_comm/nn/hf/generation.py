@@ -40,10 +40,8 @@ class Turn(NamedTuple):
             return True
         if not x.shape[0]:  # To the others it would look as if this rank had finished.
             return False
-        if not torch.compiler.is_compiling():
-            autocast = torch.is_autocast_enabled(x.device.type)
-            order.last = _Call(x.shape[-1], ids.shape[-1], x.dtype, x.device, autocast)
-            order.calls[self.position] = order.last
+        sizes, autocast = (x.shape[-1], ids.shape[-1]), torch.is_autocast_enabled(x.device.type)
+        order.calls[self.position] = order.last = _Call(*sizes, x.dtype, x.device, autocast)
         while order.next != self.position:
             order.serve()
         order.next = (self.position + 1) % len(order.modules)
@@ -58,14 +56,14 @@ class _Order:
             for model in models
             for name in sharded_experts(model)
         ]
-        self.calls: dict[int, _Call] = {}
+        self.calls: list[_Call | None] = [None] * len(self.modules)
         self.last: _Call | None = None
         self.next, self.serving = 0, False
 
     @torch.no_grad()
     def serve(self) -> bool:
         """Calls the next module with no tokens. Returns whether any rank had some."""
-        (experts, module), call = self.modules[self.next], self.calls.get(self.next, self.last)
+        (experts, module), call = self.modules[self.next], self.calls[self.next] or self.last
         assert call is not None
         empty = partial(torch.empty, 0, device=call.device)
         routing = empty(call.top_k, dtype=torch.int64), empty(call.top_k)

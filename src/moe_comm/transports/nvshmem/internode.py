@@ -35,7 +35,11 @@ class _Out(DispatchTransfer):
 
     def send(self) -> None:
         """Copies each token from the outbox into its nodes' messages, and puts those."""
-        transport, (form, tag, view), table = self._transport, self._message, self._banks.own_write
+        transport, (form, tag, view, _), table = (
+            self._transport,
+            self._message,
+            self._banks.own_write,
+        )
         counts, header_bytes, sent, _ = maps = view.node_send_maps()
         if self._routed:
             transport.pack_node_messages(view.of_round(view.send_maps().ranks), maps)
@@ -60,7 +64,7 @@ class _Out(DispatchTransfer):
 class _Back(CombineTransfer):
     def __init__(self, transport: "InternodeTransport", message: Message) -> None:
         self._transport, config = transport, transport.context.config
-        self._form, self._tag, self._view = form, _, view = message
+        self._form, self._tag, self._view = form, _, view = message[:3]
         # Parts of a sum stay exact within the node, so that FP8 rounds once.
         self._parts = form if form.scale_dtype is None else RowFormat(config.dtype, config.hidden)
         direct, maps = transport.messages.node_size == 1, view.recv_maps()

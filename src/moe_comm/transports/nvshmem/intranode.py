@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_comm.formats import routing, tags
+from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import RowFormat, Rows, Span, Terms
@@ -43,7 +43,7 @@ class _Pull(_Signalled, DispatchTransfer):
     channel = DISPATCH
 
     def __init__(self, transport: "IntranodeTransport", message: Message) -> None:
-        self._signals, (form, self._tag, self._view) = transport.signals, message
+        self._signals, (form, self._tag, self._view, _) = transport.signals, message
         self.outbox, self.block = transport.outbox(form), transport.block
         self.received = transport.received
 
@@ -60,10 +60,10 @@ class _Push(_Signalled, CombineTransfer):
     channel = COMBINE
 
     def __init__(self, transport: "IntranodeTransport", message: Message) -> None:
-        self._signals, (form, self._tag, view) = transport.signals, message
+        self._signals, (form, self._tag, view, _) = transport.signals, message
         self._signals.step(self._tag, barrier=Barrier.WAIT_BANK_FREE)
         self._inbox, maps = transport.inbox(form), view.recv_maps()
-        rows = maps.tokens if self._tag & tags.BY_SLOT else maps.inbox_rows
+        rows = maps.tokens if message.by_slot else maps.inbox_rows
         table = self._signals.banks[COMBINE].write
         self.inboxes = Rows(self._inbox.data, self._inbox.scales, rows, table, maps.owners)
 
