@@ -55,7 +55,7 @@ def extremes():
     for seed in range(200):
         entries = [*zip(random.Random(seed).choices(range(4), k=ranks), range(ranks), strict=True)]
         time.sleep(0.002 * (seed % 23 == rank))
-        assert barrier.wait(entries[rank][0], 60) == (min(entries), max(entries))
+        assert barrier.wait(entries[rank][0], 1e9) == (min(entries), max(entries))
     # A rank that leaves fails the next barrier at once, and not the one that it has just passed.
     assert barrier.raise_alarm() is None if rank == 1 else barrier.wait(0, 600) is None
 

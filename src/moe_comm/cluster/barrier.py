@@ -6,7 +6,6 @@ store would have to serve every rank for every message.
 """
 
 import math
-import os
 import secrets
 import select
 import socket
@@ -15,6 +14,7 @@ import time
 import weakref
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -28,6 +28,7 @@ Entry = tuple[int, int]  # A value, and a rank that has it.
 _MESSAGE = struct.Struct("<4q")  # The least and the greatest entry that its sender has seen.
 _ALARM = -1  # In place of the first value. The number of the barrier that fails comes next.
 _CONNECT_SECONDS = 20.0
+_LONGEST_POLL = 3600.0  # Seconds. `poll` takes 31 bits of milliseconds.
 _TOKEN_BYTES = 16
 
 
@@ -65,9 +66,10 @@ class HostBarrier:
         self._passed, self._fails_at = 0, math.inf
         self._above: list[socket.socket] = []
         self._below: dict[int, socket.socket] = {}  # By round.
-        networks = group.gather((host.identity(), os.readlink("/proc/self/ns/net")))
+        networks = group.gather((host.identity(), Path("/proc/self/ns/net").resolve().name))
         local, token = len({*networks}) == 1, secrets.token_bytes(_TOKEN_BYTES)
         listeners: list[socket.socket] = []
+        seconds = min(_CONNECT_SECONDS, group.timeout / 2)
 
         def listen() -> tuple[str | None, int, bytes]:
             both = not local and socket.has_dualstack_ipv6()
@@ -81,13 +83,13 @@ class HostBarrier:
             for number, stride in enumerate(self._strides):
                 address, port, theirs = places[(group.rank + stride) % group.size]
                 at = address or _store_host(group), port
-                link = sockets.enter_context(socket.create_connection(at, _CONNECT_SECONDS))
+                link = sockets.enter_context(socket.create_connection(at, seconds))
                 link.sendall(theirs + bytes([number]))
                 self._above.append(link)
-            listeners[0].settimeout(_CONNECT_SECONDS)
+            listeners[0].settimeout(seconds)
             while len(self._below) < len(self._strides):
                 link = sockets.enter_context(listeners[0].accept()[0])
-                link.settimeout(_CONNECT_SECONDS)
+                link.settimeout(seconds)
                 greeting = link.recv(_TOKEN_BYTES + 1)
                 if greeting[:-1] == token:
                     self._below[greeting[-1]] = link
@@ -127,7 +129,10 @@ class HostBarrier:
     def _receive(self, link: socket.socket, deadline: float) -> Any:
         self._poll.register(link, select.POLLIN)
         while self._passed < self._fails_at:
-            if not (ready := dict(self._poll.poll(max(deadline - time.monotonic(), 0) * 1e3))):
+            left = max(deadline - time.monotonic(), 0)
+            if not (ready := dict(self._poll.poll(min(left, _LONGEST_POLL) * 1e3))):
+                if left > _LONGEST_POLL:
+                    continue
                 raise TimeoutError
             if alarms := [other for other in self._above if other.fileno() in ready]:
                 for other in alarms:
