@@ -1,6 +1,7 @@
 """Dispatch, combine and the cast as operators: their gradients, and opcheck."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moe_comm import FP8Options, dequantize_fp8, quantize_fp8
+from moe_comm.formats.recv_counts import HostCounts
 
 CASE = Case((6, 0, 19), dtype=torch.float32)
 ROUNDS = replace(CASE, tokens=(70, 0, 9))
@@ -126,8 +128,10 @@ def opcheck(backend):
             batch = ep.dispatch(x.requires_grad_(), plan=plan, fp8=True)
             dequantize_fp8(batch.tokens, batch.scales, source=batch.source)
             quantize_fp8(x)
-        # A plan's unused entries are not written, and this mode gives them one value.
-        with poisoned():
+        # opcheck wants the same plan from each run. But its unused entries are not written, and
+        # its serial number counts the dispatches.
+        unchanging = property(lambda _: 0, lambda *_: None)
+        with poisoned(), mock.patch.object(HostCounts, "taken", unchanging, create=True):
             for operator, args in seen.calls:
                 tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
                 forward = "backward" not in operator.name()
