@@ -105,6 +105,8 @@ def stand_in_kernels():
         "integrations.mxfp4.swizzle_mxfp4": lambda w, scales, _: (packed(w), packed(scales)),
         "integrations.mxfp4.Mxfp4GptOssExperts.forward": mxfp4_experts,
     }
+    if RECENT:  # It would be the GPU wherever PyTorch is a CUDA build.
+        replacements["integrations.mxfp4.get_current_accelerator"] = device
     with ExitStack() as stack:
         for target, value in replacements.items():
             stack.enter_context(mock.patch(f"transformers.{target}", value or mock.Mock()))
