@@ -62,7 +62,7 @@ class HostBarrier:
     def __init__(self, group: Group) -> None:
         self._rank, self._poll, sockets = group.rank, select.poll(), ExitStack()
         self.close = weakref.finalize(self, sockets.close)
-        self._strides = [2**k for k in range((group.size - 1).bit_length())]
+        strides = [2**k for k in range((group.size - 1).bit_length())]
         self._passed, self._fails_at = 0, math.inf
         self._above: list[socket.socket] = []
         self._below: dict[int, socket.socket] = {}  # By round.
@@ -80,14 +80,14 @@ class HostBarrier:
             return at[0] or _own_address(_store_host(group)), server.getsockname()[1], token
 
         def connect() -> None:
-            for number, stride in enumerate(self._strides):
+            for number, stride in enumerate(strides):
                 address, port, theirs = places[(group.rank + stride) % group.size]
                 at = address or _store_host(group), port
                 link = sockets.enter_context(socket.create_connection(at, seconds))
                 link.sendall(theirs + bytes([number]))
                 self._above.append(link)
             listeners[0].settimeout(seconds)
-            while len(self._below) < len(self._strides):
+            while len(self._below) < len(strides):
                 link = sockets.enter_context(listeners[0].accept()[0])
                 link.settimeout(seconds)
                 greeting = link.recv(_TOKEN_BYTES + 1)

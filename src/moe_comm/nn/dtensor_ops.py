@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from moe_comm.formats.config import ceil_div
 from moe_comm.utils import private_api
 
 Call = Callable[..., Any]  # The operator, as DTensor would run it.
@@ -74,7 +75,7 @@ def _fill_randomly(call: Call, tensor: DTensor, *args: Any, **kwargs: Any) -> Te
     if not (part.is_cpu and mesh in _experts_meshes and tensor.placements == (Shard(0),)):
         return call(tensor, *args, **kwargs)
     seed = int(torch.randint(2**40, (), device="cpu", generator=kwargs.pop("generator", None)))
-    first = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
+    first = mesh.get_local_rank() * ceil_div(len(tensor), mesh.size())
     for number, expert in enumerate(part, first):
         call(expert, *args, **kwargs, generator=torch.Generator().manual_seed(seed + number))
     return tensor

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from moe_comm.nn.grouped_mm import grouped_mm
-from moe_comm.nn.sharding import Sharding, local, moved, sharding_of
+from moe_comm.nn.sharding import Sharding, depending_on, local, moved, sharding_of
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -89,10 +89,7 @@ class OwnExperts(nn.Module):
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return y
         # Experts that had no rows may be unused, and data parallelism needs all their gradients.
-        unused = sum(
-            value.flatten()[:0].sum() for value in parameters.values() if value.requires_grad
-        )
-        return y + unused
+        return depending_on(y, parameters.values())
 
 
 class SharedExperts(nn.Module):

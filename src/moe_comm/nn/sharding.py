@@ -1,5 +1,6 @@
 """Expert parameters as DTensors, so that checkpoints, optimizers and FSDP2 know their whole."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -188,6 +189,11 @@ class _ScaleGradient(torch.autograd.Function):
 
 def scale_gradient(x: Tensor, factor: float) -> Tensor:
     return _ScaleGradient.apply(x, factor)
+
+
+def depending_on(y: Tensor, tensors: Iterable[Tensor]) -> Tensor:
+    """`y`, whose backward pass gives each of the tensors a gradient, if only of zeros."""
+    return y + sum(tensor.flatten()[:0].sum() for tensor in tensors if tensor.requires_grad)
 
 
 def moved(module: nn.Module, device: torch.device) -> nn.Module:

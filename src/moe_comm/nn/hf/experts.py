@@ -14,7 +14,7 @@ from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.generation import Turn
 from moe_comm.nn.pool import Pool, compute_dtype
-from moe_comm.nn.sharding import Sharding, local, scale_gradient
+from moe_comm.nn.sharding import Sharding, depending_on, local, scale_gradient
 from moe_comm.plan import Batch, Layout
 
 
@@ -63,6 +63,8 @@ class ParallelForward:
     def _grouped(self, rows: Tensor, batch: Batch) -> Tensor:
         assert batch.offsets is not None
         module, dtype, ends = self.module, rows.dtype, batch.offsets[: len(self.sharding.held)]
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        ids: Any = _ids_of_rows(batch) if module.has_bias or has_norm else None
 
         def project(name: str, x: Tensor) -> Tensor:
             weight = local(getattr(module, name))
@@ -70,13 +72,12 @@ class ParallelForward:
             if not module.has_bias:
                 return out
             biases = local(getattr(module, f"{name}_bias")).to(dtype)
-            return out + nn.functional.embedding(_ids_of_rows(batch), biases)
+            return out + nn.functional.embedding(ids, biases)
 
         first, second = projections(module)
         activation = private_api.gate_of(module) if module.has_gate else module.act_fn
         y = project(second, activation(project(first, rows)))
-        has_norm = getattr(module, "has_post_expert_norm", False)
-        return self._norm(y, _ids_of_rows(batch)) if has_norm else y
+        return self._norm(y, ids) if has_norm else y
 
     def _norm(self, y: Tensor, local_ids: Tensor) -> Tensor:
         """Every rank has this norm whole, so data parallelism will average its gradient."""
@@ -94,7 +95,7 @@ class ParallelForward:
         tensors = {name: local(getattr(module, name)) for name in _parameter_names(module)}
         if not rows.shape[0]:  # Kernels may not take that, but the gradients must be there.
             everything = *tensors.values(), *(p for m in module.children() for p in m.parameters())
-            return rows + sum(t.flatten()[:0].sum() for t in everything if t.requires_grad)
+            return depending_on(rows, everything)
         for name, value in module.named_buffers(recurse=False):
             if value.shape[:1] == (self.sharding.experts,):
                 tensors[name] = self.sharding.part(value)

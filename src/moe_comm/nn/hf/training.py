@@ -4,6 +4,7 @@ Accelerate refuses DDP for a model with DTensors, and both save only what rank 0
 Transformers' switch for its own sharded models rules out resuming, so it is not used.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -37,8 +38,10 @@ def _replicas(model: nn.Module) -> dist.ProcessGroup | None:
         raise ValueError(
             "model's experts are sharded over different groups. Use one group for all of them."
         )
-    same = [[r for r, own in enumerate(places) if own == place] for place in places]
-    return dist.new_subgroups_by_enumeration([*map(list, dict.fromkeys(map(tuple, same)))])[0]
+    holders: dict[int, list[int]] = defaultdict(list)
+    for rank, place in enumerate(places):
+        holders[place[0]].append(rank)
+    return dist.new_subgroups_by_enumeration([*holders.values()])[0]
 
 
 def _prepare_model(
