@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -50,7 +51,9 @@ def stopped_server(mask):
     """Rank 0 serves the store, and is stopped while the others dispatch."""
     rank, said = dist.get_rank(), [None]
     if rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        listener = socket.create_server(("127.0.0.1", 0))  # Its own would be on every interface.
+        at, options = listener.getsockname(), {"is_master": True, "wait_for_workers": False}
+        store = dist.TCPStore(*at, **options, master_listen_fd=listener.detach())
         said = [(store.port, os.getpid())]
     dist.broadcast_object_list(said)
     port, server = said[0]
