@@ -29,6 +29,8 @@ class DispatchOptions(TypedDict, total=False):
     fp8: bool | FP8Options
     plan: Plan | None
     out: Tokens | None
+    zero_copy: bool
+    first_row: int
 
 
 class CombineOptions(TypedDict, total=False):
@@ -72,7 +74,7 @@ class Dispatcher:
         num_sms: The most SMs that any stage occupies. None allows the whole GPU.
         transport: `"nvshmem"`, `"collective"`, or `"auto"`, which logs its choice and the reason.
         ranks_per_node: Cuts each detected NVLink domain into nodes of this size.
-        zero_copy_rows: The rows to set aside for `combine_buffer`.
+        zero_copy_rows: The rows to set aside for zero-copy dispatches and `combine_buffer`.
         count_traffic: Whether to keep the counts of `traffic`, which slows every call.
         mask_silent_ranks: Whether calls go on without a rank that has timed out, and without its
             experts. `masked_ranks` tells which those are.
@@ -135,10 +137,13 @@ class Dispatcher:
         fp8: bool | FP8Options = False,
         plan: Plan | None = None,
         out: Tokens | None = None,
+        zero_copy: bool = False,
+        first_row: int = 0,
     ) -> Batch:
         """Sends each token to its experts, and returns the rows for this rank's.
 
-        Without `out`, it is differentiable in `x` and `topk_weights`, and can be compiled.
+        Without `out` and `zero_copy`, it is differentiable in `x` and `topk_weights`, and can be
+        compiled.
 
         Args:
             x: `[T, hidden]`, or a quantised `(data, scales)` pair, which travels as bytes.
@@ -156,11 +161,22 @@ class Dispatcher:
             plan: An earlier batch's plan, in place of the routing and the layout. The host does
                 not wait.
             out: Where to put the tokens, or `(tokens, scales)`. Needs a fixed number of rows.
+            zero_copy: In the rank layout, whether owners write their rows straight into this
+                rank's `zero_copy_rows`, of which `tokens` is then a view. Source rank r's rows
+                start at `r * max_tokens`. The view is valid until this rank calls `combine` with
+                its plan, or dispatches into those rows again.
+            first_row: Where in `zero_copy_rows` that batch begins, the same on every rank.
         """
         given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
-        if out is None and ops.needs_op(x, topk_weights, plan):
+        if (
+            out is None
+            and zero_copy is False
+            and first_row == 0
+            and ops.needs_op(x, topk_weights, plan)
+        ):
             return self._operators.dispatch(*given)
-        return self._engine.dispatch(self._engine.dispatch_args(*given, out).for_training())
+        args = self._engine.dispatch_args(*given, out, zero_copy, first_row)
+        return self._engine.dispatch(args.for_training())
 
     def dispatch_send(
         self,
@@ -232,7 +248,7 @@ class Dispatcher:
 
         Call it before each filling: it makes the current stream wait until other ranks have read
         the earlier contents. Micro-batches in flight together take different `first_row`s of the
-        dispatcher's `zero_copy_rows`.
+        dispatcher's `zero_copy_rows`. After a zero-copy dispatch it follows the batch there.
         """
         return self._engine.combine_buffer(plan, first_row)
 

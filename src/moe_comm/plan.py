@@ -44,6 +44,8 @@ class Plan(NamedTuple):
     # From an operator: an empty tensor that ties a combine's backward pass to its dispatch's,
     link: Tensor | None = None
     weights: Tensor | None = None  # and a copy of the weights, which the gradient flows to.
+    # From a zero-copy dispatch: where its batch begins and ends in the zero-copy rows.
+    extent: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

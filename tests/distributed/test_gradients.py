@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moe_comm import FP8Options, dequantize_fp8, quantize_fp8
+from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.recv_counts import HostCounts
 
 CASE = Case((6, 0, 19), dtype=torch.float32)
@@ -131,7 +132,12 @@ def opcheck(backend):
         # opcheck wants the same plan from each run. But its unused entries are not written, and
         # its serial number counts the dispatches.
         unchanging = property(lambda _: 0, lambda *_: None)
-        with poisoned(), mock.patch.object(HostCounts, "taken", unchanging, create=True):
+        with (
+            poisoned(),
+            mock.patch.object(HostCounts, "taken", unchanging, create=True),
+            mock.patch.object(PlanView, "serial_word", lambda _: None),
+        ):
+            ep._engine._launch_plans.clear()
             for operator, args in seen.calls:
                 tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
                 forward = "backward" not in operator.name()

@@ -4,23 +4,27 @@ import gc
 import re
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from support.decode_model import unflatten
 from support.gradients import compare, through
 from support.harness import GPU, LAYOUTS, ROOT, dispatcher, marked, oracle_for, round_trip
 from support.oracle import Case, assert_same, spread
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from moe_comm import FP8Options, quantize_fp8
+from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.rows import Rows, Span
+from moe_comm.plan import BatchMeta
 from moe_comm.runtime import engine
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.launch_plan import assemble
-from moe_comm.transports.nvshmem import build, copy, rdma, signals
+from moe_comm.transports.nvshmem import build, copy, decode, rdma, signals
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel
 from moe_comm.utils.symbolic import Scalar, evaluate, maximum, minimum
@@ -230,6 +234,7 @@ def test_the_extension_plays_a_plan_as_python_would(device):
 
 
 STRUCTS = copy.Plane, copy.Side, copy.Copy, copy.Sum, signals.Step, rdma.RdmaStep
+STRUCTS += decode.Grid, decode.Receive, decode.Push, decode.Collect, RecvMaps, BatchMeta
 
 
 @pytest.mark.parametrize("struct", STRUCTS, ids=lambda struct: struct.__name__)
@@ -237,6 +242,11 @@ def test_named_tuples_mirror_the_extensions_structs(struct):
     text = "".join(path.read_text() for path in (ROOT / "src/moe_comm/csrc").glob("*.h"))
     body = re.search(rf"struct {struct.__name__} {{(.*?)}};", re.sub(r"//.*", "", text), re.S)[1]
     assert tuple(re.findall(r"(\w+)[;,]", body)) == struct._fields
+    bindings = (ROOT / "src/moe_comm/csrc").glob("*bindings.cpp")
+    for count in re.findall(
+        rf", {struct.__name__}, (\d+)>", "".join(map(Path.read_text, bindings))
+    ):
+        unflatten(struct, range(int(count)))
 
 
 def test_stages_carry_profiler_ranges():

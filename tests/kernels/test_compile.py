@@ -66,13 +66,18 @@ def every_launch(limits):
     """The Triton launches for the plans of real calls, which the reference kernels run."""
     from moe_comm import triton_kernels
 
-    case = Case((300, 40), experts=64, hidden=2880, top_k=8, max_tokens=304)
+    case = Case((300, 300), experts=64, hidden=2880, top_k=8, max_tokens=304)
     with dispatcher("model", case, zero_copy_rows=2000) as ep:
         inputs, engine = oracle_for(ep, case).inputs(), ep._engine
         engine.allow_dropped_rows()
         for layout in LAYOUTS:
             align, capacity = 16 if layout == "expert" else 1, 60 if layout == "batched" else None
             plan = ep.dispatch(*inputs, layout=layout, align=align, capacity=capacity).plan
+        few = [part[:9] for part in inputs]
+        ep.dispatch(*few, layout="batched", capacity=60, fp8=True)
+        for given in few, (moe_comm.quantize_fp8(few[0]), *few[1:]), inputs:
+            ep.dispatch(*given, layout="rank", zero_copy=True)
+        ep.dispatch(*few, layout="rank", zero_copy=True, fp8=moe_comm.FP8Options(scale="ue8m0"))
         for fp8 in True, moe_comm.FP8Options(scale="ue8m0"):
             ep.dispatch(inputs[0], plan=plan, fp8=fp8)
         y = ep.combine_buffer(plan).zero_()

@@ -7,11 +7,19 @@ from support.oracle import Case, assert_same, make_ids, spread
 from moe_comm import reference_kernels, triton_kernels
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
-from moe_comm.formats.maps import BatchLayout, NodeRecvMaps, NodeSendMaps, RecvMaps, SendMaps
+from moe_comm.formats.maps import (
+    NOWHERE,
+    BatchLayout,
+    Destinations,
+    NodeRecvMaps,
+    NodeSendMaps,
+    RecvMaps,
+    SendMaps,
+)
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.quant import fp8_format
 from moe_comm.formats.routing import RecvRouting, SendRouting
-from moe_comm.formats.rows import LINE, Rows, Span, Terms, empty_rows
+from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms, empty_rows
 from moe_comm.plan import BatchMeta
 from moe_comm.reference_kernels.addressing import moved
 from moe_comm.transports.nvshmem import build
@@ -108,16 +116,32 @@ def send_maps(config, tokens, weighted):
     return SendMaps(new(tokens, config.fanout), new(tokens), new(tokens, config.top_k), weights)
 
 
-def forgetting_unused_places(kernel):
-    """The place of a slot that goes elsewhere is never read, so it may be anything."""
+def new_block(config, pushed):
+    """Pushed routing goes to the ranks' places in reverse order, with a line between them."""
+    if not pushed:
+        return SendRouting(new(routing.block_words(config, config.max_tokens)))
+    lines = routing.pushed_words(config) // routing.LINE_WORDS + 1
+    words = new(config.ranks * lines * routing.LINE_WORDS)[: routing.pushed_words(config)]
+    return SendRouting(words, torch.arange(config.ranks).flip(0) * lines)
 
-    def route(ids, weights, histogram, round_, block, maps, status, config, limits):
-        kernel(ids, weights, histogram, round_, block, maps, status, config, limits)
-        words = moved(block.words, block.table[0])[routing.records_start(config) :]
-        size = routing.record_words(config)
-        records = words[: config.max_tokens * config.fanout * size].view(-1, size)
-        local, place, _ = records[:, routing.SLOTS :].split(config.top_k, dim=1)
+
+def forget_unused(block, maps, config):
+    """Nothing reads the place of a slot that goes elsewhere, or a weight if there are none."""
+    size, pushed = routing.record_words(config), block.table is not None
+    most = config.round_size * (1 if pushed else config.fanout)
+    for lines in block.table if pushed else [0]:
+        records = moved(block.words, lines)[block.records_at(config) :][: most * size].view(
+            -1, size
+        )
+        local, place, weights = records[:, routing.SLOTS :].split(config.top_k, dim=1)
         place.masked_fill_(local < 0, 0)
+        weights *= maps.slot_weights is not None
+
+
+def forgetting_unused_places(kernel):
+    def route(ids, weights, histogram, round_, block, maps, status, config, *rest):
+        kernel(ids, weights, histogram, round_, block, maps, status, config, *rest)
+        forget_unused(block, maps, config)
 
     return route
 
@@ -137,11 +161,69 @@ def test_histogram_and_route(name, device, limits, monkeypatch):
             compare(device, "histogram", ids, unwritten(histogram), config, limits)
         maps = unwritten(send_maps(config, len(ids), case.weighted))
         for round_ in range(config.rounds(max(case.tokens))):
-            spare = 2 * routing.LINE_WORDS
-            size = routing.block_words(config, case.max_tokens) + spare
-            block = SendRouting(unwritten(torch.empty(size).int())[:-spare], torch.tensor([2]))
+            block, to = new_block(config, pushed := rank == 0), NOWHERE
+            if pushed and config.rounds(len(ids)) == 1:
+                to = Destinations(40, new(len(ids), config.fanout))
             args = ids, weights, histogram, round_, block, maps, torch.zeros(4, dtype=torch.int64)
-            compare(device, "route", *args, config, limits, kernel=ours)
+            compare(device, "route", *args, config, limits, to, kernel=ours)
+
+
+# The dtype and width of rows, their cast or the dtype of their scales, and whether owners push.
+PACKED = {
+    "small": (torch.bfloat16, 33, None, False),
+    "few-experts": (torch.bfloat16, 4224, "float32", False),
+    "rounds": (torch.float32, 130, "ue8m0", True),
+    "one-of-each": (torch.float16, 64, "pow2", True),
+    "widest": (torch.uint8, 48, torch.float16, True),
+    "segments": (torch.bfloat16, 16, None, True),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_route_and_pack(name, device, limits, monkeypatch):
+    case, (dtype, width, scales, pushes) = ROUTINGS[name], PACKED[name]
+    require_speed(limits, name in ("segments", "widest"))
+
+    def forgetting(kernel):
+        def run(*args):
+            kernel(*args)
+            forget_unused(*args[2:4], args[-2])
+
+        return run
+
+    monkeypatch.setattr(
+        reference_kernels, "route_and_pack", forgetting(reference_kernels.route_and_pack)
+    )
+    for rank in range(min(len(case.tokens), 2)):
+        config, inputs = config_of(case, rank), routing_inputs(case, rank)
+        ids, weights = (
+            part if part is None else part[: config.most_direct_tokens] for part in inputs
+        )
+        ids[-1:, -1] = case.experts + 5
+        generator = torch.Generator().manual_seed(rank)
+        x = (torch.randn(len(ids), width, generator=generator) * 9).to(dtype)
+        src, cast = (
+            Rows(spread(x) if case.strided else x),
+            scales if isinstance(scales, str) else None,
+        )
+        form = (
+            fp8_format(width, cast) if cast else RowFormat(dtype, width, scales, 3 * bool(scales))
+        )
+        if scales and not cast:
+            src = src._replace(scales=torch.randn(len(ids), 3, generator=generator).to(scales))
+        size = (2 + config.round_size) * form.stride
+        planes = (form.view(new(config.ranks * size, dtype=torch.uint8)[:size])[i] for i in (0, 1))
+        dst = Rows(*planes, table=torch.arange(config.ranks).flip(0) * size // LINE)
+        written = new_block(config, True), send_maps(config, len(ids), case.weighted)
+        args = ids, weights, *written, torch.zeros(4).long(), src, dst, cast, 2 if pushes else None
+        compare(
+            device,
+            "route_and_pack",
+            *args,
+            config,
+            limits,
+            kernel=forgetting(triton_kernels.route_and_pack),
+        )
 
 
 @pytest.mark.parametrize("name", ["rounds", "few-experts", "widest"])
@@ -175,7 +257,7 @@ def routing_for(case, rank, round_):
     for owner in range(config.ranks):
         ids, weights = routing_inputs(case, owner)
         maps = send_maps(config, len(ids), case.weighted)
-        args = histogram(ids, config), round_, SendRouting(words[:size], table[owner:]), maps
+        args = histogram(ids, config), round_, SendRouting(moved(words[:size], table[owner])), maps
         reference_kernels.route(ids, weights, *args, None, config, None)
     header_at = rank * routing.header_words(config)
     return RecvRouting(words, table, header_at, routing.records_start(config), config.fanout)
@@ -201,7 +283,10 @@ def test_receiving_maps(name, layout, device, limits):
     case, align = ROUTINGS[name], 4 if layout == "expert" else 1
     require_speed(limits, name in ("segments", "widest", "rounds", "pipelined"))
     room = sum(case.tokens) * (1 if layout == "rank" else case.top_k) + align * case.experts
-    for rank, rows in (0, room), (len(case.tokens) - 1, 2):  # Room to spare, and an overflow.
+    # Room to spare, an overflow, and a fixed place for each owner's rows.
+    batches = [(0, room, 0), (len(case.tokens) - 1, 2, 0)]
+    batches += [(0, len(case.tokens) * max(case.tokens), max(case.tokens))] * (layout == "rank")
+    for rank, rows, pitch in batches:
         config = config_of(case, rank)
         maps, meta = recv_maps(case, config, layout, rows)
         seen, status = torch.ones(config.local_experts).long(), torch.zeros(4).long()
@@ -217,7 +302,12 @@ def test_receiving_maps(name, layout, device, limits):
                 config,
                 limits,
             )
-            written = maps, meta, BatchLayout(layout, align, rows), span._replace(bounds=None)
+            written = (
+                maps,
+                meta,
+                BatchLayout(layout, align, rows, pitch),
+                span._replace(bounds=None),
+            )
             compare(device, "build_recv_maps", received, *written, seen, status, config, limits)
             width, lines = config.fanout if layout == "rank" else case.top_k, 200
             inboxes = unwritten(torch.empty(config.ranks * lines * LINE // 4, dtype=torch.int32))

@@ -14,6 +14,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+from support.decode_model import Collect, Push, Receive  # noqa: F401
 
 from moe_comm.cluster.topology import nodes_of
 from moe_comm.formats import tags
@@ -44,6 +45,14 @@ def differs(reports, flag, count, tag, rank):
         return False
     word(reports.report_mismatch).value = stamp(stamp(rank + 1) + flag % stamp(1)) + tag
     return True
+
+
+def along_plan(tag, serial):
+    return tags.along_plan(tag, word(serial, 0, ctypes.c_uint32).value) if serial else tag
+
+
+def capture_id(stream):
+    return 0
 
 
 def deadline_passed(reports, timeout_ns, start):
@@ -101,8 +110,16 @@ class Signals:
             self.tell(each.dropped, word(each.sent).value, [peer])
         return False
 
+    def find_routing(self, message, lines):
+        s, bank = self.s, self.bank(self.channels[DISPATCH], self.s.rank, message)
+        silent = [word(s.silent, peer).value for peer in range(s.ranks)]
+        for peer in range(s.ranks):
+            lost = silent[peer] or DIFFERS in silent
+            word(s.routing_table, peer).value = s.zeros_line if lost else bank + peer * lines
+
     def launch(self, values, stream):
-        signal, barrier, wait, tag = values
+        signal, barrier, wait, tag, routing_lines, serial, new_serial = values
+        tag = along_plan(tag, serial)
         s, combine, start = self.s, self.channels[COMBINE], time.monotonic_ns()
         if barrier == Barrier.LEAVE:
             for channel in self.channels:
@@ -125,6 +142,7 @@ class Signals:
             self.tell(s.routed, stamp(count) | tag)
             for peer in range(s.ranks):
                 self.await_(out, (s.routed, self.arrivals(out, count)), count, peer, tag, start)
+            self.find_routing(count - 1, routing_lines)
         elif barrier:
             read = word(combine.received).value
             if barrier == Barrier.WAIT_BANK_FREE:
@@ -141,6 +159,10 @@ class Signals:
                 word(channel.read_table, peer).value = line
             word(channel.read_table, s.ranks).value = self.bank(channel, s.rank, number)
             word(channel.received).value = number + 1
+            if new_serial:
+                word(new_serial, 0, ctypes.c_uint32).value = number + 1
+            if wait == DISPATCH:
+                self.find_routing(number, routing_lines)
         if self.failed:
             fail(s)
 
@@ -162,12 +184,14 @@ class RowCopy:
         pass
 
     def launch(self, values, stream):
-        src, dst, (row_bytes, scales, scale_bytes, fan, _, bounds, zeros) = (
+        src, dst, (row_bytes, scales, scale_bytes, fan, most, bounds, zeros) = (
             values[:13],
             values[13:26],
             values[26:33],
         )
-        for item in range(*(word(bounds, i, ctypes.c_int32).value for i in (0, 1))):
+        for item in range(
+            *(word(bounds, i, ctypes.c_int32).value for i in (0, 1)) if bounds else [most]
+        ):
             for position in range(item * fan, (item + 1) * fan):
                 if place := locate(dst, 0, position):
                     ctypes.memmove(place, locate(src, 0, item) or zeros, row_bytes)
@@ -231,7 +255,12 @@ class Network:
         return stamp(message + 1) | (word(self.n.failed_rank).value or tag)
 
     def launch(self, values, stream):
-        self.put_signal(*values[1:]) if values[0] else self.wait_signal(*values[1:3])
+        put, which, tag, serial, new_serial, *sizes = values
+        if put:
+            return self.put_signal(which, along_plan(tag, serial), *sizes)
+        self.wait_signal(which, along_plan(tag, serial))
+        if new_serial:
+            word(new_serial, 0, ctypes.c_uint32).value = word(self.channels[which].received).value
 
     def put_signal(self, which, tag, counts, header_bytes, row_bytes):
         n, channel = self.n, self.channels[which]

@@ -30,25 +30,26 @@ class Design:
     flags_per_bank: bool = True
 
 
-def one_node(design, me, call, n, done):
+def one_node(design, me, call, n, done, barrier=True):
     """The steps of one half of message n. `done` counts the combines that this rank has read."""
     ranks = range(design.node_size)
     publish = [("signal", ("read", me, m)) for m in range(done)]
     if call == "send dispatch":
-        yield "write", ("routing", me, n % design.outbox_banks), n
+        yield from (("write", ("routing", rank, n % design.outbox_banks, me), n) for rank in ranks)
         yield from [("signal", ("routed", me, n)), *publish]
         if n % 2:  # Some dispatches look ahead for their size.
             yield from (("wait", ("routed", rank, n)) for rank in ranks)
-            yield from (("read", ("routing", r, n % design.outbox_banks), n) for r in ranks)
+            yield from (("read", ("routing", me, n % design.outbox_banks, r), n) for r in ranks)
         yield "write", ("outbox", me, n % design.outbox_banks), n
         yield "signal", ("dispatch", me, n)
     elif call == "receive dispatch":
         yield from [*publish, *(("wait", ("dispatch", rank, n)) for rank in ranks)]
-        for place, rank in product(("routing", "outbox"), ranks):
-            yield "read", (place, rank, n % design.outbox_banks), n
+        for rank in ranks:
+            yield "read", ("routing", me, n % design.outbox_banks, rank), n
+            yield "read", ("outbox", rank, n % design.outbox_banks), n
     elif call == "send combine":
         yield from publish
-        if n >= design.inbox_banks:
+        if n >= design.inbox_banks and barrier:
             yield from (("wait", ("read", rank, n - design.inbox_banks)) for rank in ranks)
         yield from (("write", ("inbox", rank, n % design.inbox_banks, me), n) for rank in ranks)
         yield "signal", ("combine", me, n)
@@ -160,7 +161,7 @@ class Run:
         return True
 
 
-def check(design, program):
+def check(design, program, steps=steps):
     ranks = range(design.nodes * design.node_size)
     run = Run(design, [Process([*steps(design, me, program)][::-1]) for me in ranks])
     while run.processes:

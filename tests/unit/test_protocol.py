@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 import pytest
+from support.barrier_model import Program
 from support.protocol_model import Design, Violation, check, programs
+
+from moe_comm.runtime.barriers import Barriers
 
 # Channels share no memory. So long programs of one channel go round its banks, twice for the
 # smaller ones, and shorter programs of both show that neither can block the other.
@@ -51,3 +54,27 @@ def test_every_bank_and_wait_is_needed(design, change, fault):
     with pytest.raises(Violation, match=fault):
         for program in ALONE:
             check(replace(design, **change), program)
+
+
+def check_barriers(kind):
+    for seed in range(300):
+        check(NODE, seed, lambda design, me, seed: Program(design, me, seed, kind(int)).steps(40))
+
+
+def test_a_barrier_is_left_out_only_when_that_is_safe():
+    check_barriers(Barriers)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"begin_dispatch": lambda self, args: Barriers.begin_dispatch(self, args) and False},
+        {"begin_combine": lambda self, args: Barriers.begin_combine(self, args) and False},
+        {"end_dispatch": lambda self, args: setattr(self, "all_read", True)},
+        {"_overwrite": lambda self, start, stop: None},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_every_rule_for_barriers_is_needed(change):
+    with pytest.raises(Violation, match="overwrite before use"):
+        check_barriers(type("Careless", (Barriers,), change))

@@ -33,6 +33,12 @@ class Gpu(NamedTuple):
         return self.uuid in self.siblings and uuid not in self.siblings
 
 
+def own_sms(gpu: Gpu, ranks: int) -> int:
+    """The SMs for each of the ranks on a GPU. Under an MPS limit, `gpu.sms` is a part already."""
+    percent = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
+    return max(int(gpu.sms * min(100 / (percent * ranks), 1)), 1)
+
+
 class _FabricInfo(ctypes.Structure):
     """`nvmlGpuFabricInfo_v2_t`. nvidia-ml-py 12 gives it another name, and a wrong layout."""
 

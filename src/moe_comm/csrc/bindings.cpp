@@ -1,5 +1,7 @@
 // The Python module. It takes addresses and stream handles as integers, and does not link PyTorch.
+#include "check.h"
 #include "copy.h"
+#include "decode.h"
 #include "fields.h"
 #include "launch_plan.h"
 #include "runtime.h"
@@ -11,20 +13,27 @@ namespace moe_comm {
 namespace {
 
 Channel make_channel(const Fields& f) {
-  return {f["first_line"], f["bank_lines"], f["banks"],       f["arrived"],    f["dropped"],
-          f["sent"],       f["received"],   f["write_table"], f["read_table"], f["waited"]};
+  return {f["first_line"], f["bank_lines"], f["banks"],    f["arrived"],
+          f["dropped"],    f["sent"],       f["received"], f["write_table"],
+          f["read_table"], f["waited"],     f["outcome"],  f["blocks_done"]};
 }
 
 Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
   prepare_signals();
   const Fields f{common};
-  return {f["rank"],       f["ranks"],
-          f["use_pdl"],    f["window"],
-          f["timeout_ns"], f["zeros_line"],
-          f["peer_lines"], f["released"],
-          f["routed"],     f["published"],
-          f["silent"],     f["failed_at"],
-          f.reports(),     {make_channel({dispatch}), make_channel({combine})}};
+  return {f["rank"],          f["ranks"],      f["use_pdl"],
+          f["window"],        f["timeout_ns"], f["zeros_line"],
+          f["peer_lines"],    f["released"],   f["routed"],
+          f["published"],     f["silent"],     f["failed_at"],
+          f["routing_table"], f.reports(),     {make_channel({dispatch}), make_channel({combine})}};
+}
+
+// Names the graph capture that a stream is in. Zero if there is none.
+unsigned long long capture_id(int64_t stream) {
+  cudaStreamCaptureStatus status;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(Value{stream}, &status, &id), "asking about a graph capture");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
 }  // namespace
@@ -41,9 +50,13 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.def("release", release, Blocks());
   m.def("peer_address", peer_address);
 
-  launchable<Signals, Step, 4>(m, "Signals").def(py::init(&make_signals));
+  launchable<Signals, Step, 7>(m, "Signals").def(py::init(&make_signals));
   launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());
   launchable<RowReduce, Sum, 44>(m, "RowReduce").def(py::init<int, bool>());
+  launchable<ReceiveKernel, Receive, 57>(m, "Receive").def(py::init<Signals, bool>());
+  launchable<PushKernel, Push, 46>(m, "Push").def(py::init<Signals, bool>());
+  launchable<CollectKernel, Collect, 66>(m, "Collect").def(py::init<Signals, bool>());
+  m.def("capture_id", capture_id);
   m.attr("triton_entry") = Entry{reinterpret_cast<int64_t>(launch_triton), 0};
   using Plan = LaunchPlan;
   py::class_<Plan>(m, "LaunchPlan", py::module_local())

@@ -18,6 +18,10 @@ struct Cut {
   int batch;  // Pieces that a warp loads at once.
 };
 
+__device__ Run run_of(const Copy& job, const Cut& cut) {
+  return job.bounds ? Run(job.bounds[0], job.bounds[1], cut.pieces) : Run(0, job.most, cut.pieces);
+}
+
 struct Piece {
   int64_t item;
   int offset;
@@ -102,7 +106,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   if (lane == 0) ptx::barrier_init(barrier, kWarp);
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
-  const Run run(job.bounds[0], job.bounds[1], cut.pieces);
+  const Run run = run_of(job, cut);
 
   uint32_t parity = 0;
   for (int first = 0; first < run.count; first += cut.batch, parity ^= 1) {
@@ -143,7 +147,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const int lane = threadIdx.x % kWarp;
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
-  const Run run(job.bounds[0], job.bounds[1], cut.pieces);
+  const Run run = run_of(job, cut);
   for (int number = 0; number < run.count; ++number) {
     const Piece piece(job, cut, run, number);
     const auto* source = reinterpret_cast<const Vector*>(piece.source(job));
@@ -185,10 +189,7 @@ int log2_alignment(const Copy& job) {
 }  // namespace
 
 RowCopy::RowCopy(int sms, bool use_pdl, bool tma) : sms_(sms), use_pdl_(use_pdl) {
-  cudaFuncAttributes attributes;
-  for (Kernel kernel : kVectorKernels) {
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading the transfer kernels");
-  }
+  for (Kernel kernel : kVectorKernels) load(kernel);
   if (tma) buffer_bytes_ = reserve_shared(tma_copy_kernel);
 }
 

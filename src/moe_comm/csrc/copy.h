@@ -32,7 +32,7 @@ struct Copy {
   int scale_bytes;  // Of one scale.
   int fan;
   int most;
-  const int* bounds;  // The first item and the end.
+  const int* bounds;  // The first item and the end; or else they are 0 and `most`.
   const char* zeros;  // A row of zeros, read in place of a missing row.
   int own_peer;       // A row for this peer is not copied; its number stands in its place. Or -1.
 };

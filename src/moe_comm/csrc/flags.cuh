@@ -10,6 +10,14 @@ namespace moe_comm {
 constexpr int kTagBits = 24;
 constexpr int kFatalOnTimeout = 1 << 22;  // In a tag: the call fails if it loses a rank.
 
+constexpr int kChecksumStep = 1 << 9, kChecksum = kFatalOnTimeout - kChecksumStep;
+
+// Adds a plan's serial number, if there is one, to a tag's checksum.
+__device__ inline int along_plan(int tag, const int* serial) {
+  return serial ? (tag & ~kChecksum) | ((tag + unsigned(*serial) * kChecksumStep) & kChecksum)
+                : tag;
+}
+
 // Why a rank is no longer waited for.
 constexpr int kMasked = 1, kDiffers = 2;
 

@@ -4,6 +4,14 @@
 
 namespace moe_comm {
 
+// Loads a kernel now, so that a graph capture does not have to.
+template <typename Kernel>
+cudaFuncAttributes load(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
+  return attributes;
+}
+
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes, bool use_pdl,
             cudaStream_t stream, const Arguments&... arguments) {

@@ -30,6 +30,23 @@ __device__ inline void store_relaxed(uint64_t* flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+__device__ inline void add_relaxed(uint64_t* total, uint64_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(total), "l"(amount) : "memory");
+}
+
+// For data that is read once. The address is known to be global, even if it came by shared memory.
+__device__ inline uint4 load_vector(const char* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // With programmatic dependent launch (PDL), a kernel may start before the previous one ends. It
 // calls this before it touches memory.
 __device__ inline void griddep_wait() {
@@ -50,10 +67,14 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Orders ordinary accesses to shared memory before TMA's, which go through the async proxy.
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 __device__ inline void barrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-  // TMA works through the async proxy, and must see the barrier initialised.
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  fence_async_proxy();
 }
 
 __device__ inline void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {

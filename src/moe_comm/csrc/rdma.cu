@@ -37,32 +37,28 @@ __device__ void point(const Network& n, const RdmaChannel& channel, int64_t* tab
   }
 }
 
-__device__ void add(uint64_t* total, uint64_t amount) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(total), amount);
-}
-
-__global__ void put_signal_kernel(const __grid_constant__ Network n, int which, int tag,
-                                  const int* counts, const int* header_bytes, int row_bytes) {
-  const RdmaChannel& channel = n.channels[which];
+__global__ void put_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+  const RdmaChannel& channel = n.channels[step.channel];
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
-  const uint64_t message = *channel.sent, value = flag_value(n, message, tag);
+  const uint64_t message = *channel.sent;
+  const uint64_t value = flag_value(n, message, along_plan(step.tag, step.serial));
   char* origin =
       n.heap + (channel.first_table[n.nodes * n.node_size] + bank_line(channel, message)) * kLine;
   for (int distance = 1 + blockIdx.x; distance < n.nodes; distance += gridDim.x) {
     const int pe = n.ranks[distance * n.node_size + n.local_rank], back = n.nodes - distance;
     if (n.skipped[pe]) continue;
-    const int64_t header = header_bytes ? header_bytes[distance] : 0,
-                  rows = int64_t(counts[distance]) * row_bytes;
+    const int64_t header = step.header_bytes ? step.header_bytes[distance] : 0,
+                  rows = int64_t(step.counts[distance]) * step.row_bytes;
     const auto slot = [&](int number) {
       return origin + number * channel.slot_lines * kLine - header;
     };
     network::put(slot(n.nodes - 1 + back), slot(distance), header + rows,
                  flag_of(n, channel, message, back), value, pe);
     if (threadIdx.x == 0) {
-      add(n.puts + distance, 1);
-      add(n.puts + n.nodes + distance, rows);
-      add(n.puts + 2 * n.nodes + distance, header);
+      ptx::add_relaxed(n.puts + distance, 1);
+      ptx::add_relaxed(n.puts + n.nodes + distance, rows);
+      ptx::add_relaxed(n.puts + 2 * n.nodes + distance, header);
     }
   }
 
@@ -105,9 +101,10 @@ __device__ uint64_t poll(const Network& n, const RdmaChannel& channel, uint64_t 
 }
 
 // Each thread polls its flags in turn, so a late rank never delays the passing on of another's.
-__global__ void wait_signal_kernel(const __grid_constant__ Network n, int which, int tag) {
-  const RdmaChannel& channel = n.channels[which];
+__global__ void wait_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+  const RdmaChannel& channel = n.channels[step.channel];
   ptx::griddep_wait();
+  const int tag = along_plan(step.tag, step.serial);
   const uint64_t message = *channel.received, due = stamp(message + 1);
   const uint64_t own = flag_value(n, message, tag);
   point(n, channel, channel.read_table, message);
@@ -143,7 +140,7 @@ __global__ void wait_signal_kernel(const __grid_constant__ Network n, int which,
           usable = false, failed = true;
         }
       } else if (!skipped) {
-        if (!hidden && now != before) add(channel.waited + rank, now - before);
+        if (!hidden && now != before) ptx::add_relaxed(channel.waited + rank, now - before);
         if (!deadline.over(n.reports, now)) continue;
         if (deadline.draining) {
           ptx::store_relaxed(n.skipped + rank, kMasked);
@@ -161,6 +158,7 @@ __global__ void wait_signal_kernel(const __grid_constant__ Network n, int which,
   ptx::griddep_launch_dependents();
   if (threadIdx.x == 0) {
     *channel.received = message + 1;
+    if (step.new_serial) *step.new_serial = int(message + 1);
     if (failed && !deadline.draining) *n.failed_at = ptx::nanoseconds(), report_timeout(n.reports);
   }
 }
@@ -171,18 +169,16 @@ void attach() {
   // A second initialisation starts nothing. It gives this library's kernels NVSHMEM's state.
   nvshmemx_init_attr_t world = NVSHMEMX_INIT_ATTR_INITIALIZER;
   nvshmemx_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &world);
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, put_signal_kernel), "loading the network kernels");
-  check(cudaFuncGetAttributes(&attributes, wait_signal_kernel), "loading the network kernels");
+  load(put_signal_kernel), load(wait_signal_kernel);
 }
 
 void Network::run(const RdmaStep& step, cudaStream_t stream) const {
   if (step.put) {
     return launch(put_signal_kernel, std::min(sms, nodes - 1), kThreads, 0, use_pdl, stream, *this,
-                  step.channel, step.tag, step.counts, step.header_bytes, step.row_bytes);
+                  step);
   }
   const int threads = std::min((nodes * node_size + 31) / 32 * 32, kThreads);
-  launch(wait_signal_kernel, 1, threads, 0, use_pdl, stream, *this, step.channel, step.tag);
+  launch(wait_signal_kernel, 1, threads, 0, use_pdl, stream, *this, step);
 }
 
 }  // namespace moe_comm

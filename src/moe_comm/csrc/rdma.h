@@ -31,6 +31,8 @@ struct RdmaStep {
   bool put;
   int channel;
   int tag;
+  const int* serial;  // These two as in `Step`.
+  int* new_serial;
   const int* counts;
   const int* header_bytes;
   int row_bytes;

@@ -28,7 +28,7 @@ Network make_network(py::dict common, py::dict dispatch, py::dict node_barrier, 
 PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.attr("arch") = MOE_COMM_ARCH;
   m.def("attach", attach);
-  launchable<Network, RdmaStep, 6>(m, "Network").def(py::init(&make_network));
+  launchable<Network, RdmaStep, 8>(m, "Network").def(py::init(&make_network));
 }
 
 }  // namespace moe_comm

@@ -1,12 +1,10 @@
 // Sums of rows that TMA brings into shared memory. Each warp has a buffer, which it
 // divides among the terms that are present. So it has as many bytes in flight for one term as for
-// eight, and spends no instruction on the absent ones. The bits are those of Triton's `reduce`.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+// eight, and spends no instruction on the absent ones.
 #include <algorithm>
 
 #include "launch.cuh"
+#include "pairs.cuh"
 #include "ptx.cuh"
 #include "rows.cuh"
 
@@ -14,9 +12,6 @@ namespace moe_comm {
 namespace {
 
 #if __CUDA_ARCH__ >= 900
-
-constexpr int kVector = sizeof(uint4);
-constexpr int kStep = kWarp * kVector;
 
 // One term of an item's sum, for each lane.
 struct Term {
@@ -42,35 +37,14 @@ struct Term {
   }
 };
 
-__device__ float2 widen(__nv_bfloat162 pair) {
-  const uint32_t bits = reinterpret_cast<uint32_t&>(pair);
-  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)};
-}
-__device__ float2 widen(__half2 pair) { return __half22float2(pair); }
-__device__ float2 widen(float2 pair) { return pair; }
-__device__ void narrow(float2 from, __nv_bfloat162& to) { to = __float22bfloat162_rn(from); }
-__device__ void narrow(float2 from, __half2& to) { to = __float22half2_rn(from); }
-__device__ void narrow(float2 from, float2& to) { to = from; }
-
 template <typename Pair>
 __device__ uint4 add_vectors(const char* first, int stride, const float* weights, int terms) {
-  constexpr int kPairs = kVector / sizeof(Pair);
-  float2 totals[kPairs] = {};
-  uint4 vector;
-  Pair* pairs = reinterpret_cast<Pair*>(&vector);
+  VectorSum<Pair> total;
 #pragma unroll 2
   for (int term = 0; term < terms; ++term) {
-    vector = *reinterpret_cast<const uint4*>(first + term * stride);
-    const float weight = weights[term];
-#pragma unroll
-    for (int n = 0; n < kPairs; ++n) {
-      const float2 value = widen(pairs[n]);
-      totals[n] = {fmaf(weight, value.x, totals[n].x), fmaf(weight, value.y, totals[n].y)};
-    }
+    total.add(*reinterpret_cast<const uint4*>(first + term * stride), weights[term]);
   }
-#pragma unroll
-  for (int n = 0; n < kPairs; ++n) narrow(totals[n], pairs[n]);
-  return vector;
+  return total.rounded();
 }
 
 #endif
@@ -112,6 +86,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     if (mine.row) weights[place] = mine.weight;
     for (int at = first; at < last; at += stride, parity ^= 1) {
       const int bytes = min(stride, last - at);
+      ptx::fence_async_proxy();  // TMA must not overtake this lane's reads of the buffer.
       __syncwarp();  // Every lane has read the buffer's last contents, and written its weight.
       ptx::barrier_arrive_expecting(barrier, mine.row ? bytes : 0);
       if (mine.row) {

@@ -1,18 +1,26 @@
 // How the kernels of copy.h find rows, and share them out among warps.
 #pragma once
 
-#include "check.h"
 #include "copy.h"
+#include "launch.cuh"
 #include "signals.h"
 
 namespace moe_comm {
 
 constexpr int kWarp = 32;
 constexpr int kMostWarps = 32;
+constexpr int kVector = sizeof(uint4);
+constexpr int kStep = kWarp * kVector;  // The bytes that a warp loads in one instruction.
 
 template <typename T>
 __host__ __device__ constexpr T ceil_div(T n, int d) {
   return (n + d - 1) / d;
+}
+
+__device__ inline char* row_in(const Plane& plane, int row) {
+  const int group = plane.group_rows ? row / plane.group_rows : 0;
+  return plane.base + group * plane.group_stride +
+         (row - group * plane.group_rows) * plane.row_stride;
 }
 
 // Where a row is, for either plane.
@@ -29,11 +37,7 @@ struct Spot {
 
   __device__ bool exists() const { return row >= 0; }
 
-  __device__ char* in(const Plane& plane) const {
-    const int group = plane.group_rows ? row / plane.group_rows : 0;
-    const int within = row - group * plane.group_rows;
-    return plane.base + shift + group * plane.group_stride + within * plane.row_stride;
-  }
+  __device__ char* in(const Plane& plane) const { return row_in(plane, row) + shift; }
 };
 
 // This warp's run of pieces: `count` of them, from piece `first_piece` of item `first_item`.
@@ -43,11 +47,11 @@ struct Run {
   int first_piece;
   int count;
 
-  __device__ Run(int begin, int end, int pieces) {
+  __device__ Run(int begin, int end, int pieces, unsigned blocks = gridDim.x) {
     const unsigned total = unsigned(end - begin) * pieces;
-    const unsigned warps = gridDim.x * (blockDim.x / kWarp);
+    const unsigned warps = blocks * (blockDim.x / kWarp);
     // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
-    const unsigned me = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
+    const unsigned me = threadIdx.x / kWarp * blocks + blockIdx.x;
     const unsigned first = total / warps * me + min(me, total % warps);
     count = total / warps + (me < total % warps);
     first_item = begin + first / pieces;
@@ -58,8 +62,7 @@ struct Run {
 // Lets a kernel have all of an SM's shared memory, and returns the bytes that it may ask for.
 template <typename Kernel>
 int reserve_shared(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading the transfer kernels");
+  const cudaFuncAttributes attributes = load(kernel);
   if (attributes.ptxVersion < 90) return 0;
   int device, bytes;
   check(cudaGetDevice(&device), "cudaGetDevice");

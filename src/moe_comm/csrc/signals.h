@@ -1,4 +1,5 @@
-// Epoch flags between the ranks of one node. Only this kernel and rdma.h's wait for other ranks.
+// Epoch flags between the ranks of one node. Only this kernel, decode.h's and rdma.h's wait for
+// other ranks.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,7 +20,7 @@ enum Barrier {
   kNoBarrier = 0,
   kWaitBankFree = 1,  // The last combine that used the next bank.
   kWaitReaders = 2,   // Every combine that this rank has received.
-  kWaitCounts = 3,    // The routing of the next dispatch. Entering publishes this rank's.
+  kWaitCounts = 3,    // All that precedes the next dispatch's rows, which may include its routing.
   kLeave = 4,         // Nothing. It tells every peer that no more messages will come.
 };
 
@@ -32,9 +33,11 @@ struct Channel {
   uint64_t* dropped;  // Symmetric, [R]: the same, from a peer that has given up on this rank.
   uint64_t* sent;
   uint64_t* received;
-  int64_t* write_table;  // [R]: each rank's bank for the next message that is sent.
-  int64_t* read_table;   // [R + 1]: the same for the last one awaited, then this rank's again.
-  uint64_t* waited;      // [R]: nanoseconds spent waiting for each rank.
+  int64_t* write_table;   // [R]: each rank's bank for the next message that is sent.
+  int64_t* read_table;    // [R + 1]: the same for the last one awaited, then this rank's again.
+  uint64_t* waited;       // [R]: nanoseconds spent waiting for each rank.
+  uint64_t* outcome;      // Of a decode kernel's wait (decode.cuh),
+  unsigned* blocks_done;  // and how many of its blocks have read that.
 };
 
 // Words of the record in host memory (formats/status.py).
@@ -52,6 +55,9 @@ struct Step {
   int barrier;
   int wait;
   int tag;
+  int64_t routing_lines;  // Between owners' routing, in a dispatch's bank.
+  const int* serial;      // If the call follows a plan: its serial number, which joins the tag.
+  int* new_serial;        // If it makes one: where the wait leaves the message's number.
 };
 
 struct Signals {
@@ -63,10 +69,11 @@ struct Signals {
   int64_t zeros_line;
   const int64_t* peer_lines;  // [R]: from this heap to each peer's.
   uint64_t* released;         // Symmetric, [R]: how many combines each peer has finished reading.
-  uint64_t* routed;     // Symmetric, [R]: the last dispatch whose routing each peer has written.
-  uint64_t* published;  // What this rank last wrote to its peers' `released`.
-  uint64_t* silent;     // [R]: nonzero for a rank that is no longer waited for.
-  uint64_t* failed_at;  // The time of the first fatal fault, or zero.
+  uint64_t* routed;        // Symmetric, [R]: the last dispatch whose routing each peer has written.
+  uint64_t* published;     // What this rank last wrote to its peers' `released`.
+  uint64_t* silent;        // [R]: nonzero for a rank that is no longer waited for.
+  uint64_t* failed_at;     // The time of the first fatal fault, or zero.
+  int64_t* routing_table;  // [R]: each owner's routing for the last dispatch that was awaited.
   Reports reports;
   Channel channels[2];
 

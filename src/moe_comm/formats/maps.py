@@ -17,6 +17,16 @@ class SendMaps(NamedTuple):
     slot_weights: Tensor | None  # float32 [T, K]
 
 
+class Destinations(NamedTuple):
+    """Where a zero-copy dispatch's owner puts its tokens, in the batches of other ranks."""
+
+    first_row: int  # Of this owner's, in every batch.
+    rows: Tensor | None = None  # int32 [T, S]: a token's row on each of `SendMaps.ranks`
+
+
+NOWHERE = Destinations(0)
+
+
 class RecvMaps(NamedTuple):
     """The tokens that came to this rank, ordered by round, owner and token.
 
@@ -62,6 +72,7 @@ class BatchLayout(NamedTuple):
     layout: Layout
     align: int
     rows: int  # In the batched layout, the rows of each expert.
+    pitch: int = 0  # If it is not zero, source rank r's rows start at r times this. Rank layout.
 
     def shape(self, config: EPConfig) -> tuple[int, ...]:
         return (config.local_experts, self.rows) if self.layout == "batched" else (self.rows,)

@@ -1,8 +1,9 @@
 """Where a plan's maps lie in its int32 buffers.
 
-The send buffer has the maps that an owner writes, and the receive buffer the rest. A dispatch that
-syncs with the host allocates the second once it knows its size. `Plan.sizes`, on the CPU, then has
-the tokens received, the rounds, a serial number, and the collective transport's splits.
+The send buffer has a serial number and the maps that an owner writes, and the receive buffer the
+rest. A dispatch that syncs with the host allocates the second once it knows its size. `Plan.sizes`,
+on the CPU, then has the tokens received, the rounds, the host's own serial number, and the
+collective transport's splits.
 
 A *fixed* plan comes from a call with no host sync. It has room for M tokens from every rank, all of
 its maps are in the send buffer, and the other two tensors are empty.
@@ -72,7 +73,7 @@ class PlanLayout:
     def send_words(self, tokens: int, rounds: int | None = None) -> int:
         """The words for so many tokens and rounds. The rounds after the last token share a part."""
         rounds = ceil_div(tokens, self.config.round_size) + 1 if rounds is None else rounds
-        return ceil_div(tokens, _ALIGN) * self._sent[0] + rounds * self._sent[1]
+        return _ALIGN + ceil_div(tokens, _ALIGN) * self._sent[0] + rounds * self._sent[1]
 
     def recv_words(self, tokens: int, rounds: int) -> int:
         maps = ceil_div(tokens, _ALIGN) * self._received[0] + rounds * self._received[1]
@@ -89,6 +90,7 @@ class PlanView:
     room: int  # For received tokens.
     rounds: int
     serial = 0  # Counts the dispatches that sync with the host. A fixed plan has none.
+    pitch = 0  # As in `BatchLayout`, for a dispatch that makes a plan.
     round = 0  # The one that the maps of a single round are for.
     send_buffer: Tensor
     recv_buffer: Tensor
@@ -103,7 +105,11 @@ class PlanView:
             self.room, self.rounds, self.serial = sizes.tolist()[:3]
 
     def batch_layout(self) -> BatchLayout:
-        return BatchLayout(*self.plan_layout.spec[:2], self.rows)
+        return BatchLayout(*self.plan_layout.spec[:2], self.rows, self.pitch)
+
+    def serial_word(self) -> Tensor | None:
+        """Where the nvshmem transport's kernels keep the number of the plan's dispatch."""
+        return self.send_buffer[0:1]
 
     def round_tokens(self) -> int:
         """How many of this rank's tokens travel in this round."""
@@ -131,7 +137,7 @@ class PlanView:
 
     def _per_sent_token(self) -> Any:
         sizes, room = self.plan_layout.per_sent_token, round_up(self._token_room(), _ALIGN)
-        return _views(self.send_buffer, 0, sizes, (self.num_tokens,), room)
+        return _views(self.send_buffer, _ALIGN, sizes, (self.num_tokens,), room)
 
     def _received(self) -> tuple[Tensor, int]:
         """The buffer with the maps of received tokens, and the word at which they start."""

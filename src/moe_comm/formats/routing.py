@@ -3,6 +3,9 @@
 For each round the owner writes a block of int32 words: one header for each rank, then one record
 for each (token, destination rank), ordered by destination and token. So a destination reads one
 header and one run of records, and never looks at routing that is not its own.
+
+On one node the routing is *pushed*: the owner writes each header, followed by its records, straight
+into the destination's heap. The destination then reads only its own memory.
 """
 
 from typing import NamedTuple
@@ -52,11 +55,20 @@ def block_words(config: EPConfig, tokens: int) -> int:
     return records_start(config) + round_up(records, LINE_WORDS)
 
 
+def pushed_words(config: EPConfig) -> int:
+    """The room for one owner's pushed header and records. It does not depend on E either."""
+    header = COUNTS + ceil_div(MAX_EXPERTS, config.ranks)
+    return round_up(header + config.round_size * record_words(config), LINE_WORDS)
+
+
 class SendRouting(NamedTuple):
-    """Where the owner writes its block: at `words`, moved by `table[0]` lines if there is one."""
+    """Where the owner writes: a block at `words`, or pushed to `words` moved by `table[rank]`."""
 
     words: Tensor
     table: Tensor | None = None
+
+    def records_at(self, config: EPConfig) -> int:
+        return records_start(config) if self.table is None else header_words(config)
 
 
 class RecvRouting(NamedTuple):

@@ -27,8 +27,8 @@ _WORDS = {
 
 
 @cache
-def tag(config: EPConfig, layout: Layout, form: RowFormat, cast: str | None, traits: int) -> int:
-    sizes = config.experts, config.top_k, config.round_size, config.round_groups, form, cast
+def tag(config: EPConfig, layout: Layout, form: RowFormat, details: object, traits: int) -> int:
+    sizes = config.experts, config.top_k, config.round_size, config.round_groups, form, details
     checksum = zlib.crc32(repr(sizes).encode()) & _CHECKSUM
     quantised = QUANTISED * (form.scale_dtype is not None)
     return checksum | quantised | traits | get_args(Layout).index(layout)
@@ -57,6 +57,9 @@ def mismatch(rank: int, mine: int, peer: int, theirs: int) -> str:
         what += differences(mine)
     else:
         what = f"rank {peer} sent rows of another width, dtype or kind of scale than rank {rank}"
-        if mine & (COMBINE | REUSED) and not mine & FIXED:
+        if mine & (COMBINE | REUSED):
             what += ", or used the plan of another dispatch"
+        if not mine & COMBINE:
+            what += ", or passed another first_row" * bool(mine & ZERO_COPY)
+            what += ", or has not called wait() on the same combines"
     return f"{what}. Every rank must make the same calls with the same options."

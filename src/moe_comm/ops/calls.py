@@ -89,7 +89,7 @@ class Operators(NamedTuple):
             plan = Plan(self.name, spec, *made, (), link, kept)
         else:
             link, tokens, scales, source = redispatch(*payload, *plans.operands(plan), *common)
-            plan = Plan(*plan[:9], link, plan.weights)
+            plan = Plan(*plan[:9], link, plan.weights, plan.extent)
         order.end(link, self.alone)
         if cast:
             return Batch(tokens.view(torch.float8_e4m3fn), scales, *plan.meta, plan, source)

@@ -8,3 +8,4 @@ from moe_comm.reference_kernels.quant import quantize
 from moe_comm.reference_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.reference_kernels.reduce import reduce
 from moe_comm.reference_kernels.route import histogram, route
+from moe_comm.reference_kernels.route_and_pack import route_and_pack

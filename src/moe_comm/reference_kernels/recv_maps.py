@@ -26,6 +26,12 @@ def _padded(counts: Tensor, align: int) -> Tensor:
     return counts + -counts % align
 
 
+def _starts(sizes: Tensor, pitch: int) -> Tensor:
+    return (
+        torch.arange(len(sizes), device=sizes.device) * pitch if pitch else sizes.cumsum(0) - sizes
+    )
+
+
 def recv_counts(
     received: RecvRouting, align: int, sizes: Tensor, config: EPConfig, limits: DeviceLimits
 ) -> None:
@@ -38,20 +44,23 @@ def recv_counts(
 def _write_meta(
     meta: BatchMeta, batch: BatchLayout, per_expert: Tensor, per_owner: Tensor, status: Tensor
 ) -> None:
-    layout, align, capacity = batch
+    layout, align, capacity, pitch = batch
     sizes = per_owner if layout == "rank" else _padded(per_expert, align)
     needed = max(sizes.tolist(), default=0) if layout == "batched" else int(sizes.sum())
     if needed > capacity:
         status[OVERFLOW] = needed << 32 | capacity
     if meta.offsets is not None:
-        meta.offsets[:] = sizes.cumsum(0).clamp(max=capacity)
+        meta.offsets[:] = (_starts(sizes, pitch) + sizes).clamp(max=capacity)
     if layout == "expert":
         per_expert = per_expert.minimum((capacity - sizes.cumsum(0) + sizes).clamp(min=0))
     meta.counts[:] = per_expert.clamp(max=capacity) if layout == "batched" else per_expert
+    spare: slice | Tensor = slice(needed, None)
+    if pitch:
+        spare = (torch.arange(pitch, device=sizes.device) >= sizes[:, None]).flatten()
     if meta.topk_idx is not None:
-        meta.topk_idx[needed:] = -1
+        meta.topk_idx[spare] = -1
     if meta.topk_weights is not None:
-        meta.topk_weights[needed:] = 0
+        meta.topk_weights[spare] = 0
 
 
 def build_recv_maps(
@@ -65,7 +74,7 @@ def build_recv_maps(
     config: EPConfig,
     limits: DeviceLimits,
 ) -> None:
-    (layout, align, capacity), round_ = batch, span.round
+    (layout, align, capacity, pitch), round_ = batch, span.round
     headers, size = _headers(received, config), routing.record_words(config)
     counts, per_owner = headers[:, routing.COUNTS :], headers[:, routing.TOTAL]
     if round_ == 0:
@@ -88,7 +97,7 @@ def build_recv_maps(
     maps.inbox_rows[items] = token * received.fanout + records[:, routing.DST_INDEX]
 
     if meta.topk_idx is not None:
-        firsts = per_owner.cumsum(0) - per_owner + headers[:, routing.EARLIER]
+        firsts = _starts(per_owner, pitch) + headers[:, routing.EARLIER]
         number = torch.arange(len(owner), device=owner.device) - torch.searchsorted(owner, owner)
         row = firsts[owner] + number
         fits = row < capacity

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
-from moe_comm.formats.maps import SendMaps
+from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
 from moe_comm.formats.routing import Segments, SendRouting
 from moe_comm.formats.status import BAD_ID
-from moe_comm.reference_kernels.addressing import moved
+from moe_comm.reference_kernels.addressing import words_at
 from moe_comm.reference_kernels.dispatch_layout import is_token_in_rank, ranks_of
 from moe_comm.utils.device import DeviceLimits
 
@@ -45,6 +45,20 @@ def _places(experts: Tensor) -> Tensor:
     return places.view_as(experts)
 
 
+def _write(
+    block: SendRouting, headers: list[Tensor], records: Tensor, sizes: list[int], config: EPConfig
+) -> None:
+    at = block.records_at(config)
+    if block.table is None:
+        words_at(block.words, 0, at, records.numel()).copy_(records.flatten())
+    for rank, (header, run) in enumerate(zip(headers, records.split(sizes), strict=True)):
+        if block.table is None:
+            words_at(block.words, 0, rank * routing.header_words(config), len(header)).copy_(header)
+        else:
+            words_at(block.words, block.table[rank], 0, len(header)).copy_(header)
+            words_at(block.words, block.table[rank], at, run.numel()).copy_(run.flatten())
+
+
 def route(
     ids: Tensor,
     weights: Tensor | None,
@@ -55,9 +69,9 @@ def route(
     status: Tensor,
     config: EPConfig,
     limits: DeviceLimits,
+    destinations: Destinations = NOWHERE,
 ) -> None:
     E, R, K = config.experts, config.ranks, config.top_k
-    words = block.words if block.table is None else moved(block.words, block.table[0])
     part, segments = config.round_tokens(round_, len(ids)), Segments.of(config, len(ids))
     if histogram is None:
         whole = _histogram(ids, ids.new_zeros(len(ids), dtype=torch.long), 1, config)[0]
@@ -67,20 +81,15 @@ def route(
     experts, ranks, in_rank = _targets(ids[part], config)
     firsts = torch.tensor(config.first_experts(), device=ids.device)
 
-    headers = words[: R * routing.header_words(config)].view(R, -1)
     per_rank = in_rank.sum(0)
-    headers[:, routing.START] = per_rank.cumsum(0) - per_rank
-    headers[:, routing.RECORDS] = per_rank
-    headers[:, routing.EARLIER] = earlier[E:]
-    headers[:, routing.TOTAL] = whole[E:]
-    headers[:, routing.TOKENS] = len(ids)
-    for rank, counts in enumerate(whole[:E].split(firsts.diff().tolist())):
-        headers[rank, routing.COUNTS : routing.COUNTS + len(counts)] = counts
+    starts = per_rank.cumsum(0) - per_rank
+    fields = starts * (block.table is None), per_rank, earlier[E:], whole[E:], starts * 0 + len(ids)
+    counts = whole[:E].split(firsts.diff().tolist())
+    headers = list(map(torch.cat, zip(torch.stack(fields, dim=1), counts, strict=True)))
 
     peer, token = in_rank.T.nonzero(as_tuple=True)
     dst_index = (in_rank.cumsum(1) - 1)[token, peer]
-    size = routing.record_words(config)
-    records = words[routing.records_start(config) :][: len(token) * size].view(-1, size)
+    records = block.words.new_zeros(len(token), routing.record_words(config))
     records[:, routing.TOKEN], records[:, routing.DST_INDEX] = token, dst_index
     records[:, routing.ORIGIN] = token
     local, place, weight = records[:, routing.SLOTS :].split(K, dim=1)
@@ -89,6 +98,10 @@ def route(
     if weights is not None and maps.slot_weights is not None:
         maps.slot_weights[part] = weights[part]
         weight[:] = maps.slot_weights[part][token].view(torch.int32)
+    _write(block, headers, records, per_rank.tolist(), config)
+    if destinations.rows is not None:
+        number = (in_rank.cumsum(0) - 1)[token, peer].int()
+        destinations.rows[token, dst_index] = destinations.first_row + number
 
     maps.ranks[part] = -1
     maps.ranks[part][token, dst_index] = peer.int()

@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_comm.formats import tags
 from moe_comm.formats.quant import fp8_format
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms
+from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.launch_plan import Player, Stages
 from moe_comm.transports.base import CombineTransfer, Message, Transport
@@ -25,7 +26,7 @@ class CombineStages(Stages):
 
     RANGES: ClassVar = {
         **{name: (name,) for name in ("push", "send", "wait")},
-        **{"send_and_wait": ("send", "wait"), "sum": ("sum",)},
+        **{"send_and_wait": ("send", "wait"), "sum": ("sum",), "barrier": ()},
     }
     args: CombineArgs
 
@@ -53,6 +54,17 @@ class CombineStages(Stages):
         size = self.context.config.round_size * self._fan
         return inboxes.data.view(-1)[:size].view(-1, self._fan)
 
+    def _results(self) -> tuple[Rows, Terms]:
+        """What an expert rank adds up."""
+        args, mode, maps = self.args, self.args.mode, self.args.recv_maps()
+        weights = maps.weights if args.row_weights is None else args.row_weights
+        terms = Terms(maps.num_valid, weights if mode.weighted else None, scale=mode.scale)
+        return Rows(args.y, row_map=None if mode.per_token else maps.rows), terms
+
+    def barrier(self) -> None:
+        if self.transport.has_barriers:
+            self.transport.combine(self._message).barrier()
+
     def push(self) -> None:
         args, mode, transport, context = self.args, self.args.mode, self.transport, self.context
         transfer = self._transfers[args.round] = transport.combine(self._message)
@@ -60,9 +72,7 @@ class CombineStages(Stages):
         if self._in_place:
             places = args.first_row, self._row_indices(inboxes), inboxes.table
             return context.kernels.send_row_indices(maps, *places, span, context.limits)
-        results = Rows(args.y, row_map=None if mode.per_token else maps.rows)
-        weights = maps.weights if args.row_weights is None else args.row_weights
-        terms = Terms(maps.num_valid, weights if mode.weighted else None, scale=mode.scale)
+        results, terms = self._results()
         plain = args.plan_layout.spec.layout == "rank" and terms.weights is None and mode.scale == 1
         # A caller's `out` might overlap `y`, which could then not be read late.
         may_stay = not args.written and args.bias is None and not mode.per_token
@@ -85,10 +95,9 @@ class CombineStages(Stages):
     def send_and_wait(self) -> None:
         self._transfers[self.args.round].send_and_wait()
 
-    def sum(self) -> None:
-        """The owner's sums, over a token's slots or over its destination ranks."""
+    def _arrived(self, transfer: CombineTransfer, by_rank: bool) -> tuple[Rows, Terms]:
+        """What an owner adds up. `by_rank` asks for each term's rank, needed or not."""
         args, transport, maps, own = self.args, self.transport, self.args.send_maps(), self._own
-        transfer, tokens = self._transfers.pop(args.round), args.round_tokens()
         ranks = args.of_round(maps.slot_ranks if self._by_slot else maps.ranks)
         rows = transfer.rows()
         if self._in_place:
@@ -101,32 +110,38 @@ class CombineStages(Stages):
         terms = Terms(
             None if self._by_slot else args.of_round(maps.num_dst_ranks),
             args.of_round(weights) if self._by_slot else None,
-            ranks if self._by_slot or silent is not None or own is not None else None,
+            ranks if by_rank or self._by_slot or silent is not None or own is not None else None,
             silent,
             tuple(args.of_round(b) for b in (args.bias, args.second_bias) if b is not None),
             own=None if own is None else (self.context.config.rank, own),
         )
+        return rows, terms
+
+    def sum(self) -> None:
+        """The owner's sums, over a token's slots or over its destination ranks."""
+        args, transport, tokens = self.args, self.transport, self.args.round_tokens()
+        rows, terms = self._arrived(self._transfers.pop(args.round), False)
         transport.reduce(rows, Rows(args.of_round(args.out)), Span(tokens), self._fan, terms)
         if self._in_place:
             transport.count(rows, Span(tokens * self._fan))
 
 
 def run_combine(
-    transport: Transport, args: CombineArgs, play: Player, whole: bool
+    transport: Transport, args: CombineArgs, play: Player, barriers: Barriers, whole: bool
 ) -> Iterator[Tensor | None]:
     """Yields the sums. Unless it is `whole`, it first yields None after each group of sends."""
     args.allocate(allocator(transport.context.device), args.new)
     depth, rounds = transport.context.config.pipeline_depth, range(args.rounds)
-    if whole and depth == 1:
-        for args.round in rounds:
-            play(COMBINE, args)
-    else:
-        for first in rounds[::depth]:
-            group = rounds[first : first + depth]
-            for args.round in group:
-                play(("push", "send"), args)
-            if not whole:
-                yield None
-            for args.round in group:
+    fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
+    for first in rounds[::depth]:
+        group = rounds[first : first + depth]
+        for args.round in group:
+            barrier = ("barrier",) * barriers.begin_combine(args)
+            play(barrier + (COMBINE if fused else ("push", "send")), args)
+        if not whole:
+            yield None
+        for args.round in group:
+            if not fused:
                 play(("wait", "sum"), args)
+            barriers.end_combine(args)
     yield args.result()

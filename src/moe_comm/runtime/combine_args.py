@@ -1,13 +1,12 @@
 """The checked arguments of a combine."""
 
-import math
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from moe_comm.formats.config import ceil_div
 from moe_comm.plan import Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, autocast
+from moe_comm.runtime.zero_copy import results_row
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
 from moe_comm.utils.symbolic import describe
@@ -78,7 +77,7 @@ class CombineArgs(CallArgs):
         if out is not None:
             self.out = out = checks.output("out", out, (self.num_tokens, width), dtype, device)
         if zero_copy and self.y.numel():
-            self.first_row = _first_row(context, self.y, region)
+            self.first_row = results_row(self.y, plan, region)
         self.bias, self.second_bias = (*biases, None, None)[:2]
         self.slot_weights, self.row_weights = slot_weights, row_weights
         if out is not None:
@@ -90,7 +89,8 @@ class CombineArgs(CallArgs):
             self.write_into(out)
         plain = out is None and not biases and slot_weights is None and row_weights is None
         tensors = describe(self.y) if plain else (*self.describe_inputs(),)  # Saves decode 1 µs.
-        self.key = mode, self.plan_layout, self.fixed, fp8, zero_copy, width, tensors
+        self.small = self.fixed and self.num_tokens <= config.most_direct_tokens
+        self.key = mode, self.plan_layout, self.fixed, self.small, fp8, zero_copy, width, tensors
         self.new = self.shapes()
 
     def result(self) -> Tensor:
@@ -104,30 +104,3 @@ class CombineArgs(CallArgs):
     @property
     def y_rows(self) -> int:
         return self.room if self.mode.per_token else self.rows
-
-
-def zero_copy_range(context: RankContext, first_row: int, rows: int) -> range:
-    """The rows of the zero-copy region that a batch's results take."""
-    if first_row + rows > context.zero_copy_rows:
-        raise ValueError(
-            f"this batch needs {rows} rows from first_row={first_row}, but the dispatcher has "
-            f"zero_copy_rows={context.zero_copy_rows}. Create it with zero_copy_rows="
-            f"{first_row + rows} or more."
-        )
-    return range(first_row, first_row + rows)
-
-
-def rows_of(y: Tensor, region: Tensor) -> range:
-    """The rows of the zero-copy region that `y` touches."""
-    start, row = y.data_ptr() - region.data_ptr(), region.shape[1] * region.itemsize
-    return range(start // row, ceil_div(start + y.nbytes, row))
-
-
-def _first_row(context: RankContext, y: Tensor, region: Tensor) -> int:
-    taken, rows = rows_of(y, region), math.prod(y.shape[:-1])
-    if not (0 <= taken.start < region.shape[0] and len(taken) == rows and y.is_contiguous()):
-        raise ValueError(
-            "zero_copy=True, but y is not in the dispatcher's memory. Have the experts write into "
-            "combine_buffer(plan), and pass that as y."
-        )
-    return zero_copy_range(context, taken.start, rows).start

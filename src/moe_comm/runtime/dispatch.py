@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
 from moe_comm.formats import tags
 from moe_comm.formats.config import MAX_ROWS
+from moe_comm.formats.maps import Destinations
 from moe_comm.formats.routing import RecvRouting
-from moe_comm.formats.rows import Rows, Span, as_bytes
+from moe_comm.formats.rows import Rows, Span
 from moe_comm.plan import Batch
+from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.launch_plan import Player, Stages
 from moe_comm.transports.base import DispatchTransfer, Message, Transport
@@ -21,24 +22,24 @@ from moe_comm.utils.symbolic import minimum
 DISPATCH = "histogram", "route", "pack", "send_and_wait", "place", "pull", "zero_gaps"
 
 
-def _raw(data: Tensor, scales: Tensor | None, row_map: Tensor | None = None) -> Rows:
-    return Rows(as_bytes(data), None if scales is None else as_bytes(scales), row_map)
-
-
 class DispatchStages(Stages):
     """Each stage works on round `args.round`."""
 
     RANGES: ClassVar = {
         **{name: (name,) for name in ("route", "pack", "send", "wait", "place", "pull")},
         **{"histogram": ("route",), "send_and_wait": ("send", "wait")},
-        **{"notify": (), "count": (), "zero_gaps": ()},
+        **{"barrier": (), "notify": (), "count": (), "zero_gaps": ()},
     }
     args: DispatchArgs
 
     def __init__(self, transport: Transport, args: DispatchArgs) -> None:
         super().__init__(transport, args)
         self._transfers: dict[int, DispatchTransfer] = {}
+        # Whether owners write their rows straight into the other ranks' batches.
+        self._pushes = args.extent is not None and transport.peer_lines is not None
         present = {
+            "barrier": self._pushes,
+            "pull": not self._pushes,
             "histogram": args.large,
             "route": args.routed,
             "notify": args.syncs and transport.notifies,
@@ -54,13 +55,25 @@ class DispatchStages(Stages):
             layout, _, weighted = args.plan_layout.spec
             bits = tags.WEIGHTED * weighted if args.routed else tags.REUSED
             bits |= tags.FIXED * args.fixed
-            tag = tags.tag(context.config, layout, args.wire.form, args.wire.cast, bits)
-            tag = tag if args.routed else tags.along_plan(tag, args.serial)
+            details: object = args.wire.cast
+            if args.extent is not None:
+                bits, details = (
+                    bits | tags.ZERO_COPY,
+                    (details, args.wire.column_major, args.extent),
+                )
+            tag = tags.tag(context.config, layout, args.wire.form, details, bits)
+            tag = tags.along_plan(tag, args.serial + args.unread * self.transport.has_barriers)
             # A new plan's later rounds need every rank that was counted in the first.
             later = tags.FATAL_ON_TIMEOUT * minimum(args.round, 1) * args.routed
             message = Message(args.wire.form, tag + (context.fatal or later), args)
             self._transfers[args.round] = self.transport.dispatch(message, args.routed)
         return self._transfers[args.round]
+
+    def _peers_batches(self) -> Rows:
+        return self.args.rows_received()._replace(table=self.transport.peer_lines)
+
+    def barrier(self) -> None:
+        self._transfer().barrier()
 
     def histogram(self) -> None:
         args, context = self.args, self.context
@@ -70,7 +83,8 @@ class DispatchStages(Stages):
         args, context = self.args, self.context
         given = args.ids, args.weights, args.histogram, args.round
         written = self._transfer().block, args.send_maps(), context.status.words
-        context.kernels.route(*given, *written, context.config, context.limits)
+        to = Destinations(context.config.rank * args.pitch, args.dst_rows if self._pushes else None)
+        context.kernels.route(*given, *written, context.config, context.limits, to)
 
     def notify(self) -> None:
         """Exchanges counts first, so that the host can allocate while the rows are packed."""
@@ -78,13 +92,17 @@ class DispatchStages(Stages):
 
     def pack(self) -> None:
         args, context, outbox = self.args, self.context, self._transfer().outbox
-        rows = _raw(args.of_round(args.x), args.of_round(args.x_scales))
+        rows, span = Rows(*map(args.of_round, args.rows_given()[:2])), Span(args.round_tokens())
         skip_wait = args.routed and args.fixed  # It follows `route`, and needs nothing from it.
         if args.wire.cast:
             context.kernels.quantize(rows.data, outbox, args.wire.cast, context.limits, skip_wait)
-        else:
-            span = Span(args.round_tokens())
+        elif not self._pushes:
             context.kernels.permute(rows, outbox, span, 1, context.limits, skip_wait)
+        if self._pushes:
+            ranks, fan = args.send_maps().ranks, context.config.fanout
+            batches = self._peers_batches()._replace(row_map=args.dst_rows, peers=ranks)
+            self.transport.copy(outbox if args.wire.cast else rows, batches, span, fan)
+            self.transport.count(batches, Span(span.most * fan))
 
     def send(self) -> None:
         self._transfer().send()
@@ -111,14 +129,14 @@ class DispatchStages(Stages):
 
     def pull(self) -> None:
         args, arrived, span = self.args, self._transfer().rows(), self.args.span()
-        batch = _raw(args.out, args.out_scales, args.recv_maps().rows)
+        batch = args.rows_received()._replace(row_map=args.recv_maps().rows)
         self.transport.copy(arrived, batch, span, args.plan_layout.fan)
         self.transport.count(arrived, span)
         del self._transfers[args.round]
 
     def zero_gaps(self) -> None:
         args, context, align = self.args, self.context, self.args.plan_layout.spec.align
-        for plane in _raw(args.out, args.out_scales)[:2]:
+        for plane in args.rows_received()[:2]:
             if plane is not None:
                 context.kernels.zero_gaps(plane, args.counts, args.offsets, align, context.limits)
 
@@ -145,14 +163,14 @@ def _learn_sizes(transport: Transport, args: DispatchArgs) -> None:
 
 
 def run_dispatch(
-    transport: Transport, args: DispatchArgs, play: Player, whole: bool
+    transport: Transport, args: DispatchArgs, play: Player, barriers: Barriers, whole: bool
 ) -> Iterator[Batch | None]:
     """Yields the batch. Unless it is `whole`, it first yields None after each group of sends."""
     context = transport.context
     args.allocate(allocator(context.device), args.new)
     if args.zero_fill:
         args.clear_batch()
-    play(("histogram",), args)
+    play(("barrier",) * barriers.begin_dispatch(args) + ("histogram",), args)
     first, depth = 0, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     if fused and args.syncs and transport.notifies and not context.status.masking:
@@ -179,4 +197,5 @@ def run_dispatch(
                 play(("wait", "place", "pull"), args)
         first = group.stop
     play(("zero_gaps",), args)
+    barriers.end_dispatch(args)
     yield args.batch()

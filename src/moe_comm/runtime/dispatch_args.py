@@ -12,18 +12,23 @@ from moe_comm.formats import routing
 from moe_comm.formats.config import DTYPES, MAX_ALIGN, MAX_ROWS, power_of_two
 from moe_comm.formats.plan_buffer import PlanLayout
 from moe_comm.formats.quant import fp8_format
-from moe_comm.formats.rows import RowFormat, as_bytes, row_room, row_strides
+from moe_comm.formats.rows import RowFormat, Rows, as_bytes, row_room, row_strides
 from moe_comm.fp8_format import FP8Options, ScaleKind
 from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, make_batch
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, Tokens, autocast
+from moe_comm.runtime.zero_copy import batch_in, require_outside
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
 from moe_comm.utils.symbolic import describe
 
 _IDS = torch.int64, torch.int32
 _MOST_REMEMBERED = 1024
-# The types of x, layout, align, capacity and fp8 for which equal values pass the same checks.
-_PLAIN = {(Tensor, str, int, rows, fp8) for rows in (int, type(None)) for fp8 in (bool, FP8Options)}
+# The types of x and of the options for which equal values pass the same checks.
+_PLAIN = {
+    (Tensor, str, int, capacity, fp8, bool, int)
+    for capacity in (int, type(None))
+    for fp8 in (bool, FP8Options)
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +71,10 @@ def _plan_layout(context: RankContext, layout: Any, align: Any, weighted: bool) 
     return context.plan_layout(PlanSpec(layout, align, weighted))
 
 
+def _raw(data: Tensor, scales: Tensor | None) -> Rows:
+    return Rows(as_bytes(data), None if scales is None else as_bytes(scales))
+
+
 class DispatchArgs(CallArgs):
     """`Dispatcher.dispatch` describes the parameters."""
 
@@ -78,12 +87,15 @@ class DispatchArgs(CallArgs):
     zero_fill = False  # Whether the batch's spare rows must be zero.
     reports_faults = True  # Whether it raises those of earlier calls.
     expert_counts: tuple[int, ...] = ()
-    x_scales = ids = weights = out = out_scales = histogram = ABSENT
+    extent: tuple[int, int] | None = None  # As in `Plan`.
+    changes = 0  # For `Barriers`.
+    x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
 
     def __init__(
         self,
         context: RankContext,
+        region: Tensor,
         x: Tokens,
         topk_idx: Tensor | None,
         topk_weights: Tensor | None,
@@ -93,6 +105,8 @@ class DispatchArgs(CallArgs):
         fp8: bool | FP8Options,
         plan: Plan | None,
         out: Tokens | None,
+        zero_copy: bool,
+        first_row: int,
     ) -> None:
         self.context, self.routed, config = context, plan is None, context.config
         if isinstance(fp8, bool):
@@ -107,6 +121,9 @@ class DispatchArgs(CallArgs):
             dtype, size = config.dtype, (None, config.hidden)
             self.x = checks.tensor("x", autocast(dtype, x), size, (dtype,), context.device)
             self.wire = _unquantised(dtype, config.hidden, cast, by_column)
+        if zero_copy is not False or first_row != 0:
+            settled = {"capacity": capacity, "plan": plan, "out": out}
+            capacity = self._take_region(region, zero_copy, first_row, layout, **settled)
         if plan is None:
             self._take_routing(topk_idx, topk_weights, layout, align, capacity)
         else:
@@ -114,7 +131,14 @@ class DispatchArgs(CallArgs):
             self._take_plan(plan, topk_idx=topk_idx, topk_weights=topk_weights, **given)
         if out is not None:
             self.write_into(*self._take_out(out))
-        self.key = self.wire, self.plan_layout, self.fixed, self.large, *self.describe_inputs()
+        self.key = (
+            self.wire,
+            self.plan_layout,
+            self.fixed,
+            self.large,
+            self.extent,
+            *self.describe_inputs(),
+        )
         self.new = self._send_shapes() if self.syncs else self.shapes()
 
     def _take_pair(self, x: Any, fp8: bool | FP8Options) -> None:
@@ -142,6 +166,38 @@ class DispatchArgs(CallArgs):
                 f"leaves room for {row_room(config)}. Create the dispatcher with a larger hidden."
             )
         self.wire = _wire_format(form, (data.dtype, scales.dtype), None, bool(fp8))
+
+    def _take_region(
+        self, region: Tensor, zero_copy: Any, first_row: Any, layout: Any, **unwanted: object
+    ) -> int:
+        """Places a zero-copy batch, and returns its rows."""
+        checks.choice("zero_copy", zero_copy, (False, True))
+        first_row, config = checks.integer("first_row", first_row, 0), self.context.config
+        if not zero_copy:
+            raise ValueError(
+                f"first_row={first_row} places a zero-copy batch. Pass zero_copy=True, or leave "
+                "it out."
+            )
+        for name, value in unwanted.items():
+            if value is not None:
+                raise ValueError(
+                    f"{name} was passed with zero_copy=True, which settles where the rows go. "
+                    "Leave one out."
+                )
+        if layout != "rank":
+            raise ValueError(
+                f"zero_copy=True has no meaning with layout={layout!r}. Use layout='rank'."
+            )
+        require_outside(self.x, region)
+        require_outside(self.x_scales, region)
+        rows, wire = config.ranks * config.max_tokens, self.wire
+        with torch.inference_mode(False):  # The views are kept for later calls.
+            taken, self.out, self.out_scales = batch_in(
+                region, first_row, rows, wire.form, wire.dtypes, wire.column_major
+            )
+        self.extent, self.pitch = (taken.start, taken.stop), config.max_tokens
+        self.written = (self.out,)
+        return rows
 
     def _take_routing(self, ids: Any, weights: Any, layout: Any, align: Any, rows: Any) -> None:
         context, tokens = self.context, self.x.shape[0]
@@ -215,6 +271,9 @@ class DispatchArgs(CallArgs):
         if self.large:
             size = routing.histogram_shape(layout.config, self.num_tokens)
             new["histogram"] = size, (size[1], 1), torch.int32
+        if self.extent is not None and (self.large or not self.context.decodes):
+            size = layout.config.max_tokens, layout.config.fanout
+            new["dst_rows"] = size, (size[1], 1), torch.int32
         return new
 
     def batch_shapes(self) -> Shapes:
@@ -258,6 +317,12 @@ class DispatchArgs(CallArgs):
             if part is not None:
                 as_bytes(part).zero_()
 
+    def rows_given(self) -> Rows:
+        return _raw(self.x, self.x_scales)
+
+    def rows_received(self) -> Rows:
+        return _raw(self.out, self.out_scales)
+
     def meta(self) -> BatchMeta:
         return BatchMeta._make((self.counts, self.offsets, self.recv_ids, self.recv_weights))
 
@@ -266,7 +331,10 @@ class DispatchArgs(CallArgs):
         if self.routed:
             sizes = self.context.name, self.plan_layout.spec, self.num_tokens, self.rows
             made = self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts
-            self.plan = Plan._make((*sizes, *made, None, None))
+            self.plan = Plan._make((*sizes, *made, None, None, self.extent))
+        if self.extent is not None:  # The caller gets views of its own.
+            scales = None if self.out_scales is None else self.out_scales.detach()
+            return make_batch(self.out.detach(), scales, self.plan)
         return make_batch(self.out, self.out_scales, self.plan)
 
 
@@ -281,29 +349,33 @@ class DispatchChecker:
     """Makes `DispatchArgs`. To save host time, a decode call copies those of an earlier call that
     passed the checks, and that differed only in its addresses and its number of tokens."""
 
-    def __init__(self, context: RankContext) -> None:
-        self._context, self._passed = context, dict[Any, dict[str, Any]]()
+    def __init__(self, context: RankContext, region: Tensor) -> None:
+        self._context, self._region, self._passed = context, region, dict[Any, dict[str, Any]]()
         self._most = context.config.most_direct_tokens
 
     def check(
         self, x: Any, topk_idx: Any = None, topk_weights: Any = None, layout: Any = "expert",
         align: Any = 1, capacity: Any = None, fp8: Any = False, plan: Any = None, out: Any = None,
+        zero_copy: Any = False, first_row: Any = 0,
     ) -> DispatchArgs:  # fmt: skip
-        key, types = None, (type(x), type(layout), type(align), type(capacity), type(fp8))
+        key, options = None, (layout, align, capacity, fp8, zero_copy, first_row)
+        types = type(x), *map(type, options)
         try:
             if types in _PLAIN and plan is out is None and (tokens := x.shape[0]) <= self._most:
                 weights = topk_weights is None or _signature(topk_weights, tokens)
                 inputs = _signature(x, tokens), _signature(topk_idx, tokens), weights
-                key = inputs, layout, align, capacity, fp8
+                key = inputs, options
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             pass  # The checks will say what is wrong.
         if passed := self._passed.get(key):
             args = object.__new__(DispatchArgs)
             args.__dict__ = passed.copy()
             args.x, args.ids, args.weights, args.num_tokens = x, topk_idx, topk_weights, tokens
+            if zero_copy:
+                require_outside(x, self._region)
             return args
-        options = layout, align, capacity, fp8, plan, out
-        args = DispatchArgs(self._context, x, topk_idx, topk_weights, *options)
+        given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
+        args = DispatchArgs(self._context, self._region, *given, zero_copy, first_row)
         as_given = args.x is x and args.ids is topk_idx and args.weights is topk_weights
         if key and as_given and args.fixed and len(self._passed) < _MOST_REMEMBERED:
             self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights"))

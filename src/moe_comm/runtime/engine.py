@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -29,19 +29,24 @@ from moe_comm.plan import Batch, Plan
 from moe_comm.runtime import validate
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages
-from moe_comm.runtime.combine import COMBINE, CombineStages, run_combine
-from moe_comm.runtime.combine_args import CombineArgs, CombineMode, rows_of, zero_copy_range
-from moe_comm.runtime.dispatch import DISPATCH, DispatchStages, run_dispatch
+from moe_comm.runtime.combine import COMBINE, run_combine
+from moe_comm.runtime.combine_args import CombineArgs, CombineMode
+from moe_comm.runtime.decode import combine_stages, dispatch_stages
+from moe_comm.runtime.dispatch import DISPATCH, run_dispatch
 from moe_comm.runtime.dispatch_args import DispatchArgs, DispatchChecker
-from moe_comm.runtime.launch_plan import LaunchPlan, Player, Stages
+from moe_comm.runtime.launch_plan import LaunchPlan, Player, StagesOf
 from moe_comm.runtime.scheduler import Kind, Pending, Scheduler
 from moe_comm.runtime.streams import Streams
-from moe_comm.transports.base import Transport
+from moe_comm.runtime.zero_copy import rows_of, take_rows
+from moe_comm.transports.base import WINDOW, Transport
 from moe_comm.transports.context import RankContext, kernels_for
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName, open_transport
 from moe_comm.utils import checks, private_api
 from moe_comm.utils.device import DeviceLimits, allocator, on_device, refuse_in_capture
+
+# The stages of a whole call, without its barrier and with it.
+_DISPATCHES, _COMBINES = ((stages, ("barrier", *stages)) for stages in (DISPATCH, COMBINE))
 
 _numbers = itertools.count()
 _opened: "weakref.WeakKeyDictionary[Engine, int]" = weakref.WeakKeyDictionary()
@@ -72,7 +77,9 @@ class Engine:
         context = self._context = transport.context
         self._transport, self._scheduler = transport, scheduler
         self._launch_plans: dict[tuple[Any, ...], Player] = {}
-        self.dispatch_args = DispatchChecker(context).check
+        self.dispatch_args: Callable[..., Any] = DispatchChecker(
+            context, transport.expert_rows
+        ).check
         self.combine_args: Callable[..., Any] = partial(CombineArgs, context, transport.expert_rows)
         self.name, self.config, self.device = context.name, context.config, context.device
         self.zero_copy_rows, self.plan_layout = context.zero_copy_rows, context.plan_layout
@@ -151,7 +158,7 @@ class Engine:
         """A scope in which work on the current stream comes after the calls made so far."""
         return self._scheduler.streams
 
-    def _player(self, kind: type[Stages], args: CallArgs) -> Player:
+    def _player(self, kind: StagesOf, args: CallArgs) -> Player:
         """Builds a call's launch plan, if its transport has them."""
         if not self._transport.has_launch_plans:
             return kind(self._transport, args).run
@@ -159,7 +166,7 @@ class Engine:
             play = self._launch_plans[args.key] = LaunchPlan(kind, self._transport, args).play
         return play
 
-    def _play_at_once(self, kind: Kind, args: CallArgs, stages: tuple[str, ...]) -> bool:
+    def _play_at_once(self, kind: Kind, args: Any) -> bool:
         """Plays a call of one round from end to end, if it has a plan and nothing to wait for."""
         scheduler, play = self._scheduler, self._launch_plans.get(args.key)
         if play is None or args.rounds != 1 or scheduler.queues[kind] or scheduler.stopped:
@@ -171,7 +178,13 @@ class Engine:
         try:
             with scheduler.streams:
                 args.allocate(allocator(self.device), args.new)
-                play(stages, args)
+                (barriers := scheduler.barriers).notice_graphs()
+                if kind == "dispatch":
+                    play(_DISPATCHES[barriers.begin_dispatch(args)], args)
+                    barriers.end_dispatch(args)
+                else:
+                    play(_COMBINES[barriers.begin_combine(args)], args)
+                    barriers.end_combine(args)
         except BaseException as error:
             scheduler.broke_off(error)
             raise
@@ -192,11 +205,19 @@ class Engine:
             refuse_in_capture(self.device, "a dispatch that waits for its row count", remedy)
         if not args.routed:
             self._scheduler.streams.hold(args.plan)
-        play = self._launch_plans.get(args.key) or self._player(DispatchStages, args)
-        return run_dispatch(transport, args, play, whole and not self._scheduler.queues["dispatch"])
+        scheduler = self._scheduler
+        args.unread = int(
+            len(scheduler.queues["combine"]) == WINDOW or bool(scheduler.held("combine"))
+        )
+        if args.extent is not None:
+            self._require_free(range(*args.extent))
+        play = self._launch_plans.get(args.key) or self._player(dispatch_stages, args)
+        whole = whole and not scheduler.queues["dispatch"]
+        return run_dispatch(transport, args, play, scheduler.barriers, whole)
 
     def dispatch(self, args: DispatchArgs) -> Batch:
-        if not (args.syncs or args.zero_fill) and self._play_at_once("dispatch", args, DISPATCH):
+        plain = not (args.syncs or args.zero_fill or self._scheduler.queues["combine"])
+        if plain and self._play_at_once("dispatch", args):
             return args.batch()
         batch = self._scheduler.run("dispatch", self._dispatch(args, True))
         if args.routed and not args.fixed:  # The host has waited, so it knows this call's faults.
@@ -205,7 +226,8 @@ class Engine:
         return batch
 
     def dispatch_send(self, args: DispatchArgs) -> Pending[Batch]:
-        return self._scheduler.send("dispatch", self._dispatch(args, False))
+        held = None if args.extent is None else self._ready().expert_rows[slice(*args.extent)]
+        return self._scheduler.send("dispatch", self._dispatch(args, False), held)
 
     def dispatch_async(self, *given: Any, after: Event | None, **options: Any) -> Pending[Batch]:
         """Takes the arguments of `dispatch_args`."""
@@ -218,11 +240,12 @@ class Engine:
     def _combine(self, args: CombineArgs, whole: bool) -> Iterator[Tensor | None]:
         transport = self._ready()
         self._scheduler.streams.hold(args.plan)
-        play = self._launch_plans.get(args.key) or self._player(CombineStages, args)
-        return run_combine(transport, args, play, whole and not self._scheduler.queues["combine"])
+        play = self._launch_plans.get(args.key) or self._player(combine_stages, args)
+        whole = whole and not self._scheduler.queues["combine"]
+        return run_combine(transport, args, play, self._scheduler.barriers, whole)
 
     def combine(self, args: CombineArgs) -> Tensor:
-        if self._play_at_once("combine", args, COMBINE):
+        if self._play_at_once("combine", args):
             return args.result()
         return self._scheduler.run("combine", self._combine(args, True))
 
@@ -257,13 +280,22 @@ class Engine:
         """A plan's maps."""
         return CallArgs(self._context, plan)
 
-    def _still_being_read(self) -> list[range]:
+    def _in_flight(self, kind: Kind) -> list[range]:
         region = self._ready().expert_rows
-        return [rows_of(y, region) for y in self._scheduler.held() if y.numel()]
+        return [rows_of(rows, region) for rows in self._scheduler.held(kind) if rows.numel()]
+
+    def _require_free(self, rows: range) -> None:
+        for kind in get_args(Kind):
+            for busy in self._in_flight(kind):
+                if max(rows.start, busy.start) < min(rows.stop, busy.stop):
+                    raise MoECommError(
+                        f"rows {busy.start} to {busy.stop} hold a {kind} that is in flight. Call "
+                        f"its wait() first, or pass first_row={busy.stop}."
+                    )
 
     def free_row(self, rows: int) -> int:
         """Where to put a zero-copy batch: after those in flight, if it fits there."""
-        busy = self._still_being_read()
+        busy = self._in_flight("combine")
         if all(taken.start >= rows for taken in busy):
             return 0
         after = max(taken.stop for taken in busy)
@@ -272,15 +304,18 @@ class Engine:
     def combine_buffer(self, plan: Plan, first_row: int) -> Tensor:
         transport, size = self._ready(), self.view(plan).batch_layout().shape(self.config)
         first_row = checks.integer("first_row", first_row, 0)
-        rows = zero_copy_range(self._context, first_row, math.prod(size))
-        for busy in self._still_being_read():
-            if max(rows.start, busy.start) < min(rows.stop, busy.stop):
-                raise MoECommError(
-                    f"rows {busy.start} to {busy.stop} hold a combine that is in flight. Call its "
-                    f"wait() first, or pass first_row={busy.stop}."
+        if plan.extent is not None:
+            if first_row:
+                raise ValueError(
+                    f"first_row={first_row} was passed with the plan of a zero-copy dispatch, "
+                    "whose results follow its batch. Pass first_row to that dispatch."
                 )
+            first_row = plan.extent[1]
+        self._require_free(rows := take_rows(transport.expert_rows, first_row, math.prod(size)))
         with self.in_order():
-            transport.wait_for_readers()
+            self._scheduler.barriers.notice_graphs()
+            if not self._scheduler.barriers.all_read:
+                transport.wait_for_readers()
         return transport.expert_rows[rows.start : rows.stop].view(*size, self.config.hidden)
 
     def spare_memory(self) -> Tensor:
@@ -326,6 +361,7 @@ class Engine:
     def mask(self, ranks: range, masked: bool) -> None:
         """Masks or unmasks ranks here alone. Unmasking catches up with any that masked this one."""
         transport, cause = self._ready(), status.MASKED * masked
+        self._scheduler.barriers.forget()
         with self.in_order():
             transport.silent[ranks.start : ranks.stop].fill_(cause)
             for rank in ranks:
@@ -353,7 +389,8 @@ class Engine:
         self._scheduler.close()
         self._transport.close()
         self._launch_plans.clear()
-        self.combine_args = self._scheduler.require_running  # It held a view of the heap.
+        # These held views of the heap.
+        self.dispatch_args = self.combine_args = self._scheduler.require_running
         del self._transport
         if error is None and not self._context.status.fatal_raised:
             self._context.status.raise_fatal()

@@ -40,6 +40,9 @@ class Stages:
                     getattr(self, stage)()
 
 
+StagesOf = Callable[[Transport, Any], Stages]
+
+
 class _OnlyViews(TorchFunctionMode):
     """Refuses the PyTorch functions that do work, since a plan would leave that work out."""
 
@@ -111,13 +114,13 @@ def assemble(extension: Any, launches: Iterable[tuple[Any, list[Any]]]) -> Any:
 
 
 class LaunchPlan:
-    def __init__(self, kind: type[Stages], transport: Transport, args: CallArgs) -> None:
+    def __init__(self, kind: StagesOf, transport: Transport, args: CallArgs) -> None:
         """Traces every stage, and on a GPU compiles and loads their kernels."""
         stages, context = kind(transport, args.symbolic()), transport.context
         own = [context.rows_seen, context.status.words, context.host_counts.words]
         own += transport.tensors()
         self.launches = {name: _trace(stages, name, own) for name in stages.names}
-        self._ranges, self._stream = kind.RANGES, context.limits.stream
+        self._ranges, self._stream = stages.RANGES, context.limits.stream
         self._extension = transport.extension if context.device.type == "cuda" else None
         self._players: dict[tuple[str, ...], Callable[[Any, int], None]] = {}
         # Each rank compiles in an order of its own, and finds the others' work in Triton's cache.

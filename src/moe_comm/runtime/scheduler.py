@@ -13,6 +13,7 @@ from torch.cuda import Event
 
 from moe_comm.errors import MoECommError
 from moe_comm.formats.status import ABANDON
+from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.streams import Streams, gpu_tensors
 from moe_comm.transports.base import WINDOW, Transport
 from moe_comm.utils import private_api
@@ -58,7 +59,7 @@ class Pending(Generic[T]):
 
 class Scheduler:
     def __init__(self, streams: Streams, transport: Transport) -> None:
-        self.streams = streams
+        self.streams, self.barriers = streams, Barriers(transport.capture_id)
         self._transport: Transport | None = transport
         self._left, self.closed = False, False
         self.stopped = ""  # Why no more calls can be made.
@@ -70,7 +71,7 @@ class Scheduler:
         self.closed = True
 
     def _stop(self, reason: str) -> None:
-        self._transport, self.stopped = None, reason
+        self._transport, self.stopped, self.barriers = None, reason, Barriers(int)
         for queue in self.queues.values():
             queue.clear()
 
@@ -78,9 +79,9 @@ class Scheduler:
         if self.stopped:
             raise MoECommError(f"this dispatcher {self.stopped}. Create a new one on every rank.")
 
-    def held(self) -> list[Tensor]:
-        """The rows that other ranks may read in place until their combines have ended."""
-        return [call._held for call in self.queues["combine"] if call._held is not None]
+    def held(self, kind: Kind) -> list[Tensor]:
+        """The zero-copy rows that other ranks may write or read until their calls have ended."""
+        return [call._held for call in self.queues[kind] if call._held is not None]
 
     def leave(self, error: BaseException) -> None:
         """Tells the other ranks that this one makes no more calls, so that they need not wait."""
@@ -98,6 +99,7 @@ class Scheduler:
         """Runs a call to its next pause and returns None, or to its end and returns the result."""
         try:
             with self.streams:
+                self.barriers.notice_graphs()
                 if private_api.profiler_enabled():
                     with profiler_ranges(kind):
                         return next(call)

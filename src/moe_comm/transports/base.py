@@ -24,6 +24,14 @@ from moe_comm.transports.meter import Meter
 WINDOW = 2  # Calls of each kind that may be sent and not yet received.
 
 
+class Stamp(NamedTuple):
+    """What a kernel needs to tell calls apart, with one of the two places of a serial number."""
+
+    tag: int
+    serial: Tensor | None = None  # That of the plan which the call follows. It joins the tag.
+    new_serial: Tensor | None = None  # That of a new plan, which the wait writes.
+
+
 class Message(NamedTuple):
     """What a transfer carries."""
 
@@ -32,8 +40,15 @@ class Message(NamedTuple):
     view: PlanView  # Whenever the transfer is used, `view.round` is its round.
     by_slot: bool = False  # Whether a combine sends a row for each slot.
 
+    def stamp(self, routed: bool) -> Stamp:
+        word = self.view.serial_word()
+        return Stamp(self.tag, None, word) if routed else Stamp(self.tag, word)
+
 
 class Transfer(ABC):
+    def barrier(self) -> None:  # noqa: B027
+        """Orders the stream after the peers' last use of the memory that this transfer writes."""
+
     @abstractmethod
     def send(self) -> None: ...
 
@@ -73,8 +88,8 @@ class Transport(ABC):
     context: RankContext  # The dispatcher's, with the transport's choice of pipeline depth.
     heap_bytes: int
     capturable: bool  # In a CUDA graph.
-    expert_rows: Tensor  # [zero_copy_rows, H]: where experts write for a zero-copy combine.
-    # For owners that read `expert_rows` in place: int64 [R], the lines to each rank's copy.
+    expert_rows: Tensor  # [zero_copy_rows, H]: for zero-copy batches and their results.
+    # For owners that read and write `expert_rows` in place: int64 [R], the lines to each rank's.
     peer_lines: Tensor | None = None
     waited_ns: Tensor | None = None  # int64 [2, R], where the wait can be told apart by peer.
     meter: Meter | None = None
@@ -82,6 +97,7 @@ class Transport(ABC):
     silent: Tensor  # int64 [R]: nonzero for a rank that is no longer waited for.
     by_slot = True  # Whether a combine can send a row for each slot.
     notifies = False  # Whether its dispatches have `notify`.
+    has_barriers = False  # Whether its transfers have `barrier`.
     keeps_splits = False  # Whether it needs `PlanView.splits`.
     has_launch_plans = False  # Whether its transfers only launch kernels.
     extension: Any = None  # The module that plays launch plans.
@@ -114,6 +130,10 @@ class Transport(ABC):
     @abstractmethod
     def spare_memory(self) -> Tensor:
         """uint8 memory that holds nothing of value while no rank has a call in flight."""
+
+    def capture_id(self) -> int:
+        """Names the graph capture that the current stream is in, if it `has_barriers`; else 0."""
+        return 0
 
     def leave(self) -> None:  # noqa: B027
         """Tells the other ranks, if it can, not to wait for any more messages from this one."""

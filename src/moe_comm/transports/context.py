@@ -18,6 +18,9 @@ from moe_comm.plan import PlanSpec
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import issue
 
+# In a decode kernel, a thread polls for each rank and a lane takes each slot.
+_DECODE_RANKS, _DECODE_SLOTS = 512, 32
+
 
 @cache
 def kernels_for(device: torch.device) -> Any:
@@ -41,6 +44,7 @@ class RankContext:
     rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
     empty: torch.Tensor  # int32 [0], for the tensors that a fixed plan does not have.
     host_counts: HostCounts
+    own_sms: int | None = None  # This rank's share, if other ranks use the same GPU.
     node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
     # The bytes that the heap may take. `config` then gives only its proportions.
     heap_budget: int | None = None
@@ -50,6 +54,13 @@ class RankContext:
     def fatal(self) -> int:
         """The bit of a tag that makes a timeout fatal, or 0 if silent ranks are masked."""
         return 0 if self.status.masking else tags.FATAL_ON_TIMEOUT
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the decode kernels of one node can serve it. They do not count traffic."""
+        config = self.config
+        small = config.ranks <= _DECODE_RANKS and config.top_k <= _DECODE_SLOTS
+        return small and config.fixed_rounds == 1 and not self.count_traffic
 
     def plan_layout(self, spec: PlanSpec) -> PlanLayout:
         if spec not in self.layouts:

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from moe_comm.cluster import host, topology
-from moe_comm.cluster.gpus import read_gpu
+from moe_comm.cluster.gpus import own_sms, read_gpu
 from moe_comm.cluster.group import Group
 from moe_comm.cluster.launch_faults import RankInfo, launch_faults, read_process
 from moe_comm.cluster.network import assess
@@ -109,6 +109,8 @@ def _open_nvshmem(
     own_network = lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version())  # noqa: E731
     networks = cache(partial(group.run_on_all, own_network))
     infos = group.gather(RankInfo(host.identity(), gpu, read_process()))
+    sharing = sum(info.gpu.uuid == gpu.uuid for info in infos)
+    context = replace(context, own_sms=own_sms(gpu, sharing))
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:
         for _, problem, remedy in launch_faults(infos, expected.network is not None):

@@ -9,3 +9,4 @@ from moe_comm.triton_kernels.quant import quantize
 from moe_comm.triton_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
+from moe_comm.triton_kernels.route_and_pack import route_and_pack

@@ -84,6 +84,17 @@ def scale_cells(scales: Plane, start: tl.tensor, group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def stored(scales: Plane, scale: tl.tensor, group: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """What goes into those cells: the scale, or its exponent."""
+    if scales.base.dtype.element_ty == tl.int32:
+        exponent = scale.to(tl.int32, bitcast=True) >> 23
+        value = tl.where(group * GROUP < WIDTH, exponent, 0).to(tl.uint8)
+    else:
+        value = scale
+    return value
+
+
+@triton.jit
 def load_scales(cell: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     scale = tl.load(cell, wanted, other=0)
     if scale.dtype == tl.uint8:
@@ -122,11 +133,7 @@ def _quantize(
         place, _ = locate(dst, row, real)
         tl.store(place[:, None] + cols, encode(values * factor[:, None], NATIVE), inside)
         start, _ = locate(scales, row, real)
-        if scales.base.dtype.element_ty == tl.int32:
-            exponent = tl.where(group * GROUP < WIDTH, scale.to(tl.int32, bitcast=True) >> 23, 0)
-            tl.store(scale_cells(scales, start, group), exponent.to(tl.uint8), real)
-        else:
-            tl.store(scale_cells(scales, start, group), scale, real)
+        tl.store(scale_cells(scales, start, group), stored(scales, scale, group, WIDTH), real)
     pdl_finish(USE_PDL, SKIP_WAIT)
 
 

@@ -99,6 +99,7 @@ def _write_meta(
     capacity: tl.tensor,
     R: tl.constexpr,
     LAYOUT: tl.constexpr,
+    PITCH: tl.constexpr,
 ) -> None:
     """Writes the counts and offsets. They stop at the capacity, so that experts stay in bounds."""
     per_expert, starts, padded, per_owner = totals
@@ -107,7 +108,8 @@ def _write_meta(
         needed = tl.sum(per_owner)
         kept = per_expert
         owner = tl.arange(0, per_owner.shape[0])
-        tl.store(meta.offsets + owner, tl.minimum(tl.cumsum(per_owner), capacity), owner < R)
+        ends = owner * PITCH + per_owner if PITCH else tl.cumsum(per_owner)
+        tl.store(meta.offsets + owner, tl.minimum(ends, capacity), owner < R)
     elif LAYOUT == "expert":
         needed = tl.sum(padded)
         kept = tl.minimum(per_expert, tl.maximum(capacity - starts, 0))
@@ -141,6 +143,7 @@ def _build_recv_maps(
     KP: tl.constexpr,
     FANOUT: tl.constexpr,
     LAYOUT: tl.constexpr,
+    PITCH: tl.constexpr,
     B: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -163,7 +166,7 @@ def _build_recv_maps(
         if round_ == 0:
             tl.store(maps.bounds, 0)
             totals = per_expert, starts, padded, per_owner
-            _write_meta(meta, seen, status, totals, local, capacity, R, LAYOUT)
+            _write_meta(meta, seen, status, totals, local, capacity, R, LAYOUT, PITCH)
 
     slot = tl.arange(0, KP)[None, :]
     tiles = tl.cdiv(tl.max(this_round), B)
@@ -189,8 +192,8 @@ def _build_recv_maps(
         tl.store(maps.origins + item, origin, real)
         tl.store(maps.inbox_rows + item, token * FANOUT + dst_index, real)
         if LAYOUT == "rank":
-            first = tl.sum(tl.where(owners < owner, per_owner, 0)) + tl.load(header + EARLIER)
-            row = first + number
+            first = owner * PITCH if PITCH else tl.sum(tl.where(owners < owner, per_owner, 0))
+            row = first + tl.load(header + EARLIER) + number
             tl.store(maps.num_valid + item, 1, real)
             tl.store(maps.rows + item, tl.where(row < capacity, row, -1), real)
             tl.store(maps.slots + item, dst_index, real)
@@ -218,10 +221,13 @@ def _build_recv_maps(
 
     if LAYOUT == "rank":
         # Rows that a fixed capacity leaves over select no expert.
-        spare = tl.sum(per_owner) + tl.program_id(0) * B
+        spare = (0 if PITCH else tl.sum(per_owner)) + tl.program_id(0) * B
         for start in range(spare, capacity, tl.num_programs(0) * B):
             unused = (start + tl.arange(0, B)).to(tl.int64)[:, None]
             blank = (unused < capacity) & (slot < K)
+            if PITCH:
+                source = tl.minimum((start + tl.arange(0, B)) // PITCH, RP - 1)
+                blank &= unused % PITCH >= tl.gather(per_owner, source, 0)[:, None]
             tl.store(meta.topk_idx + unused * K + slot, -1, blank)
             if meta.topk_weights is not None:
                 tl.store(meta.topk_weights + unused * K + slot, 0.0, blank)
@@ -243,8 +249,9 @@ def build_recv_maps(
     most, sizes = config.ranks * config.round_size, _padded_sizes(config)
     if not limits.sm_limited and most * slots <= _FEW_SLOTS and sizes[1] * sizes[2] <= _FEW_COUNTS:
         warps, tile = 1, max(32, slots)
-    units, (layout, align, rows) = ceil_div(span.most, tile // slots) + config.ranks + 1, batch
+    units = ceil_div(span.most, tile // slots) + config.ranks + 1
+    layout, align, rows, pitch = batch
     operands = received.words, received.table, maps, meta, seen, status
     numbers = received.header_at, received.records_at, config.local_experts, align, rows, span.round
-    constants = *sizes, config.top_k, slots, received.fanout, layout, tile // slots
+    constants = *sizes, config.top_k, slots, received.fanout, layout, pitch, tile // slots
     launch(_build_recv_maps, limits, units, warps, operands, numbers, constants)

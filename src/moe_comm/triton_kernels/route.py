@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
-from moe_comm.formats.maps import SendMaps
+from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
 from moe_comm.formats.routing import Segments, SendRouting
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
 from moe_comm.triton_kernels.constants import (
@@ -39,17 +39,30 @@ _MOST_PAIRS = 16384  # Of ids that are compared at once.
 
 
 @triton.jit
-def _write_records(
+def header_of(
+    block: SendRouting, rank: tl.tensor, R: tl.constexpr, HEADER: tl.constexpr
+) -> tl.tensor:
+    if block.table is not None:
+        header = moved(block.words, tl.load(block.table + rank, rank < R, other=0))
+    else:
+        header = block.words + rank * HEADER
+    return header
+
+
+@triton.jit
+def write_records(
     ids: Plane,
     weights: Plane,
-    records: tl.tensor,
+    block: SendRouting,
     maps: SendMaps,
+    destinations: Destinations,
     status: tl.tensor,
     places: tl.tuple,
     E: tl.constexpr,
     R: tl.constexpr,
     K: tl.constexpr,
     KP: tl.constexpr,
+    RECORDS_AT: tl.constexpr,
 ) -> None:
     """Writes the records and the `SendMaps` rows of the tokens from `first` on."""
     flat_record, flat_place, first, begin, end = places
@@ -68,7 +81,8 @@ def _write_records(
     dst_index = tl.sum((is_first & (rank < lead_rank)).to(tl.int32), 2, keep_dims=True)
     num_dst_ranks = tl.sum(is_first.to(tl.int32), 2, keep_dims=True)
 
-    record = records + tl.reshape(flat_record, (B, KP, 1)).to(tl.int64) * (SLOTS + 3 * K)
+    number = tl.reshape(flat_record, (B, KP, 1))
+    record = header_of(block, lead_rank, R, 0) + RECORDS_AT + number.to(tl.int64) * (SLOTS + 3 * K)
     tl.store(record + TOKEN, (token - begin).to(tl.int32), leads)
     tl.store(record + ORIGIN, (token - begin).to(tl.int32), leads)
     tl.store(record + DST_INDEX, dst_index, leads)
@@ -83,6 +97,8 @@ def _write_records(
     tl.store(maps.ranks + token * S + dst_index, lead_rank, leads)
     tl.store(maps.ranks + token * S + slot, -1, real & (slot >= num_dst_ranks) & (slot < S))
     tl.store(maps.num_dst_ranks + token, num_dst_ranks, token < end)
+    if destinations.rows is not None:
+        tl.store(destinations.rows + token * S + dst_index, destinations.first_row + number, leads)
     tl.store(maps.slot_ranks + token * K + slot, tl.where(rank < R, rank, -1), real)
 
     raw = load_slots(ids, token, slot, real).to(tl.int64)
@@ -104,10 +120,12 @@ def _count_in_batch(
     K: tl.constexpr,
     KP: tl.constexpr,
     COMPARE_BLOCK: tl.constexpr,
+    PUSHED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Counts slots before `position` that name `expert`, and records ahead of one for `rank`.
 
-    With `of_ranks`, `expert` is a rank, and the first count is of its leaders.
+    With `of_ranks`, `expert` is a rank, and the first count is of its leaders. A pushed record has
+    only its own rank's ahead of it.
     """
     both = position * 0
     for start in range(0, tokens * KP, COMPARE_BLOCK):
@@ -116,6 +134,8 @@ def _count_in_batch(
         earlier = other[None, :] < position[:, None]
         alike = earlier & (tl.where(of_ranks, leader, other_expert)[None, :] == expert[:, None])
         ahead = (leader * 0x10000 + other)[None, :] < (rank * 0x10000 + position)[:, None]
+        if PUSHED:
+            ahead = earlier & (leader[None, :] == rank[:, None])
         # Two counts share one sum. A small batch has fewer than 2^15 slots.
         both += tl.sum(alike.to(tl.int32) + tl.where(ahead, 0x10000, 0), axis=1)
     return both & 0xFFFF, both >> 16
@@ -168,6 +188,7 @@ def _route(
     histogram: tl.tensor,
     block: SendRouting,
     maps: SendMaps,
+    destinations: Destinations,
     status: tl.tensor,
     tokens: tl.tensor,
     begin: tl.tensor,
@@ -189,9 +210,7 @@ def _route(
 ) -> None:
     """A segment has SEGMENT tokens. With no histogram, COMPARE_BLOCK ids are compared at once."""
     pdl_wait(USE_PDL)
-    words = block.words
-    if block.table is not None:
-        words = moved(words, tl.load(block.table))
+    PUSHED: tl.constexpr = block.table is not None
     if histogram is not None:
         this_round = histogram + first_segment.to(tl.int64) * (E + R) + E
         next_round = histogram + end_segment.to(tl.int64) * (E + R) + E
@@ -222,7 +241,8 @@ def _route(
                 record -= tl.load(this_round + rank, rank < R, other=0)
             else:
                 rank = peer
-            record += _round_starts(this_round, next_round, rank, R, RP)
+            if not PUSHED:
+                record += _round_starts(this_round, next_round, rank, R, RP)
         else:
             # A header's counts are the places that a slot would get if it came last.
             if unit >= chunks:
@@ -230,13 +250,14 @@ def _route(
             of_ranks = (unit >= chunks) & (unit < chunks + RANK_UNITS)
             expert = tl.where(of_ranks, peer, expert)
             place, record = _count_in_batch(
-                ids, tokens, expert, rank, position, of_ranks, E, R, K, KP, COMPARE_BLOCK
+                ids, tokens, expert, rank, position, of_ranks, E, R, K, KP, COMPARE_BLOCK, PUSHED
             )
 
         if unit < chunks:
-            first, records = begin + unit * (MINE // KP), words + RECORDS_AT
-            places = record, place, first, begin, end
-            _write_records(ids, weights, records, maps, status, places, E, R, K, KP)
+            places = record, place, begin + unit * (MINE // KP), begin, end
+            write_records(
+                ids, weights, block, maps, destinations, status, places, E, R, K, KP, RECORDS_AT
+            )
         elif unit < chunks + RANK_UNITS:
             if histogram is not None:
                 earlier = tl.load(this_round + peer, peer < R, other=0)
@@ -247,7 +268,7 @@ def _route(
                 whole, start = place, record - place
                 now, start = tl.where(begin < end, whole, 0), tl.where(begin < end, start, 0)
                 earlier = whole - now
-            header = words + peer * HEADER
+            header = header_of(block, peer, R, HEADER)
             tl.store(header + START, start, peer < R)
             tl.store(header + RECORDS, now, peer < R)
             tl.store(header + EARLIER, earlier, peer < R)
@@ -257,7 +278,7 @@ def _route(
             if histogram is not None:
                 place = tl.load(totals + counted, counted < E)
             home = rank_of(counted, E, R)
-            cell = words + home * HEADER + COUNTS + counted - first_expert(home, E, R)
+            cell = header_of(block, home, R, HEADER) + COUNTS + counted - first_expert(home, E, R)
             tl.store(cell, place, counted < E)
 
 
@@ -271,8 +292,9 @@ def route(
     status: Tensor,
     config: EPConfig,
     limits: DeviceLimits,
+    destinations: Destinations = NOWHERE,
 ) -> None:
-    """Writes one round's routing block, and that round's rows of `maps`."""
+    """Writes one round's routing, and that round's rows of `maps` and of `destinations`."""
     tokens, slots = ids.shape[0], power_of_two(config.top_k)
     part, segments = config.round_tokens(round_, tokens), Segments.of(config, tokens)
     warps, mine = (SMALL if histogram is None else LARGE)[limits.sm_limited]
@@ -283,7 +305,7 @@ def route(
     ranks, header = power_of_two(config.ranks), routing.header_words(config)
     dimensions = config.experts, config.ranks, config.top_k, ranks, slots
     units = sum(ceil_div(size, mine) for size in sizes)
-    operands = plane(ids), plane(weights), histogram, block, maps, status
+    operands = plane(ids), plane(weights), histogram, block, maps, destinations, status
     numbers = tokens, part.start, part.stop, *marks
-    constants = *dimensions, header, routing.records_start(config), mine, *steps
+    constants = *dimensions, header, block.records_at(config), mine, *steps
     launch(_route, limits, units, warps, operands, numbers, constants)

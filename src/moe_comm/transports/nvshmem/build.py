@@ -50,7 +50,16 @@ class Module(NamedTuple):
 
 CORE = Module(
     "_moe_comm_core",
-    ("bindings.cpp", "launch_plan.cpp", "runtime.cu", "copy.cu", "reduce.cu", "signals.cu"),
+    (
+        "bindings.cpp",
+        "launch_plan.cpp",
+        "runtime.cu",
+        "copy.cu",
+        "reduce.cu",
+        "signals.cu",
+        "decode_dispatch.cu",
+        "decode_combine.cu",
+    ),
     (),
     ("-ldl",),
 )

@@ -67,7 +67,7 @@ class Sum(NamedTuple):
     limit: int
 
 
-def _plane(tensor: Tensor | None) -> Plane:
+def plane(tensor: Tensor | None) -> Plane:
     if tensor is None:
         return Plane()
     group_rows, group_stride = grouping(tensor) or (0, 0)
@@ -76,19 +76,19 @@ def _plane(tensor: Tensor | None) -> Plane:
 
 
 def _side(rows: Rows) -> Side:
-    return Side(_plane(rows.data), _plane(rows.scales), *rows[2:5])
+    return Side(plane(rows.data), plane(rows.scales), *rows[2:5])
 
 
 def _bounds(span: Span) -> Tensor | None:
     return None if span.bounds is None else span.bounds[span.round :]
 
 
-def _row_bytes(rows: Rows) -> int:
-    return rows.data.shape[-1] * rows.data.itemsize
+def row_bytes(rows: Tensor) -> int:
+    return rows.shape[-1] * rows.itemsize
 
 
 class RowCopy:
-    """Copies with TMA where it can. Each row must be contiguous, and spans must have bounds."""
+    """Copies with TMA where it can. Each row must be contiguous."""
 
     def __init__(
         self, native: ModuleType, limits: DeviceLimits, zeros: Tensor, tma: bool = True
@@ -97,17 +97,27 @@ class RowCopy:
         self._zeros = zeros
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, own_peer: int = -1) -> None:
-        assert span.bounds is not None
         scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
-        items = _row_bytes(src), *scales, fan, span.most, _bounds(span)
+        items = row_bytes(src.data), *scales, fan, span.most, _bounds(span)
         issue(self._kernel, Copy(_side(src), _side(dst), *items, self._zeros, own_peer))
 
 
-def _is_aligned(rows: Rows) -> bool:
-    """Whether the rows have no scales, and are known to be whole 16-byte vectors."""
-    data, (*outer, inner) = rows.data, rows.data.stride()
-    steps = data.data_ptr(), _row_bytes(rows), *(step * data.itemsize for step in outer)
-    return rows.scales is None and same(inner, 1) and not any(divisor_of(n) % 16 for n in steps)
+def is_aligned(rows: Tensor) -> bool:
+    """Whether the rows are known to be whole 16-byte vectors."""
+    *outer, inner = rows.stride()
+    steps = rows.data_ptr(), row_bytes(rows), *(step * rows.itemsize for step in outer)
+    return same(inner, 1) and not any(divisor_of(n) % 16 for n in steps)
+
+
+def sum_of(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> Sum:
+    own = Plane(), -1, src.data.shape[0]
+    if terms.own is not None:
+        rank, rows = terms.own
+        own = plane(rows), rank, rows.shape[0]
+    maps = src.map_table, _bounds(span), *terms[:4]
+    sizes = DTYPES.index(src.data.dtype), row_bytes(src.data), fan, span.most
+    (scale,) = struct.unpack("i", struct.pack("f", terms.scale))
+    return Sum(_side(src), _side(dst), *maps, *sizes, scale, *own)
 
 
 class RowReduce:
@@ -119,15 +129,9 @@ class RowReduce:
     @staticmethod
     def takes(src: Rows, dst: Rows, fan: int, terms: Terms) -> bool:
         plain = src.data.dtype == dst.data.dtype and src.data.dtype in DTYPES and not terms.biases
-        fits = fan <= _MOST_TERMS and _row_bytes(src) >= _SHORTEST_ROW
-        return plain and fits and _is_aligned(src) and _is_aligned(dst)
+        fits = fan <= _MOST_TERMS and row_bytes(src.data) >= _SHORTEST_ROW
+        aligned = all(side.scales is None and is_aligned(side.data) for side in (src, dst))
+        return plain and fits and aligned
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:
-        own = Plane(), -1, src.data.shape[0]
-        if terms.own is not None:
-            rank, rows = terms.own
-            own = _plane(rows), rank, rows.shape[0]
-        maps = src.map_table, _bounds(span), *terms[:4]
-        sizes = DTYPES.index(src.data.dtype), _row_bytes(src), fan, span.most
-        (scale,) = struct.unpack("i", struct.pack("f", terms.scale))
-        issue(self._kernel, Sum(_side(src), _side(dst), *maps, *sizes, scale, *own))
+        issue(self._kernel, sum_of(src, dst, span, fan, terms))

@@ -51,7 +51,7 @@ def within(needed: tuple[Region | int, ...], present: tuple[Region | int, ...]) 
 class HeapLayout(NamedTuple):
     flags: Region  # uint64 [FLAGS, R]
     zeros: Region  # Stands in for a masked rank's outbox, and for a row that is missing.
-    outbox: Region  # Each bank: a routing block, then M rows.
+    outbox: Region  # Each bank: the routing that each owner has pushed here, then M rows.
     inbox: Region  # Each bank: [M, S] rows, or the [M, K] row numbers of a zero-copy combine.
     expert_rows: Region
 
@@ -61,7 +61,7 @@ class HeapLayout(NamedTuple):
     ) -> "HeapLayout":
         """`widest` is the bytes of the longest row of any other config that is to fit."""
         tokens, row = config.round_size, row_room(config)
-        block = 4 * routing.block_words(config, tokens)
+        block = 4 * config.ranks * routing.pushed_words(config)
         regions = _stacked(
             (FLAGS * config.ranks * 8, 1),
             (max(4 * routing.records_start(config), row, widest), 1),

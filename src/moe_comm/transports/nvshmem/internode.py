@@ -35,11 +35,8 @@ class _Out(DispatchTransfer):
 
     def send(self) -> None:
         """Copies each token from the outbox into its nodes' messages, and puts those."""
-        transport, (form, tag, view, _), table = (
-            self._transport,
-            self._message,
-            self._banks.own_write,
-        )
+        transport, (form, _, view, _) = self._transport, self._message
+        table, stamp = self._banks.own_write, self._message.stamp(self._routed)
         counts, header_bytes, sent, _ = maps = view.node_send_maps()
         if self._routed:
             transport.pack_node_messages(view.of_round(view.send_maps().ranks), maps)
@@ -48,10 +45,10 @@ class _Out(DispatchTransfer):
         messages = transport.view(whole, DISPATCH)._replace(row_map=sent, table=table)
         transport.copy(outbox, messages, Span(sent.shape[0], counts), sent.shape[1])
         sizes = counts[1:], header_bytes if self._routed else None, form.stride
-        transport.channels.put_signal(DISPATCH, tag, *sizes)
+        transport.channels.put_signal(DISPATCH, stamp, *sizes)
 
     def wait(self) -> None:
-        self._transport.channels.wait_signal(DISPATCH, self._message.tag)
+        self._transport.channels.wait_signal(DISPATCH, self._message.stamp(self._routed))
 
     def rows(self) -> Rows:
         view, (data, scales, *_) = self._message.view, self.outbox
@@ -64,7 +61,8 @@ class _Out(DispatchTransfer):
 class _Back(CombineTransfer):
     def __init__(self, transport: "InternodeTransport", message: Message) -> None:
         self._transport, config = transport, transport.context.config
-        self._form, self._tag, self._view = form, _, view = message[:3]
+        (form, _, view, _), self._stamp = message, message.stamp(False)
+        self._form, self._view = form, view
         # Parts of a sum stay exact within the node, so that FP8 rounds once.
         self._parts = form if form.scale_dtype is None else RowFormat(config.dtype, config.hidden)
         direct, maps = transport.messages.node_size == 1, view.recv_maps()
@@ -77,16 +75,16 @@ class _Back(CombineTransfer):
         transport, channels = self._transport, self._transport.channels
         counts, num_valid, terms, sums = self._view.node_recv_maps()
         if sums is not None:
-            channels.wait_signal(NODE_BARRIER, self._tag)
+            channels.wait_signal(NODE_BARRIER, self._stamp)
             inbox, outbox = channels.banks[NODE_BARRIER].own_read, channels.banks[COMBINE].own_write
             src = transport.view(self._parts, NODE_BARRIER)._replace(row_map=terms, table=inbox)
             dst = transport.view(self._form, COMBINE)._replace(row_map=sums, table=outbox)
             span, fan = Span(sums.shape[0], counts), transport.messages.fanout
             transport.reduce(src, dst, span, fan, Terms(num_valid))
-        channels.put_signal(COMBINE, self._tag, counts[2:], None, self._form.stride)
+        channels.put_signal(COMBINE, self._stamp, counts[2:], None, self._form.stride)
 
     def wait(self) -> None:
-        self._transport.channels.wait_signal(COMBINE, self._tag)
+        self._transport.channels.wait_signal(COMBINE, self._stamp)
 
     def rows(self) -> Rows:
         rows, banks = self._transport.view(self._form, COMBINE), self._transport.channels.banks

@@ -16,53 +16,71 @@ from moe_comm.transports.context import RankContext
 from moe_comm.transports.meter import Meter
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
+from moe_comm.transports.nvshmem.decode import DecodeKernels
 from moe_comm.transports.nvshmem.heap import HeapLayout, Region, within
-from moe_comm.transports.nvshmem.signals import COMBINE, DISPATCH, LEFT, Barrier, Signals
+from moe_comm.transports.nvshmem.signals import (
+    COMBINE,
+    DISPATCH,
+    LEFT,
+    NO_CHANNEL,
+    Barrier,
+    Signals,
+    Step,
+)
 from moe_comm.utils.launch import leaves
 from moe_comm.utils.symbolic import same
 
 
-class _Signalled(Transfer):
+class Signalled(Transfer):
     """Sending only raises a flag on each peer. The rows are moved by the stages around it."""
 
     channel: int
-    _signals: Signals
-    _tag: int
+    barrier_kind: int
+
+    def __init__(self, transport: "IntranodeTransport", message: Message, routed: bool) -> None:
+        self._signals, (tag, *serials) = transport.signals, message.stamp(routed)
+        self._step = Step(NO_CHANNEL, 0, NO_CHANNEL, tag, transport.routing_lines, *serials)
+
+    def step(self, signal: bool, wait: bool) -> Step:
+        out, back = (self.channel if wanted else NO_CHANNEL for wanted in (signal, wait))
+        return self._step._replace(signal=out, wait=back)
+
+    def barrier(self) -> None:
+        self._signals.run(self._step._replace(barrier=self.barrier_kind))
 
     def send(self) -> None:
-        self._signals.step(self._tag, signal=self.channel)
+        self._signals.run(self.step(True, False))
 
     def wait(self) -> None:
-        self._signals.step(self._tag, wait=self.channel)
+        self._signals.run(self.step(False, True))
 
     def send_and_wait(self) -> None:
-        self._signals.step(self._tag, signal=self.channel, wait=self.channel)
+        self._signals.run(self.step(True, True))
 
 
-class _Pull(_Signalled, DispatchTransfer):
-    channel = DISPATCH
+class _Pull(Signalled, DispatchTransfer):
+    channel, barrier_kind = DISPATCH, Barrier.WAIT_COUNTS
 
-    def __init__(self, transport: "IntranodeTransport", message: Message) -> None:
-        self._signals, (form, self._tag, self._view, _) = transport.signals, message
-        self.outbox, self.block = transport.outbox(form), transport.block
-        self.received = transport.received
+    def __init__(self, transport: "IntranodeTransport", message: Message, routed: bool) -> None:
+        super().__init__(transport, message, routed)
+        self.outbox, self.block = transport.outbox(message.form), transport.block
+        self.received, self._view = transport.received, message.view
 
     def notify(self) -> RecvRouting:
-        self._signals.step(self._tag, barrier=Barrier.WAIT_COUNTS)
-        return self.received._replace(table=self._signals.banks[DISPATCH].write)
+        self.barrier()
+        return self.received
 
     def rows(self) -> Rows:
         maps, (data, scales, *_) = self._view.recv_maps(), self.outbox
-        return Rows(data, scales, maps.tokens, self.received.table, maps.owners)
+        return Rows(data, scales, maps.tokens, self._signals.banks[DISPATCH].read, maps.owners)
 
 
-class _Push(_Signalled, CombineTransfer):
-    channel = COMBINE
+class _Push(Signalled, CombineTransfer):
+    channel, barrier_kind = COMBINE, Barrier.WAIT_BANK_FREE
 
     def __init__(self, transport: "IntranodeTransport", message: Message) -> None:
-        self._signals, (form, self._tag, view, _) = transport.signals, message
-        self._signals.step(self._tag, barrier=Barrier.WAIT_BANK_FREE)
-        self._inbox, maps = transport.inbox(form), view.recv_maps()
+        super().__init__(transport, message, False)
+        self._inbox, maps = transport.inbox(message.form), message.view.recv_maps()
         rows = maps.tokens if message.by_slot else maps.inbox_rows
         table = self._signals.banks[COMBINE].write
         self.inboxes = Rows(self._inbox.data, self._inbox.scales, rows, table, maps.owners)
@@ -114,7 +132,7 @@ class HeapTransport(Transport):
 
 
 class IntranodeTransport(HeapTransport):
-    notifies = True
+    notifies = has_barriers = True
 
     def __init__(
         self, native: ModuleType, heap: Heap, layout: HeapLayout, context: RankContext
@@ -137,12 +155,15 @@ class IntranodeTransport(HeapTransport):
 
         # Views start from the base of the heap; the tables move them to a rank and a bank.
         outboxes, inboxes = self.signals.banks
-        block_bytes = 4 * routing.block_words(config, config.round_size)
+        room = routing.pushed_words(config)
+        block_bytes, self.routing_lines = 4 * config.ranks * room, room // routing.LINE_WORDS
         words = memory[:block_bytes].view(torch.int32)
-        self.block = SendRouting(words, outboxes.own_write)
-        header_at = config.rank * routing.header_words(config)
-        records_at = routing.records_start(config)
-        self.received = RecvRouting(words, outboxes.read, header_at, records_at, config.fanout)
+        self.block = SendRouting(words[config.rank * room :], outboxes.write)
+        table, records_at = self.signals.routing_table, self.block.records_at(config)
+        self.received = RecvRouting(words, table, 0, records_at, config.fanout)
+        self.decode: DecodeKernels | None = None
+        if context.decodes:
+            self.decode = DecodeKernels(self.extension, self.signals, words, self._zeros, context)
         outbox = memory[block_bytes : layout.outbox.bank_bytes]
         inbox = memory[: layout.inbox.bank_bytes]
         self.outbox: Callable[[RowFormat], Rows] = cache(partial(_view, outbox, outboxes.own_write))
@@ -152,10 +173,14 @@ class IntranodeTransport(HeapTransport):
         return within(HeapLayout.of(config, 0, by_slot=by_slot), self._layout)
 
     def tensors(self) -> Iterable[Tensor]:
-        return leaves((self._heap.memory, self.peer_lines, self.silent, *self.signals.banks))
+        own = self._heap.memory, self.peer_lines, self.silent, self.signals.routing_table
+        return leaves((*own, *self.signals.banks))
+
+    def capture_id(self) -> int:
+        return self.extension.capture_id(self.context.limits.stream())
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
-        return _Pull(self, message)
+        return _Pull(self, message, routed)
 
     def combine(self, message: Message) -> CombineTransfer:
         return _Push(self, message)
@@ -168,7 +193,7 @@ class IntranodeTransport(HeapTransport):
         return True
 
     def wait_for_readers(self) -> None:
-        self.signals.step(self.context.fatal, barrier=Barrier.WAIT_READERS)
+        self.signals.run(Step(barrier=Barrier.WAIT_READERS, tag=self.context.fatal))
 
     def rejoin(self) -> None:
         dropped = self.signals.flags[:, -1]
@@ -176,4 +201,4 @@ class IntranodeTransport(HeapTransport):
 
     def leave(self) -> None:
         if not self.context.status.fatal_raised:  # Every rank sees such a fault for itself.
-            self.signals.step(0, barrier=Barrier.LEAVE)
+            self.signals.run(Step(barrier=Barrier.LEAVE))

@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap
 from moe_comm.formats.rows import LINE
 from moe_comm.formats.status import MASKED
-from moe_comm.transports.base import WINDOW
+from moe_comm.transports.base import WINDOW, Stamp
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.heap import RelayLayout
@@ -29,6 +29,8 @@ class RdmaStep(NamedTuple):
     put: bool
     channel: int
     tag: int
+    serial: Tensor | None = None
+    new_serial: Tensor | None = None
     counts: Tensor | None = None
     header_bytes: Tensor | None = None
     row_bytes: int = 0
@@ -124,17 +126,17 @@ class RdmaChannels:
         self._kernel = NativeKernel(network.Network(common, *channels), context.limits)
 
     def put_signal(
-        self, channel: int, tag: int, counts: Tensor, header_bytes: Tensor | None, stride: int
+        self, channel: int, stamp: Stamp, counts: Tensor, header_bytes: Tensor | None, stride: int
     ) -> None:
         """Puts each other node's `counts` rows, and the `header_bytes` in front of them."""
-        issue(self._kernel, RdmaStep(True, channel, tag, counts, header_bytes, stride))
+        issue(self._kernel, RdmaStep(True, channel, *stamp, counts, header_bytes, stride))
 
     def raise_alarm(self, rank: int) -> None:
         """Tells the other nodes which rank has failed: one that was lost, or else `rank`."""
         failed_rank, nothing = self._words[:1], self._node_peers.new_zeros(self.puts.shape[1])
         failed_rank.copy_(failed_rank.where(failed_rank != 0, _ALARM | MASKED << 16 | rank))
         for channel in DISPATCH, COMBINE:
-            self.put_signal(channel, 0, nothing, None, 0)
+            self.put_signal(channel, Stamp(0), nothing, None, 0)
 
-    def wait_signal(self, channel: int, tag: int) -> None:
-        issue(self._kernel, RdmaStep(False, channel, tag))
+    def wait_signal(self, channel: int, stamp: Stamp) -> None:
+        issue(self._kernel, RdmaStep(False, channel, *stamp))

@@ -21,10 +21,13 @@ class Barrier:
 
 
 class Step(NamedTuple):
-    signal: int
-    barrier: int
-    wait: int
-    tag: int
+    signal: int = NO_CHANNEL
+    barrier: int = 0
+    wait: int = NO_CHANNEL
+    tag: int = 0
+    routing_lines: int = 0
+    serial: Tensor | None = None
+    new_serial: Tensor | None = None
 
 
 class Banks(NamedTuple):
@@ -54,6 +57,9 @@ class Signals:
         self.counters = peer_lines.new_zeros(6)
         self.waited_ns = peer_lines.new_zeros(2, config.ranks)
         self.silent = torch.zeros_like(peer_lines)
+        self.routing_table = torch.zeros_like(peer_lines)
+        # For each channel, two words of the decode kernels. Each has a line, since one is polled.
+        self._decode_words = peer_lines.new_zeros(2, 2, LINE // 8)
         self.banks, channels = [], []
         for number, region in enumerate(self._regions):
             write = peer_lines + region.start // LINE
@@ -71,6 +77,8 @@ class Signals:
                     "write_table": write.data_ptr(),
                     "read_table": read.data_ptr(),
                     "waited": self.waited_ns[number].data_ptr(),
+                    "outcome": self._decode_words[number, 0].data_ptr(),
+                    "blocks_done": self._decode_words[number, 1].data_ptr(),
                 }
             )
         common = {
@@ -86,14 +94,14 @@ class Signals:
             "published": self.counters[4].data_ptr(),
             "failed_at": self.counters[5].data_ptr(),
             "silent": self.silent.data_ptr(),
+            "routing_table": self.routing_table.data_ptr(),
             **record.reports(),
         }
-        self._kernel = NativeKernel(native.Signals(common, *channels), context.limits)
+        self.native = native.Signals(common, *channels)
+        self._kernel = NativeKernel(self.native, context.limits)
 
-    def step(
-        self, tag: int, signal: int = NO_CHANNEL, barrier: int = 0, wait: int = NO_CHANNEL
-    ) -> None:
-        issue(self._kernel, Step(signal, barrier, wait, tag))
+    def run(self, step: Step) -> None:
+        issue(self._kernel, step)
 
     def skip_to(self, counts: Tensor) -> None:
         """Moves each channel on to its count of messages, unless it is there already."""

@@ -1,0 +1,121 @@
+"""Decode calls take few launches, and give the staged kernels' bits beside any kind of peer."""
+
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.harness import GPU, LAYOUTS, dispatcher, marked, oracle_for, poisoned, stall
+from support.oracle import Case, assert_same
+
+from moe_comm import FP8Options, quantize_fp8
+from moe_comm.runtime.launch_plan import LaunchPlan
+from moe_comm.transports.context import RankContext
+
+CASE = Case((6, 20, 3))
+WIDE = 7168 if GPU else 256
+CASES = {
+    "wide": Case((1, 0, 32), experts=100, hidden=WIDE, top_k=8, id_dtype=torch.int32),
+    "few-sms": Case((9, 32, 1), experts=2, hidden=WIDE // 4, dtype=torch.float16, num_sms=2),
+    "most-slots": Case((5, 2, 7), experts=300, top_k=32, dtype=torch.float32, weighted=False),
+    "large-peer": Case((2, 520, 0), max_tokens=520),
+}
+
+one_node = pytest.mark.parametrize("backend", marked("model", "nvshmem"))
+
+
+def staged(wanted):
+    return mock.patch.object(RankContext, "decodes", False) if wanted else nullcontext()
+
+
+@torch.no_grad()
+def every_form(backend, case, is_staged):
+    """Checks every form of call against the oracle, and returns the sums."""
+    sums, rows = [], sum(case.tokens) * case.top_k + 8 * case.experts
+    with staged(is_staged), dispatcher(backend, case, zero_copy_rows=20000) as ep, poisoned():
+        oracle = oracle_for(ep, case)
+        for layout, way in zip(LAYOUTS, ("_send", "", ""), strict=True):
+            capacity = 64 + oracle.rows_needed(layout) if layout == "batched" else rows
+            options = {"layout": layout, "align": 8 if layout == "expert" else 1}
+            fp8 = FP8Options(scale="ue8m0" if way else "float32", column_major=layout != "rank")
+            cast = ep.dispatch(*oracle.inputs(), capacity=capacity, fp8=fp8, **options)
+            for actual, expected in zip(
+                (cast.tokens, cast.scales), quantize_fp8(oracle.x, fp8), strict=True
+            ):
+                oracle.check_rows(actual, expected, **options)
+            stall(ep, 1e-3 * dist.get_rank())  # A late peer leaves only some blocks at work.
+            batch = getattr(ep, f"dispatch{way}")(*oracle.inputs(), capacity=capacity, **options)
+            batch = batch.wait() if way else batch
+            oracle.check_batch(batch, capacity=capacity, **options)
+            y = oracle.experts(batch, **options)
+            for zero_copy in False, True:
+                y = ep.combine_buffer(batch.plan).copy_(y) if zero_copy else y
+                out = getattr(ep, f"combine{way}")(y, batch.plan, zero_copy=zero_copy)
+                sums.append(out.wait() if way else out)
+                oracle.check_sum(sums[-1], layout)
+    return sums
+
+
+def same_bits(backend, case):
+    expected = every_form(backend, case, True)
+    for is_staged in False, dist.get_rank() == 2:
+        for actual, wanted in zip(every_form(backend, case, is_staged), expected, strict=True):
+            assert_same(actual, wanted)
+
+
+@one_node
+@pytest.mark.parametrize("name", CASES)
+def test_decode_gives_the_staged_kernels_bits(name, backend, on_ranks):
+    on_ranks(3, same_bits, backend, CASES[name])
+
+
+@contextmanager
+def counting(ep):
+    """Yields a list that gets an entry for each launch."""
+    launches, transport, play = [], ep._engine._transport, LaunchPlan.play
+
+    def counted(plan, stages, args):
+        launches.extend(name for name in stages for _ in plan.launches.get(name, ()))
+        play(plan, stages, args)
+
+    barrier = mock.Mock(side_effect=lambda: launches.append("readers"))
+    with (
+        mock.patch.object(LaunchPlan, "play", counted),
+        mock.patch.object(transport, "wait_for_readers", barrier),
+    ):
+        yield launches
+
+
+@torch.no_grad()
+def launches(backend):
+    def whole(y_of, zero_copy, /, **options):
+        batch = ep.dispatch(*inputs, **options)
+        ep.combine(y_of(batch), batch.plan, zero_copy=zero_copy)
+
+    def split(y_of, zero_copy, /, **options):
+        batch = ep.dispatch_send(*inputs, **options).wait()
+        ep.combine_send(y_of(batch), batch.plan, zero_copy=zero_copy).wait()
+
+    def plain(batch):
+        return torch.zeros_like(batch.tokens, dtype=CASE.dtype)
+
+    # It is sized for prefill.
+    with dispatcher(backend, replace(CASE, max_tokens=4096), zero_copy_rows=24576) as ep:
+        inputs, counts = oracle_for(ep, CASE).inputs(), []
+        batched = {"layout": "batched", "capacity": 99, "fp8": True}
+        with counting(ep) as made:
+            for options in batched, {"layout": "rank", "zero_copy": True}:
+                for form in whole, split:
+                    for back in (plain, False), (lambda batch: ep.combine_buffer(batch.plan), True):
+                        form(*back, **options)
+                        made.clear()
+                        form(*back, **options)
+                        counts.append(len(made))
+    assert counts == [4, 3, 6, 5] * 2
+
+
+@one_node
+def test_a_round_trip_is_four_launches_or_three(backend, on_ranks):
+    on_ranks(3, launches, backend)

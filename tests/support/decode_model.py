@@ -1,0 +1,167 @@
+"""The stand-ins of `heap_model` for the kernels of csrc/decode.h, made of the reference kernels."""
+
+import ctypes
+import struct
+from types import SimpleNamespace
+from typing import get_args
+
+import torch
+
+from moe_comm import reference_kernels
+from moe_comm.formats.config import DTYPES
+from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.routing import RecvRouting
+from moe_comm.formats.rows import LINE, Span
+from moe_comm.formats.status import OVERFLOW
+from moe_comm.plan import BatchMeta, Layout
+from moe_comm.transports.nvshmem import decode
+from moe_comm.transports.nvshmem.signals import COMBINE, DISPATCH, NO_CHANNEL
+
+
+def unflatten(kind, values):
+    """Fills a named tuple as the extension fills its struct, which must take every value."""
+    values = iter(values)
+
+    def fill(of):
+        nested = hasattr(of, "_fields")
+        return of._make(map(fill, of.__annotations__.values())) if nested else next(values)
+
+    job = fill(kind)
+    assert next(values, None) is None
+    return job
+
+
+def at(address, *size, dtype=torch.int32):
+    """The memory at an address, or None for no address."""
+    if not (address and (count := torch.Size(size).numel())):
+        return torch.empty(size, dtype=dtype) if 0 in size else None
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(size)
+
+
+def row_in(plane, row):
+    group, row = divmod(row, plane.group_rows) if plane.group_rows else (0, row)
+    return plane.base + group * plane.group_stride + row * plane.row_stride
+
+
+def recv_maps(maps, room, fan):
+    per_token = (at(address, room) for address in maps[1:6])
+    weights = at(maps.weights, room, fan, dtype=torch.float32) if maps.weights else None
+    entries = at(maps.rows, room, fan), at(maps.slots, room, fan), weights
+    return RecvMaps(at(maps.bounds, 2), *per_token, *entries)
+
+
+def add(job, destination, terms):
+    """`terms` are addresses and positions."""
+    dtype, (scale,) = DTYPES[job.type], struct.unpack("f", struct.pack("i", job.scale))
+    width = job.row_bytes // dtype.itemsize
+    total = torch.zeros(width)
+    for address, position in terms:
+        weight = at(job.weights + 4 * position, 1, dtype=torch.float32) if job.weights else scale
+        total += weight * at(address, width, dtype=dtype).float()
+    at(destination, width, dtype=dtype).copy_(total)
+
+
+class Kernel:
+    def __init__(self, signals, use_pdl):
+        self.signals, self.ranks = signals, signals.s.ranks
+
+    def table(self, address, first=0):
+        return at(address + 8 * first, self.ranks, dtype=torch.int64).tolist()
+
+
+class Receive(Kernel):
+    def launch(self, values, stream):
+        job, ranks = unflatten(decode.Receive, values), self.ranks
+        self.signals.launch(job.step, stream)
+        lines = at(self.signals.s.routing_table, ranks, dtype=torch.int64)
+        words = at(job.routing, (int(lines.max()) + job.step.routing_lines) * LINE // 4)
+        headers = [words[line * LINE // 4 :] for line in lines.tolist()]
+        layout, room = get_args(Layout)[job.layout], sum(int(header[1]) for header in headers)
+        maps = recv_maps(job.maps, room, 1 if layout == "rank" else job.top_k)
+        slots = job.capacity, job.top_k
+        ids = torch.int32 if job.id_bytes == 4 else torch.int64
+        meta = BatchMeta(
+            at(job.meta.counts, job.experts),
+            None
+            if layout == "batched"
+            else at(job.meta.offsets, ranks if job.layout else job.experts),
+            at(job.meta.topk_idx, *slots, dtype=ids) if layout == "rank" else None,
+            at(job.meta.topk_weights, *slots, dtype=torch.float32)
+            if job.meta.topk_weights
+            else None,
+        )
+        reference_kernels.build_recv_maps(
+            RecvRouting(words, lines, 0, job.records_at, job.fanout),
+            maps,
+            meta,
+            BatchLayout(layout, job.align, job.capacity, job.pitch),
+            Span(room),
+            at(job.seen, job.experts, dtype=torch.int64),
+            at(job.overflow - 8 * OVERFLOW, OVERFLOW + 1, dtype=torch.int64),
+            SimpleNamespace(ranks=ranks, local_experts=job.experts, top_k=job.top_k),
+            None,
+        )
+        banks = self.table(self.signals.channels[DISPATCH].read_table)
+        for owner, token, rows in zip(
+            *(part.tolist() for part in (*maps[1:3], maps.rows)), strict=True
+        ):
+            shift = banks[owner] * LINE
+            for row in (row for row in rows if row >= 0 and job.row_bytes):
+                ctypes.memmove(row_in(job.dst, row), row_in(job.src, token) + shift, job.row_bytes)
+                for col in range(job.scale_count):
+                    cell = row_in(job.dst_scales, row) + col * job.dst_scales.col_stride
+                    ctypes.memmove(cell, row_in(job.src_scales, token) + shift + 4 * col, 4)
+
+
+class Push(Kernel):
+    def launch(self, values, stream):
+        job, slots, _ = unflatten(decode.Push, values)
+        items, banks = int(at(job.bounds, 2)[1]), self.table(job.dst.table)
+        maps = job.num_valid, job.dst.row_map, job.dst.peers
+        for item, (depth, row, owner) in enumerate(
+            zip(*(at(m, items).tolist() for m in maps), strict=True)
+        ):
+            shift, first = banks[owner] * LINE, item * job.fan
+            rows = enumerate(at(job.src.row_map + 4 * first, depth).tolist(), first)
+            terms = {position: row >= 0 and row_in(job.src.data, row) for position, row in rows}
+            if not slots:
+                present = [(address, position) for position, address in terms.items() if address]
+                add(job, row_in(job.dst.data, row) + shift, present)
+            for position, address in terms.items() if slots else ():
+                place = row_in(job.dst.data, row * job.fan + int(at(slots + 4 * position, 1)))
+                ctypes.memmove(place + shift, address or bytes(job.row_bytes), job.row_bytes)
+
+
+class Collect(Kernel):
+    def send_row_indices(self, job):
+        maps = recv_maps(job.maps, job.room, job.fan)
+        banks = self.table(self.signals.channels[COMBINE].write_table)
+        for item in range(maps.bounds[1]):
+            inbox = job.sum.src.row_map + banks[maps.owners[item]] * LINE
+            cells = at(inbox + 4 * job.sum.fan * int(maps.tokens[item]), job.sum.fan)
+            rows, slots = (part[item, : maps.num_valid[item]] for part in (maps.rows, maps.slots))
+            cells[slots] = rows.where(rows < 0, rows + job.first_row)
+
+    def launch(self, values, stream):
+        job = unflatten(decode.Collect, values)
+        if job.in_place and job.step.signal != NO_CHANNEL:
+            self.send_row_indices(job)
+        self.signals.launch(job.step, stream)
+        total, silent = job.sum, at(self.signals.s.silent, self.ranks, dtype=torch.int64)
+        bank = self.table(self.signals.channels[COMBINE].read_table, 1)[-1] * LINE
+        for token in range(total.most * (job.step.wait != NO_CHANNEL)):
+            first, terms = token * total.fan, []
+            depth = int(at(total.num_valid + 4 * token, 1)) if total.num_valid else total.fan
+            for position, rank in enumerate(at(total.ranks + 4 * first, depth).tolist(), first):
+                if rank < 0 or silent[rank]:
+                    continue
+                if not job.in_place:
+                    terms.append((row_in(total.src.data, position) + bank, position))
+                elif (
+                    0 <= (row := int(at(total.src.row_map + bank + 4 * position, 1))) < total.limit
+                ):
+                    terms.append(
+                        (row_in(total.src.data, row) + self.signals.lines[rank] * LINE, position)
+                    )
+            add(total, row_in(total.dst.data, token), terms)
