@@ -1,8 +1,8 @@
 """Decoding: FP8 dispatch and BF16 combine of a few tokens, in the batched layout.
 
-Each half is timed on the GPU after all ranks have ended the half before. Ranks of one node that
-share a GPU take turns; on several nodes they cannot, since a half waits for node-mates. The round
-trip replays one graph on all ranks at once.
+Each half of a round trip is timed on the GPU after all ranks have ended the half before. Ranks of
+one node that share a GPU take turns; on several nodes they cannot, since a half waits for
+node-mates. It also times eager calls on the host. `decode.py` has round trips in a graph.
 """
 
 import argparse
@@ -12,14 +12,18 @@ from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from typing import Any
+from unittest import mock
 
 import harness
 import rivals
 import torch
 import torch.distributed as dist
 from harness import Call, Record
+from torch import Tensor
 
-from moe_comm import Batch, Dispatcher, FP8Options, dequantize_fp8
+from moe_comm import Dispatcher, FP8Options, dequantize_fp8
+from moe_comm.transports.context import RankContext
+from moe_comm.utils import private_api
 
 FP8 = FP8Options(column_major=True)
 
@@ -27,55 +31,67 @@ FP8 = FP8Options(column_major=True)
 Send = Callable[[], Call]  # Sends, and returns the receiving half.
 
 
-def halves(ep: Dispatcher, send: Send) -> tuple[float, float]:
+def halves(ep: Dispatcher, *sends: Send) -> list[float]:
+    times: list[float] = []
     calls: list[Call] = []
     arrange = harness.in_turns if ep.nodes and len(ep.nodes) == 1 else harness.at_once
-    sending = arrange(lambda: harness.gpu_time(lambda: calls.append(send())))
-    return sending, arrange(lambda: harness.gpu_time(calls[0]))
+    for send in sends:
+        for half in lambda send=send: calls.append(send()), lambda: calls.pop()():
+            times.append(arrange(partial(harness.gpu_time, half)))
+    return times
 
 
-def median_halves(ep: Dispatcher, send: Send) -> tuple[float, float]:
+def median_halves(ep: Dispatcher, *sends: Send) -> list[float]:
     """Medians over repeats and ranks."""
-    samples = [pair for _ in range(8) for pair in harness.everyone(halves(ep, send))]
-    sending, receiving = zip(*samples[dist.get_world_size() :], strict=True)
-    return statistics.median(sending), statistics.median(receiving)
+    samples = [times for _ in range(8) for times in harness.everyone(halves(ep, *sends))]
+    return [*map(statistics.median, zip(*samples[dist.get_world_size() :], strict=True))]
 
 
-def host_time(call: Call) -> float:
-    times = []
-    for _ in range(200):
+def host_times(**calls: Call) -> dict[str, float]:
+    """Median microseconds of calls that take turns, so that all see the host in the same state."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name, call in [*calls.items()] * 300:
         start = time.perf_counter()
         call()
-        times.append((time.perf_counter() - start) * 1e6)
+        times[name].append((time.perf_counter() - start) * 1e6)
         torch.cuda.synchronize()
-    return statistics.median(harness.everyone(statistics.median(times)))
+    return {
+        f"{name}_host_us": statistics.median(harness.everyone(statistics.median(each)))
+        for name, each in times.items()
+    }
 
 
-def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
+def on_the_host(ep: Dispatcher, inputs: list[list[Tensor]], y: Tensor) -> dict[str, float]:
+    """Round trips that use each of the inputs in turn, beside one small PyTorch operator."""
+    plans, sends = [], cycle(inputs)
+    return host_times(
+        torch_op=partial(torch.neg, torch.ones(8, device="cuda")),
+        dispatch=lambda: plans.append(ep.dispatch(*next(sends), layout="batched", fp8=FP8).plan),
+        combine=lambda: ep.combine(y, plans.pop()),
+    )
+
+
+def new_inputs(options: argparse.Namespace, tokens: int) -> list[Tensor]:
     x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
-    ids, weights = harness.uniform_routing(tokens, options.experts, options.top_k)
+    return [x, *harness.uniform_routing(tokens, options.experts, options.top_k)]
 
-    def dispatch() -> Batch:
-        return ep.dispatch(x, ids, weights, layout="batched", fp8=FP8)
+
+def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int, kernels: str) -> Record:
+    inputs = new_inputs(options, tokens)
+    batch = ep.dispatch(*inputs, layout="batched", fp8=FP8)
+    assert batch.scales is not None
+    y = dequantize_fp8(batch.tokens, batch.scales)
+    harness.require_close(ep.combine(y, batch.plan), inputs[0].float(), 0.04)
 
     def dispatch_send() -> Call:
-        return ep.dispatch_send(x, ids, weights, layout="batched", fp8=FP8).wait
-
-    batch = dispatch()
-    assert batch.scales is not None
-    y, plan = dequantize_fp8(batch.tokens, batch.scales), batch.plan
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = ep.combine(y, dispatch().plan)
-    graph.replay()
-    harness.require_close(out, x.float(), 0.04)
+        return ep.dispatch_send(*inputs, layout="batched", fp8=FP8).wait
 
     def combine_send() -> Call:
-        return ep.combine_send(y, plan).wait
+        return ep.combine_send(y, batch.plan).wait
 
-    sent, received = median_halves(ep, dispatch_send)
-    returned, summed = median_halves(ep, combine_send)
+    sent, received, returned, summed = median_halves(ep, dispatch_send, combine_send)
     record = harness.report(
+        kernels=kernels,
         tokens=tokens,
         dispatch_send_us=sent,
         dispatch_receive_us=received,
@@ -83,47 +99,63 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int) -> Record:
         combine_send_us=returned,
         combine_receive_us=summed,
         combine_us=returned + summed,
-        graph_round_trip_us=statistics.median(harness.wall_times(graph.replay, calls=200)),
-        dispatch_host_us=host_time(dispatch),
-        combine_host_us=host_time(lambda: ep.combine(y, plan)),
+        **on_the_host(ep, [inputs], y),
     )
     if options.profile:
-        for name, send in ("dispatch", dispatch_send), ("combine", combine_send):
-            record[f"{name}_kernels"] = harness.show_profile(partial(halves, ep, send), calls=5)
+        record["profile"] = harness.show_profile(
+            partial(halves, ep, dispatch_send, combine_send), 5
+        )
     ep.check()
     return record
 
 
 def new_token_counts(options: argparse.Namespace, ep: Dispatcher) -> Record:
     """Host time when every call has another number of tokens than the one before."""
-    most = max(options.tokens)
-    x = torch.randn(most, options.hidden, dtype=torch.bfloat16, device="cuda")
-    whole = x, *harness.uniform_routing(most, options.experts, options.top_k)
-    dispatch = partial(ep.dispatch, layout="batched", fp8=FP8)
+    whole = new_inputs(options, most := max(options.tokens))
+    y = torch.zeros_like(ep.dispatch(*whole, layout="batched").tokens)
     inputs = [[part[:tokens] for part in whole] for tokens in range(1, most + 1)]
-    sends, plans = cycle(inputs), cycle([dispatch(*parts).plan for parts in inputs])
-    y = torch.zeros_like(dispatch(*whole).tokens, dtype=x.dtype)
+    return harness.report(tokens="new each call", **on_the_host(ep, inputs, y))
+
+
+def private_functions() -> Record:
+    """A hundred calls of each private function of PyTorch's, and of its public alternative."""
+
+    def repeated(function: Callable[..., object], *args: object) -> Call:
+        return lambda: [function(*args) for _ in range(100)]
+
+    def profiler_range() -> None:
+        with torch.profiler.record_function("range"):
+            pass
+
+    size, gpu = ((8, 8), (8, 1), torch.int32), torch.cuda.current_device()
     return harness.report(
-        new_count_dispatch_host_us=host_time(lambda: dispatch(*next(sends))),
-        new_count_combine_host_us=host_time(lambda: ep.combine(y, next(plans))),
+        calls=100,
+        **host_times(
+            private_empty=repeated(private_api.empty_cuda, *size),
+            public_empty=repeated(private_api.ALTERNATIVES["empty_cuda"][1], *size),
+            private_stream=repeated(private_api.raw_stream, gpu),
+            public_stream=repeated(private_api.ALTERNATIVES["raw_stream"][1], gpu),
+            private_profiler=repeated(private_api.profiler_enabled),
+            public_profiler=repeated(profiler_range),
+        ),
     )
 
 
-def through_deep_ep(options: argparse.Namespace, ep: Dispatcher, name: str, api: Any) -> Record:
+def through_deep_ep(
+    options: argparse.Namespace, ep: Dispatcher, name: str, api: Any, tokens: int
+) -> Record:
     """The same halves through `low_latency_dispatch` and `low_latency_combine`."""
-    tokens, experts, ranks = max(options.tokens), options.experts, dist.get_world_size()
-    size = api.Buffer.get_low_latency_rdma_size_hint(tokens, options.hidden, ranks, experts)
+    most, experts, ranks = max(options.tokens), options.experts, dist.get_world_size()
+    size = api.Buffer.get_low_latency_rdma_size_hint(most, options.hidden, ranks, experts)
     buffer = api.Buffer(dist.group.WORLD, 0, size, True, experts // ranks, explicitly_destroy=True)
-    x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
-    ids, weights = harness.uniform_routing(tokens, experts, options.top_k)
-    dispatch = partial(buffer.low_latency_dispatch, x, ids, tokens, experts)
+    x, ids, weights = new_inputs(options, tokens)
+    dispatch = partial(buffer.low_latency_dispatch, x, ids, most, experts)
     rows, _, handle, _, _ = dispatch()
     combine = partial(buffer.low_latency_combine, dequantize_fp8(*rows), ids, weights, handle)
     harness.require_close(combine()[0], x.float(), 0.04)
-    times = [
-        *median_halves(ep, lambda: dispatch(return_recv_hook=True)[-1]),
-        *median_halves(ep, lambda: combine(return_recv_hook=True)[-1]),
-    ]
+    times = median_halves(
+        ep, lambda: dispatch(return_recv_hook=True)[-1], lambda: combine(return_recv_hook=True)[-1]
+    )
     buffer.destroy()
     return harness.report(
         through=name, tokens=tokens, halves_us=[round(t, 1) for t in times], us=sum(times)
@@ -132,9 +164,7 @@ def through_deep_ep(options: argparse.Namespace, ep: Dispatcher, name: str, api:
 
 def combine_errors(options: argparse.Namespace, ep: Dispatcher) -> Record:
     """Each expert's output is its token times a Gaussian vector of its own."""
-    tokens = max(options.tokens)
-    x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
-    ids, weights = harness.uniform_routing(tokens, options.experts, options.top_k)
+    x, ids, weights = new_inputs(options, max(options.tokens))
     generator = torch.Generator().manual_seed(0)
     gains = torch.randn(options.experts, options.hidden, generator=generator).to(x)
     batch = ep.dispatch(x, ids, weights, layout="batched")
@@ -161,26 +191,37 @@ def run(options: argparse.Namespace) -> list[Record]:
     torch.zeros(1, device="cuda").add(1)
     empty = harness.in_turns(lambda: statistics.median(harness.gpu_time(list) for _ in range(9)))
     before = used_memory()
-    with Dispatcher(
+    new_dispatcher = partial(
+        Dispatcher,
         num_experts=options.experts,
         hidden=options.hidden,
         top_k=options.top_k,
         max_tokens=max(options.tokens),
         ranks_per_node=options.ranks_per_node,
-    ) as ep:
+    )
+    with new_dispatcher() as ep:
         setting = harness.report(
             transport=ep.transport,
             nodes=len(ep.nodes or ()),
             heap_mib=ep.heap_bytes / 2**20,
             reserved_mib=(used_memory() - before) / len(harness.on_my_gpu(None)) / 2**20,
             empty_event_pair_us=empty,
-            torch_op_host_us=host_time(partial(torch.neg, torch.ones(8, device="cuda"))),
         )
-        timings = [measure(options, ep, tokens) for tokens in options.tokens]
+        timings = [measure(options, ep, tokens, "default") for tokens in options.tokens]
         timings.append(new_token_counts(options, ep))
         apis = {"adapter": rivals.ADAPTER, "deepep": options.deepep and rivals.real_deep_ep()}
-        timings += [through_deep_ep(options, ep, name, api) for name, api in apis.items() if api]
-        return [setting, *timings, combine_errors(options, ep)]
+        timings += [
+            through_deep_ep(options, ep, name, api, tokens)
+            for name, api in apis.items()
+            for tokens in options.tokens
+            if api
+        ]
+        errors = combine_errors(options, ep)
+    # These are the kernels of several nodes, which `projection.py` needs.
+    with mock.patch.object(RankContext, "decodes", False), new_dispatcher() as ep:
+        ends = max(options.tokens), min(options.tokens)
+        timings += [measure(options, ep, tokens, "staged") for tokens in ends]
+    return [setting, *timings, errors, private_functions()]
 
 
 def arguments() -> argparse.ArgumentParser:

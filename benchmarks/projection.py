@@ -92,8 +92,9 @@ def measured(options: argparse.Namespace) -> dict[int, Kernels]:
     small, (card, *large) = (
         json.loads(path.read_text())["results"] for path in (options.latency, options.throughput)
     )
-    decode, least = (next(r for r in small if r.get("tokens") == n) for n in (DECODE, 1))
-    launch = (least["dispatch_us"] + least["combine_us"]) / 11  # They have 6 and 5 kernels.
+    staged = {r["tokens"]: r for r in small if r.get("kernels") == "staged"}
+    decode, least = staged[DECODE], staged[1]
+    launch = (least["dispatch_us"] + least["combine_us"]) / 10  # They have 6 and 4 kernels.
     calls = {r["call"]: r for r in reversed(large) if r.get("layout") == "expert"}
     whole_gpu = 2 / (card["copy_gb_per_s"] * 1e3)
     on_few_sms = calls["dispatch"]["us"] / (calls["dispatch"]["rows"] * 2 * HIDDEN)

@@ -184,6 +184,7 @@ def test_bad_input_or_no_memory_on_one_rank_hangs_no_other(small_backend, on_ran
     on_ranks(3, one_rank_fails, small_backend, limit=150)
 
 
+@torch.no_grad()
 def masking(backend):
     with dispatcher(backend, CASE) as warm:
         round_trip(warm, CASE, "batched")
@@ -267,10 +268,10 @@ def test_a_dispatch_is_not_taken_for_a_combine(on_ranks):
     ]
 
 
-def different_plans(backend, call):
+def different_plans(backend, call, capacity):
     with dispatcher(backend, CASE) as ep:
         x, ids, _ = oracle_for(ep, CASE).inputs()
-        batches = [ep.dispatch(x, (ids + shift) % 16) for shift in (0, 5)]
+        batches = [ep.dispatch(x, (ids + shift) % 16, capacity=capacity) for shift in (0, 5)]
         for batch in batches:  # Both plans then share a launch plan.
             ep.combine(ep.dispatch(x, plan=batch.plan).tokens, batch.plan)
         tokens, plan = (batch := batches[dist.get_rank() == 2]).tokens, batch.plan
@@ -280,9 +281,29 @@ def different_plans(backend, call):
         dist.barrier()
 
 
+@pytest.mark.parametrize("capacity", [None, 200])
 @pytest.mark.parametrize("call", ["combine", "dispatch"])
-def test_the_plans_of_different_dispatches_are_noticed(call, small_backend, on_ranks):
-    on_ranks(3, different_plans, small_backend, call)
+def test_the_plans_of_different_dispatches_are_noticed(call, capacity, small_backend, on_ranks):
+    on_ranks(3, different_plans, small_backend, call, capacity)
+
+
+def waits_too_late(backend):
+    """The others would take this rank's dispatch as proof that it has read their rows."""
+    with dispatcher(backend, CASE, zero_copy_rows=200) as ep:
+        inputs = oracle_for(ep, CASE).inputs()
+        plan = ep.dispatch(*inputs, capacity=200).plan
+        call = ep.combine_send(ep.combine_buffer(plan).zero_(), plan, zero_copy=True)
+        if dist.get_rank() != 2:
+            call.wait()
+        with pytest.raises(MoECommError, match=r"has not called wait\(\) on the same combines"):
+            ep.dispatch(*inputs, capacity=200)
+            ep.check()
+        dist.barrier()
+
+
+@pytest.mark.parametrize("backend", marked("model", "nvshmem"))
+def test_a_wait_in_another_order_is_noticed(backend, on_ranks):
+    on_ranks(3, waits_too_late, backend)
 
 
 def test_a_serial_number_changes_only_the_checksum():

@@ -225,6 +225,11 @@ def soak(backend, calls):
             y = ep.combine_buffer(batch.plan).copy_(oracle.experts(batch, layout))
             oracle.check_sum(pulled := ep.combine(y, batch.plan, zero_copy=True), layout)
             index, tokens = oracle.positions(layout)
+            if seed % 6 == 1:  # The same rows, each source rank's in a place of its own.
+                options, rows = {"layout": layout, "zero_copy": True}, y[index]
+                batch = ep.dispatch(*oracle.inputs(), **options)
+                index = (batch.topk_idx >= 0).any(1).nonzero(as_tuple=True)
+                y = torch.zeros_like(batch.tokens).index_put_(index, rows)
             forms.append(
                 (oracle.inputs(), options, index, oracle.x[tokens], y.clone(), out, pulled)
             )
@@ -236,18 +241,17 @@ def soak(backend, calls):
             send = (ep.dispatch, ep.dispatch, ep.dispatch_send, ep.dispatch_async)[way]
             batch = send(*inputs, **options)
             batch = batch if way < 2 else batch.wait()
+            wrong |= (batch.tokens[index] != rows).any()
             if way == 1:
                 result = ep.combine(
                     ep.combine_buffer(batch.plan).copy_(y), batch.plan, zero_copy=True
                 )
             else:
                 result = ep.combine(y, batch.plan) if way else ep.combine_send(y, batch.plan).wait()
-            wrong |= (batch.tokens[index] != rows).any() | (
-                result != (pulled if way == 1 else out)
-            ).any()
+            wrong |= (result != (pulled if way == 1 else out)).any()
         assert not wrong
 
 
 @pytest.mark.parametrize("backend", marked("model", "model-3x2", "nvshmem", "worst-3x2"))
 def test_soak(backend, on_ranks):
-    on_ranks(3, soak, backend, {"nvshmem": 30_000, "worst-3x2": 4000}.get(backend, 40))
+    on_ranks(3, soak, backend, {"nvshmem": 100_000, "worst-3x2": 4000}.get(backend, 40))

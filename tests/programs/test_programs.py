@@ -72,6 +72,11 @@ def every_kernel(backend, store, rank, plant_a_fault):
             y = ep.combine_buffer(batch.plan).copy_(batch.tokens)
             ep.combine(y, batch.plan, fp8=True)
             ep.combine(y, batch.plan, zero_copy=True)
+            round_trip(ep, case, "expert", align=8, capacity=150)
+            ep.dispatch(*oracle.inputs(), layout="batched", fp8=FP8Options(column_major=True))
+            for fp8 in True, False:
+                batch = ep.dispatch(*oracle.inputs(), layout="rank", zero_copy=True, fp8=fp8)
+            ep.combine(batch.tokens, batch.plan)
     if plant_a_fault:
         from moe_comm import triton_kernels
         from moe_comm.formats.rows import Rows, Span

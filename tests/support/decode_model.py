@@ -103,14 +103,19 @@ class Receive(Kernel):
             None,
         )
         banks = self.table(self.signals.channels[DISPATCH].read_table)
+
+        def row_of(plane, row):
+            batched = {"group_rows": job.capacity} if layout == "batched" else {}
+            return row_in(plane._replace(**batched), row)
+
         for owner, token, rows in zip(
             *(part.tolist() for part in (*maps[1:3], maps.rows)), strict=True
         ):
             shift = banks[owner] * LINE
             for row in (row for row in rows if row >= 0 and job.row_bytes):
-                ctypes.memmove(row_in(job.dst, row), row_in(job.src, token) + shift, job.row_bytes)
+                ctypes.memmove(row_of(job.dst, row), row_in(job.src, token) + shift, job.row_bytes)
                 for col in range(job.scale_count):
-                    cell = row_in(job.dst_scales, row) + col * job.dst_scales.col_stride
+                    cell = row_of(job.dst_scales, row) + col * job.dst_scales.col_stride
                     ctypes.memmove(cell, row_in(job.src_scales, token) + shift + 4 * col, 4)
 
 

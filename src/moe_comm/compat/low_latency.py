@@ -13,7 +13,6 @@ from moe_comm.compat.events import EventOverlap, StreamScope
 from moe_comm.compat.handles import Fields, Route, matrix, route_of
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import DTYPES
-from moe_comm.formats.quant import empty_fp8
 from moe_comm.fp8_format import FP8Options
 from moe_comm.plan import Batch
 from moe_comm.runtime.args import Tokens
@@ -151,19 +150,15 @@ class LowLatency:
 
             def route() -> Route:
                 if not routes:
-                    received(batch := call.wait())
-                    counts.copy_(batch.counts)
+                    received(call.wait())
                 return routes[0]
 
-            options: dict[str, Any] = {"layout": "batched", "fp8": cast or False}
+            args = engine.dispatch_args(x, topk_idx, layout="batched", fp8=cast or False)
             if return_recv_hook:
-                rows = _empty_batch(x, (held, ranks * most), cast)
-                counts = x.new_empty(held, dtype=torch.int32)
-                call = engine.dispatch_send(engine.dispatch_args(x, topk_idx, out=rows, **options))
+                call = engine.dispatch_send(args)
             else:
-                received(batch := engine.dispatch(engine.dispatch_args(x, topk_idx, **options)))
-                rows = batch.tokens if batch.scales is None else (batch.tokens, batch.scales)
-                counts = batch.counts
+                received(engine.dispatch(args))
+            rows, counts = (args.out, args.out_scales) if cast else args.out, args.counts
             handle = LowLatencyHandle(route, ranks, most, x.shape[1], num_experts)
             event = scope.end((rows, counts, [made.plan for made in routes]))
         return rows, counts, handle, event, partial(_run, route) if return_recv_hook else None
@@ -258,13 +253,6 @@ class LowLatency:
 def _run(*steps: Callable[[], object]) -> None:
     for step in steps:
         step()
-
-
-def _empty_batch(x: Tensor, size: tuple[int, int], cast: FP8Options | bool) -> Tokens:
-    if not isinstance(cast, FP8Options):
-        return x.new_empty(*size, x.shape[1])
-    data, scales = empty_fp8((*size, x.shape[1]), cast.scale, True, x.device)
-    return data.view(torch.float8_e4m3fn), scales
 
 
 def _at_experts(route: Route, weights: Tensor) -> Tensor | None:

@@ -10,6 +10,7 @@ namespace moe_comm {
 // A launch that waits has `blocks`. While a peer is late, all but the first `patient` of them exit.
 struct Grid {
   int blocks;
+  int threads;  // 512, which leaves room for PDL to load the next kernel, or 1,024.
   int patient;
 };
 
@@ -45,7 +46,7 @@ struct Receive {
   int records_at;
   Plane src;  // As if this rank's outbox were at the base of the heap.
   Plane src_scales;
-  Plane dst;
+  Plane dst;  // A group is an expert's rows in the batched layout. In others its stride is zero.
   Plane dst_scales;
   int row_bytes;  // Zero if the owners have pushed the rows.
   int scale_count;
@@ -67,7 +68,7 @@ struct Receive {
 struct Push {
   Sum sum;
   const int* slots;  // If there are any, no sum is made: each term goes to its slot's row.
-  int blocks;
+  Grid grid;
 };
 
 // Signals a combine, or waits for it and makes the owner's sums, or both, as `step` says.

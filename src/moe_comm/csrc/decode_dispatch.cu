@@ -1,5 +1,5 @@
-// The expert rank's half of a decode dispatch. Each block adds up the owners' counts for itself.
-// Each warp then takes a run of pieces of rows, and places the tokens whose first piece it has.
+// The expert rank's half of a decode dispatch. Each block reads the owners' counts for itself.
+// Each warp then takes a run of pieces of rows. Loops are not unrolled: most of them turn once.
 #include "decode.cuh"
 #include "launch.cuh"
 
@@ -12,90 +12,103 @@ constexpr int kToken = 0, kDstIndex = 1, kSlots = 3;
 
 constexpr int kVectors = 7;  // That a lane has in flight.
 
-// Prefix sums, in shared memory.
-struct Starts {
-  int* of_owner;   // [R + 1]: each owner's first token.
-  int* of_expert;  // [L + 1]: each expert's first row, in the expert layout.
-  int* total;      // [L]: each expert's rows.
-  int* within;     // [R, L]: those of them that come from lower owners.
+// The owners' counts, in shared memory.
+struct Counts {
+  int* starts;      // [R + 1]: each owner's first token.
+  int* first_rows;  // [L + 1]: each expert's, in the expert layout.
+  int* rows;        // [R, L]
+  int experts;
 
-  __device__ Starts(int* words, int ranks, int experts)
-      : of_owner(words),
-        of_expert(of_owner + ranks + 1),
-        total(of_expert + experts + 1),
-        within(total + experts) {}
+  __device__ Counts(int* words, int ranks, int experts)
+      : starts(words),
+        first_rows(starts + ranks + 1),
+        rows(first_rows + experts + 1),
+        experts(experts) {}
 
-  static int bytes(int ranks, int experts) { return (ranks + 2) * (experts + 1) * sizeof(int); }
+  static int bytes(int ranks, int experts) {
+    return ((ranks + 1) * (experts + 1) + 1) * sizeof(int);
+  }
+
+  // An expert's rows from the owners below one.
+  __device__ int below(int owner, int expert) const {
+    int total = 0;
+#pragma unroll 1
+    for (const int* cell = rows + expert; owner > 0; owner -= 2, cell += 2 * experts) {
+      total += cell[0] + (owner > 1 ? cell[experts] : 0);
+    }
+    return total;
+  }
 };
 
 // One warp turns `n` sizes into where each starts, and then where the last one ends.
 template <typename Size>
 __device__ void prefix_sums(int* starts, int n, Size size_of) {
   const int lane = threadIdx.x % kWarp;
-  int carry = 0;
+  int carry = starts[0] = 0;
+#pragma unroll 1
   for (int first = 0; first < n; first += kWarp) {
-    const int size = first + lane < n ? size_of(first + lane) : 0;
-    int sum = size;
+    int sum = first + lane < n ? size_of(first + lane) : 0;
+#pragma unroll
     for (int step = 1; step < kWarp; step *= 2) {
       const int lower = __shfl_up_sync(~0u, sum, step);
       if (lane >= step) sum += lower;
     }
-    if (first + lane < n) starts[first + lane] = carry + sum - size;
+    if (first + lane < n) starts[first + lane + 1] = carry + sum;
     carry += __shfl_sync(~0u, sum, kWarp - 1);
   }
-  if (lane == 0) starts[n] = carry;
 }
 
 template <typename Header>
-__device__ void add_up(const Receive& job, const Starts& starts, int ranks, Header header_of) {
-  const int warp = threadIdx.x / kWarp, experts = job.experts;
-  if (warp == kWarps - 2) {
-    prefix_sums(starts.of_owner, ranks, [&](int owner) { return header_of(owner)[kRecords]; });
+__device__ void read_headers(const Receive& job, const Counts& counts, int ranks,
+                             Header header_of) {
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+  if (warp == warps - 2) {
+    prefix_sums(counts.starts, ranks, [&](int owner) { return header_of(owner)[kRecords]; });
   }
-  for (int cell = threadIdx.x; cell < ranks * experts; cell += kThreads) {
-    starts.within[cell] = header_of(cell / experts)[kCounts + cell % experts];
-  }
-  __syncthreads();
-  for (int expert = threadIdx.x; expert < experts; expert += kThreads) {
-    int total = 0;
-    for (int cell = expert; cell < ranks * experts; cell += experts) {
-      const int count = starts.within[cell];
-      starts.within[cell] = total, total += count;
+#pragma unroll 1
+  for (int owner = warp; owner < ranks; owner += warps) {
+    const int* header = header_of(owner);
+#pragma unroll 1
+    for (int expert = lane; expert < job.experts; expert += kWarp) {
+      counts.rows[owner * job.experts + expert] = header[kCounts + expert];
     }
-    starts.total[expert] = total;
   }
   __syncthreads();
   if (job.layout != kExpert) return;
   if (warp == 0) {
-    prefix_sums(starts.of_expert, experts,
-                [&](int expert) { return ceil_div(starts.total[expert], job.align) * job.align; });
+    prefix_sums(counts.first_rows, job.experts, [&](int expert) {
+      return ceil_div(counts.below(ranks, expert), job.align) * job.align;
+    });
   }
   __syncthreads();
 }
 
 // One warp writes the counts and offsets. They stop at the capacity, so experts stay in bounds.
-__device__ void write_meta(const Receive& job, const Starts& starts, int ranks) {
-  const int lane = threadIdx.x % kWarp, capacity = job.capacity;
-  int needed = job.layout == kExpert ? starts.of_expert[job.experts] : 0;
+__device__ void write_meta(const Receive& job, const Counts& counts, int ranks) {
+  const int lane = threadIdx.x % kWarp, capacity = job.capacity, tokens = counts.starts[ranks];
+  int needed = job.layout == kExpert ? counts.first_rows[job.experts]
+               : job.layout == kRank ? tokens
+                                     : 0;
+#pragma unroll 1
   for (int expert = lane; expert < job.experts; expert += kWarp) {
-    const int total = starts.total[expert];
+    const int total = counts.below(ranks, expert);
     int room = job.layout == kRank ? total : capacity;
     if (job.layout == kBatched) needed = max(needed, total);
     if (job.layout == kExpert) {
-      room = max(capacity - starts.of_expert[expert], 0);
-      job.meta.offsets[expert] = min(starts.of_expert[expert + 1], capacity);
+      room = max(capacity - counts.first_rows[expert], 0);
+      job.meta.offsets[expert] = min(counts.first_rows[expert + 1], capacity);
     }
     job.meta.counts[expert] = min(total, room);
     ptx::add_relaxed(job.seen + expert, total);
   }
+#pragma unroll 1
   for (int owner = lane; job.layout == kRank && owner < ranks; owner += kWarp) {
-    const int gap = job.pitch ? owner * job.pitch - starts.of_owner[owner] : 0;
-    job.meta.offsets[owner] = min(starts.of_owner[owner + 1] + gap, capacity);
-    needed = starts.of_owner[ranks];
+    const int gap = job.pitch ? owner * job.pitch - counts.starts[owner] : 0;
+    job.meta.offsets[owner] = min(counts.starts[owner + 1] + gap, capacity);
   }
   needed = __reduce_max_sync(~0u, needed);
   if (lane != 0) return;
-  job.maps.bounds[0] = 0, job.maps.bounds[1] = starts.of_owner[ranks];
+  job.maps.bounds[0] = 0, job.maps.bounds[1] = tokens;
   if (needed > capacity) ptx::store_relaxed(job.overflow, uint64_t(needed) << 32 | capacity);
 }
 
@@ -108,138 +121,161 @@ __device__ void write_slot(const Receive& job, int64_t cell, int expert, float w
   if (job.meta.topk_weights) job.meta.topk_weights[cell] = weight;
 }
 
-// In the rank layout, rows that no token fills select no expert. The warps with the least other
-// work come first.
-__device__ void blank_spare_rows(const Receive& job, const Starts& starts, int ranks, int blocks) {
-  const int lane = threadIdx.x % kWarp, together = kWarp / job.top_k;
-  const int me = (kWarps - 1 - threadIdx.x / kWarp) * blocks + blockIdx.x;
-  const int slot = lane % job.top_k, first = job.pitch ? 0 : starts.of_owner[ranks];
-  if (lane / job.top_k == together) return;
-  for (int row = first + me * together + lane / job.top_k; row < job.capacity;
-       row += kWarps * blocks * together) {
-    if (job.pitch) {
-      const int* bounds = starts.of_owner + row / job.pitch;
-      if (row % job.pitch < bounds[1] - bounds[0]) continue;
+// In the rank layout, rows that no token fills select no expert.
+__device__ void blank_spare_rows(const Receive& job, const Counts& counts, int ranks, int blocks) {
+  const auto blank = [&](int64_t first_row, int64_t end_row, int me, int threads) {
+#pragma unroll 1
+    for (int64_t cell = first_row * job.top_k + me; cell < end_row * job.top_k; cell += threads) {
+      write_slot(job, cell, -1, 0);
     }
-    write_slot(job, int64_t(row) * job.top_k + slot, -1, 0);
+  };
+  if (!job.pitch) {
+    const int me = blockIdx.x * blockDim.x + threadIdx.x;
+    return blank(counts.starts[ranks], job.capacity, me, blocks * blockDim.x);
+  }
+#pragma unroll 1
+  for (int owner = threadIdx.x / kWarp; owner < ranks; owner += blockDim.x / kWarp) {
+    const int first = owner * job.pitch, used = counts.starts[owner + 1] - counts.starts[owner];
+    blank(first + used, first + job.pitch, blockIdx.x * kWarp + threadIdx.x % kWarp,
+          blocks * kWarp);
   }
 }
 
-// The last owner whose tokens start at or before `item`.
-__device__ int owner_of(const Starts& starts, int ranks, int item) {
-  int owner = 0;
-  for (int first = threadIdx.x % kWarp; first - threadIdx.x % kWarp < ranks; first += kWarp) {
-    owner += __popc(__ballot_sync(~0u, first < ranks && starts.of_owner[first + 1] <= item));
-  }
-  return owner;
-}
+// A received token. Each lane has one of its slots.
+struct Token {
+  const int* record;
+  int owner, number;  // Its number among that owner's tokens here.
+  int origin, expert, position;
 
-// Returns the row of this lane's slot, or -1. If `keep`, it writes the token's part of the plan.
-__device__ int place(const Receive& job, const Starts& starts, const int* record, int owner,
-                     int item, bool keep) {
-  const int lane = threadIdx.x % kWarp, top_k = job.top_k, slot = min(lane, top_k - 1);
-  const int token = record[kToken], dst_index = record[kDstIndex];
-  const int expert = record[kSlots + slot], position = record[kSlots + top_k + slot];
-  const float weight = __int_as_float(record[kSlots + 2 * top_k + slot]);
-  const bool here = lane < top_k && expert >= 0;
+  template <typename Routing>
+  __device__ Token(const Receive& job, const Counts& counts, int ranks, int item,
+                   Routing routing_of) {
+    const int lane = threadIdx.x % kWarp, slot = min(lane, job.top_k - 1);
+    owner = 0;
+#pragma unroll 1
+    for (int first = 0; first < ranks; first += kWarp) {
+      const bool before = first + lane < ranks && counts.starts[first + lane + 1] <= item;
+      owner += __popc(__ballot_sync(~0u, before));
+    }
+    number = item - counts.starts[owner];
+    record = routing_of(owner) + job.records_at + int64_t(number) * (kSlots + 3 * job.top_k);
+    origin = record[kToken], position = record[kSlots + job.top_k + slot];
+    expert = lane < job.top_k ? record[kSlots + slot] : -1;
+  }
+
+  // This lane's row, within its expert in the batched layout; or -1.
+  __device__ int row(const Receive& job, const Counts& counts, int item) const {
+    int row = -1;
+    if (job.layout == kRank) {
+      if (threadIdx.x % kWarp == 0) row = job.pitch ? owner * job.pitch + number : item;
+    } else if (expert >= 0) {
+      row = counts.below(owner, expert) + position;
+      if (job.layout == kExpert) row += counts.first_rows[expert];
+    }
+    return row < job.capacity ? row : -1;
+  }
+};
+
+// Writes a token's part of the plan.
+__device__ void place(const Receive& job, const Counts& counts, const Token& token, int item) {
+  const int lane = threadIdx.x % kWarp, top_k = job.top_k, dst_index = token.record[kDstIndex];
+  const float weight = __int_as_float(token.record[kSlots + 2 * top_k + min(lane, top_k - 1)]);
+  const bool here = token.expert >= 0;
   const RecvMaps& maps = job.maps;
-  if (keep && lane == 0) {
-    maps.owners[item] = owner, maps.tokens[item] = maps.origins[item] = token;
-    maps.inbox_rows[item] = token * job.fanout + dst_index;
-  }
+  int row = token.row(job, counts, item), depth = 1;
   if (job.layout == kRank) {
-    int row = job.pitch ? owner * job.pitch + item - starts.of_owner[owner] : item;
-    if (row >= job.capacity) row = -1;
-    if (keep && lane == 0)
-      maps.num_valid[item] = 1, maps.rows[item] = row, maps.slots[item] = dst_index;
-    if (keep && lane < top_k && row >= 0) {
-      write_slot(job, int64_t(row) * top_k + lane, expert, here ? weight : 0);
+    row = __shfl_sync(~0u, row, 0);
+    if (lane == 0) maps.rows[item] = row, maps.slots[item] = dst_index;
+    if (lane < top_k && row >= 0)
+      write_slot(job, int64_t(row) * top_k + lane, token.expert, here ? weight : 0);
+  } else {
+    // Used entries move to the front, in slot order, and the others follow.
+    const unsigned used = __ballot_sync(~0u, here);
+    const int before = __popc(used & ((1u << lane) - 1));
+    depth = __popc(used);
+    if (job.layout == kBatched && row >= 0) row += token.expert * job.capacity;
+    if (lane < top_k) {
+      const int cell = item * top_k + (here ? before : depth + lane - before);
+      maps.rows[cell] = row, maps.slots[cell] = lane;
+      if (maps.weights) maps.weights[cell] = weight;
     }
-    return lane == 0 ? row : -1;
   }
-  int row = -1;
-  if (here) {
-    row = starts.within[owner * job.experts + expert] + position;
-    if (job.layout == kExpert) row += starts.of_expert[expert];
-    row = row >= job.capacity ? -1 : row + (job.layout == kBatched ? expert * job.capacity : 0);
-  }
-  // Used entries move to the front, in slot order, and the others follow.
-  const unsigned used = __ballot_sync(~0u, here);
-  const int before = __popc(used & ((1u << lane) - 1)), depth = __popc(used);
-  if (keep && lane < top_k) {
-    const int64_t cell = int64_t(item) * top_k + (here ? before : depth + lane - before);
-    maps.rows[cell] = row, maps.slots[cell] = lane;
-    if (maps.weights) maps.weights[cell] = weight;
-    if (lane == 0) maps.num_valid[item] = depth;
-  }
-  return row;
+  if (lane != 0) return;
+  maps.owners[item] = token.owner, maps.tokens[item] = maps.origins[item] = token.origin;
+  maps.inbox_rows[item] = token.origin * job.fanout + dst_index, maps.num_valid[item] = depth;
 }
 
-// Copies one of a token's pieces, and a share of its scales, to each lane's `row`.
-__device__ void pull(const Receive& job, int64_t shift, int token, int row, int piece, int pieces) {
+// Copies one piece of a token, and a share of its scales, to each of its rows.
+__device__ void pull(const Receive& job, const Counts& counts, const Token& token, int item,
+                     int64_t lines, int piece, int pieces) {
   const int lane = threadIdx.x % kWarp, first = piece * kVectors * kStep + lane * kVector;
-  const char* source = job.src.base + shift + token * job.src.row_stride + first;
-  const int* scales =
-      reinterpret_cast<const int*>(job.src_scales.base + shift + token * job.src.row_stride);
-  const unsigned rows = __ballot_sync(~0u, row >= 0);
+  const int64_t offset = lines * kLine + token.origin * job.src.row_stride;
+  const int bytes = job.row_bytes - first, col = piece * kWarp + lane;
   uint4 values[kVectors] = {};
 #pragma unroll
   for (int n = 0; n < kVectors; ++n) {
-    if (first + n * kStep < job.row_bytes) values[n] = ptx::load_vector(source + n * kStep);
+    if (n * kStep < bytes) values[n] = ptx::load_vector(job.src.base + offset + first + n * kStep);
   }
-  const int col = piece * kWarp + lane;
+  const int* scales = reinterpret_cast<const int*>(job.src_scales.base + offset);
   const int scale = col < job.scale_count ? scales[col] : 0;
-  for (unsigned left = rows; left; left &= left - 1) {
+  const int row = token.row(job, counts, item);
+#pragma unroll 1
+  for (unsigned left = __ballot_sync(~0u, row >= 0); left; left &= left - 1) {
     const int to = __shfl_sync(~0u, row, __ffs(left) - 1);
-    char* destination = row_in(job.dst, to) + first;
+    const int expert = __shfl_sync(~0u, token.expert, __ffs(left) - 1);
+    const auto start = [&](const Plane& plane) {
+      return plane.base + expert * plane.group_stride + to * plane.row_stride;
+    };
+    char* destination = start(job.dst) + first;
 #pragma unroll
     for (int n = 0; n < kVectors; ++n) {
-      if (first + n * kStep < job.row_bytes)
-        *reinterpret_cast<uint4*>(destination + n * kStep) = values[n];
+      if (n * kStep < bytes) *reinterpret_cast<uint4*>(destination + n * kStep) = values[n];
     }
 #pragma unroll 1
     for (int at = col; at < job.scale_count; at += pieces * kWarp) {
-      char* cell = row_in(job.dst_scales, to) + at * job.dst_scales.col_stride;
+      char* cell = start(job.dst_scales) + at * job.dst_scales.col_stride;
       *reinterpret_cast<int*>(cell) = at == col ? scale : scales[at];
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
-    receive_kernel(const __grid_constant__ Signals s, const __grid_constant__ Receive job) {
+__device__ void receive(const Exchange& exchange, const Receive& job, const Shares& shares,
+                        const Arrived& arrived) {
   extern __shared__ int words[];
-  const Channel& channel = s.channels[kDispatch];
-  ptx::griddep_wait();
-  const Arrived arrived = signal_and_wait(s, channel, job.step, job.grid, [](int64_t) {});
-  if (blockIdx.x >= arrived.blocks) return;
-  const int64_t bank = bank_line(channel, arrived.count() - 1);
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const Signals& s = exchange.s;
+  const Counts counts(words, s.ranks, job.experts);
+  const int pieces = shares.pieces - 1;  // Placing a token counts as its last piece.
+  const int64_t bank = bank_line(exchange.channel, arrived.count() - 1);
+  const int* routing = job.routing + bank * kLineWords;
   const auto routing_of = [&](int owner) {
-    return job.routing + (bank + owner * job.step.routing_lines) * kLineWords;
+    return routing + owner * job.step.routing_lines * kLineWords;
   };
-  // A small batch's records come with the headers, so that reading them takes no second trip.
-  if (warp < s.ranks && lane < job.step.routing_lines)
-    ptx::prefetch(routing_of(warp) + lane * kLineWords);
-  if (threadIdx.x < s.ranks) ptx::prefetch(s.peer_lines + threadIdx.x);
-  const Starts starts(words, s.ranks, job.experts);
-  add_up(job, starts, s.ranks,
-         [&](int owner) { return arrived.from(s, owner) ? routing_of(owner) : job.zeros; });
+  read_headers(job, counts, s.ranks,
+               [&](int owner) { return arrived.from(s, owner) ? routing_of(owner) : job.zeros; });
 
-  const int pieces = max(ceil_div(job.row_bytes, kVectors * kStep), 1);
-  const Run run(0, starts.of_owner[s.ranks], pieces, arrived.blocks);
-  for (int item = run.first_item, piece = run.first_piece, left = run.count; left;
-       ++item, piece = 0) {
-    const int owner = owner_of(starts, s.ranks, item);
-    const int64_t number = item - starts.of_owner[owner];
-    const int* record = routing_of(owner) + job.records_at + number * (kSlots + 3 * job.top_k);
-    const int64_t shift = (s.peer_lines[owner] + bank) * kLine;
-    const int token = record[kToken], row = place(job, starts, record, owner, item, piece == 0);
-    for (; piece < pieces && left; ++piece, --left) {
-      if (job.row_bytes) pull(job, shift, token, row, piece, pieces);
+#pragma unroll 1
+  for (Pieces mine = shares.mine(counts.starts[s.ranks], arrived.late()); mine.left;
+       mine.next(shares.pieces)) {
+    const Token token(job, counts, s.ranks, mine.item, routing_of);
+    if (mine.piece == pieces) {
+      place(job, counts, token, mine.item);
+    } else {
+      pull(job, counts, token, mine.item, exchange.lines[token.owner] + bank, mine.piece, pieces);
     }
   }
-  if (blockIdx.x == arrived.blocks - 1 && warp == kWarps - 2) write_meta(job, starts, s.ranks);
-  if (job.layout == kRank) blank_spare_rows(job, starts, s.ranks, arrived.blocks);
+  // With few pieces, the first warp has none.
+  if (blockIdx.x == 0 && threadIdx.x < kWarp) write_meta(job, counts, s.ranks);
+  if (job.layout == kRank) blank_spare_rows(job, counts, s.ranks, arrived.blocks(shares));
+}
+
+__global__ void __launch_bounds__(kMostThreads, 1)
+    receive_kernel(const __grid_constant__ Signals s, const __grid_constant__ Receive job,
+                   const __grid_constant__ Shares shares) {
+  const Exchange exchange(s, kDispatch);
+  ptx::griddep_wait();
+  exchange.run(
+      job.step, shares, [] {},
+      [&](const Arrived& arrived) { receive(exchange, job, shares, arrived); });
 }
 
 }  // namespace
@@ -250,8 +286,9 @@ ReceiveKernel::ReceiveKernel(const Signals& signals, bool use_pdl)
 }
 
 void ReceiveKernel::run(const Receive& job, cudaStream_t stream) const {
-  launch(receive_kernel, job.grid.blocks, kThreads, Starts::bytes(signals.ranks, job.experts),
-         use_pdl, stream, signals, job);
+  launch(receive_kernel, job.grid.blocks, job.grid.threads,
+         Counts::bytes(signals.ranks, job.experts), use_pdl, stream, signals, job,
+         Shares(job.grid, ceil_div(job.row_bytes, kVectors * kStep) + 1));
 }
 
 }  // namespace moe_comm

@@ -12,10 +12,15 @@ constexpr int kFatalOnTimeout = 1 << 22;  // In a tag: the call fails if it lose
 
 constexpr int kChecksumStep = 1 << 9, kChecksum = kFatalOnTimeout - kChecksumStep;
 
-// Adds a plan's serial number, if there is one, to a tag's checksum.
-__device__ inline int along_plan(int tag, const int* serial) {
-  return serial ? (tag & ~kChecksum) | ((tag + unsigned(*serial) * kChecksumStep) & kChecksum)
-                : tag;
+// The serial number of the plan that a step follows, or zero.
+template <typename Step>
+__device__ unsigned serial_of(const Step& step) {
+  return step.serial ? *step.serial : 0;
+}
+
+// Adds it to a tag's checksum.
+__device__ inline int along_plan(int tag, unsigned serial) {
+  return (tag & ~kChecksum) | ((tag + serial * kChecksumStep) & kChecksum);
 }
 
 // Why a rank is no longer waited for.

@@ -43,10 +43,6 @@ __device__ inline uint4 load_vector(const char* address) {
   return v;
 }
 
-__device__ inline void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // With programmatic dependent launch (PDL), a kernel may start before the previous one ends. It
 // calls this before it touches memory.
 __device__ inline void griddep_wait() {

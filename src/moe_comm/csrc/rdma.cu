@@ -42,7 +42,7 @@ __global__ void put_signal_kernel(const __grid_constant__ Network n, const RdmaS
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
   const uint64_t message = *channel.sent;
-  const uint64_t value = flag_value(n, message, along_plan(step.tag, step.serial));
+  const uint64_t value = flag_value(n, message, along_plan(step.tag, serial_of(step)));
   char* origin =
       n.heap + (channel.first_table[n.nodes * n.node_size] + bank_line(channel, message)) * kLine;
   for (int distance = 1 + blockIdx.x; distance < n.nodes; distance += gridDim.x) {
@@ -104,7 +104,7 @@ __device__ uint64_t poll(const Network& n, const RdmaChannel& channel, uint64_t 
 __global__ void wait_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
   const RdmaChannel& channel = n.channels[step.channel];
   ptx::griddep_wait();
-  const int tag = along_plan(step.tag, step.serial);
+  const int tag = along_plan(step.tag, serial_of(step));
   const uint64_t message = *channel.received, due = stamp(message + 1);
   const uint64_t own = flag_value(n, message, tag);
   point(n, channel, channel.read_table, message);

@@ -47,11 +47,11 @@ struct Run {
   int first_piece;
   int count;
 
-  __device__ Run(int begin, int end, int pieces, unsigned blocks = gridDim.x) {
+  __device__ Run(int begin, int end, int pieces) {
     const unsigned total = unsigned(end - begin) * pieces;
-    const unsigned warps = blocks * (blockDim.x / kWarp);
+    const unsigned warps = gridDim.x * (blockDim.x / kWarp);
     // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
-    const unsigned me = threadIdx.x / kWarp * blocks + blockIdx.x;
+    const unsigned me = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
     const unsigned first = total / warps * me + min(me, total % warps);
     count = total / warps + (me < total % warps);
     first_item = begin + first / pieces;

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(1024) step_kernel(const __grid_constant__ Sign
   const Channel& in = s.channels[max(wait, 0)];
   const Channel& combine = s.channels[kCombine];
   ptx::griddep_wait();
-  const int tag = step.tag = along_plan(step.tag, step.serial);
+  const int tag = step.tag = along_plan(step.tag, serial_of(step));
   const uint64_t sent = *out.sent + 1;
   const uint64_t unanswered = sent - *out.received;
   const uint64_t received = *in.received + 1;
@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(1024) step_kernel(const __grid_constant__ Sign
       if (barrier == kWaitCounts)
         ptx::store_relaxed(moved(s.routed + s.rank, lines), stamp(sent) | tag);
       if (signal == kNoChannel) continue;
-      signal_peer(s, out, sent, tag, peer, lines,
-                  peer == threadIdx.x ? first_silent : s.silent[peer]);
+      const uint64_t silent = peer == threadIdx.x ? first_silent : s.silent[peer];
+      flag_for(s, out, sent, tag, peer, lines, silent).set();
     }
   }
   // Every flag is out before any thread waits, and the counters are read before they change.
@@ -73,14 +73,12 @@ __global__ void __launch_bounds__(1024) step_kernel(const __grid_constant__ Sign
     const Deadline deadline(s.timeout_ns, failed_at);
     bool failed = false;
     for (int peer = threadIdx.x; peer < s.ranks; peer += blockDim.x) {
-      const auto passes = [&](const Wait& what) {
-        return await(s, step, what, peer, s.silent[peer], deadline, failed, [](int64_t) {});
-      };
-      if (barrier != kNoBarrier) passes(at_barrier);
+      if (barrier != kNoBarrier) await(s, step, at_barrier, peer, deadline, failed);
       if (wait != kNoChannel) {
         // A silent peer's bank may be half written. Zeros read as a message with no tokens.
         const int64_t bank = lines_to(peer) + bank_line(in, received - 1);
-        in.read_table[peer] = passes(for_message) ? bank : s.zeros_line;
+        in.read_table[peer] =
+            await(s, step, for_message, peer, deadline, failed) ? bank : s.zeros_line;
       }
       spoilt |= s.silent[peer] == kDiffers;
     }

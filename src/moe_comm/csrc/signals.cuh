@@ -16,15 +16,19 @@ __device__ inline uint64_t* arrivals(const Signals& s, const Channel& channel, u
   return channel.arrived + count % kFlagBanks * s.ranks;
 }
 
-// Tells the peer that is `lines` away of message number `sent`. Fence first.
-__device__ inline void signal_peer(const Signals& s, const Channel& channel, uint64_t sent, int tag,
-                                   int peer, int64_t lines, uint64_t silent) {
-  if (silent == kMasked) {
-    ptx::store_relaxed(moved(channel.dropped + s.rank, lines), sent);
-  } else {
-    ptx::store_relaxed(moved(arrivals(s, channel, sent) + s.rank, lines), stamp(sent) | tag);
-  }
+struct alignas(16) Flag {
+  uint64_t* address;
+  uint64_t value;
+
+  __device__ void set() const { ptx::store_relaxed(address, value); }  // Fence first.
+};
+
+// The flag that tells a peer, `lines` away, of message number `sent`. It moves on to the next bank.
+__device__ inline Flag flag_for(const Signals& s, const Channel& channel, uint64_t sent, int tag,
+                                int peer, int64_t lines, uint64_t silent) {
   channel.write_table[peer] = lines + bank_line(channel, sent);
+  if (silent == kMasked) return {moved(channel.dropped + s.rank, lines), sent};
+  return {moved(arrivals(s, channel, sent) + s.rank, lines), stamp(sent) | tag};
 }
 
 // A peer passes when either of its two flags reaches `count`.
@@ -36,12 +40,10 @@ struct Wait {
   bool message;  // Whether this is the channel's message, and not a barrier before a write.
 };
 
-// Waits for one peer, and returns whether it passed. One that is lost is not waited for again:
-// `silent` is its entry of `s.silent`. After each look in vain, it calls `waiting` with the
-// nanoseconds so far.
-template <typename Waiting>
-__device__ bool await(const Signals& s, const Step& step, const Wait& wait, int peer, bool silent,
-                      const Deadline& deadline, bool& failed, Waiting waiting) {
+// Waits for one peer, and returns whether it passed. One that is lost is not waited for again.
+__device__ inline bool await(const Signals& s, const Step& step, const Wait& wait, int peer,
+                             const Deadline& deadline, bool& failed) {
+  const bool silent = s.silent[peer];
   uint64_t flag;
   int64_t elapsed = 0;
   bool dropped, left;
@@ -56,7 +58,6 @@ __device__ bool await(const Signals& s, const Step& step, const Wait& wait, int 
     if (flag < stamp(wait.count) && wait.or_flags) flag = ptx::load_acquire(wait.or_flags + peer);
     if (flag >= stamp(wait.count) || silent || dropped || left) break;
     if (deadline.over(s.reports, elapsed = deadline.elapsed())) break;
-    waiting(elapsed);
   }
   if (silent) return false;
   if (elapsed) ptx::add_relaxed(wait.channel.waited + peer, elapsed);

@@ -89,7 +89,7 @@ class PlanView:
     rows: int
     room: int  # For received tokens.
     rounds: int
-    serial = 0  # Counts the dispatches that sync with the host. A fixed plan has none.
+    serial = 0  # Counts the dispatches that sync with the host. Others have only `serial_word`.
     pitch = 0  # As in `BatchLayout`, for a dispatch that makes a plan.
     round = 0  # The one that the maps of a single round are for.
     send_buffer: Tensor
@@ -108,7 +108,7 @@ class PlanView:
         return BatchLayout(*self.plan_layout.spec[:2], self.rows, self.pitch)
 
     def serial_word(self) -> Tensor | None:
-        """Where the nvshmem transport's kernels keep the number of the plan's dispatch."""
+        """Where the transport keeps the number of the plan's dispatch."""
         return self.send_buffer[0:1]
 
     def round_tokens(self) -> int:

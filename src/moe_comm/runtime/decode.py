@@ -49,7 +49,7 @@ class DecodeDispatch(DispatchStages):
         args, transfer = self.args, self._transfer()
         rows = None if self._pushes else (transfer.outbox, args.rows_received())
         plan = args.recv_maps(), args.meta(), args.batch_layout()
-        self._kernels.receive(_step(transfer, signal), *plan, rows)
+        self._kernels.receive(_step(transfer, signal), *plan, rows, args.num_tokens)
 
     def wait(self) -> None:
         self._receive(False)
@@ -75,7 +75,7 @@ class DecodeCombine(CombineStages):
         if not self._in_place:
             results, terms = self._results()
             where = self._transfer.inboxes, args.span(), args.plan_layout.fan
-            self._kernels.push(results, *where, terms, slots)
+            self._kernels.push(results, *where, terms, slots, args.num_tokens)
 
     def _collect(self, signal: bool, wait: bool) -> None:
         args, transfer = self.args, self._transfer

@@ -4,11 +4,13 @@ A row crosses once for each (token, rank). When the host may sync, just those ro
 it may not, the sizes must be known in advance, and each pair of ranks exchanges M rows.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from moe_comm.cluster.group import Group
-from moe_comm.formats import routing
+from moe_comm.formats import routing, tags
 from moe_comm.formats.config import EPConfig, round_up
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.routing import RecvRouting, SendRouting
@@ -145,6 +147,7 @@ class CollectiveTransport(Transport):
         self.peers = Peers(group, context)
         self.capturable, self.silent = self.peers.backend == "nccl", self.peers.silent
         self._spare: Tensor | None = None
+        self._serials = itertools.count()
         self.set_config(context)
 
     def set_config(self, context: RankContext) -> None:
@@ -166,11 +169,25 @@ class CollectiveTransport(Transport):
         kind = MaskedAllToAll if self.context.status.masking else AllToAll
         return kind(self.peers, rows, sent, got)
 
+    def _numbered(self, message: Message, routed: bool) -> Message:
+        """Writes a fixed plan's serial number, or adds it to the tag.
+
+        Reading it waits for the GPU, which only gloo does anyway. Ranks that have masked each other
+        may have made different numbers of dispatches.
+        """
+        word = message.view.serial_word() if message.view.fixed else None
+        if word is None or self.peers.backend != "gloo" or self.context.status.masking:
+            return message
+        if routed:
+            word.fill_(next(self._serials) % tags.SERIALS)
+            return message
+        return message._replace(tag=tags.along_plan(message.tag, int(word)))
+
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
-        return _Scatter(self, message, routed)
+        return _Scatter(self, self._numbered(message, routed), routed)
 
     def combine(self, message: Message) -> CombineTransfer:
-        return _Gather(self, message)
+        return _Gather(self, self._numbered(message, False))
 
     def leave(self) -> None:
         self.peers.leave()

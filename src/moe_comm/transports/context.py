@@ -19,7 +19,7 @@ from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import issue
 
 # In a decode kernel, a thread polls for each rank and a lane takes each slot.
-_DECODE_RANKS, _DECODE_SLOTS = 512, 32
+_DECODE_RANKS, _DECODE_SLOTS = 256, 32
 
 
 @cache

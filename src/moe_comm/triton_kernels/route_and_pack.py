@@ -30,11 +30,22 @@ from moe_comm.triton_kernels.quant import (
 from moe_comm.triton_kernels.route import header_of, write_records
 from moe_comm.utils.device import DeviceLimits
 
-# By whether SMs are bounded: warps, and the slots of a unit's tokens.
-_SHAPES = {True: (16, 32), False: (4, 1)}
-_BYTES_PER_THREAD = 64
-_PAIRS_PER_THREAD = 4  # Of an earlier token and a slot that is compared with it, in a step.
-_EXPERTS = 16  # That a unit counts for a header.
+
+class Shape(NamedTuple):
+    warps: int
+    slots: int  # Of the tokens in a unit, which has at least one.
+    bytes_per_thread: int
+    step: int  # Tokens that are counted at a time.
+    experts: int  # That a unit counts for a header.
+
+
+# With many SMs, the longest unit sets the time. With few, all units' instructions do.
+MANY_SMS, FEW_SMS, SM_LIMITED = (
+    Shape(8, 1, 32, 64, 8),
+    Shape(4, 1, 64, 32, 16),
+    Shape(16, 32, 64, 32, 16),
+)
+_MANY = 64
 
 
 class Sizes(NamedTuple):
@@ -45,89 +56,77 @@ class Sizes(NamedTuple):
     K: int
     KP: int
     B: int  # Tokens in a unit.
-    PAIRS: int  # That are compared in a step.
-    S: int  # The most ranks that a row is pushed to. Zero if it goes to the outbox.
+    STEP: int  # Tokens that are counted at a time. At least KP.
+    PUSHES: bool  # Whether rows go to their ranks, and not to the outbox.
     GROUPS: int  # The rest is as for `quantize`.
     POW2: bool
     NATIVE: bool
 
 
 @triton.jit
-def _count_earlier(
+def _count(
     ids: Plane,
+    both: tl.tensor,
     expert: tl.tensor,
     rank: tl.tensor,
-    position: tl.tensor,
+    below: tl.tensor,
     end: tl.tensor,
     N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Counts the slots before `position` that name `expert`, and earlier tokens that go to `rank`.
+    """Counts the slots that name `expert`, and the tokens that go to `rank`, in the tokens `below`.
 
-    It looks at the tokens below `end`.
+    It looks at tokens up to `end`, as many at a time as `both` has rows. The first count begins
+    with the sums of its columns. An id that is out of range matches nothing that is used.
     """
-    STEP: tl.constexpr = N.PAIRS // expert.shape[0]
     low = first_expert(rank, N.E, N.R)[None, :]
     held = (first_expert(rank + 1, N.E, N.R)[None, :] - low).to(tl.uint32)
-    both = tl.zeros((STEP, expert.shape[0]), tl.int32)
-    for start in range(0, end, STEP):
-        token = (start + tl.arange(0, STEP))[:, None]
-        row = ids.base + token.to(tl.int64) * ids.row_stride
-        goes = both < 0
+    for start in range(0, end, both.shape[0]):
+        token = (start + tl.arange(0, both.shape[0]))[:, None]
+        row = ids.base + tl.minimum(token, end - 1).to(tl.int64) * ids.row_stride
+        slots, goes = both * 0, both < 0
         for slot in tl.range(N.K, loop_unroll_factor=8):
-            raw = tl.load(row + tl.cast(slot, tl.int64) * ids.col_stride, token < end, other=-1)
-            other = tl.where((raw >= 0) & (raw < N.E), raw, -1).to(tl.int32)
-            alike = (other == expert[None, :]) & (token * N.KP + slot < position[None, :])
-            both += alike.to(tl.int32)
+            other = tl.load(row + tl.cast(slot, tl.int64) * ids.col_stride)
+            if other.dtype == tl.int64:
+                other = tl.where(other >> 32 == 0, other, -1).to(tl.int32)
             goes |= (other - low).to(tl.uint32) < held
+            if expert is not None:
+                slots += (other == expert[None, :]).to(tl.int32)
         # Two counts share one sum. A small batch has fewer than 2^15 slots.
-        both += tl.where(goes & (token < (position // N.KP)[None, :]), 0x10000, 0)
+        both += tl.where(token < below[None, :], slots + tl.where(goes, 0x10000, 0), 0)
     total = tl.sum(both, axis=0)
     return total & 0xFFFF, total >> 16
 
 
 @triton.jit
-def _places(
-    ids: Plane,
-    first: tl.tensor,
-    tokens: tl.tensor,
-    N: tl.constexpr,
+def _count_earlier(
+    ids: Plane, first: tl.tensor, tokens: tl.tensor, PLACES: tl.constexpr, N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For the slots of B tokens: the rank, the place among the expert's rows, and the record."""
-    position = first * N.KP + tl.arange(0, N.B * N.KP)
-    token, slot = position // N.KP, position % N.KP
+    """Returns three numbers for each slot of B tokens: its rank, a count, and its record there.
+
+    The count is its place among its expert's rows. Without PLACES, it is of its own token's
+    earlier slots for the same rank.
+    """
+    lane = tl.arange(0, N.B * N.KP)
+    token, slot = first + lane // N.KP, lane % N.KP
     expert, rank = targets(ids, token, slot, (token < tokens) & (slot < N.K), N.E, N.R)
-    end = tl.minimum(first + N.B, tokens)
-    place, record = _count_earlier(ids, expert, rank, position, end, N)
-    return rank, place, record
+    lower = tl.arange(0, N.STEP)[:, None]
+    earlier = (lower < slot[None, :]) & (rank < N.R)[None, :]
+    other, its_rank = targets(ids, token[None, :], lower, earlier, N.E, N.R)
+    own = (other == expert[None, :] if PLACES else its_rank == rank[None, :]).to(tl.int32)
+    end = tl.minimum(first + N.B, tokens) - 1
+    count, record = _count(ids, own, expert if PLACES else None, rank, token, end, N)
+    return rank, count, record
 
 
 @triton.jit
 def _store_rows(
-    side: Plane,
-    cells: tl.tensor,
-    values: tl.tensor,
-    inside: tl.tensor,
-    to: tl.tuple,
-    N: tl.constexpr,
+    side: Plane, cells: tl.tensor, values: tl.tensor, inside: tl.tensor, to: tl.tuple
 ) -> None:
-    """Stores each token's `values` in the outbox, or else in its row on each of its S ranks.
-
-    `cells` is where they would go in row 0. `to` has each token's row, or each slot's row and rank.
-    """
+    """Stores `[B, 1, columns]` of values in the rows of `to`. `cells` are those of row 0."""
+    rows, lines, wanted = to
     BITS: tl.constexpr = cells.dtype.element_ty.primitive_bitwidth
     step = side.row_stride * (side.base.dtype.element_ty.primitive_bitwidth // BITS)
-    if N.S == 0:
-        tl.store(moved(cells + to[0].to(tl.int64) * step, tl.load(side.table)), values, inside)
-    else:
-        rows, ranks = to
-        lines = tl.load(side.table + ranks, ranks < N.R, other=0)
-        for _ in tl.range(N.S, loop_unroll_factor=8):
-            lowest = tl.min(ranks, axis=1, keep_dims=True)
-            chosen = ranks == lowest
-            row = tl.max(tl.where(chosen, rows, 0), axis=1, keep_dims=True)
-            shift = tl.max(tl.where(chosen, lines, -(2**62)), axis=1, keep_dims=True)
-            tl.store(moved(cells + row.to(tl.int64) * step, shift), values, inside & (lowest < N.R))
-            ranks = tl.where(chosen, N.R, ranks)
+    tl.store(moved(cells + rows.to(tl.int64) * step, lines), values, inside & wanted)
 
 
 @triton.jit
@@ -143,24 +142,26 @@ def _pack(
 ) -> None:
     """Copies a strip of COLS columns of B tokens, or casts it if there are `scales` to write."""
     first, tokens, strip, first_row = at
-    token = (first + tl.arange(0, N.B))[:, None]
-    cols = (strip * COLS + tl.arange(0, COLS))[None, :]
-    inside = (token < tokens) & (cols < WIDTH)
+    token = (first + tl.arange(0, N.B))[:, None, None]
+    cols = (strip * COLS + tl.arange(0, COLS))[None, None, :]
     cell = src.base + token.to(tl.int64) * src.row_stride + cols.to(tl.int64) * src.col_stride
-    values = tl.load(cell, inside, other=0)
-    if N.S == 0:
-        to = token, token
+    values = tl.load(cell, (token < tokens) & (cols < WIDTH), other=0)
+    if N.PUSHES:
+        rank, mates, record = _count_earlier(ids, first, tokens, False, N)
+        rows = tl.reshape(tl.where(mates == 0, record, -1), (N.B, N.KP, 1))
+        rank = tl.reshape(rank, (N.B, N.KP, 1))
+        lines = tl.load(dst.table + rank, rank < N.R, other=0)
+        to = first_row + rows, lines, (rank < N.R) & (rows >= 0)
     else:
-        rank, _, record = _places(ids, first, tokens, N)
-        to = tl.reshape(first_row + record, (N.B, N.KP)), tl.reshape(rank, (N.B, N.KP))
+        to = token, tl.load(dst.table), token < tokens
     if scales.base is not None:
         grouped = tl.reshape(values.to(tl.float32), (N.B, COLS // GROUP, GROUP))
         scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), N.POW2)
-        values = tl.reshape(encode(grouped * factor[:, :, None], N.NATIVE), (N.B, COLS))
-        group = (strip * (COLS // GROUP) + tl.arange(0, COLS // GROUP))[None, :]
-        cells, real = scale_cells(scales, scales.base, group), (token < tokens) & (group < N.GROUPS)
-        _store_rows(scales, cells, stored(scales, scale, group, WIDTH), real, to, N)
-    _store_rows(dst, dst.base + cols.to(tl.int64) * dst.col_stride, values, inside, to, N)
+        values = tl.reshape(encode(grouped * factor[:, :, None], N.NATIVE), (N.B, 1, COLS))
+        group = (strip * (COLS // GROUP) + tl.arange(0, COLS // GROUP))[None, None, :]
+        kept = stored(scales, scale[:, None, :], group, WIDTH)
+        _store_rows(scales, scale_cells(scales, scales.base, group), kept, group < N.GROUPS, to)
+    _store_rows(dst, dst.base + cols.to(tl.int64) * dst.col_stride, values, cols < WIDTH, to)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -196,12 +197,12 @@ def _route_and_pack(
     units = N.R * HEADER_UNITS + groups * (1 + STRIPS + SCALE_STRIPS)
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         if unit < N.R * HEADER_UNITS:
-            # A header's counts are the places that a slot would get if it came last.
+            peer = unit // HEADER_UNITS
             local = unit % HEADER_UNITS * EXPERTS + tl.arange(0, EXPERTS)
-            peer = unit // HEADER_UNITS + local * 0
             header = header_of(block, peer, N.R, 0)
-            expert, last = first_expert(peer, N.E, N.R) + local, tokens * N.KP + local * 0
-            count, records = _count_earlier(ids, expert, peer, last, tokens, N)
+            expert = first_expert(peer, N.E, N.R) + local
+            none, each = tl.zeros((N.STEP, EXPERTS), tl.int32), local * 0
+            count, records = _count(ids, none, expert, each + peer, each + tokens, tokens, N)
             tl.store(header + COUNTS + local, count, expert < first_expert(peer + 1, N.E, N.R))
             word = tl.where((local == RECORDS) | (local == TOTAL), records, 0)
             tl.store(header + local, tl.where(local == TOKENS, tokens, word), local < COUNTS)
@@ -209,7 +210,7 @@ def _route_and_pack(
             part = (unit - N.R * HEADER_UNITS) // groups - 1
             first = (unit - N.R * HEADER_UNITS) % groups * N.B
             if part < 0:
-                _, place, record = _places(ids, first, tokens, N)
+                _, place, record = _count_earlier(ids, first, tokens, True, N)
                 places = record, place, first, 0, tokens
                 write_records(
                     ids,
@@ -252,14 +253,14 @@ def route_and_pack(
     instead, which its table finds, from that row on.
     """
     tokens, slots = ids.shape[0], power_of_two(config.top_k)
-    warps, unit_slots = _SHAPES[limits.sm_limited]
-    together, threads = max(unit_slots // slots, 1), 32 * warps
+    shape = SM_LIMITED if limits.sm_limited else MANY_SMS if limits.sms >= _MANY else FEW_SMS
+    together, threads = max(shape.slots // slots, 1), 32 * shape.warps
 
     def strips(rows: Tensor | None, width: int, narrowest: int = 1) -> tuple[int, int, int]:
         """The columns, those in a strip, and the strips."""
         if rows is None:
             return 0, 0, 0
-        most = threads * _BYTES_PER_THREAD // max(rows.itemsize, 2) // together
+        most = threads * shape.bytes_per_thread // max(rows.itemsize, 2) // together
         cols = max(min(power_of_two(width), most), narrowest)
         return rows.shape[-1], cols, ceil_div(width, cols)
 
@@ -270,21 +271,21 @@ def route_and_pack(
         strips(src.data, width, quant.GROUP if cast else 1),
         strips(src.scales, scale_width),
     )
-    header_units = ceil_div(config.most_local_experts, _EXPERTS)
+    header_units = ceil_div(config.most_local_experts, shape.experts)
     units = config.ranks * header_units + ceil_div(tokens, together) * (1 + data[2] + scales[2])
     to = NOWHERE if first_row is None else Destinations(first_row)
     written = (None, dst.scales) if cast else (dst.scales, None)
     planes = [plane(src.data), plane(dst.data, dst), plane(src.scales)]
     planes += *(plane(part, dst) for part in written), plane(None)
-    sizes = config.experts, config.ranks, config.top_k, slots, together, threads * _PAIRS_PER_THREAD
-    rest = 0 if first_row is None else config.fanout, groups, cast != "float32", has_e4m3(limits)
+    sizes = config.experts, config.ranks, config.top_k, slots, together, max(shape.step, slots)
+    rest = first_row is not None, groups, cast != "float32", has_e4m3(limits)
     constants = (
-        Sizes(*sizes, *rest),
+        Sizes._make(map(tl.constexpr, (*sizes, *rest))),
         block.records_at(config),
-        _EXPERTS,
+        shape.experts,
         header_units,
         *data,
         *scales,
     )
     operands = plane(ids), plane(weights), block, maps, to, status, *planes
-    launch(_route_and_pack, limits, units, warps, operands, (tokens,), constants)
+    launch(_route_and_pack, limits, units, shape.warps, operands, (tokens,), constants)

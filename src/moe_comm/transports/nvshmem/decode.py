@@ -22,11 +22,14 @@ from moe_comm.utils.symbolic import maximum, minimum
 
 _BLOCK_BYTES = 2**14  # The least work for which there is another block.
 _LEAST_ROW = 512  # Bytes. A warp takes as long for a shorter row.
+_WIDE_BYTES = 96 * 2**10  # The work in an SM for which a block has twice the threads.
+_PUSH_BYTES = 0
 _LEAST_PATIENT = 16  # Blocks. Fewer would not keep NVLink busy.
 
 
 class Grid(NamedTuple):
     blocks: int
+    threads: int
     patient: int
 
 
@@ -59,7 +62,7 @@ class Receive(NamedTuple):
 class Push(NamedTuple):
     sum: Sum
     slots: Tensor | None
-    blocks: int
+    grid: Grid
 
 
 class Collect(NamedTuple):
@@ -96,19 +99,18 @@ class DecodeKernels:
             NativeKernel(kind(signals.native, limits.use_pdl), limits) for kind in kinds
         )
 
-    def _blocks(self, rows: int, size: int, most: int) -> int:
-        return maximum(minimum(ceil_div(rows * max(size, _LEAST_ROW), _BLOCK_BYTES), most), 1)
-
-    def _grid(self, step: Step, rows: int, size: int) -> Grid:
-        """A late peer leaves a quarter of the SMs waiting, and the rest free for other work.
+    def _grid(self, step: Step | None, most: int, likely: int, size: int) -> Grid:
+        """The grid for at `most` so many rows. A late peer leaves a quarter of the SMs waiting.
 
         Ranks that share a GPU make a whole call at the same time, so each keeps to its share.
         """
-        if step.wait == NO_CHANNEL:
-            return Grid(1, 1)
-        sms, share = self._context.limits.sms, self._context.own_sms or self._context.limits.sms
-        blocks = self._blocks(rows, size, sms if step.signal == NO_CHANNEL else min(sms, share))
-        return Grid(blocks, min(share, max(share // 4, _LEAST_PATIENT)))
+        sms, size = self._context.limits.sms, max(size, _LEAST_ROW)
+        share = self._context.own_sms or sms
+        if step is not None and step.signal != NO_CHANNEL:
+            sms = 1 if step.wait == NO_CHANNEL else min(sms, share)
+        blocks = maximum(minimum(ceil_div(most * size, _BLOCK_BYTES), sms), 1)
+        threads = 512 * (1 + minimum(likely * size // (sms * _WIDE_BYTES), 1))
+        return Grid(blocks, threads, min(share, max(share // 4, _LEAST_PATIENT)))
 
     def receive(
         self,
@@ -117,17 +119,24 @@ class DecodeKernels:
         meta: BatchMeta,
         batch: BatchLayout,
         rows: tuple[Rows, Rows] | None,
+        tokens: int,
     ) -> None:
-        """Takes the step, places the tokens, and pulls `rows` from the outboxes into the batch."""
+        """Takes the step, places the tokens, and pulls `rows` from the outboxes into the batch.
+
+        The other ranks are likely to have about as many `tokens` as this one.
+        """
         context, config = self._context, self._context.config
         planes, size, scales = [Plane()] * 4, 0, 0
         if rows is not None:
             planes = [plane(part) for side in rows for part in side[:2]]
+            for at, part in enumerate(rows[1][:2], 2):
+                if part is not None and batch.layout == "batched":
+                    planes[at] = planes[at]._replace(group_stride=part.stride(0) * part.itemsize)
             size, scales = (
                 row_bytes(rows[0].data),
                 0 if rows[0].scales is None else rows[0].scales.shape[-1],
             )
-        grid = self._grid(step, config.ranks * config.max_tokens, size)
+        grid = self._grid(step, config.ranks * config.max_tokens, tokens * config.fanout, size)
         where = self._words, self._zeros, routing.header_words(config)
         id_bytes = 0 if meta.topk_idx is None else meta.topk_idx.itemsize
         totals = context.rows_seen, context.status.words[OVERFLOW:]
@@ -150,11 +159,24 @@ class DecodeKernels:
         issue(self._receive, Receive._make(job))
 
     def push(
-        self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, slots: Tensor | None
+        self,
+        src: Rows,
+        dst: Rows,
+        span: Span,
+        fan: int,
+        terms: Terms,
+        slots: Tensor | None,
+        tokens: int,
     ) -> None:
         """`reduce` into the owners' inboxes, or with `slots` what `scatter_by_topk` does."""
-        blocks = self._blocks(span.most, row_bytes(src.data), self._context.limits.sms)
-        issue(self._push, Push(sum_of(src, dst, span, fan, terms), slots, blocks))
+        grid = self._grid(
+            None, span.most, tokens * self._context.config.fanout, row_bytes(src.data)
+        )
+        limits = self._context.limits
+        if _PUSH_BYTES and not limits.sm_limited:
+            more = tokens * self._context.config.fanout * row_bytes(src.data) // _PUSH_BYTES
+            grid = Grid(minimum(maximum(2 * grid.blocks, more), 4096), 256, 4096)
+        issue(self._push, Push(sum_of(src, dst, span, fan, terms), slots, grid))
 
     def collect(
         self,
@@ -168,6 +190,6 @@ class DecodeKernels:
     ) -> None:
         """Takes the step and, if it waits, makes the owner's sums. Rows with a map are in place."""
         total = sum_of(src, Rows(out), Span(out.shape[0]), fan, terms)
-        grid = self._grid(step, out.shape[0] * fan, row_bytes(out))
+        grid = self._grid(step, out.shape[0] * fan, out.shape[0] * fan, row_bytes(out))
         in_place, (room, entries) = src.row_map is not None, maps.rows.shape
         issue(self._collect, Collect(step, grid, total, in_place, maps, room, entries, first_row))
