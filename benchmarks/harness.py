@@ -20,6 +20,7 @@ from moe_comm.cli.launcher.launch import describe_hardware, run_ranks
 
 Record = dict[str, Any]
 Call = Callable[[], object]
+Run = Callable[[argparse.Namespace], list[Record]]
 
 
 def parser(description: str | None, ranks: int = 8) -> argparse.ArgumentParser:
@@ -34,15 +35,16 @@ def parser(description: str | None, ranks: int = 8) -> argparse.ArgumentParser:
     return options
 
 
-def main(run: Callable[[argparse.Namespace], list[Record]], options: argparse.Namespace) -> None:
+def main(run: Run, options: argparse.Namespace, *more: Run) -> None:
+    """Each of `more` gets new ranks, unless a launcher has started these."""
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a GPU, and PyTorch sees none.")
-    run_ranks(options.ranks, True, _on_rank, run, options)
+    earlier: list[Record] = []
+    for each in run, *more:
+        earlier = run_ranks(options.ranks, True, _on_rank, each, options, earlier)
 
 
-def _on_rank(
-    run: Callable[[argparse.Namespace], list[Record]], options: argparse.Namespace
-) -> None:
+def _on_rank(run: Run, options: argparse.Namespace, earlier: list[Record]) -> list[Record]:
     torch.manual_seed(dist.get_rank())
     setting = {
         "hardware": describe_hardware(torch.device("cuda", torch.cuda.current_device())),
@@ -52,9 +54,10 @@ def _on_rank(
         "triton": version("triton"),
     }
     say(", ".join(f"{name}: {value}" for name, value in setting.items()))
-    results = run(options)
+    results = earlier + run(options)
     if options.json and dist.get_rank() == 0:
         options.json.write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
+    return results
 
 
 def say(text: str) -> None:

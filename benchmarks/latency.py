@@ -31,19 +31,19 @@ FP8 = FP8Options(column_major=True)
 Send = Callable[[], Call]  # Sends, and returns the receiving half.
 
 
-def halves(ep: Dispatcher, *sends: Send) -> list[float]:
+def halves(options: argparse.Namespace, *sends: Send) -> list[float]:
     times: list[float] = []
     calls: list[Call] = []
-    arrange = harness.in_turns if ep.nodes and len(ep.nodes) == 1 else harness.at_once
+    arrange = harness.at_once if options.ranks_per_node else harness.in_turns
     for send in sends:
         for half in lambda send=send: calls.append(send()), lambda: calls.pop()():
             times.append(arrange(partial(harness.gpu_time, half)))
     return times
 
 
-def median_halves(ep: Dispatcher, *sends: Send) -> list[float]:
+def median_halves(options: argparse.Namespace, *sends: Send) -> list[float]:
     """Medians over repeats and ranks."""
-    samples = [times for _ in range(8) for times in harness.everyone(halves(ep, *sends))]
+    samples = [times for _ in range(8) for times in harness.everyone(halves(options, *sends))]
     return [*map(statistics.median, zip(*samples[dist.get_world_size() :], strict=True))]
 
 
@@ -89,7 +89,7 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int, kernels: s
     def combine_send() -> Call:
         return ep.combine_send(y, batch.plan).wait
 
-    sent, received, returned, summed = median_halves(ep, dispatch_send, combine_send)
+    sent, received, returned, summed = median_halves(options, dispatch_send, combine_send)
     record = harness.report(
         kernels=kernels,
         tokens=tokens,
@@ -103,7 +103,7 @@ def measure(options: argparse.Namespace, ep: Dispatcher, tokens: int, kernels: s
     )
     if options.profile:
         record["profile"] = harness.show_profile(
-            partial(halves, ep, dispatch_send, combine_send), 5
+            partial(halves, options, dispatch_send, combine_send), 5
         )
     ep.check()
     return record
@@ -141,25 +141,33 @@ def private_functions() -> Record:
     )
 
 
-def through_deep_ep(
-    options: argparse.Namespace, ep: Dispatcher, name: str, api: Any, tokens: int
-) -> Record:
+def through_deep_ep(options: argparse.Namespace, name: str, api: Any) -> list[Record]:
     """The same halves through `low_latency_dispatch` and `low_latency_combine`."""
     most, experts, ranks = max(options.tokens), options.experts, dist.get_world_size()
     size = api.Buffer.get_low_latency_rdma_size_hint(most, options.hidden, ranks, experts)
     buffer = api.Buffer(dist.group.WORLD, 0, size, True, experts // ranks, explicitly_destroy=True)
-    x, ids, weights = new_inputs(options, tokens)
-    dispatch = partial(buffer.low_latency_dispatch, x, ids, most, experts)
-    rows, _, handle, _, _ = dispatch()
-    combine = partial(buffer.low_latency_combine, dequantize_fp8(*rows), ids, weights, handle)
-    harness.require_close(combine()[0], x.float(), 0.04)
-    times = median_halves(
-        ep, lambda: dispatch(return_recv_hook=True)[-1], lambda: combine(return_recv_hook=True)[-1]
-    )
+
+    def timed(tokens: int) -> Record:
+        x, ids, weights = new_inputs(options, tokens)
+        dispatch = partial(buffer.low_latency_dispatch, x, ids, most, experts)
+        rows, _, handle, _, _ = dispatch()
+        combine = partial(buffer.low_latency_combine, dequantize_fp8(*rows), ids, weights, handle)
+        harness.require_close(combine()[0], x.float(), 0.04)
+        sends = [lambda call=call: call(return_recv_hook=True)[-1] for call in (dispatch, combine)]
+        times = median_halves(options, *sends)
+        return harness.report(
+            through=name, tokens=tokens, halves_us=[round(t, 1) for t in times], us=sum(times)
+        )
+
+    records = [*map(timed, options.tokens)]
     buffer.destroy()
-    return harness.report(
-        through=name, tokens=tokens, halves_us=[round(t, 1) for t in times], us=sum(times)
-    )
+    return records
+
+
+@torch.no_grad()
+def run_deep_ep(options: argparse.Namespace) -> list[Record]:
+    """It starts NVSHMEM with settings of its own, so it gets new ranks."""
+    return through_deep_ep(options, "deepep", rivals.real_deep_ep())
 
 
 def combine_errors(options: argparse.Namespace, ep: Dispatcher) -> Record:
@@ -209,13 +217,7 @@ def run(options: argparse.Namespace) -> list[Record]:
         )
         timings = [measure(options, ep, tokens, "default") for tokens in options.tokens]
         timings.append(new_token_counts(options, ep))
-        apis = {"adapter": rivals.ADAPTER, "deepep": options.deepep and rivals.real_deep_ep()}
-        timings += [
-            through_deep_ep(options, ep, name, api, tokens)
-            for name, api in apis.items()
-            for tokens in options.tokens
-            if api
-        ]
+        timings += through_deep_ep(options, "adapter", rivals.ADAPTER)
         errors = combine_errors(options, ep)
     # These are the kernels of several nodes, which `projection.py` needs.
     with mock.patch.object(RankContext, "decodes", False), new_dispatcher() as ep:
@@ -239,4 +241,5 @@ def arguments() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
-    harness.main(run, arguments().parse_args())
+    given = arguments().parse_args()
+    harness.main(run, given, *[run_deep_ep] * bool(given.deepep and rivals.real_deep_ep()))

@@ -1,5 +1,6 @@
 """`Dispatcher`, the public interface to dispatch and combine."""
 
+import copy
 from types import TracebackType
 from typing import NamedTuple, Self, TypedDict, Unpack, get_args
 
@@ -120,10 +121,22 @@ class Dispatcher:
             count_traffic,
             mask_silent_ranks,
         )
-        engine = self._engine = Engine.open(ranks, config, self.device, settings)
+        engine = self._engine = self._owner = Engine.open(ranks, config, self.device, settings)
         self._operators, self.transport = ops.register(engine), engine.transport_name
         self.heap_bytes, self.nodes = engine.heap_bytes, engine.nodes
         self.local_experts = range(*map(config.first_expert, (config.rank, config.rank + 1)))
+
+    def with_max_tokens(self, max_tokens: int) -> "Dispatcher":
+        """This dispatcher, for calls in which no rank has more than `max_tokens` tokens.
+
+        One that is sized for prefill then decodes as if it were sized for that. The two share
+        their heap, order of calls, errors and statistics, and closing either closes both. A plan
+        goes back to the one that made it. No other rank takes part.
+        """
+        max_tokens = checks.integer("max_tokens", max_tokens, 1, self._engine.config.max_tokens)
+        engine, other = self._engine.with_max_tokens(max_tokens), copy.copy(self)
+        vars(other).update(_engine=engine, _operators=ops.register(engine))
+        return other
 
     def dispatch(
         self,
@@ -278,7 +291,7 @@ class Dispatcher:
 
         It involves no other rank, and may be called again.
         """
-        self._engine.close()
+        self._owner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -286,4 +299,4 @@ class Dispatcher:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._engine.close(error)
+        self._owner.close(error)

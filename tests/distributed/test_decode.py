@@ -7,10 +7,19 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.harness import GPU, LAYOUTS, dispatcher, marked, oracle_for, poisoned, stall
+from support.harness import (
+    GPU,
+    LAYOUTS,
+    dispatcher,
+    marked,
+    oracle_for,
+    poisoned,
+    round_trip,
+    stall,
+)
 from support.oracle import Case, assert_same
 
-from moe_comm import FP8Options, quantize_fp8
+from moe_comm import FP8Options, MoECommError, quantize_fp8
 from moe_comm.runtime.launch_plan import LaunchPlan
 from moe_comm.transports.context import RankContext
 
@@ -23,7 +32,7 @@ CASES = {
     "large-peer": Case((2, 520, 0), max_tokens=520),
 }
 
-one_node = pytest.mark.parametrize("backend", marked("model", "nvshmem"))
+ONE_NODE, DIRECT_PUTS = ("model", "nvshmem"), ("model-3x1", "nvshmem-3x1", "worst-3x1")
 
 
 def staged(wanted):
@@ -65,7 +74,7 @@ def same_bits(backend, case):
             assert_same(actual, wanted)
 
 
-@one_node
+@pytest.mark.parametrize("backend", marked(*ONE_NODE, *DIRECT_PUTS[::2]))
 @pytest.mark.parametrize("name", CASES)
 def test_decode_gives_the_staged_kernels_bits(name, backend, on_ranks):
     on_ranks(3, same_bits, backend, CASES[name])
@@ -89,7 +98,7 @@ def counting(ep):
 
 
 @torch.no_grad()
-def launches(backend):
+def launches(backend, expected):
     def whole(y_of, zero_copy, /, **options):
         batch = ep.dispatch(*inputs, **options)
         ep.combine(y_of(batch), batch.plan, zero_copy=zero_copy)
@@ -113,9 +122,48 @@ def launches(backend):
                         made.clear()
                         form(*back, **options)
                         counts.append(len(made))
-    assert counts == [4, 3, 6, 5] * 2
+    assert counts == expected * 2
 
 
-@one_node
+@pytest.mark.parametrize("backend", marked(*ONE_NODE))
 def test_a_round_trip_is_four_launches_or_three(backend, on_ranks):
-    on_ranks(3, launches, backend)
+    on_ranks(3, launches, backend, [4, 3, 6, 5])
+
+
+@pytest.mark.parametrize("backend", marked(*DIRECT_PUTS[:2]))
+def test_a_round_trip_with_direct_puts_is_six_launches(backend, on_ranks):
+    on_ranks(3, launches, backend, [6, 6, 8, 8])
+
+
+def prefill_and_decode(backend):
+    prefill, small = Case((70, 0, 33), max_tokens=96), Case((2, 8, 0), max_tokens=8)
+    with dispatcher(backend, prefill) as ep:
+        decode = ep.with_max_tokens(8)
+        config = decode._engine.config
+        assert config.fixed_rounds == 1 and decode.heap_bytes == ep.heap_bytes
+        rows = 0
+        for through, case in [(ep, prefill), (decode, small)] * 3:
+            batch, _ = round_trip(through, case, "batched")
+            assert batch.tokens.shape[1] == config.ranks * case.max_tokens
+            rows += batch.counts
+        assert_same(ep.stats().rows_per_expert, rows.long())
+
+        oracles = oracle_for(ep, prefill), oracle_for(ep, small)
+        pending = [
+            through.dispatch_send(*oracle.inputs(), layout="batched")
+            for through, oracle in zip((ep, decode), oracles, strict=True)
+        ]
+        for each, oracle in zip(pending, oracles, strict=True):
+            oracle.check_batch(each.wait(), "batched")
+
+        with pytest.raises(ValueError, match="plan comes from another dispatcher"):
+            ep.combine(batch.tokens, batch.plan)
+        with pytest.raises(ValueError, match="max_tokens=9"):
+            decode.with_max_tokens(9)
+        decode.close()
+        with pytest.raises(MoECommError, match="closed"):
+            ep.dispatch(*oracles[0].inputs())
+
+
+def test_one_dispatcher_serves_prefill_and_decode(backend, on_ranks):
+    on_ranks(3, prefill_and_decode, backend)

@@ -88,9 +88,11 @@ def every_launch(limits):
         )
         engine._player(CombineStages, by_slot)  # Built but not played: this heap has no room.
         engine.combine_backward(y.clone(), y, plan, 0.5)
-        stages = [
-            s for play in engine._launch_plans.values() for s in play.__self__.launches.values()
-        ]
+        plans = [*engine._launch_plans.values()]
+    with dispatcher("model-2x1", case) as ep:
+        ep.dispatch(*few, layout="batched", fp8=True)
+        plans += ep._engine._launch_plans.values()
+    stages = [stage for play in plans for stage in play.__self__.launches.values()]
     calls = [
         (kernel.__name__, *(limits if isinstance(arg, DeviceLimits) else arg for arg in args))
         for stage in stages

@@ -16,12 +16,12 @@ from moe_comm.formats.maps import (
     RecvMaps,
     SendMaps,
 )
-from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.quant import fp8_format
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms, empty_rows
 from moe_comm.plan import BatchMeta
-from moe_comm.reference_kernels.addressing import moved
+from moe_comm.reference_kernels.addressing import moved, words_at
 from moe_comm.transports.nvshmem import build
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
 from moe_comm.utils.device import DeviceLimits
@@ -125,14 +125,15 @@ def new_block(config, pushed):
     return SendRouting(words, torch.arange(config.ranks).flip(0) * lines)
 
 
-def forget_unused(block, maps, config):
+def forget_unused(block, maps, config, direct=False):
     """Nothing reads the place of a slot that goes elsewhere, or a weight if there are none."""
     size, pushed = routing.record_words(config), block.table is not None
     most = config.round_size * (1 if pushed else config.fanout)
     for lines in block.table if pushed else [0]:
-        records = moved(block.words, lines)[block.records_at(config) :][: most * size].view(
-            -1, size
-        )
+        start = block.records_at(config)
+        if direct:
+            start = -NodeMessageLayout(config, 1).head_words - most * size
+        records = words_at(block.words, lines, start, most * size).view(-1, size)
         local, place, weights = records[:, routing.SLOTS :].split(config.top_k, dim=1)
         place.masked_fill_(local < 0, 0)
         weights *= maps.slot_weights is not None
@@ -180,14 +181,15 @@ PACKED = {
 
 
 @pytest.mark.parametrize("name", PACKED)
-def test_route_and_pack(name, device, limits, monkeypatch):
+@pytest.mark.parametrize("direct", [False, True], ids=["", "direct"])
+def test_route_and_pack(name, direct, device, limits, monkeypatch):
     case, (dtype, width, scales, pushes) = ROUTINGS[name], PACKED[name]
     require_speed(limits, name in ("segments", "widest"))
 
     def forgetting(kernel):
         def run(*args):
             kernel(*args)
-            forget_unused(*args[2:4], args[-2])
+            forget_unused(*args[2:4], args[-2], direct)
 
         return run
 
@@ -214,8 +216,16 @@ def test_route_and_pack(name, device, limits, monkeypatch):
         size = (2 + config.round_size) * form.stride
         planes = (form.view(new(config.ranks * size, dtype=torch.uint8)[:size])[i] for i in (0, 1))
         dst = Rows(*planes, table=torch.arange(config.ranks).flip(0) * size // LINE)
-        written = new_block(config, True), send_maps(config, len(ids), case.weighted)
-        args = ids, weights, *written, torch.zeros(4).long(), src, dst, cast, 2 if pushes else None
+        block, maps = new_block(config, True), send_maps(config, len(ids), case.weighted)
+        puts, first_row = DirectPuts(), 2 if pushes else None
+        if direct:
+            lines = NodeMessageLayout(config, 1).front_room // LINE
+            words = new((config.ranks * lines + 1) * routing.LINE_WORDS)[:1]
+            block = SendRouting(words, (torch.arange(config.ranks).flip(0) + 1) * lines)
+            sizes = (1 + config.ranks,), (config.ranks,), maps.ranks.shape, maps.ranks.shape
+            distances = torch.arange(config.ranks).roll(rank).int()
+            puts, first_row = DirectPuts(distances, *(new(*size) for size in sizes)), 0
+        args = ids, weights, block, maps, puts, torch.zeros(4).long(), src, dst, cast, first_row
         compare(
             device,
             "route_and_pack",

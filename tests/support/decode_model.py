@@ -10,7 +10,7 @@ import torch
 from moe_comm import reference_kernels
 from moe_comm.formats.config import DTYPES
 from moe_comm.formats.maps import BatchLayout, RecvMaps
-from moe_comm.formats.routing import RecvRouting
+from moe_comm.formats.routing import RECORDS, RecvRouting
 from moe_comm.formats.rows import LINE, Span
 from moe_comm.formats.status import OVERFLOW
 from moe_comm.plan import BatchMeta, Layout
@@ -70,53 +70,65 @@ class Kernel:
         return at(address + 8 * first, self.ranks, dtype=torch.int64).tolist()
 
 
+def place(job, lines, header_at, banks):
+    """Each owner's routing is `lines` away, and its rows `banks`. Returns each owner's tokens."""
+    ranks, words = len(lines), at(job.routing, 2**32)
+    counts = [int(words[line * LINE // 4 + header_at + RECORDS]) for line in lines.tolist()]
+    layout, room = get_args(Layout)[job.layout], sum(counts)
+    maps = recv_maps(job.maps, room, 1 if layout == "rank" else job.top_k)
+    slots = job.capacity, job.top_k
+    ids = torch.int32 if job.id_bytes == 4 else torch.int64
+    meta = BatchMeta(
+        at(job.meta.counts, job.experts),
+        None if layout == "batched" else at(job.meta.offsets, ranks if job.layout else job.experts),
+        at(job.meta.topk_idx, *slots, dtype=ids) if layout == "rank" else None,
+        at(job.meta.topk_weights, *slots, dtype=torch.float32) if job.meta.topk_weights else None,
+    )
+    reference_kernels.build_recv_maps(
+        RecvRouting(words, lines, header_at, job.records_at, job.fanout),
+        maps,
+        meta,
+        BatchLayout(layout, job.align, job.capacity, job.pitch),
+        Span(room),
+        at(job.seen, job.experts, dtype=torch.int64),
+        at(job.overflow - 8 * OVERFLOW, OVERFLOW + 1, dtype=torch.int64),
+        SimpleNamespace(ranks=ranks, local_experts=job.experts, top_k=job.top_k),
+        None,
+    )
+
+    def row_of(plane, row):
+        batched = {"group_rows": job.capacity} if layout == "batched" else {}
+        return row_in(plane._replace(**batched), row)
+
+    for owner, token, rows in zip(
+        *(part.tolist() for part in (*maps[1:3], maps.rows)), strict=True
+    ):
+        shift = banks[owner] * LINE
+        for row in (row for row in rows if row >= 0 and job.row_bytes):
+            ctypes.memmove(row_of(job.dst, row), row_in(job.src, token) + shift, job.row_bytes)
+            for col in range(job.scale_count):
+                cell = row_of(job.dst_scales, row) + col * job.dst_scales.col_stride
+                ctypes.memmove(cell, row_in(job.src_scales, token) + shift + 4 * col, 4)
+    return counts
+
+
 class Receive(Kernel):
     def launch(self, values, stream):
-        job, ranks = unflatten(decode.Receive, values), self.ranks
-        self.signals.launch(job.step, stream)
-        lines = at(self.signals.s.routing_table, ranks, dtype=torch.int64)
-        words = at(job.routing, (int(lines.max()) + job.step.routing_lines) * LINE // 4)
-        headers = [words[line * LINE // 4 :] for line in lines.tolist()]
-        layout, room = get_args(Layout)[job.layout], sum(int(header[1]) for header in headers)
-        maps = recv_maps(job.maps, room, 1 if layout == "rank" else job.top_k)
-        slots = job.capacity, job.top_k
-        ids = torch.int32 if job.id_bytes == 4 else torch.int64
-        meta = BatchMeta(
-            at(job.meta.counts, job.experts),
-            None
-            if layout == "batched"
-            else at(job.meta.offsets, ranks if job.layout else job.experts),
-            at(job.meta.topk_idx, *slots, dtype=ids) if layout == "rank" else None,
-            at(job.meta.topk_weights, *slots, dtype=torch.float32)
-            if job.meta.topk_weights
-            else None,
-        )
-        reference_kernels.build_recv_maps(
-            RecvRouting(words, lines, 0, job.records_at, job.fanout),
-            maps,
-            meta,
-            BatchLayout(layout, job.align, job.capacity, job.pitch),
-            Span(room),
-            at(job.seen, job.experts, dtype=torch.int64),
-            at(job.overflow - 8 * OVERFLOW, OVERFLOW + 1, dtype=torch.int64),
-            SimpleNamespace(ranks=ranks, local_experts=job.experts, top_k=job.top_k),
-            None,
-        )
-        banks = self.table(self.signals.channels[DISPATCH].read_table)
+        step, _, job = unflatten(decode.Receive, values)
+        self.signals.launch(step, stream)
+        lines = at(self.signals.s.routing_table, self.ranks, dtype=torch.int64)
+        place(job, lines, 0, self.table(self.signals.channels[DISPATCH].read_table))
 
-        def row_of(plane, row):
-            batched = {"group_rows": job.capacity} if layout == "batched" else {}
-            return row_in(plane._replace(**batched), row)
 
-        for owner, token, rows in zip(
-            *(part.tolist() for part in (*maps[1:3], maps.rows)), strict=True
-        ):
-            shift = banks[owner] * LINE
-            for row in (row for row in rows if row >= 0 and job.row_bytes):
-                ctypes.memmove(row_of(job.dst, row), row_in(job.src, token) + shift, job.row_bytes)
-                for col in range(job.scale_count):
-                    cell = row_of(job.dst_scales, row) + col * job.dst_scales.col_stride
-                    ctypes.memmove(cell, row_in(job.src_scales, token) + shift + 4 * col, 4)
+class Unpack:
+    def __init__(self, ranks, use_pdl):
+        self.ranks = ranks
+
+    def launch(self, values, stream):
+        job = unflatten(decode.Unpack, values)
+        lines = at(job.origins, self.ranks, dtype=torch.int64)
+        counts = place(job.place, lines, job.header_at, lines.tolist())
+        at(job.counts + 8, self.ranks)[at(job.distances, self.ranks)] = torch.tensor(counts).int()
 
 
 class Push(Kernel):
@@ -134,8 +146,8 @@ class Push(Kernel):
                 present = [(address, position) for position, address in terms.items() if address]
                 add(job, row_in(job.dst.data, row) + shift, present)
             for position, address in terms.items() if slots else ():
-                place = row_in(job.dst.data, row * job.fan + int(at(slots + 4 * position, 1)))
-                ctypes.memmove(place + shift, address or bytes(job.row_bytes), job.row_bytes)
+                cell = row_in(job.dst.data, row * job.fan + int(at(slots + 4 * position, 1)))
+                ctypes.memmove(cell + shift, address or bytes(job.row_bytes), job.row_bytes)
 
 
 class Collect(Kernel):

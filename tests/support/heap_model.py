@@ -14,7 +14,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-from support.decode_model import Collect, Push, Receive  # noqa: F401
+from support.decode_model import Collect, Push, Receive, Unpack  # noqa: F401
 
 from moe_comm.cluster.topology import nodes_of
 from moe_comm.formats import tags
@@ -246,18 +246,20 @@ class Network:
     def flag(self, channel, message, distance):
         return channel.arrived + (message % channel.banks * self.n.nodes + distance) * LINE
 
-    def point(self, channel, table, message):
+    def point(self, channel, first, table, message):
         for i in range(len(self.ranks) + 1):
             shift = message % channel.banks * channel.bank_lines
-            word(table, i).value = word(channel.first_table, i).value + shift
+            word(table, i).value = word(first, i).value + shift
 
     def flag_value(self, message, tag):
         return stamp(message + 1) | (word(self.n.failed_rank).value or tag)
 
     def launch(self, values, stream):
-        put, which, tag, serial, new_serial, *sizes = values
+        put, wait, which, tag, serial, new_serial, *sizes = values
         if put:
-            return self.put_signal(which, along_plan(tag, serial), *sizes)
+            self.put_signal(which, along_plan(tag, serial), *sizes)
+        if not wait:
+            return
         self.wait_signal(which, along_plan(tag, serial))
         if new_serial:
             word(new_serial, 0, ctypes.c_uint32).value = word(self.channels[which].received).value
@@ -278,7 +280,7 @@ class Network:
             self.put(to, source, header + rows, self.flag(channel, message, back), value, pe)
             for kind, amount in enumerate((1, rows, header)):
                 word(n.puts, kind * n.nodes + distance).value += amount
-        self.point(channel, channel.write_table, message + 1)
+        self.point(channel, channel.first_written, channel.write_table, message + 1)
         word(channel.sent).value = message + 1
 
     def poll(self, channel, message, position, value):
@@ -306,9 +308,9 @@ class Network:
         n, channel = self.n, self.channels[which]
         message = word(channel.received).value
         due, own = stamp(message + 1), self.flag_value(message, tag)
-        self.point(channel, channel.read_table, message)
+        self.point(channel, channel.first_read, channel.read_table, message)
         if not channel.arrived:
-            self.point(channel, channel.write_table, message + 1)
+            self.point(channel, channel.first_written, channel.write_table, message + 1)
         pending = {
             position
             for position in range(len(self.ranks))

@@ -1,5 +1,5 @@
-// The kernels of a decode call on one node. They set and await the flags of signals.h themselves,
-// and keep to the formats of the staged kernels, so each rank may use either kind.
+// The kernels of a decode call. On one node they set and await the flags of signals.h themselves.
+// They keep to the formats of the staged kernels, so each rank may use either kind.
 #pragma once
 
 #include "copy.h"
@@ -10,7 +10,7 @@ namespace moe_comm {
 // A launch that waits has `blocks`. While a peer is late, all but the first `patient` of them exit.
 struct Grid {
   int blocks;
-  int threads;  // 512, which leaves room for PDL to load the next kernel, or 1,024.
+  int threads;  // At least 512 if it waits. Below 1,024, PDL has room to load the next kernel.
   int patient;
 };
 
@@ -36,13 +36,11 @@ struct BatchMeta {
   float* topk_weights;
 };
 
-// Signals a dispatch if `step` says so, and waits for it. Then does the work of `build_recv_maps`,
-// and pulls the rows. They are aligned to 16 bytes, scales have 4 bytes, and K is at most 32.
-struct Receive {
-  Step step;
+// The work of `build_recv_maps`, and the pull. Rows are aligned to 16 bytes, scales have 4 bytes,
+// and K is at most 32.
+struct Place {
   Grid grid;
-  const int* routing;  // The base of the heap. The step says where each owner's routing is.
-  const int* zeros;
+  const int* routing;  // The base of the heap.
   int records_at;
   Plane src;  // As if this rank's outbox were at the base of the heap.
   Plane src_scales;
@@ -62,6 +60,22 @@ struct Receive {
   int experts;  // On this rank.
   int top_k;
   int fanout;
+};
+
+// Signals a dispatch if `step` says so, waits for it, and places it.
+struct Receive {
+  Step step;
+  const int* zeros;
+  Place place;
+};
+
+// Places a dispatch that came by direct puts, and that rdma.h's kernel has awaited.
+struct Unpack {
+  const int64_t* origins;  // [R]: the lines to each owner's node message.
+  int header_at;
+  const int* distances;  // [R]
+  int* counts;           // As in `NodeRecvMaps`.
+  Place place;
 };
 
 // An expert rank's sums, written to the owners' inboxes. It waits for nobody.
@@ -91,6 +105,13 @@ struct ReceiveKernel {
   bool use_pdl;
   ReceiveKernel(const Signals& signals, bool use_pdl);
   void run(const Receive& job, cudaStream_t stream) const;
+};
+
+struct UnpackKernel {
+  int ranks;
+  bool use_pdl;
+  UnpackKernel(int ranks, bool use_pdl);
+  void run(const Unpack& job, cudaStream_t stream) const;
 };
 
 struct PushKernel {

@@ -8,7 +8,7 @@ namespace {
 
 // The words of a header and of a record (formats/routing.py).
 constexpr int kRecords = 1, kCounts = 5;
-constexpr int kToken = 0, kDstIndex = 1, kSlots = 3;
+constexpr int kToken = 0, kDstIndex = 1, kOrigin = 2, kSlots = 3;
 
 constexpr int kVectors = 7;  // That a lane has in flight.
 
@@ -58,16 +58,16 @@ __device__ void prefix_sums(int* starts, int n, Size size_of) {
   }
 }
 
-template <typename Header>
-__device__ void read_headers(const Receive& job, const Counts& counts, int ranks,
-                             Header header_of) {
+template <typename Messages>
+__device__ void read_headers(const Place& job, const Counts& counts, int ranks,
+                             const Messages& from) {
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
   if (warp == warps - 2) {
-    prefix_sums(counts.starts, ranks, [&](int owner) { return header_of(owner)[kRecords]; });
+    prefix_sums(counts.starts, ranks, [&](int owner) { return from.header(owner)[kRecords]; });
   }
 #pragma unroll 1
   for (int owner = warp; owner < ranks; owner += warps) {
-    const int* header = header_of(owner);
+    const int* header = from.header(owner);
 #pragma unroll 1
     for (int expert = lane; expert < job.experts; expert += kWarp) {
       counts.rows[owner * job.experts + expert] = header[kCounts + expert];
@@ -84,7 +84,7 @@ __device__ void read_headers(const Receive& job, const Counts& counts, int ranks
 }
 
 // One warp writes the counts and offsets. They stop at the capacity, so experts stay in bounds.
-__device__ void write_meta(const Receive& job, const Counts& counts, int ranks) {
+__device__ void write_meta(const Place& job, const Counts& counts, int ranks) {
   const int lane = threadIdx.x % kWarp, capacity = job.capacity, tokens = counts.starts[ranks];
   int needed = job.layout == kExpert ? counts.first_rows[job.experts]
                : job.layout == kRank ? tokens
@@ -112,7 +112,7 @@ __device__ void write_meta(const Receive& job, const Counts& counts, int ranks) 
   if (needed > capacity) ptx::store_relaxed(job.overflow, uint64_t(needed) << 32 | capacity);
 }
 
-__device__ void write_slot(const Receive& job, int64_t cell, int expert, float weight) {
+__device__ void write_slot(const Place& job, int64_t cell, int expert, float weight) {
   if (job.id_bytes == sizeof(int)) {
     reinterpret_cast<int*>(job.meta.topk_idx)[cell] = expert;
   } else {
@@ -122,7 +122,7 @@ __device__ void write_slot(const Receive& job, int64_t cell, int expert, float w
 }
 
 // In the rank layout, rows that no token fills select no expert.
-__device__ void blank_spare_rows(const Receive& job, const Counts& counts, int ranks, int blocks) {
+__device__ void blank_spare_rows(const Place& job, const Counts& counts, int ranks, int blocks) {
   const auto blank = [&](int64_t first_row, int64_t end_row, int me, int threads) {
 #pragma unroll 1
     for (int64_t cell = first_row * job.top_k + me; cell < end_row * job.top_k; cell += threads) {
@@ -145,11 +145,12 @@ __device__ void blank_spare_rows(const Receive& job, const Counts& counts, int r
 struct Token {
   const int* record;
   int owner, number;  // Its number among that owner's tokens here.
-  int origin, expert, position;
+  int source;         // Its row in the outbox or node message.
+  int expert, position;
 
-  template <typename Routing>
-  __device__ Token(const Receive& job, const Counts& counts, int ranks, int item,
-                   Routing routing_of) {
+  template <typename Messages>
+  __device__ Token(const Place& job, const Counts& counts, int ranks, int item,
+                   const Messages& from) {
     const int lane = threadIdx.x % kWarp, slot = min(lane, job.top_k - 1);
     owner = 0;
 #pragma unroll 1
@@ -158,13 +159,14 @@ struct Token {
       owner += __popc(__ballot_sync(~0u, before));
     }
     number = item - counts.starts[owner];
-    record = routing_of(owner) + job.records_at + int64_t(number) * (kSlots + 3 * job.top_k);
-    origin = record[kToken], position = record[kSlots + job.top_k + slot];
+    const int at = from.first_record(counts.starts[owner + 1] - counts.starts[owner]) + number;
+    record = from.routing(owner) + job.records_at + int64_t(at) * (kSlots + 3 * job.top_k);
+    source = record[kToken], position = record[kSlots + job.top_k + slot];
     expert = lane < job.top_k ? record[kSlots + slot] : -1;
   }
 
   // This lane's row, within its expert in the batched layout; or -1.
-  __device__ int row(const Receive& job, const Counts& counts, int item) const {
+  __device__ int row(const Place& job, const Counts& counts, int item) const {
     int row = -1;
     if (job.layout == kRank) {
       if (threadIdx.x % kWarp == 0) row = job.pitch ? owner * job.pitch + number : item;
@@ -177,8 +179,9 @@ struct Token {
 };
 
 // Writes a token's part of the plan.
-__device__ void place(const Receive& job, const Counts& counts, const Token& token, int item) {
-  const int lane = threadIdx.x % kWarp, top_k = job.top_k, dst_index = token.record[kDstIndex];
+__device__ void place(const Place& job, const Counts& counts, const Token& token, int item) {
+  const int lane = threadIdx.x % kWarp, top_k = job.top_k;
+  const int dst_index = token.record[kDstIndex], origin = token.record[kOrigin];
   const float weight = __int_as_float(token.record[kSlots + 2 * top_k + min(lane, top_k - 1)]);
   const bool here = token.expert >= 0;
   const RecvMaps& maps = job.maps;
@@ -201,15 +204,15 @@ __device__ void place(const Receive& job, const Counts& counts, const Token& tok
     }
   }
   if (lane != 0) return;
-  maps.owners[item] = token.owner, maps.tokens[item] = maps.origins[item] = token.origin;
-  maps.inbox_rows[item] = token.origin * job.fanout + dst_index, maps.num_valid[item] = depth;
+  maps.owners[item] = token.owner, maps.tokens[item] = token.source, maps.origins[item] = origin;
+  maps.inbox_rows[item] = token.source * job.fanout + dst_index, maps.num_valid[item] = depth;
 }
 
 // Copies one piece of a token, and a share of its scales, to each of its rows.
-__device__ void pull(const Receive& job, const Counts& counts, const Token& token, int item,
+__device__ void pull(const Place& job, const Counts& counts, const Token& token, int item,
                      int64_t lines, int piece, int pieces) {
   const int lane = threadIdx.x % kWarp, first = piece * kVectors * kStep + lane * kVector;
-  const int64_t offset = lines * kLine + token.origin * job.src.row_stride;
+  const int64_t offset = lines * kLine + token.source * job.src.row_stride;
   const int bytes = job.row_bytes - first, col = piece * kWarp + lane;
   uint4 values[kVectors] = {};
 #pragma unroll
@@ -239,34 +242,55 @@ __device__ void pull(const Receive& job, const Counts& counts, const Token& toke
   }
 }
 
-__device__ void receive(const Exchange& exchange, const Receive& job, const Shares& shares,
-                        const Arrived& arrived) {
+// `from` says where each owner's header, records and rows are.
+template <typename Messages>
+__device__ void place_all(const Place& job, const Messages& from, int ranks, const Shares& shares,
+                          bool late) {
   extern __shared__ int words[];
-  const Signals& s = exchange.s;
-  const Counts counts(words, s.ranks, job.experts);
+  const Counts counts(words, ranks, job.experts);
   const int pieces = shares.pieces - 1;  // Placing a token counts as its last piece.
-  const int64_t bank = bank_line(exchange.channel, arrived.count() - 1);
-  const int* routing = job.routing + bank * kLineWords;
-  const auto routing_of = [&](int owner) {
-    return routing + owner * job.step.routing_lines * kLineWords;
-  };
-  read_headers(job, counts, s.ranks,
-               [&](int owner) { return arrived.from(s, owner) ? routing_of(owner) : job.zeros; });
-
+  read_headers(job, counts, ranks, from);
 #pragma unroll 1
-  for (Pieces mine = shares.mine(counts.starts[s.ranks], arrived.late()); mine.left;
-       mine.next(shares.pieces)) {
-    const Token token(job, counts, s.ranks, mine.item, routing_of);
+  for (Pieces mine = shares.mine(counts.starts[ranks], late); mine.left; mine.next(shares.pieces)) {
+    const Token token(job, counts, ranks, mine.item, from);
     if (mine.piece == pieces) {
       place(job, counts, token, mine.item);
     } else {
-      pull(job, counts, token, mine.item, exchange.lines[token.owner] + bank, mine.piece, pieces);
+      pull(job, counts, token, mine.item, from.lines(token.owner), mine.piece, pieces);
     }
   }
   // With few pieces, the first warp has none.
-  if (blockIdx.x == 0 && threadIdx.x < kWarp) write_meta(job, counts, s.ranks);
-  if (job.layout == kRank) blank_spare_rows(job, counts, s.ranks, arrived.blocks(shares));
+  if (blockIdx.x == 0 && threadIdx.x < kWarp) write_meta(job, counts, ranks);
+  if (job.layout == kRank) blank_spare_rows(job, counts, ranks, shares.blocks[late]);
 }
+
+// On one node, routing is pushed into this rank's bank, and rows stay in their owner's.
+struct Outboxes {
+  const Exchange& exchange;
+  const Receive& job;
+  const Arrived& arrived;
+  int64_t bank;
+
+  __device__ const int* routing(int owner) const {
+    return job.place.routing + (bank + owner * job.step.routing_lines) * kLineWords;
+  }
+  __device__ const int* header(int owner) const {
+    return arrived.from(exchange.s, owner) ? routing(owner) : job.zeros;
+  }
+  __device__ int first_record(int) const { return 0; }
+  __device__ int64_t lines(int owner) const { return exchange.lines[owner] + bank; }
+};
+
+struct NodeMessages {
+  const Unpack& job;
+
+  __device__ const int* routing(int owner) const {
+    return job.place.routing + lines(owner) * kLineWords;
+  }
+  __device__ const int* header(int owner) const { return routing(owner) + job.header_at; }
+  __device__ int first_record(int records) const { return -records; }
+  __device__ int64_t lines(int owner) const { return job.origins[owner]; }
+};
 
 __global__ void __launch_bounds__(kMostThreads, 1)
     receive_kernel(const __grid_constant__ Signals s, const __grid_constant__ Receive job,
@@ -275,7 +299,30 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   ptx::griddep_wait();
   exchange.run(
       job.step, shares, [] {},
-      [&](const Arrived& arrived) { receive(exchange, job, shares, arrived); });
+      [&](const Arrived& arrived) {
+        const int64_t bank = bank_line(exchange.channel, arrived.count() - 1);
+        place_all(job.place, Outboxes{exchange, job, arrived, bank}, s.ranks, shares,
+                  arrived.late());
+      });
+}
+
+__global__ void __launch_bounds__(kMostThreads, 1)
+    unpack_kernel(int ranks, const __grid_constant__ Unpack job,
+                  const __grid_constant__ Shares shares) {
+  ptx::griddep_wait();
+  ptx::griddep_launch_dependents();
+  const NodeMessages from{job};
+  place_all(job.place, from, ranks, shares, false);
+  if (blockIdx.x == 0 && threadIdx.x < ranks) {
+    job.counts[2 + job.distances[threadIdx.x]] = from.header(threadIdx.x)[kRecords];
+  }
+}
+
+template <typename Kernel, typename... Args>
+void launch_place(Kernel kernel, const Place& job, int ranks, bool use_pdl, cudaStream_t stream,
+                  const Args&... args) {
+  launch(kernel, job.grid.blocks, job.grid.threads, Counts::bytes(ranks, job.experts), use_pdl,
+         stream, args..., Shares(job.grid, ceil_div(job.row_bytes, kVectors * kStep) + 1));
 }
 
 }  // namespace
@@ -286,9 +333,15 @@ ReceiveKernel::ReceiveKernel(const Signals& signals, bool use_pdl)
 }
 
 void ReceiveKernel::run(const Receive& job, cudaStream_t stream) const {
-  launch(receive_kernel, job.grid.blocks, job.grid.threads,
-         Counts::bytes(signals.ranks, job.experts), use_pdl, stream, signals, job,
-         Shares(job.grid, ceil_div(job.row_bytes, kVectors * kStep) + 1));
+  launch_place(receive_kernel, job.place, signals.ranks, use_pdl, stream, signals, job);
+}
+
+UnpackKernel::UnpackKernel(int ranks, bool use_pdl) : ranks(ranks), use_pdl(use_pdl) {
+  load(unpack_kernel);
+}
+
+void UnpackKernel::run(const Unpack& job, cudaStream_t stream) const {
+  launch_place(unpack_kernel, job.place, ranks, use_pdl, stream, ranks, job);
 }
 
 }  // namespace moe_comm

@@ -30,21 +30,20 @@ __device__ uint64_t* flag_of(const Network& n, const RdmaChannel& channel, uint6
   return moved(channel.arrived, int64_t(message % channel.banks) * n.nodes + distance);
 }
 
-__device__ void point(const Network& n, const RdmaChannel& channel, int64_t* table,
-                      uint64_t message) {
+__device__ void point(const Network& n, const RdmaChannel& channel, const int64_t* first,
+                      int64_t* table, uint64_t message) {
   for (int i = threadIdx.x; i <= n.nodes * n.node_size; i += blockDim.x) {
-    table[i] = channel.first_table[i] + bank_line(channel, message);
+    table[i] = first[i] + bank_line(channel, message);
   }
 }
 
-__global__ void put_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+// Returns whether this block was the last to have made its puts.
+__device__ bool put_signal(const Network& n, const RdmaStep& step) {
   const RdmaChannel& channel = n.channels[step.channel];
-  ptx::griddep_wait();
-  ptx::griddep_launch_dependents();
   const uint64_t message = *channel.sent;
   const uint64_t value = flag_value(n, message, along_plan(step.tag, serial_of(step)));
   char* origin =
-      n.heap + (channel.first_table[n.nodes * n.node_size] + bank_line(channel, message)) * kLine;
+      n.heap + (channel.first_written[n.nodes * n.node_size] + bank_line(channel, message)) * kLine;
   for (int distance = 1 + blockIdx.x; distance < n.nodes; distance += gridDim.x) {
     const int pe = n.ranks[distance * n.node_size + n.local_rank], back = n.nodes - distance;
     if (n.skipped[pe]) continue;
@@ -66,12 +65,13 @@ __global__ void put_signal_kernel(const __grid_constant__ Network n, const RdmaS
   __syncthreads();
   auto* done = reinterpret_cast<unsigned*>(n.blocks_done);
   if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(done, gridDim.x - 1) == gridDim.x - 1))
-    return;
-  point(n, channel, channel.write_table, message + 1);
+    return false;
+  point(n, channel, channel.first_written, channel.write_table, message + 1);
   if (threadIdx.x == 0) {
     *channel.sent = message + 1;
     if (message + 1 - *channel.received > n.window) ptx::store_relaxed(n.reports.overrun, 1);
   }
+  return true;
 }
 
 __device__ void blame(const Network& n, int rank, int cause, bool fatal) {
@@ -101,14 +101,13 @@ __device__ uint64_t poll(const Network& n, const RdmaChannel& channel, uint64_t 
 }
 
 // Each thread polls its flags in turn, so a late rank never delays the passing on of another's.
-__global__ void wait_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+__device__ void wait_signal(const Network& n, const RdmaStep& step) {
   const RdmaChannel& channel = n.channels[step.channel];
-  ptx::griddep_wait();
   const int tag = along_plan(step.tag, serial_of(step));
   const uint64_t message = *channel.received, due = stamp(message + 1);
   const uint64_t own = flag_value(n, message, tag);
-  point(n, channel, channel.read_table, message);
-  if (!channel.arrived) point(n, channel, channel.write_table, message + 1);
+  point(n, channel, channel.first_read, channel.read_table, message);
+  if (!channel.arrived) point(n, channel, channel.first_written, channel.write_table, message + 1);
   __syncthreads();
 
   uint32_t pending = 0;  // Bit i stands for position threadIdx.x + i * blockDim.x.
@@ -161,6 +160,17 @@ __global__ void wait_signal_kernel(const __grid_constant__ Network n, const Rdma
     if (step.new_serial) *step.new_serial = int(message + 1);
     if (failed && !deadline.draining) *n.failed_at = ptx::nanoseconds(), report_timeout(n.reports);
   }
+}
+
+__global__ void put_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+  ptx::griddep_wait();
+  if (!step.wait) ptx::griddep_launch_dependents();
+  if (put_signal(n, step) && step.wait) wait_signal(n, step);
+}
+
+__global__ void wait_signal_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+  ptx::griddep_wait();
+  wait_signal(n, step);
 }
 
 }  // namespace

@@ -19,16 +19,19 @@ struct RdmaChannel {
   uint64_t* sent;
   uint64_t* received;
   // [R + 1]: the lines to each rank's rows, and last to this rank's first slot,
-  const int64_t* first_table;  // in bank 0,
-  int64_t* write_table;        // for the next message that is sent,
-  int64_t* read_table;         // and for the message that was last awaited.
-  uint64_t* waited;            // [R]: nanoseconds spent waiting for each rank.
+  const int64_t* first_read;     // to read in bank 0,
+  const int64_t* first_written;  // to write there,
+  int64_t* write_table;          // for the next message that is sent,
+  int64_t* read_table;           // and for the message that was last awaited.
+  uint64_t* waited;              // [R]: nanoseconds spent waiting for each rank.
 };
 
 // With `put`, sends the node at distance k the `counts[k]` rows of its slot and `header_bytes[k]`
-// in front of them. Otherwise waits for the channel's next message from every rank that sends one.
+// in front of them. With `wait`, then waits for the channel's next message from each of its
+// senders.
 struct RdmaStep {
   bool put;
+  bool wait;
   int channel;
   int tag;
   const int* serial;  // These two as in `Step`.

@@ -8,9 +8,9 @@ namespace moe_comm {
 namespace {
 
 RdmaChannel make_channel(const Fields& f) {
-  return {f["bank_lines"],  f["banks"],       f["slot_lines"], f["timeout_ns"],
-          f["arrived"],     f["passed"],      f["sent"],       f["received"],
-          f["first_table"], f["write_table"], f["read_table"], f["waited"]};
+  return {f["bank_lines"],  f["banks"],      f["slot_lines"], f["timeout_ns"], f["arrived"],
+          f["passed"],      f["sent"],       f["received"],   f["first_read"], f["first_written"],
+          f["write_table"], f["read_table"], f["waited"]};
 }
 
 Network make_network(py::dict common, py::dict dispatch, py::dict node_barrier, py::dict combine) {
@@ -28,7 +28,7 @@ Network make_network(py::dict common, py::dict dispatch, py::dict node_barrier, 
 PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.attr("arch") = MOE_COMM_ARCH;
   m.def("attach", attach);
-  launchable<Network, RdmaStep, 8>(m, "Network").def(py::init(&make_network));
+  launchable<Network, RdmaStep, 9>(m, "Network").def(py::init(&make_network));
 }
 
 }  // namespace moe_comm

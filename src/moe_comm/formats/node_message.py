@@ -76,6 +76,16 @@ class RankMap(NamedTuple):
         return RankMap(ranks.to(device), ranks.argsort().int().to(device))
 
 
+class DirectPuts(NamedTuple):
+    """What `route_and_pack` needs to write whole node messages, if each rank is a node."""
+
+    distances: Tensor | None = None  # int32 [R]
+    counts: Tensor | None = None  # The rest is `NodeSendMaps`.
+    header_bytes: Tensor | None = None
+    sent: Tensor | None = None
+    returned: Tensor | None = None
+
+
 class Slots(NamedTuple):
     """The origin of the first slot is at `words`, moved by `table[0]` lines."""
 

@@ -28,7 +28,7 @@ _WORDS = {
 
 @cache
 def tag(config: EPConfig, layout: Layout, form: RowFormat, details: object, traits: int) -> int:
-    sizes = config.experts, config.top_k, config.round_size, config.round_groups, form, details
+    sizes = config.experts, config.top_k, config.round_size, config.fixed_rounds, form, details
     checksum = zlib.crc32(repr(sizes).encode()) & _CHECKSUM
     quantised = QUANTISED * (form.scale_dtype is not None)
     return checksum | quantised | traits | get_args(Layout).index(layout)

@@ -1,22 +1,28 @@
-"""Decode calls on one node: the same stages, fused into fewer launches.
+"""Decode calls: the same stages, fused into fewer launches.
 
 A rank chooses for itself, from its own call. Its peers may run the staged kernels.
 """
 
 from typing import ClassVar
 
+from moe_comm.formats.node_message import DirectPuts
+from moe_comm.formats.routing import SendRouting
+from moe_comm.formats.rows import Rows
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.transports.base import Transport
-from moe_comm.transports.nvshmem.decode import DecodeKernels, can_add, can_copy
+from moe_comm.transports.nvshmem.decode import (
+    DecodeKernels,
+    DirectDecodeKernel,
+    Placement,
+    can_add,
+    can_copy,
+)
+from moe_comm.transports.nvshmem.internode import InternodeTransport, Outbound
 from moe_comm.transports.nvshmem.intranode import IntranodeTransport, Signalled
 from moe_comm.transports.nvshmem.signals import Step
-
-
-def _kernels(transport: Transport) -> DecodeKernels | None:
-    return transport.decode if isinstance(transport, IntranodeTransport) else None
 
 
 def _step(transfer: object, signal: bool) -> Step:
@@ -24,38 +30,71 @@ def _step(transfer: object, signal: bool) -> Step:
     return transfer.step(signal, True)
 
 
-class DecodeDispatch(DispatchStages):
-    """Two launches: one routes and packs, and one signals, waits, places and pulls."""
-
+class _FusedDispatch(DispatchStages):
     RANGES: ClassVar = {
         **{"barrier": (), "route": ("route", "pack"), "send": ("send",), "zero_gaps": ()},
         **{"wait": ("wait", "place", "pull"), "send_and_wait": ("send", "wait", "place", "pull")},
     }
+
+    def _route_and_pack(
+        self, block: SendRouting, dst: Rows, puts: DirectPuts, first_row: int | None
+    ) -> None:
+        args, context = self.args, self.context
+        routing = args.ids, args.weights, block, args.send_maps(), puts, context.status.words
+        rows = args.rows_given(), dst, args.wire.cast, first_row
+        context.kernels.route_and_pack(*routing, *rows, context.config, context.limits)
+
+    def _placement(self) -> Placement:
+        args = self.args
+        rows = None if self._pushes else (self._transfer().outbox, args.rows_received())
+        return Placement(args.recv_maps(), args.meta(), args.batch_layout(), rows, args.num_tokens)
+
+
+class DecodeDispatch(_FusedDispatch):
+    """Two launches: one routes and packs, and one signals, waits, places and pulls."""
 
     def __init__(self, transport: Transport, args: DispatchArgs, kernels: DecodeKernels) -> None:
         super().__init__(transport, args)
         self._kernels = kernels
 
     def route(self) -> None:
-        args, context, transfer = self.args, self.context, self._transfer()
-        routing = args.ids, args.weights, transfer.block, args.send_maps(), context.status.words
+        transfer = self._transfer()
         dst, first_row = transfer.outbox, None
         if self._pushes:
-            dst, first_row = self._peers_batches(), context.config.rank * args.pitch
-        rows = args.rows_given(), dst, args.wire.cast, first_row
-        context.kernels.route_and_pack(*routing, *rows, context.config, context.limits)
-
-    def _receive(self, signal: bool) -> None:
-        args, transfer = self.args, self._transfer()
-        rows = None if self._pushes else (transfer.outbox, args.rows_received())
-        plan = args.recv_maps(), args.meta(), args.batch_layout()
-        self._kernels.receive(_step(transfer, signal), *plan, rows, args.num_tokens)
+            dst, first_row = self._peers_batches(), self.context.config.rank * self.args.pitch
+        self._route_and_pack(transfer.block, dst, DirectPuts(), first_row)
 
     def wait(self) -> None:
-        self._receive(False)
+        self._kernels.receive(_step(self._transfer(), False), self._placement())
 
     def send_and_wait(self) -> None:
-        self._receive(True)
+        self._kernels.receive(_step(self._transfer(), True), self._placement())
+
+
+class DirectDispatch(_FusedDispatch):
+    """Three launches: one writes each rank's message, one puts and waits, and one unpacks."""
+
+    def __init__(
+        self, transport: Transport, args: DispatchArgs, kernel: DirectDecodeKernel
+    ) -> None:
+        super().__init__(transport, args)
+        transfer = self._transfer()
+        assert isinstance(transfer, Outbound)
+        self._kernel, self._outbound = kernel, transfer
+
+    def route(self) -> None:
+        self._route_and_pack(*self._outbound.messages(), 0)
+
+    def send(self) -> None:
+        self._outbound.put(False)
+
+    def wait(self) -> None:
+        self._outbound.wait()
+        self._kernel.unpack(self._placement(), self.args.node_recv_maps())
+
+    def send_and_wait(self) -> None:
+        self._outbound.put(True)
+        self._kernel.unpack(self._placement(), self.args.node_recv_maps())
 
 
 class DecodeCombine(CombineStages):
@@ -97,18 +136,19 @@ class DecodeCombine(CombineStages):
 
 
 def dispatch_stages(transport: Transport, args: DispatchArgs) -> DispatchStages:
-    kernels = _kernels(transport)
-    small = args.routed and args.fixed and not args.large
-    if kernels and small and (args.extent is not None or can_copy(args.rows_received())):
-        return DecodeDispatch(transport, args, kernels)
+    if args.routed and args.fixed and not args.large:
+        kernels = transport.decode if isinstance(transport, IntranodeTransport) else None
+        if kernels and (args.extent is not None or can_copy(args.rows_received())):
+            return DecodeDispatch(transport, args, kernels)
+        direct = transport.decode if isinstance(transport, InternodeTransport) else None
+        if direct and can_copy(args.rows_received()):
+            return DirectDispatch(transport, args, direct)
     return DispatchStages(transport, args)
 
 
 def combine_stages(transport: Transport, args: CombineArgs) -> CombineStages:
-    kernels, plain = (
-        _kernels(transport),
-        not (args.fp8 or args.mode.per_token) and args.bias is None,
-    )
+    kernels = transport.decode if isinstance(transport, IntranodeTransport) else None
+    plain = not (args.fp8 or args.mode.per_token) and args.bias is None
     if kernels and args.small and plain and can_add(args.y) and can_add(args.out):
         return DecodeCombine(transport, args, kernels)
     return CombineStages(transport, args)

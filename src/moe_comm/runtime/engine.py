@@ -21,7 +21,7 @@ import moe_comm
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats import status
-from moe_comm.formats.config import EPConfig
+from moe_comm.formats.config import EPConfig, ceil_div
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.status import Status
@@ -64,10 +64,15 @@ class Settings(NamedTuple):
     heap_budget: int | None = None
 
 
+def _name(config: EPConfig) -> str:
+    return f"{next(_numbers)}: {config}"
+
+
 def _own(config: EPConfig, device: torch.device) -> dict[str, Any]:
     """The fields of `RankContext` that engines on one heap do not share."""
-    seen = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
-    return {"name": f"{next(_numbers)}: {config}", "config": config, "rows_seen": seen}
+    with torch.inference_mode(False):
+        seen = torch.zeros(config.local_experts, dtype=torch.int64, device=device)
+    return {"name": _name(config), "config": config, "rows_seen": seen}
 
 
 class Engine:
@@ -122,12 +127,21 @@ class Engine:
         _opened[engine] = os.getpid()
         return engine
 
+    def _sibling(self, context: RankContext) -> "Engine":
+        with on_device(self.device), torch.inference_mode(False):
+            return Engine(self._ready().with_config(context), self._scheduler)
+
     def with_config(self, config: EPConfig, num_sms: int | None, zero_copy_rows: int) -> "Engine":
         """Another engine on this heap, for a config that it `holds`. No other rank takes part."""
-        with on_device(self.device), torch.inference_mode(False):
-            limits, own = DeviceLimits.of(self.device, num_sms), _own(config, self.device)
-            context = replace(self._context, **own, limits=limits, zero_copy_rows=zero_copy_rows)
-            return Engine(self._ready().with_config(context), self._scheduler)
+        limits, own = DeviceLimits.of(self.device, num_sms), _own(config, self.device)
+        context = replace(self._context, **own, limits=limits, zero_copy_rows=zero_copy_rows)
+        return self._sibling(context)
+
+    def with_max_tokens(self, max_tokens: int) -> "Engine":
+        """Another engine on this heap, for fewer tokens in fewer rounds, with the same totals."""
+        depth = ceil_div(max_tokens, self.config.round_size)
+        config = replace(self.config, max_tokens=max_tokens, pipeline_depth=depth)
+        return self._sibling(replace(self._context, name=_name(config), config=config))
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:
         """Whether a round of another config fits in this engine's heap."""

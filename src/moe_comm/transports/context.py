@@ -57,7 +57,7 @@ class RankContext:
 
     @property
     def decodes(self) -> bool:
-        """Whether the decode kernels of one node can serve it. They do not count traffic."""
+        """Whether the decode kernels can serve it. They do not count traffic."""
         config = self.config
         small = config.ranks <= _DECODE_RANKS and config.top_k <= _DECODE_SLOTS
         return small and config.fixed_rounds == 1 and not self.count_traffic

@@ -12,6 +12,7 @@ from torch import Tensor
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
+from moe_comm.formats.node_message import DirectPuts
 from moe_comm.formats.routing import Segments, SendRouting
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
 from moe_comm.triton_kernels.constants import (
@@ -50,6 +51,12 @@ def header_of(
 
 
 @triton.jit
+def message_row(distance: tl.tensor, token: tl.tensor, record: tl.tensor) -> tl.tensor:
+    """A token's row in a direct put. A rank's message to itself has a row for every token."""
+    return tl.where(distance == 0, token.to(tl.int32), record)
+
+
+@triton.jit
 def write_records(
     ids: Plane,
     weights: Plane,
@@ -58,13 +65,19 @@ def write_records(
     destinations: Destinations,
     status: tl.tensor,
     places: tl.tuple,
+    puts: DirectPuts,
+    records: tl.tensor,
+    M: tl.constexpr,
     E: tl.constexpr,
     R: tl.constexpr,
     K: tl.constexpr,
     KP: tl.constexpr,
     RECORDS_AT: tl.constexpr,
 ) -> None:
-    """Writes the records and the `SendMaps` rows of the tokens from `first` on."""
+    """Writes the records and the `SendMaps` rows of the tokens from `first` on.
+
+    Only direct puts need M, and the number of `records` for each slot's rank.
+    """
     flat_record, flat_place, first, begin, end = places
     B: tl.constexpr = flat_place.shape[0] // KP
     S: tl.constexpr = K if K < R else R
@@ -82,10 +95,22 @@ def write_records(
     num_dst_ranks = tl.sum(is_first.to(tl.int32), 2, keep_dims=True)
 
     number = tl.reshape(flat_record, (B, KP, 1))
-    record = header_of(block, lead_rank, R, 0) + RECORDS_AT + number.to(tl.int64) * (SLOTS + 3 * K)
-    tl.store(record + TOKEN, (token - begin).to(tl.int32), leads)
+    row, index, at = (token - begin).to(tl.int32), dst_index, number
+    unused = real & (slot >= num_dst_ranks) & (slot < S)
+    if M:
+        distance = tl.load(puts.distances + lead_rank, leads, other=0)
+        row, index, at = message_row(distance, token, number), 0, at - tl.reshape(records, at.shape)
+        sent, returned = distance * M + row, (R - 1 + distance) * M + row
+        tl.store(puts.sent + token * S + dst_index, tl.where(distance > 0, sent, -1), leads)
+        tl.store(
+            puts.returned + token * S + dst_index, tl.where(distance > 0, returned, row), leads
+        )
+        tl.store(puts.sent + token * S + slot, -1, unused)
+        tl.store(puts.returned + token * S + slot, -1, unused)
+    record = header_of(block, lead_rank, R, 0) + RECORDS_AT + at.to(tl.int64) * (SLOTS + 3 * K)
+    tl.store(record + TOKEN, row, leads)
     tl.store(record + ORIGIN, (token - begin).to(tl.int32), leads)
-    tl.store(record + DST_INDEX, dst_index, leads)
+    tl.store(record + DST_INDEX, index, leads)
     local = tl.where(same, expert - first_expert(rank, E, R), -1)
     tl.store(record + SLOTS + slot, local, leads & real)
     tl.store(record + SLOTS + K + slot, tl.reshape(flat_place, (B, 1, KP)), leads & real)
@@ -95,7 +120,7 @@ def write_records(
         tl.store(maps.slot_weights + token * K + slot, weight, real)
 
     tl.store(maps.ranks + token * S + dst_index, lead_rank, leads)
-    tl.store(maps.ranks + token * S + slot, -1, real & (slot >= num_dst_ranks) & (slot < S))
+    tl.store(maps.ranks + token * S + slot, -1, unused)
     tl.store(maps.num_dst_ranks + token, num_dst_ranks, token < end)
     if destinations.rows is not None:
         tl.store(destinations.rows + token * S + dst_index, destinations.first_row + number, leads)
@@ -256,8 +281,9 @@ def _route(
         if unit < chunks:
             places = record, place, begin + unit * (MINE // KP), begin, end
             write_records(
-                ids, weights, block, maps, destinations, status, places, E, R, K, KP, RECORDS_AT
-            )
+                ids, weights, block, maps, destinations, status, places, None, None, 0,
+                E, R, K, KP, RECORDS_AT,
+            )  # fmt: skip
         elif unit < chunks + RANK_UNITS:
             if histogram is not None:
                 earlier = tl.load(this_round + peer, peer < R, other=0)

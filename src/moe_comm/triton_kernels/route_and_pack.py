@@ -12,11 +12,22 @@ from torch import Tensor
 from moe_comm.formats import quant
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
+from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import Rows
 from moe_comm.fp8_format import ScaleKind
-from moe_comm.triton_kernels.addressing import Plane, moved, plane
-from moe_comm.triton_kernels.constants import COUNTS, RECORDS, TOKENS, TOTAL
+from moe_comm.triton_kernels.addressing import LINE_BITS, Plane, moved, plane
+from moe_comm.triton_kernels.constants import (
+    COUNTS,
+    HEADERS,
+    MESSAGE_RECORDS,
+    MESSAGE_ROWS,
+    RECORDS,
+    SLOTS,
+    START,
+    TOKENS,
+    TOTAL,
+)
 from moe_comm.triton_kernels.ids import first_expert, targets
 from moe_comm.triton_kernels.launch import launch, pdl_wait
 from moe_comm.triton_kernels.quant import (
@@ -27,7 +38,7 @@ from moe_comm.triton_kernels.quant import (
     scale_cells,
     stored,
 )
-from moe_comm.triton_kernels.route import header_of, write_records
+from moe_comm.triton_kernels.route import header_of, message_row, write_records
 from moe_comm.utils.device import DeviceLimits
 
 
@@ -40,11 +51,8 @@ class Shape(NamedTuple):
 
 
 # With many SMs, the longest unit sets the time. With few, all units' instructions do.
-MANY_SMS, FEW_SMS, SM_LIMITED = (
-    Shape(8, 1, 32, 64, 8),
-    Shape(4, 1, 64, 32, 16),
-    Shape(16, 32, 64, 32, 16),
-)
+_MANY_SMS, _FEW_SMS = Shape(8, 1, 32, 64, 8), Shape(4, 1, 64, 32, 16)
+_SM_LIMITED = Shape(16, 32, 64, 32, 16)
 _MANY = 64
 
 
@@ -58,6 +66,7 @@ class Sizes(NamedTuple):
     B: int  # Tokens in a unit.
     STEP: int  # Tokens that are counted at a time. At least KP.
     PUSHES: bool  # Whether rows go to their ranks, and not to the outbox.
+    M: int  # Only for direct puts.
     GROUPS: int  # The rest is as for `quantize`.
     POW2: bool
     NATIVE: bool
@@ -135,6 +144,7 @@ def _pack(
     dst: Plane,
     scales: Plane,
     ids: Plane,
+    puts: DirectPuts,
     at: tl.tuple,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -151,7 +161,10 @@ def _pack(
         rows = tl.reshape(tl.where(mates == 0, record, -1), (N.B, N.KP, 1))
         rank = tl.reshape(rank, (N.B, N.KP, 1))
         lines = tl.load(dst.table + rank, rank < N.R, other=0)
-        to = first_row + rows, lines, (rank < N.R) & (rows >= 0)
+        wanted = (rank < N.R) & (rows >= 0)
+        if puts.distances is not None:
+            rows = message_row(tl.load(puts.distances + rank, wanted, other=0), token, rows)
+        to = first_row + rows, lines, wanted
     else:
         to = token, tl.load(dst.table), token < tokens
     if scales.base is not None:
@@ -164,12 +177,45 @@ def _pack(
     _store_rows(dst, dst.base + cols.to(tl.int64) * dst.col_stride, values, cols < WIDTH, to)
 
 
+@triton.jit
+def _write_header(
+    ids: Plane,
+    block: SendRouting,
+    puts: DirectPuts,
+    peer: tl.tensor,
+    local: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    RECORDS_AT: tl.constexpr,
+) -> None:
+    """Writes the counts of a peer's `local` experts, and with the first ones the other words."""
+    header = header_of(block, peer, N.R, 0)
+    expert = first_expert(peer, N.E, N.R) + local
+    none, each = tl.zeros((N.STEP, local.shape[0]), tl.int32), local * 0
+    count, records = _count(ids, none, expert, each + peer, each + tokens, tokens, N)
+    word = tl.where((local == RECORDS) | (local == TOTAL), records, 0)
+    if puts.distances is not None:
+        distance, once = tl.load(puts.distances + peer + each), local == 0
+        head = header + RECORDS_AT + each
+        header, word = header + RECORDS_AT + HEADERS, tl.where(local == START, -records, word)
+        rows = tl.where(distance == 0, tokens, records)
+        lines = tl.cdiv(records * (SLOTS + 3 * N.K) - RECORDS_AT, LINE_BITS // 32)
+        tl.store(head + MESSAGE_ROWS, rows, once)
+        tl.store(head + MESSAGE_RECORDS, records, once)
+        tl.store(puts.counts + each, 0, once & (distance == 0))
+        tl.store(puts.counts + (1 + distance), rows, once)
+        tl.store(puts.header_bytes + distance, lines * (LINE_BITS // 8), once)
+    tl.store(header + COUNTS + local, count, expert < first_expert(peer + 1, N.E, N.R))
+    tl.store(header + local, tl.where(local == TOKENS, tokens, word), local < COUNTS)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _route_and_pack(
     ids: Plane,
     weights: Plane,
     block: SendRouting,
     maps: SendMaps,
+    puts: DirectPuts,
     destinations: Destinations,
     status: tl.tensor,
     src: Plane,
@@ -197,41 +243,29 @@ def _route_and_pack(
     units = N.R * HEADER_UNITS + groups * (1 + STRIPS + SCALE_STRIPS)
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         if unit < N.R * HEADER_UNITS:
-            peer = unit // HEADER_UNITS
             local = unit % HEADER_UNITS * EXPERTS + tl.arange(0, EXPERTS)
-            header = header_of(block, peer, N.R, 0)
-            expert = first_expert(peer, N.E, N.R) + local
-            none, each = tl.zeros((N.STEP, EXPERTS), tl.int32), local * 0
-            count, records = _count(ids, none, expert, each + peer, each + tokens, tokens, N)
-            tl.store(header + COUNTS + local, count, expert < first_expert(peer + 1, N.E, N.R))
-            word = tl.where((local == RECORDS) | (local == TOTAL), records, 0)
-            tl.store(header + local, tl.where(local == TOKENS, tokens, word), local < COUNTS)
+            _write_header(ids, block, puts, unit // HEADER_UNITS, local, tokens, N, RECORDS_AT)
         else:
             part = (unit - N.R * HEADER_UNITS) // groups - 1
             first = (unit - N.R * HEADER_UNITS) % groups * N.B
             if part < 0:
-                _, place, record = _count_earlier(ids, first, tokens, True, N)
-                places = record, place, first, 0, tokens
+                rank, place, record = _count_earlier(ids, first, tokens, True, N)
+                places, records = (record, place, first, 0, tokens), record
+                if puts.distances is not None:  # A message's records end at its head.
+                    none = tl.zeros((N.STEP, N.B * N.KP), tl.int32)
+                    _, records = _count(ids, none, None, rank, rank * 0 + tokens, tokens, N)
                 write_records(
-                    ids,
-                    weights,
-                    block,
-                    maps,
-                    destinations,
-                    status,
-                    places,
-                    N.E,
-                    N.R,
-                    N.K,
-                    N.KP,
-                    RECORDS_AT,
-                )
+                    ids, weights, block, maps, destinations, status, places, puts, records,
+                    N.M, N.E, N.R, N.K, N.KP, RECORDS_AT,
+                )  # fmt: skip
             elif part < STRIPS:
                 at = first, tokens, part, destinations.first_row
-                _pack(src, dst, cast_scales, ids, at, N, WIDTH, COLS)
+                _pack(src, dst, cast_scales, ids, puts, at, N, WIDTH, COLS)
             elif given_scales.base is not None:
                 on = first, tokens, part - STRIPS, destinations.first_row
-                _pack(given_scales, copied_scales, nothing, ids, on, N, SCALE_WIDTH, SCALE_COLS)
+                _pack(
+                    given_scales, copied_scales, nothing, ids, puts, on, N, SCALE_WIDTH, SCALE_COLS
+                )
 
 
 def route_and_pack(
@@ -239,6 +273,7 @@ def route_and_pack(
     weights: Tensor | None,
     block: SendRouting,
     maps: SendMaps,
+    puts: DirectPuts,
     status: Tensor,
     src: Rows,
     dst: Rows,
@@ -250,10 +285,11 @@ def route_and_pack(
     """Pushes the routing of a batch that needs no histogram, and writes its rows, cast or not.
 
     They go to the first rows of `dst`. Given `first_row`, they go to each of their ranks' `dst`
-    instead, which its table finds, from that row on.
+    instead, which its table finds, from that row on. With `puts`, that is the origin of the rank's
+    node message, and the routing goes in front of it.
     """
     tokens, slots = ids.shape[0], power_of_two(config.top_k)
-    shape = SM_LIMITED if limits.sm_limited else MANY_SMS if limits.sms >= _MANY else FEW_SMS
+    shape = _SM_LIMITED if limits.sm_limited else _MANY_SMS if limits.sms >= _MANY else _FEW_SMS
     together, threads = max(shape.slots // slots, 1), 32 * shape.warps
 
     def strips(rows: Tensor | None, width: int, narrowest: int = 1) -> tuple[int, int, int]:
@@ -278,14 +314,21 @@ def route_and_pack(
     planes = [plane(src.data), plane(dst.data, dst), plane(src.scales)]
     planes += *(plane(part, dst) for part in written), plane(None)
     sizes = config.experts, config.ranks, config.top_k, slots, together, max(shape.step, slots)
-    rest = first_row is not None, groups, cast != "float32", has_e4m3(limits)
+    direct, head_words = puts.distances is not None, NodeMessageLayout(config, 1).head_words
+    rest = (
+        first_row is not None,
+        config.round_size * direct,
+        groups,
+        cast != "float32",
+        has_e4m3(limits),
+    )
     constants = (
         Sizes._make(map(tl.constexpr, (*sizes, *rest))),
-        block.records_at(config),
+        -head_words if direct else block.records_at(config),
         shape.experts,
         header_units,
         *data,
         *scales,
     )
-    operands = plane(ids), plane(weights), block, maps, to, status, *planes
+    operands = plane(ids), plane(weights), block, maps, puts, to, status, *planes
     launch(_route_and_pack, limits, units, shape.warps, operands, (tokens,), constants)

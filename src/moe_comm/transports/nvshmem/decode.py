@@ -1,4 +1,4 @@
-"""The CUDA kernels of a decode call on one node, which signal and wait themselves.
+"""The CUDA kernels of a decode call.
 
 The named tuples mirror the structs of csrc/decode.h, which describes their fields.
 """
@@ -8,9 +8,9 @@ from typing import NamedTuple, get_args
 
 from torch import Tensor
 
-from moe_comm.formats import routing
 from moe_comm.formats.config import DTYPES, ceil_div
-from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.maps import BatchLayout, NodeRecvMaps, RecvMaps
+from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.formats.status import OVERFLOW
 from moe_comm.plan import BatchMeta, Layout
@@ -23,7 +23,8 @@ from moe_comm.utils.symbolic import maximum, minimum
 _BLOCK_BYTES = 2**14  # The least work for which there is another block.
 _LEAST_ROW = 512  # Bytes. A warp takes as long for a shorter row.
 _WIDE_BYTES = 96 * 2**10  # The work in an SM for which a block has twice the threads.
-_PUSH_BYTES = 0
+_PUSH_BYTES = 24 * 2**10  # For a block of the push, which waits for nobody,
+_MOST_BLOCKS = 4096  # of which there are up to so many.
 _LEAST_PATIENT = 16  # Blocks. Fewer would not keep NVLink busy.
 
 
@@ -33,11 +34,9 @@ class Grid(NamedTuple):
     patient: int
 
 
-class Receive(NamedTuple):
-    step: Step
+class Place(NamedTuple):
     grid: Grid
     routing: Tensor
-    zeros: Tensor
     records_at: int
     src: Plane
     src_scales: Plane
@@ -57,6 +56,20 @@ class Receive(NamedTuple):
     experts: int
     top_k: int
     fanout: int
+
+
+class Receive(NamedTuple):
+    step: Step
+    zeros: Tensor
+    place: Place
+
+
+class Unpack(NamedTuple):
+    origins: Tensor
+    header_at: int
+    distances: Tensor
+    counts: Tensor
+    place: Place
 
 
 class Push(NamedTuple):
@@ -84,79 +97,88 @@ def can_add(rows: Tensor) -> bool:
     return rows.dtype in DTYPES and is_aligned(rows)
 
 
+def _grid(context: RankContext, step: Step | None, most: int, likely: int, size: int) -> Grid:
+    """The grid for at `most` so many rows. A late peer leaves a quarter of the SMs waiting.
+
+    Ranks that share a GPU make a whole call at the same time, so each keeps to its share.
+    """
+    sms, size = context.limits.sms, max(size, _LEAST_ROW)
+    share = context.own_sms or sms
+    if step is not None and step.signal != NO_CHANNEL:
+        sms = 1 if step.wait == NO_CHANNEL else min(sms, share)
+    blocks = maximum(minimum(ceil_div(most * size, _BLOCK_BYTES), sms), 1)
+    threads = 512 * (1 + minimum(likely * size // (sms * _WIDE_BYTES), 1))
+    return Grid(blocks, threads, min(share, max(share // 4, _LEAST_PATIENT)))
+
+
+class Placement(NamedTuple):
+    """What the receiving half of a dispatch writes."""
+
+    maps: RecvMaps
+    meta: BatchMeta
+    batch: BatchLayout
+    rows: tuple[Rows, Rows] | None  # The outbox and the batch, unless the rows were pushed.
+    tokens: int  # Of this rank. The others are likely to have about as many.
+
+
+def _place(
+    context: RankContext, step: Step | None, received: RecvRouting, placement: Placement
+) -> Place:
+    config, (maps, meta, batch, rows, tokens) = context.config, placement
+    planes, size, scales = [Plane()] * 4, 0, 0
+    if rows is not None:
+        planes = [plane(part) for side in rows for part in side[:2]]
+        for at, part in enumerate(rows[1][:2], 2):
+            if part is not None and batch.layout == "batched":
+                planes[at] = planes[at]._replace(group_stride=part.stride(0) * part.itemsize)
+        size = row_bytes(rows[0].data)
+        scales = 0 if rows[0].scales is None else rows[0].scales.shape[-1]
+    grid = _grid(context, step, config.ranks * config.max_tokens, tokens * config.fanout, size)
+    copied = received.words, received.records_at, *planes, size, scales
+    written = maps, meta, 0 if meta.topk_idx is None else meta.topk_idx.itemsize
+    totals = context.rows_seen, context.status.words[OVERFLOW:]
+    layout = get_args(Layout).index(batch.layout), *batch[1:]
+    sizes = config.local_experts, config.top_k, received.fanout
+    return Place._make((grid, *copied, *written, *totals, *layout, *sizes))
+
+
+class DirectDecodeKernel:
+    """The receiving half of a dispatch between nodes of one rank each, after its wait."""
+
+    def __init__(
+        self, native: ModuleType, received: RecvRouting, distances: Tensor, context: RankContext
+    ) -> None:
+        self._context, self._received, self._distances = context, received, distances
+        kernel = native.Unpack(context.config.ranks, context.limits.use_pdl)
+        self._kernel = NativeKernel(kernel, context.limits)
+
+    def unpack(self, placement: Placement, maps: NodeRecvMaps) -> None:
+        received = self._received
+        where = received.table, received.header_at, self._distances, maps.counts
+        issue(self._kernel, Unpack(*where, _place(self._context, None, received, placement)))
+
+
 class DecodeKernels:
+    """Those of one node, which signal and wait themselves."""
+
     def __init__(
         self,
         native: ModuleType,
         signals: Signals,
-        words: Tensor,
+        received: RecvRouting,
         zeros: Tensor,
         context: RankContext,
     ) -> None:
-        self._context, self._words, self._zeros = context, words, zeros
+        self._context, self._received, self._zeros = context, received, zeros
         limits, kinds = context.limits, (native.Receive, native.Push, native.Collect)
         self._receive, self._push, self._collect = (
             NativeKernel(kind(signals.native, limits.use_pdl), limits) for kind in kinds
         )
 
-    def _grid(self, step: Step | None, most: int, likely: int, size: int) -> Grid:
-        """The grid for at `most` so many rows. A late peer leaves a quarter of the SMs waiting.
-
-        Ranks that share a GPU make a whole call at the same time, so each keeps to its share.
-        """
-        sms, size = self._context.limits.sms, max(size, _LEAST_ROW)
-        share = self._context.own_sms or sms
-        if step is not None and step.signal != NO_CHANNEL:
-            sms = 1 if step.wait == NO_CHANNEL else min(sms, share)
-        blocks = maximum(minimum(ceil_div(most * size, _BLOCK_BYTES), sms), 1)
-        threads = 512 * (1 + minimum(likely * size // (sms * _WIDE_BYTES), 1))
-        return Grid(blocks, threads, min(share, max(share // 4, _LEAST_PATIENT)))
-
-    def receive(
-        self,
-        step: Step,
-        maps: RecvMaps,
-        meta: BatchMeta,
-        batch: BatchLayout,
-        rows: tuple[Rows, Rows] | None,
-        tokens: int,
-    ) -> None:
-        """Takes the step, places the tokens, and pulls `rows` from the outboxes into the batch.
-
-        The other ranks are likely to have about as many `tokens` as this one.
-        """
-        context, config = self._context, self._context.config
-        planes, size, scales = [Plane()] * 4, 0, 0
-        if rows is not None:
-            planes = [plane(part) for side in rows for part in side[:2]]
-            for at, part in enumerate(rows[1][:2], 2):
-                if part is not None and batch.layout == "batched":
-                    planes[at] = planes[at]._replace(group_stride=part.stride(0) * part.itemsize)
-            size, scales = (
-                row_bytes(rows[0].data),
-                0 if rows[0].scales is None else rows[0].scales.shape[-1],
-            )
-        grid = self._grid(step, config.ranks * config.max_tokens, tokens * config.fanout, size)
-        where = self._words, self._zeros, routing.header_words(config)
-        id_bytes = 0 if meta.topk_idx is None else meta.topk_idx.itemsize
-        totals = context.rows_seen, context.status.words[OVERFLOW:]
-        layout = get_args(Layout).index(batch.layout), *batch[1:]
-        sizes = config.local_experts, config.top_k, config.fanout
-        job = (
-            step,
-            grid,
-            *where,
-            *planes,
-            size,
-            scales,
-            maps,
-            meta,
-            id_bytes,
-            *totals,
-            *layout,
-            *sizes,
-        )
-        issue(self._receive, Receive._make(job))
+    def receive(self, step: Step, placement: Placement) -> None:
+        """Takes the step, places the tokens, and pulls their rows."""
+        place = _place(self._context, step, self._received, placement)
+        issue(self._receive, Receive(step, self._zeros, place))
 
     def push(
         self,
@@ -169,13 +191,12 @@ class DecodeKernels:
         tokens: int,
     ) -> None:
         """`reduce` into the owners' inboxes, or with `slots` what `scatter_by_topk` does."""
-        grid = self._grid(
-            None, span.most, tokens * self._context.config.fanout, row_bytes(src.data)
-        )
-        limits = self._context.limits
-        if _PUSH_BYTES and not limits.sm_limited:
-            more = tokens * self._context.config.fanout * row_bytes(src.data) // _PUSH_BYTES
-            grid = Grid(minimum(maximum(2 * grid.blocks, more), 4096), 256, 4096)
+        context, size = self._context, row_bytes(src.data)
+        likely = tokens * context.config.fanout
+        grid = _grid(context, None, span.most, likely, size)
+        if not context.limits.sm_limited:  # Sums differ in length, and small blocks even them out.
+            blocks = minimum(maximum(2 * grid.blocks, likely * size // _PUSH_BYTES), _MOST_BLOCKS)
+            grid = Grid(blocks, 256, blocks)
         issue(self._push, Push(sum_of(src, dst, span, fan, terms), slots, grid))
 
     def collect(
@@ -190,6 +211,6 @@ class DecodeKernels:
     ) -> None:
         """Takes the step and, if it waits, makes the owner's sums. Rows with a map are in place."""
         total = sum_of(src, Rows(out), Span(out.shape[0]), fan, terms)
-        grid = self._grid(step, out.shape[0] * fan, out.shape[0] * fan, row_bytes(out))
+        grid = _grid(self._context, step, out.shape[0] * fan, out.shape[0] * fan, row_bytes(out))
         in_place, (room, entries) = src.row_map is not None, maps.rows.shape
         issue(self._collect, Collect(step, grid, total, in_place, maps, room, entries, first_row))

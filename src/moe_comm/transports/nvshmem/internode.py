@@ -14,38 +14,56 @@ from moe_comm.cluster.topology import Nodes
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
-from moe_comm.formats.node_message import HEADERS, NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import HEADERS, DirectPuts, NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms, row_room
 from moe_comm.transports.base import CombineTransfer, DispatchTransfer, Message
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.bootstrap import Heap
+from moe_comm.transports.nvshmem.decode import DirectDecodeKernel
 from moe_comm.transports.nvshmem.heap import RelayLayout, within
 from moe_comm.transports.nvshmem.intranode import HeapTransport
 from moe_comm.transports.nvshmem.rdma import COMBINE, DISPATCH, NODE_BARRIER, RdmaChannels
 from moe_comm.utils.launch import leaves
 
 
-class _Out(DispatchTransfer):
+class Outbound(DispatchTransfer):
     def __init__(self, transport: "InternodeTransport", message: Message, routed: bool) -> None:
         self._transport, self._message, self._routed = transport, message, routed
         self._banks, self.block = transport.channels.banks[DISPATCH], transport.block
         self.outbox = transport.view(message.form)._replace(table=self._banks.own_write)
         self.received = transport.received
 
-    def send(self) -> None:
-        """Copies each token from the outbox into its nodes' messages, and puts those."""
-        transport, (form, _, view, _) = self._transport, self._message
-        table, stamp = self._banks.own_write, self._message.stamp(self._routed)
-        counts, header_bytes, sent, _ = maps = view.node_send_maps()
+    def messages(self) -> tuple[SendRouting, Rows, DirectPuts]:
+        """Where each rank's routing and rows go, for a kernel that writes direct puts itself."""
+        table, distances = self._banks.write, self._transport.rank_map.positions
+        puts = DirectPuts(distances, *self._message.view.node_send_maps())
+        return SendRouting(self.received.words, table), self.outbox._replace(table=table), puts
+
+    def _gather(self) -> None:
+        """Copies each token from the outbox into its nodes' messages."""
+        transport, (form, _, view, _), table = self._transport, self._message, self._banks.own_write
+        counts, _, sent, _ = maps = view.node_send_maps()
         if self._routed:
             transport.pack_node_messages(view.of_round(view.send_maps().ranks), maps)
         whole = RowFormat(torch.uint8, form.stride)  # A row and its scales move as one.
         outbox = transport.view(whole)._replace(table=table)
         messages = transport.view(whole, DISPATCH)._replace(row_map=sent, table=table)
         transport.copy(outbox, messages, Span(sent.shape[0], counts), sent.shape[1])
-        sizes = counts[1:], header_bytes if self._routed else None, form.stride
-        transport.channels.put_signal(DISPATCH, stamp, *sizes)
+
+    def put(self, wait: bool) -> None:
+        message, routed = self._message, self._routed
+        counts, header_bytes, *_ = message.view.node_send_maps()
+        sizes = counts[1:], header_bytes if routed else None, message.form.stride
+        self._transport.channels.put_signal(DISPATCH, message.stamp(routed), *sizes, wait)
+
+    def send(self) -> None:
+        self._gather()
+        self.put(False)
+
+    def send_and_wait(self) -> None:
+        self._gather()
+        self.put(True)
 
     def wait(self) -> None:
         self._transport.channels.wait_signal(DISPATCH, self._message.stamp(self._routed))
@@ -70,7 +88,7 @@ class _Back(CombineTransfer):
         table = transport.channels.banks[COMBINE if direct else NODE_BARRIER].write
         self.inboxes = Rows(data, scales, maps.inbox_rows, table, maps.owners)
 
-    def send(self) -> None:
+    def _put(self, wait: bool) -> None:
         """Adds up the node's parts of each sum at its relay, and puts the sums to their owners."""
         transport, channels = self._transport, self._transport.channels
         counts, num_valid, terms, sums = self._view.node_recv_maps()
@@ -81,7 +99,13 @@ class _Back(CombineTransfer):
             dst = transport.view(self._form, COMBINE)._replace(row_map=sums, table=outbox)
             span, fan = Span(sums.shape[0], counts), transport.messages.fanout
             transport.reduce(src, dst, span, fan, Terms(num_valid))
-        channels.put_signal(COMBINE, self._stamp, counts[2:], None, self._form.stride)
+        channels.put_signal(COMBINE, self._stamp, counts[2:], None, self._form.stride, wait)
+
+    def send(self) -> None:
+        self._put(False)
+
+    def send_and_wait(self) -> None:
+        self._put(True)
 
     def wait(self) -> None:
         self._transport.channels.wait_signal(COMBINE, self._stamp)
@@ -130,9 +154,9 @@ class InternodeTransport(HeapTransport):
         config, messages = context.config, NodeMessageLayout(context.config, len(relays[0]))
         super().__init__(native, heap, layout.zeros, context)
         self.nodes, self._layout, self._node_size = nodes, layout, messages.node_size
-        self._rank_map = RankMap.of(relays, config.rank, context.device)
-        self.channels = RdmaChannels(network, heap, layout, messages, self._rank_map, context)
-        self._owners = self._rank_map.ranks[self.channels.local_rank :: messages.node_size].clone()
+        self.rank_map = RankMap.of(relays, config.rank, context.device)
+        self.channels = RdmaChannels(network, heap, layout, messages, self.rank_map, context)
+        self._owners = self.rank_map.ranks[self.channels.local_rank :: messages.node_size].clone()
         self.waited_ns, self.silent = self.channels.waited_ns, self.channels.silent
         if self.meter is not None:
             own = next(node for node in nodes if config.rank in node)
@@ -153,17 +177,21 @@ class InternodeTransport(HeapTransport):
         self._slots, head_at = Slots(words, banks.own_write, slot_lines), -messages.head_words
         header_at = head_at + HEADERS + self.channels.local_rank * routing.header_words(config)
         self.received = RecvRouting(words, banks.read, header_at, head_at, messages.fanout)
+        self.decode: DirectDecodeKernel | None = None
+        if context.decodes and self._node_size == 1:
+            where = self.received, self.rank_map.positions
+            self.decode = DirectDecodeKernel(self.extension, *where, context)
         self.view: Callable[..., Rows] = cache(partial(_view, memory, layout, messages))
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:
         return within(RelayLayout.of(NodeMessageLayout(config, self._node_size)), self._layout)
 
     def tensors(self) -> Iterable[Tensor]:
-        own = self._heap.memory, self.silent, self.block.words, self._owners, self._rank_map
+        own = self._heap.memory, self.silent, self.block.words, self._owners, self.rank_map
         return leaves((*own, *self.channels.banks))
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
-        return _Out(self, message, routed)
+        return Outbound(self, message, routed)
 
     def combine(self, message: Message) -> CombineTransfer:
         return _Back(self, message)
@@ -173,7 +201,7 @@ class InternodeTransport(HeapTransport):
             self.channels.raise_alarm(self.context.config.rank)
 
     def pack_node_messages(self, ranks: Tensor, maps: NodeSendMaps) -> None:
-        places = self.block.words, self._slots, maps, self._rank_map
+        places = self.block.words, self._slots, maps, self.rank_map
         self.context.kernels.pack_node_messages(ranks, *places, self.messages, self.context.limits)
 
     def unpack_node_messages(self, maps: NodeRecvMaps) -> None:

@@ -163,7 +163,8 @@ class IntranodeTransport(HeapTransport):
         self.received = RecvRouting(words, table, 0, records_at, config.fanout)
         self.decode: DecodeKernels | None = None
         if context.decodes:
-            self.decode = DecodeKernels(self.extension, self.signals, words, self._zeros, context)
+            where = self.signals, self.received, self._zeros
+            self.decode = DecodeKernels(self.extension, *where, context)
         outbox = memory[block_bytes : layout.outbox.bank_bytes]
         inbox = memory[: layout.inbox.bank_bytes]
         self.outbox: Callable[[RowFormat], Rows] = cache(partial(_view, outbox, outboxes.own_write))

@@ -27,6 +27,7 @@ _ALARM = 1 << 23  # As in rdma.cu.
 
 class RdmaStep(NamedTuple):
     put: bool
+    wait: bool
     channel: int
     tag: int
     serial: Tensor | None = None
@@ -42,20 +43,22 @@ class _Tables(NamedTuple):
     dispatch: list[int]
     node_barrier: list[int]
     combine: list[int]
+    sent: list[int]  # The dispatch's slot that is put to each rank's node.
 
     @staticmethod
     def of(
         heap: Heap, layout: RelayLayout, messages: NodeMessageLayout, positions: list[int]
     ) -> "_Tables":
         """A last entry in each is for this rank's own first slot."""
-        tables, node_size = _Tables([], [], []), messages.node_size
+        tables, node_size = _Tables([], [], [], []), messages.node_size
         places = [(heap.peer_lines[p % node_size], p // node_size) for p in positions]
+        origin = (layout.dispatch.start + layout.front_room) // LINE
+        slot = layout.dispatch.bank_bytes // messages.slots // LINE
         for relay, distance in (*places, (0, 0)):
-            message = layout.dispatch.bank_bytes // messages.slots * messages.arrival_slot(distance)
             terms = layout.inbox.bank_bytes // messages.nodes * distance
             sums = layout.combine.bank_bytes // messages.slots * distance
-            origin = layout.dispatch.start + message + layout.front_room
-            tables.dispatch.append(relay + origin // LINE)
+            tables.dispatch.append(relay + origin + slot * messages.arrival_slot(distance))
+            tables.sent.append(origin + slot * distance)
             tables.node_barrier.append(relay + (layout.inbox.start + terms) // LINE)
             tables.combine.append((layout.combine.start + sums) // LINE)
         return tables
@@ -87,7 +90,8 @@ class RdmaChannels:
 
         self.banks, channels = [], []
         for channel, region in enumerate((layout.dispatch, layout.inbox, layout.combine)):
-            write, read = (self._firsts[channel].clone() for _ in range(2))
+            firsts = self._firsts[-1 if channel == DISPATCH else channel], self._firsts[channel]
+            write, read = (first.clone() for first in firsts)
             self.banks.append(Banks(write, read, write[-1:], read[-1:]))
             channels.append(
                 {
@@ -99,7 +103,8 @@ class RdmaChannels:
                     "passed": 0 if channel == COMBINE else self.passed[channel].data_ptr(),
                     "sent": self.counters[channel, 0].data_ptr(),
                     "received": self.counters[channel, 1].data_ptr(),
-                    "first_table": self._firsts[channel].data_ptr(),
+                    "first_written": firsts[0].data_ptr(),
+                    "first_read": firsts[1].data_ptr(),
                     "write_table": write.data_ptr(),
                     "read_table": read.data_ptr(),
                     "waited": self.waited_ns[min(channel, 1)].data_ptr(),
@@ -126,17 +131,26 @@ class RdmaChannels:
         self._kernel = NativeKernel(network.Network(common, *channels), context.limits)
 
     def put_signal(
-        self, channel: int, stamp: Stamp, counts: Tensor, header_bytes: Tensor | None, stride: int
+        self,
+        channel: int,
+        stamp: Stamp,
+        counts: Tensor,
+        header_bytes: Tensor | None,
+        stride: int,
+        wait: bool,
     ) -> None:
-        """Puts each other node's `counts` rows, and the `header_bytes` in front of them."""
-        issue(self._kernel, RdmaStep(True, channel, *stamp, counts, header_bytes, stride))
+        """Puts each other node's `counts` rows, and the `header_bytes` in front of them.
+
+        With `wait`, the same launch then does what `wait_signal` does.
+        """
+        issue(self._kernel, RdmaStep(True, wait, channel, *stamp, counts, header_bytes, stride))
 
     def raise_alarm(self, rank: int) -> None:
         """Tells the other nodes which rank has failed: one that was lost, or else `rank`."""
         failed_rank, nothing = self._words[:1], self._node_peers.new_zeros(self.puts.shape[1])
         failed_rank.copy_(failed_rank.where(failed_rank != 0, _ALARM | MASKED << 16 | rank))
         for channel in DISPATCH, COMBINE:
-            self.put_signal(channel, Stamp(0), nothing, None, 0)
+            self.put_signal(channel, Stamp(0), nothing, None, 0, False)
 
     def wait_signal(self, channel: int, stamp: Stamp) -> None:
-        issue(self._kernel, RdmaStep(False, channel, *stamp))
+        issue(self._kernel, RdmaStep(False, True, channel, *stamp))
