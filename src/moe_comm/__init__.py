@@ -16,6 +16,8 @@ from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 
 if TYPE_CHECKING:
+    from moe_comm.nn.balance.load import ExpertLoad, expert_load, rebalance, update_router_bias
+    from moe_comm.nn.balance.plot import plot_load
     from moe_comm.nn.data_parallel import data_parallel
     from moe_comm.nn.layer import MoELayer
     from moe_comm.nn.parallelize import parallelize
@@ -29,6 +31,7 @@ __all__ = [
     "Batch",
     "CapacityError",
     "Dispatcher",
+    "ExpertLoad",
     "FP8Options",
     "MoECommError",
     "MoELayer",
@@ -42,20 +45,29 @@ __all__ = [
     "close_layers",
     "data_parallel",
     "dequantize_fp8",
+    "expert_load",
     "full_state_dict",
     "parallelize",
+    "plot_load",
     "quantize_fp8",
+    "rebalance",
+    "update_router_bias",
 ]
 
 # These import DTensor and the compiler, which takes seconds, so they are loaded on first use.
 _IN_NN = {
+    "ExpertLoad": "balance.load",
     "MoELayer": "layer",
     "SigmoidRouter": "routers",
     "SoftmaxRouter": "routers",
     "close_layers": "pool",
     "data_parallel": "data_parallel",
+    "expert_load": "balance.load",
     "full_state_dict": "state_dict",
     "parallelize": "parallelize",
+    "plot_load": "balance.plot",
+    "rebalance": "balance.load",
+    "update_router_bias": "balance.load",
 }
 
 

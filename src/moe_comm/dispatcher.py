@@ -1,8 +1,10 @@
 """`Dispatcher`, the public interface to dispatch and combine."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import replace
 from types import TracebackType
-from typing import NamedTuple, Self, TypedDict, Unpack, get_args
+from typing import Any, NamedTuple, Self, TypedDict, Unpack, get_args
 
 import torch
 import torch.distributed as dist
@@ -10,11 +12,15 @@ from torch import Tensor
 
 from moe_comm import ops
 from moe_comm.cluster.group import TIMEOUT, Group
+from moe_comm.errors import MoECommError
 from moe_comm.formats.config import MAX_ROWS
+from moe_comm.formats.placement import Replicas
 from moe_comm.fp8_format import FP8Options
 from moe_comm.plan import Batch, Layout, Plan
+from moe_comm.runtime import placement as placements
 from moe_comm.runtime import validate
 from moe_comm.runtime.args import Tokens
+from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine, Settings
 from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
@@ -79,11 +85,15 @@ class Dispatcher:
         count_traffic: Whether to keep the counts of `traffic`, which slows every call.
         mask_silent_ranks: Whether calls go on without a rank that has timed out, and without its
             experts. `masked_ranks` tells which those are.
+        placement: For each slot, the expert that it holds, or -1. Slots then sit on ranks as
+            experts otherwise do, and a batch has rows for each local slot. An expert in several
+            slots has its tokens split among them.
 
     Attributes:
         transport: The name of the transport in use.
         device: Where all tensors must be.
-        local_experts: The range of expert ids that this rank holds.
+        local_experts: The range of expert ids that this rank holds; with a placement, of slots.
+        placement: The table in use, as a tuple, or None.
         heap_bytes: The size of this rank's symmetric heap; 0 on the collective transport.
         nodes: The ranks of each node; None on the collective transport.
     """
@@ -105,11 +115,16 @@ class Dispatcher:
         zero_copy_rows: int = 0,
         count_traffic: bool = False,
         mask_silent_ranks: bool = False,
+        placement: Sequence[int] | Tensor | None = None,
     ) -> None:
         ranks, self.device = Group(group, validate.timeout(timeout)), validate.device(device)
         remedy = "Create the dispatcher before the capture begins."
         refuse_in_capture(self.device, "Dispatcher()", remedy)
         config = validate.config(ranks, num_experts, hidden, top_k, max_tokens, dtype)
+        self._group, self._experts = ranks, config.experts
+        self._replicas: Replicas | None = None
+        self.placement = None if placement is None else placements.checked(placement, num_experts)
+        config = replace(config, experts=len(self.placement or ()) or config.experts)
         checks.choice("transport", transport, get_args(TransportName))
         checks.choice("count_traffic", count_traffic, (False, True))
         checks.choice("mask_silent_ranks", mask_silent_ranks, (False, True))
@@ -120,11 +135,45 @@ class Dispatcher:
             checks.integer("zero_copy_rows", zero_copy_rows, 0, MAX_ROWS),
             count_traffic,
             mask_silent_ranks,
+            placement=self.placement,
         )
         engine = self._engine = self._owner = Engine.open(ranks, config, self.device, settings)
         self._operators, self.transport = ops.register(engine), engine.transport_name
         self.heap_bytes, self.nodes = engine.heap_bytes, engine.nodes
         self.local_experts = range(*map(config.first_expert, (config.rank, config.rank + 1)))
+
+        if self.placement is not None:
+            engine.set_unused_experts(config.experts - self._experts)
+            self._replicas = placements.tables(engine, self.placement)
+
+    def set_placement(self, placement: Sequence[int] | Tensor) -> None:
+        """Replaces the placement with one of as many slots, in captured graphs too.
+
+        Every rank calls it, between steps. Moving the experts' weights is up to the caller.
+        """
+        self._place(placement, self._replicas)
+
+    def with_placement(self, placement: Sequence[int] | Tensor) -> "Dispatcher":
+        """This dispatcher with a placement of its own, as for another layer. Every rank calls it.
+
+        The two share all else, as after `with_max_tokens`.
+        """
+        other = copy.copy(self)
+        other._place(placement, None)
+        return other
+
+    def _place(self, placement: Sequence[int] | Tensor, old: Replicas | None) -> None:
+        if self.placement is None:
+            raise MoECommError("this dispatcher has no slots. Create it with a placement.")
+        refuse_in_capture(self.device, "a change of placement", "Make it between replays.")
+        table = placements.checked(placement, self._experts, len(self.placement))
+        validate.agree(self._group, {"placement": table})
+        self.placement, self._replicas = table, placements.tables(self._engine, table, old)
+
+    def _dispatch_args(self, *given: Any, **options: Any) -> DispatchArgs:
+        if self._replicas is None:
+            return self._engine.dispatch_args(*given, **options)
+        return placements.dispatch_args(self._engine, self._replicas, *given, **options)
 
     def with_max_tokens(self, max_tokens: int) -> "Dispatcher":
         """This dispatcher, for calls in which no rank has more than `max_tokens` tokens.
@@ -134,8 +183,9 @@ class Dispatcher:
         goes back to the one that made it. No other rank takes part.
         """
         max_tokens = checks.integer("max_tokens", max_tokens, 1, self._engine.config.max_tokens)
-        engine, other = self._engine.with_max_tokens(max_tokens), copy.copy(self)
-        vars(other).update(_engine=engine, _operators=ops.register(engine))
+        other = copy.copy(self)
+        other._engine = self._engine.with_max_tokens(max_tokens)
+        other._operators = ops.register(other._engine)
         return other
 
     def dispatch(
@@ -187,8 +237,10 @@ class Dispatcher:
             and first_row == 0
             and ops.needs_op(x, topk_weights, plan)
         ):
+            if self._replicas is not None and plan is None:
+                return self._operators.dispatch_placed(self._replicas, *given)
             return self._operators.dispatch(*given)
-        args = self._engine.dispatch_args(*given, out, zero_copy, first_row)
+        args = self._dispatch_args(*given, out, zero_copy, first_row)
         return self._engine.dispatch(args.for_training())
 
     def dispatch_send(
@@ -199,7 +251,7 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """The sending half of `dispatch`; `wait()` is the other. No SM is held in between."""
-        args = self._engine.dispatch_args(x, topk_idx, topk_weights, **options)
+        args = self._dispatch_args(x, topk_idx, topk_weights, **options)
         return self._engine.dispatch_send(args.for_training())
 
     def dispatch_async(
@@ -212,7 +264,8 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
-        return self._engine.dispatch_async(x, topk_idx, topk_weights, after=after, **options)
+        given = x, topk_idx, topk_weights
+        return self._engine.dispatch_async(*given, after=after, check=self._dispatch_args, **options)
 
     def combine(
         self,

@@ -315,7 +315,7 @@ def test_a_serial_number_changes_only_the_checksum():
 def late_fault(backend, word, value, error):
     """An earlier call's fault that shows only while a dispatch waits belongs to the next one."""
     with dispatcher(backend, CASE) as ep:
-        oracle, status = oracle_for(ep, CASE), ep._engine._context.status
+        oracle, status = oracle_for(ep, CASE), ep._engine.context.status
         learn = dispatch._learn_sizes
         late = lambda *args: (learn(*args), status.record(word, value))  # noqa: E731
         with mock.patch.object(dispatch, "_learn_sizes", late):

@@ -17,6 +17,7 @@ from moe_comm.formats.maps import (
     SendMaps,
 )
 from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.placement import CHOICES
 from moe_comm.formats.quant import fp8_format
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms, empty_rows
@@ -189,7 +190,7 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
     def forgetting(kernel):
         def run(*args):
             kernel(*args)
-            forget_unused(*args[2:4], args[-2], direct)
+            forget_unused(*args[3:5], args[-2], direct)
 
         return run
 
@@ -225,7 +226,12 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
             sizes = (1 + config.ranks,), (config.ranks,), maps.ranks.shape, maps.ranks.shape
             distances = torch.arange(config.ranks).roll(rank).int()
             puts, first_row = DirectPuts(distances, *(new(*size) for size in sizes)), 0
-        args = ids, weights, block, maps, puts, torch.zeros(4).long(), src, dst, cast, first_row
+        choices = None
+        if name in ("small", "segments"):  # The last two ids then name no expert.
+            size = CHOICES * (case.experts - 2)
+            choices = torch.randint(case.experts, (size,), generator=generator).int()
+        routed = ids, choices, weights, block, maps, puts, torch.zeros(4).long()
+        args = *routed, src, dst, cast, first_row
         compare(
             device,
             "route_and_pack",

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from moe_comm.nn.balance.slots import slots_of
 from moe_comm.nn.grouped_mm import grouped_mm
-from moe_comm.nn.sharding import Sharding, depending_on, local, moved, sharding_of
+from moe_comm.nn.sharding import Sharding, depending_on, local, moved, per_expert_tensors
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -52,9 +53,9 @@ class SwiGLUExperts(nn.Module):
                 expert.copy_(whole[rows][:, cols])
 
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        ends = counts.cumsum(0, dtype=torch.int32)
-        inner = swiglu(grouped_mm(tokens, local(self.gate_up_proj).mT, ends))
-        return grouped_mm(inner, local(self.down_proj).mT, ends)
+        ends, slots = counts.cumsum(0, dtype=torch.int32), slots_of(self)
+        inner = swiglu(grouped_mm(tokens, slots.weight(self, self.gate_up_proj).mT, ends))
+        return grouped_mm(inner, slots.weight(self, self.down_proj).mT, ends)
 
 
 class OwnExperts(nn.Module):
@@ -67,25 +68,18 @@ class OwnExperts(nn.Module):
             sharding.shard(part, device)
         self.module = moved(module, device)
 
-    def _per_expert_parts(self) -> dict[str, Tensor]:
-        """This rank's rows of the buffers and tensor attributes that have one for each expert."""
-        sharding, parts = sharding_of(self), {}
-        if sharding is None or sharding.mesh is None:
-            return {}
-        for prefix, module in self.module.named_modules():
-            for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
-                if isinstance(value, Tensor) and value.shape[:1] == (sharding.experts,):
-                    parts[f"{prefix}.{name}" if prefix else name] = sharding.part(value)
-        return parts
-
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        parameters = {name: local(value) for name, value in self.module.named_parameters()}
-        parts = self._per_expert_parts()
+        slots, wholes = slots_of(self), {}
+        parameters = {name: slots.weight(self, p) for name, p in self.module.named_parameters()}
+        if slots.sharding.mesh is not None:
+            wholes = per_expert_tensors(self.module, slots.sharding.experts, True)
+        parts = {name: slots.rows(whole) for name, whole in wholes.items()}
         state = parameters | parts
         y = torch.func.functional_call(self.module, state, (tokens, counts))
         for name, part in parts.items():
-            if state[name] is not part:  # `forward` has assigned to it.
-                part.copy_(state[name].detach())
+            # `forward` may have changed a copy, or have assigned to a view.
+            if slots.replicated or slots.moved or state[name] is not part:
+                slots.store_rows(wholes[name], state[name])
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return y
         # Experts that had no rows may be unused, and data parallelism needs all their gradients.

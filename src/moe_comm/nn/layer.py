@@ -1,21 +1,23 @@
 """A mixture-of-experts layer whose experts are spread over ranks."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from moe_comm.cluster.group import Group
 from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
 from moe_comm.fp8 import dequantize_fp8
+from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
+from moe_comm.nn.balance.slots import Options, Slots, has_slots, slots_of
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
 from moe_comm.nn.grouped_mm import require_aligned
 from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
-from moe_comm.nn.routers import SoftmaxRouter, balance_loss
-from moe_comm.nn.sharding import Sharding, moved
+from moe_comm.nn.routers import SoftmaxRouter
+from moe_comm.nn.sharding import Sharding, moved, sharding_of
 from moe_comm.nn.streams import Branch
-from moe_comm.ops import Operators
 from moe_comm.runtime import validate
 from moe_comm.utils import checks, private_api
 
@@ -44,13 +46,22 @@ class MoELayer(nn.Module):
         capacity: The rows that this rank's experts take in a micro-batch. With it the layer never
             waits on the host, and so can be captured in a CUDA graph.
         micro_batches: With 2, one half of the tokens travels while the other's experts run.
+        redundant_experts: Spare slots over all ranks, which `rebalance` fills with replicas.
+        capacity_factor: Of each rank's tokens, an expert takes at most this times an even share.
+            Those of least weight are dropped, and counted in `expert_load`.
+        global_balance: Whether the balance loss takes the experts' shares from all ranks, and all
+            micro-batches since the last optimizer step. A process group stands for its ranks.
+        average_gradients: If false, the experts' gradients are those of the sum of the losses.
         dtype: Of the parameters. PyTorch's default otherwise.
         device: PyTorch's default, but the current GPU in place of the CPU.
         options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
 
     Attributes:
-        local_experts: The range of expert ids that this rank holds.
+        local_experts: The range of expert ids that this rank holds, until `rebalance` moves some.
+            It always holds these in a state dict.
     """
+
+    _global_batch: GlobalBatch | None = None
 
     def __init__(
         self,
@@ -66,6 +77,10 @@ class MoELayer(nn.Module):
         fp8: bool = False,
         capacity: int | None = None,
         micro_batches: int = 1,
+        redundant_experts: int = 0,
+        capacity_factor: float | None = None,
+        global_balance: "bool | dist.ProcessGroup" = False,
+        average_gradients: bool = True,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         **options: Unpack[DispatcherOptions],
@@ -88,8 +103,14 @@ class MoELayer(nn.Module):
             )
         place = _device(device)
         sharding = Sharding.of(group, self.num_experts, place)
-        self.local_experts, self._held = sharding.held, len(sharding.held)
-        self._pool = Pool.of(sharding, options)
+        balance = Options(redundant_experts, capacity_factor, average_gradients)
+        self.local_experts = sharding.held
+        self._pool = Pool.of(sharding, balance.table(sharding).width, options)
+        if not isinstance(global_balance, dist.ProcessGroup):
+            checks.choice("global_balance", global_balance, (False, True))
+        if global_balance is not False:
+            ranks = Group(None if global_balance is True else global_balance)
+            self._global_batch = GlobalBatch(ranks.handle, self.num_experts)
 
         if router is None:
             router = SoftmaxRouter(hidden, num_experts, top_k).to(dtype)
@@ -102,28 +123,41 @@ class MoELayer(nn.Module):
             self.experts = SwiGLUExperts(self.hidden, width, sharding, dtype, place)
         else:
             self.experts = OwnExperts(experts, sharding, place)
+        Slots(sharding, self._pool, balance, place, True).attach(self.experts)
         if shared_experts is not None and not isinstance(shared_experts, nn.Module):
             width = checks.integer("shared_experts", shared_experts, 1)
             shared_experts = SharedExperts(self.hidden, width, dtype, place)
         self.shared_experts = None if shared_experts is None else moved(shared_experts, place)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not any(map(has_slots, self.experts.modules())):  # A pickle of the first release.
+            sharding, device = sharding_of(self.experts), validate.device(None)
+            assert sharding is not None
+            Slots(sharding, self._pool, Options(), device, True).attach(self.experts)
+
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, num_experts={self.num_experts}, local={self.local_experts}"
 
     def forward(
-        self, x: Tensor, *, return_balance_loss: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns the output, and on request the `balance_loss` of this rank's tokens."""
+        self, x: Tensor, *, return_balance_loss: bool = False, return_z_loss: bool = False
+    ) -> Tensor | tuple[Tensor, ...]:
+        """Returns the output, followed by the losses that are asked for.
+
+        For the z-loss, the router is called with `return_logits=True`, and returns those fourth.
+        """
         if not isinstance(x, Tensor):
             raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
             raise ValueError(f"x has shape {list(x.shape)}. Pass one of [..., {self.hidden}].")
         tokens = x.reshape(-1, self.hidden)
-        ids, weights, *more = self.router(tokens)
+        ids, weights, *more = self.router(tokens, **{"return_logits": True} if return_z_loss else {})
         if return_balance_loss and not more:
             raise ValueError(
                 "return_balance_loss=True needs probabilities. Have the router return them third."
             )
+        if return_z_loss and len(more) < 2:
+            raise ValueError("return_z_loss=True needs logits. Have the router return them fourth.")
         if self.shared_experts is None:
             out = self._routed(tokens, ids, weights)
         else:
@@ -133,13 +167,20 @@ class MoELayer(nn.Module):
                 shared = self.shared_experts(tokens)
             out = self._routed(tokens, ids, weights) + branch.join(shared)
         # A change in place to a view would drop the hooks that FSDP2 puts on a module's output.
-        out = private_api.reshape_result(out, x.shape)
-        return (out, balance_loss(ids, more[0])) if return_balance_loss else out
+        results = [private_api.reshape_result(out, x.shape)]
+        if return_balance_loss and self._global_batch is not None:
+            results.append(self._global_batch.balance_loss(ids, more[0], self.training))
+        elif return_balance_loss:
+            results.append(balance_loss(ids, more[0]))
+        if return_z_loss:
+            results.append(z_loss(more[1]))
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        tokens, ids = tokens.to(compute_dtype(tokens)), self._pool.guard_ids(ids)
+        tokens, slots = tokens.to(compute_dtype(tokens)), slots_of(self.experts)
         pad = self.capacity is None and isinstance(self.experts, SwiGLUExperts)
-        calls = self._pool.calls(tokens, self.hidden, self.top_k, pad)
+        calls = self._pool.calls(tokens, self.hidden, self.top_k, slots.divisor, pad)
+        ids, calls = slots.route(self.experts, calls, ids, weights, self.capacity is None)
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
             halves = slice(tokens.shape[0] // 2), slice(tokens.shape[0] // 2, None)
@@ -151,9 +192,9 @@ class MoELayer(nn.Module):
                 rows = batch.tokens
                 if batch.scales is not None:
                     rows = dequantize_fp8(rows, batch.scales, tokens.dtype, source=batch.source)
-                computed.append((self.experts(rows, batch.counts[: self._held]), batch.plan))
+                computed.append((self.experts(rows, batch.counts[: slots.size]), batch.plan))
             # An error between the halves would leave the caller no call to repeat.
-            calls = Operators(*calls[:-1], reports_faults=False)
+            calls = calls.without_faults()
         for branch, (y, plan) in zip(branches, computed, strict=True):
             with branch.scope():
                 out = calls.combine(y, plan)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_comm.errors import MoECommError
+from moe_comm.nn.balance.slots import Options, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
 from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training
 from moe_comm.nn.hf.architectures import find_experts, implementations, is_mxfp4, runs_its_own
@@ -35,6 +36,7 @@ def _shard(
     device: torch.device,
     fp8: bool,
     implementation: str | None,
+    balance: Options,
     options: DispatcherOptions,
 ) -> None:
     """Checks every experts module before it changes any. `names` are those to expect."""
@@ -53,11 +55,19 @@ def _shard(
             if id(module.config) not in configs:
                 configs[id(module.config)] = copy.deepcopy(module.config)
             private_api.select_implementation(config := configs[id(module.config)], implementation)
-        pool = Pool.of(sharding, options)
-        forwards[name] = ParallelForward(module, sharding, pool, fp8, own, config)
+        pool = Pool.of(sharding, balance.table(sharding).width, options)
+        slots = Slots(sharding, pool, balance, device, False)
+        slots.movable = not is_mxfp4(module)
+        if slots.replicated and not slots.movable:
+            raise ValueError(
+                f"redundant_experts={balance.redundant_experts} would copy {name}'s MXFP4 weights, "
+                "which their kernel has packed. Leave it out, or load the model dequantised."
+            )
+        forwards[name] = ParallelForward(module, slots, fp8, own, config)
     for name, forward in forwards.items():
-        forward.sharding.shard(module := experts[name], device)
-        forward.sharding.mark(module)
+        forward.slots.sharding.shard(module := experts[name], device)
+        forward.slots.sharding.mark(module)
+        forward.slots.attach(module)
         module.forward = forward
         if is_mxfp4(module):
             call_experts_from(model.get_submodule(name.rpartition(".")[0]))
@@ -104,6 +114,9 @@ def parallelize(
     checkpoint: str | os.PathLike[str] | None = None,
     fp8: bool = False,
     experts_implementation: str | None = None,
+    redundant_experts: int = 0,
+    capacity_factor: float | None = None,
+    average_gradients: bool = True,
     device: torch.device | str | int | None = None,
     **options: Unpack[DispatcherOptions],
 ) -> Model:
@@ -123,6 +136,7 @@ def parallelize(
         experts_implementation: What runs on a rank's experts: `"moe_comm"` for our grouped GEMM,
             or a name that Transformers knows. By default it is ours, unless the experts are
             quantised or the model was loaded with a kernel such as `"sonicmoe"`.
+        redundant_experts, capacity_factor, average_gradients: As for `MoELayer`, in each layer.
         device: The model's GPU if it is on one; else the current GPU, or the CPU if there is none.
         options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
     """
@@ -141,9 +155,10 @@ def parallelize(
     if group is None:
         _join_the_job(device)
     place = validate.device(device)
+    balance = Options(redundant_experts, capacity_factor, average_gradients)
 
     def shard(target: nn.Module) -> None:
-        _shard(target, experts, group, place, fp8, experts_implementation, options)
+        _shard(target, experts, group, place, fp8, experts_implementation, balance, options)
 
     if checkpoint is None:
         shard(model)

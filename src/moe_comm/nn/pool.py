@@ -10,6 +10,7 @@ from moe_comm.cluster.group import ALONE
 from moe_comm.dispatcher import Dispatcher
 from moe_comm.nn.sharding import Sharding, pickled_group
 from moe_comm.ops import Operators
+from moe_comm.runtime.engine import Engine
 from moe_comm.transports.select import TransportName
 
 MAX_TOKENS = 4096
@@ -35,10 +36,15 @@ def _open(pool: str, hidden: int, top_k: int, dtype: torch.dtype, device: torch.
     return _by_name[pool].dispatcher(hidden, top_k, dtype, device)._operators.name
 
 
+@torch.compiler.assume_constant_result
+def _open_any(pool: str, device: torch.device) -> str:
+    return _by_name[pool].any_engine(device).name
+
+
 class Pool:
     """A dispatcher is made at first use, once autocast and `.to()` have settled its kind."""
 
-    _unused = 0  # The ids that pad `num_experts` to a multiple of the ranks.
+    _unused = 0  # How many more slots there are than experts.
 
     def __init__(self, group: Any, settings: dict[str, Any], unused: int) -> None:
         self._group, self._settings, self._unused = group, settings, unused
@@ -52,12 +58,14 @@ class Pool:
         _by_name[self.name] = self
 
     @staticmethod
-    def of(sharding: Sharding, options: DispatcherOptions) -> "Pool":
+    def of(sharding: Sharding, width: int, options: DispatcherOptions) -> "Pool":
+        """Its dispatchers have `width` slots on each rank."""
         if unknown := sorted({*options} - {*DispatcherOptions.__annotations__}):
             known = list(DispatcherOptions.__annotations__)
             raise TypeError(f"the keywords {unknown} are unknown. A dispatcher's are {known}.")
-        settings = {"num_experts": sharding.room, "max_tokens": MAX_TOKENS, **options}
-        return _shared(sharding.group, settings, sharding.room - sharding.experts)
+        slots = width * sharding.ranks
+        settings = {"num_experts": slots, "max_tokens": MAX_TOKENS, **options}
+        return _shared(sharding.group, settings, slots - sharding.experts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (pickled_group(self._group), self._settings, self._unused)
@@ -93,21 +101,18 @@ class Pool:
         """Whether no rank had a token in the last call. It takes `dispatcher`'s arguments."""
         return self.dispatcher(*kind)._engine.last_was_empty()
 
-    def guard_ids(self, ids: Tensor) -> Tensor:
-        """Moves ids that name no expert past the padding, so that the dispatcher refuses them."""
-        if not self._unused or not isinstance(ids, Tensor):
-            return ids
-        beyond = ids >= self._settings["num_experts"] - self._unused
-        return torch.where(beyond, ids + self._unused, ids)
+    def any_engine(self, device: torch.device) -> Engine:
+        """One to send weights with. Before a layer's first call, it has to be made for that."""
+        kinds = (kind for kind in self.dispatchers if kind[-1] == device)
+        return self.dispatcher(*next(kinds, (4096, 1, torch.bfloat16, device)))._engine
 
-    def calls(self, x: Tensor, hidden: int, top_k: int, allow_padding: bool = False) -> Operators:
-        """Returns the calls to dispatch and combine `x` with.
+    def any_name(self, device: torch.device) -> str:
+        return _open_any(self.name, device)
 
-        An expert's gradient is a sum over the ranks' tokens. It is divided by their number, to be
-        that of the mean of their losses, as data parallelism makes every other parameter's.
-        """
+    def calls(self, x: Tensor, hidden: int, top_k: int, divisor: int, pad: bool) -> Operators:
+        """The calls to dispatch and combine `x` with. They divide the experts' gradients."""
         name = _open(self.name, hidden, top_k, x.dtype, x.device)
-        return Operators(name, x.dtype, self._ranks == 1, 1 / self._ranks, allow_padding)
+        return Operators(name, x.dtype, self._ranks == 1, 1 / divisor, pad)
 
 
 def _shared(group: Any, settings: dict[str, Any], unused: int) -> Pool:

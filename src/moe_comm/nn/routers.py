@@ -1,4 +1,7 @@
-"""Routers. Each maps `[T, hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32."""
+"""Routers. Each maps `[T, hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32.
+
+With `return_logits=True`, the logits come fourth.
+"""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -37,10 +40,11 @@ class SoftmaxRouter(_Router):
     ) -> None:
         super().__init__(hidden, num_experts, top_k, normalize)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        probabilities = F.linear(x, self.weight).softmax(1, dtype=torch.float32)
+    def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
+        logits = F.linear(x, self.weight)
+        probabilities = logits.softmax(1, dtype=torch.float32)
         ids = probabilities.topk(self.top_k).indices
-        return ids, self._weights(probabilities, ids), probabilities
+        return (ids, self._weights(probabilities, ids), probabilities, logits)[: 3 + return_logits]
 
 
 class SigmoidRouter(_Router):
@@ -54,7 +58,7 @@ class SigmoidRouter(_Router):
 
     Attributes:
         bias: A buffer, `[num_experts]`. It is added to the scores for choosing experts, and not for
-            their weights. Training code adjusts it to balance the load. It stays float32 when the
+            their weights. `update_router_bias` adjusts it. It stays float32 when the
             module is cast to 16 bits.
     """
 
@@ -98,9 +102,10 @@ class SigmoidRouter(_Router):
         super().reset_parameters()
         self.bias.zero_()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
         with torch.autocast(x.device.type, enabled=False):
-            scores = F.linear(x.float(), self.weight.float()).sigmoid()
+            logits = F.linear(x.float(), self.weight.float())
+        scores = logits.sigmoid()
         choice = scores.detach() + self.bias
         if self.top_groups < self.groups:
             grouped = choice.unflatten(1, (self.groups, -1))
@@ -111,17 +116,5 @@ class SigmoidRouter(_Router):
             choice = grouped.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
         ids = choice.topk(self.top_k).indices
         probabilities = scores / (scores.sum(1, keepdim=True) + 1e-20)
-        return ids, self._weights(scores, ids) * self.scale, probabilities
-
-
-def balance_loss(ids: Tensor, probabilities: Tensor) -> Tensor:
-    """E times the sum, over experts, of their share of the ids times their mean probability.
-
-    It is 1 when this rank's tokens are spread evenly, and 0 when it has none.
-    """
-    experts, chosen = probabilities.shape[1], ids.flatten().long()
-    counts = probabilities.new_zeros(experts).index_add(
-        0, chosen.clamp(min=0), (chosen >= 0).to(probabilities.dtype)
-    )
-    shares = counts / counts.sum().clamp(min=1)
-    return experts * (shares * probabilities.sum(0)).sum() / torch.sym_max(ids.shape[0], 1)
+        weights = self._weights(scores, ids) * self.scale
+        return (ids, weights, probabilities, logits)[: 3 + return_logits]

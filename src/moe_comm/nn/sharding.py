@@ -172,6 +172,16 @@ def sharded_experts(model: nn.Module) -> dict[str, Sharding]:
     return {name: sharding for name, sharding in found if sharding and sharding.ranks > 1}
 
 
+def per_expert_tensors(module: nn.Module, experts: int, recurse: bool) -> dict[str, Tensor]:
+    """By name, the buffers and tensor attributes that have a row for each expert."""
+    return {
+        f"{prefix}.{name}" if prefix else name: value
+        for prefix, part in (module.named_modules() if recurse else [("", module)])
+        for name, value in (*part.named_buffers(recurse=False), *vars(part).items())
+        if isinstance(value, Tensor) and value.shape[:1] == (experts,)
+    }
+
+
 def local(parameter: Tensor) -> Tensor:
     return parameter.to_local() if isinstance(parameter, DTensor) else parameter
 

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_comm.formats.placement import Replicas
 from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options
 from moe_comm.ops import order, plans
 from moe_comm.ops.combine import combine
 from moe_comm.ops.define import is_traced
 from moe_comm.ops.dispatch import dispatch, padded_capacity, redispatch
+from moe_comm.ops.placement import to_slots
 from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec
 from moe_comm.runtime.args import autocast, own_plan
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.placement import has_replicas
 
 
 def needs_op(rows: object, weights: object, plan: object) -> bool:
@@ -96,6 +99,19 @@ class Operators(NamedTuple):
         if given is None:
             return Batch(tokens, None, *plan.meta, plan)
         return Batch(tokens.view(data.dtype), scales.view(given.dtype), *plan.meta, plan)
+
+    def without_faults(self) -> "Operators":
+        return Operators(self.name, self.dtype, self.alone, self.scale, self.allow_padding, False)
+
+    def dispatch_placed(self, replicas: Replicas, x: Any, ids: Any, *rest: Any) -> Batch:
+        """`dispatch` under a placement. It takes all of that one's arguments."""
+        if not torch.compiler.is_compiling():  # A bad argument is refused before anything is sent.
+            with torch.no_grad():
+                plans.engines[self.name].dispatch_args(x, ids, *rest)
+        (_, layout, _, capacity, *_), replicated = rest, has_replicas(replicas)
+        waits = capacity is None and layout != "batched"
+        slots = to_slots(ids, None, replicas, [], replicated, waits, self.name)
+        return (self.without_faults() if replicated else self).dispatch(x, slots, *rest)
 
     def combine(self, y: Tensor, plan: Plan, fp8: bool = False) -> Tensor:
         y = autocast(self.dtype, y)

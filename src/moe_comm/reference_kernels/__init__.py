@@ -4,6 +4,7 @@ from moe_comm.reference_kernels.combine_backward import combine_backward
 from moe_comm.reference_kernels.dispatch_layout import dispatch_layout
 from moe_comm.reference_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.reference_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
+from moe_comm.reference_kernels.placement import split_batch, to_slots
 from moe_comm.reference_kernels.quant import quantize
 from moe_comm.reference_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.reference_kernels.reduce import reduce

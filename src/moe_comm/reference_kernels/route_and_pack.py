@@ -12,6 +12,7 @@ from moe_comm.formats.rows import LINE, Rows, Span
 from moe_comm.fp8_format import ScaleKind
 from moe_comm.reference_kernels.addressing import words_at
 from moe_comm.reference_kernels.permute import permute
+from moe_comm.reference_kernels.placement import slots_of
 from moe_comm.reference_kernels.quant import encode
 from moe_comm.reference_kernels.route import route
 from moe_comm.utils.device import DeviceLimits
@@ -45,6 +46,7 @@ def _write_messages(
 
 def route_and_pack(
     ids: Tensor,
+    choices: Tensor | None,
     weights: Tensor | None,
     block: SendRouting,
     maps: SendMaps,
@@ -57,6 +59,7 @@ def route_and_pack(
     config: EPConfig,
     limits: DeviceLimits,
 ) -> None:
+    ids = ids if choices is None else slots_of(ids, choices, config)
     to = Destinations(first_row or 0, places := torch.full_like(maps.ranks, -1))
     if puts.distances is None:
         route(ids, weights, None, 0, block, maps, status, config, limits, to)

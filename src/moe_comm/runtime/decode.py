@@ -40,7 +40,8 @@ class _FusedDispatch(DispatchStages):
         self, block: SendRouting, dst: Rows, puts: DirectPuts, first_row: int | None
     ) -> None:
         args, context = self.args, self.context
-        routing = args.ids, args.weights, block, args.send_maps(), puts, context.status.words
+        given = args.ids, args.choices, args.weights
+        routing = *given, block, args.send_maps(), puts, context.status.words
         rows = args.rows_given(), dst, args.wire.cast, first_row
         context.kernels.route_and_pack(*routing, *rows, context.config, context.limits)
 
@@ -135,15 +136,22 @@ class DecodeCombine(CombineStages):
         self._collect(True, True)
 
 
+def fused_kernels(
+    transport: Transport, args: DispatchArgs
+) -> DecodeKernels | DirectDecodeKernel | None:
+    """The decode kernels, if they can serve a dispatch."""
+    small = args.routed and args.fixed and not args.large
+    if not (small and isinstance(transport, IntranodeTransport | InternodeTransport)):
+        return None
+    pushes = args.extent is not None and transport.peer_lines is not None
+    return transport.decode if pushes or can_copy(args.rows_received()) else None
+
+
 def dispatch_stages(transport: Transport, args: DispatchArgs) -> DispatchStages:
-    if args.routed and args.fixed and not args.large:
-        kernels = transport.decode if isinstance(transport, IntranodeTransport) else None
-        if kernels and (args.extent is not None or can_copy(args.rows_received())):
-            return DecodeDispatch(transport, args, kernels)
-        direct = transport.decode if isinstance(transport, InternodeTransport) else None
-        if direct and can_copy(args.rows_received()):
-            return DirectDispatch(transport, args, direct)
-    return DispatchStages(transport, args)
+    kernels = fused_kernels(transport, args)
+    if isinstance(kernels, DirectDecodeKernel):
+        return DirectDispatch(transport, args, kernels)
+    return DecodeDispatch(transport, args, kernels) if kernels else DispatchStages(transport, args)
 
 
 def combine_stages(transport: Transport, args: CombineArgs) -> CombineStages:

@@ -90,6 +90,7 @@ class DispatchArgs(CallArgs):
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
+    choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
 
     def __init__(

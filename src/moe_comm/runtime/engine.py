@@ -31,7 +31,7 @@ from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages
 from moe_comm.runtime.combine import COMBINE, run_combine
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
-from moe_comm.runtime.decode import combine_stages, dispatch_stages
+from moe_comm.runtime.decode import combine_stages, dispatch_stages, fused_kernels
 from moe_comm.runtime.dispatch import DISPATCH, run_dispatch
 from moe_comm.runtime.dispatch_args import DispatchArgs, DispatchChecker
 from moe_comm.runtime.launch_plan import LaunchPlan, Player, StagesOf
@@ -62,6 +62,7 @@ class Settings(NamedTuple):
     count_traffic: bool = False
     mask_silent_ranks: bool = False
     heap_budget: int | None = None
+    placement: object = None  # Only for the ranks to agree on.
 
 
 def _name(config: EPConfig) -> str:
@@ -79,7 +80,7 @@ class Engine:
     """`dispatch_args` and `combine_args` check a call's arguments, for the methods that run it."""
 
     def __init__(self, transport: Transport, scheduler: Scheduler) -> None:
-        context = self._context = transport.context
+        context = self.context = transport.context
         self._transport, self._scheduler = transport, scheduler
         self._launch_plans: dict[tuple[Any, ...], Player] = {}
         self.dispatch_args: Callable[..., Any] = DispatchChecker(
@@ -91,6 +92,8 @@ class Engine:
         self.transport_name, self.heap_bytes = transport.name, transport.heap_bytes
         self.nodes, self.by_slot = transport.nodes, transport.by_slot
         self.reads_in_place = transport.peer_lines is not None  # In a zero-copy combine.
+        self._siblings: dict[EPConfig, Engine] = {}
+        self._fuses: dict[tuple[Any, ...], bool] = {}
         self.communication_stream = scheduler.streams.communication
 
     @staticmethod
@@ -134,14 +137,20 @@ class Engine:
     def with_config(self, config: EPConfig, num_sms: int | None, zero_copy_rows: int) -> "Engine":
         """Another engine on this heap, for a config that it `holds`. No other rank takes part."""
         limits, own = DeviceLimits.of(self.device, num_sms), _own(config, self.device)
-        context = replace(self._context, **own, limits=limits, zero_copy_rows=zero_copy_rows)
+        context = replace(self.context, **own, limits=limits, zero_copy_rows=zero_copy_rows)
         return self._sibling(context)
+
+    def for_config(self, config: EPConfig) -> "Engine":
+        """`with_config` on the same SMs, made once for each config."""
+        if config not in self._siblings:
+            self._siblings[config] = self.with_config(config, self.context.limits.sms, 0)
+        return self._siblings[config]
 
     def with_max_tokens(self, max_tokens: int) -> "Engine":
         """Another engine on this heap, for fewer tokens in fewer rounds, with the same totals."""
         depth = ceil_div(max_tokens, self.config.round_size)
         config = replace(self.config, max_tokens=max_tokens, pipeline_depth=depth)
-        return self._sibling(replace(self._context, name=_name(config), config=config))
+        return self._sibling(replace(self.context, name=_name(config), config=config))
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:
         """Whether a round of another config fits in this engine's heap."""
@@ -155,13 +164,13 @@ class Engine:
 
     def _raise_fatal(self) -> None:
         try:
-            self._context.status.raise_fatal()
+            self.context.status.raise_fatal()
         except MoECommError as error:
             self._scheduler.leave(error)
             raise
 
     def _ready(self) -> Transport:
-        if self._scheduler.stopped or not self._context.status.is_clear():
+        if self._scheduler.stopped or not self.context.status.is_clear():
             self.require_usable()
         if not self._transport.capturable:
             remedy = "Use an NCCL group, or transport='nvshmem'."
@@ -185,7 +194,7 @@ class Engine:
         scheduler, play = self._scheduler, self._launch_plans.get(args.key)
         if play is None or args.rounds != 1 or scheduler.queues[kind] or scheduler.stopped:
             return False
-        if not self._context.status.is_clear() or private_api.profiler_enabled():
+        if not self.context.status.is_clear() or private_api.profiler_enabled():
             return False
         if not args.routed:
             scheduler.streams.hold(args.plan)
@@ -204,16 +213,22 @@ class Engine:
             raise
         return True
 
+    def raise_earlier_fault(self) -> None:
+        """Call it only where the caller can repeat its call: before a dispatch sends anything."""
+        if not self.context.status.is_clear() and not ModuleTracker().is_bw:
+            self.require_usable()
+            self.context.status.raise_recoverable(self.config)
+
+    def fuses(self, args: DispatchArgs) -> bool:
+        """Whether the decode kernels will run a dispatch."""
+        if args.key not in self._fuses:
+            self._fuses[args.key] = bool(fused_kernels(self._ready(), args.symbolic()))
+        return self._fuses[args.key]
+
     def _dispatch(self, args: DispatchArgs, whole: bool) -> Iterator[Batch | None]:
         transport = self._ready()
-        # An earlier call's fault is raised only where the caller can repeat the call: before it
-        # sends, and neither in a combine nor in a backward pass.
-        if (
-            args.reports_faults
-            and not self._context.status.is_clear()
-            and not ModuleTracker().is_bw
-        ):
-            self._context.status.raise_recoverable(self.config)
+        if args.reports_faults:
+            self.raise_earlier_fault()
         if args.syncs:
             remedy = "Pass capacity, or layout='batched'."
             refuse_in_capture(self.device, "a dispatch that waits for its row count", remedy)
@@ -236,18 +251,21 @@ class Engine:
         batch = self._scheduler.run("dispatch", self._dispatch(args, True))
         if args.routed and not args.fixed:  # The host has waited, so it knows this call's faults.
             self.require_usable()
-            self._context.status.raise_bad_id(self.config, args.ids)
+            self.context.status.raise_bad_id(self.config, args.ids)
         return batch
 
     def dispatch_send(self, args: DispatchArgs) -> Pending[Batch]:
         held = None if args.extent is None else self._ready().expert_rows[slice(*args.extent)]
         return self._scheduler.send("dispatch", self._dispatch(args, False), held)
 
-    def dispatch_async(self, *given: Any, after: Event | None, **options: Any) -> Pending[Batch]:
-        """Takes the arguments of `dispatch_args`."""
+    def dispatch_async(
+        self, *given: Any, after: Event | None, check: Any = None, **options: Any
+    ) -> Pending[Batch]:
+        """Takes the arguments of `dispatch_args`, or of a function to `check` them in its place."""
 
         def make_call() -> Iterator[Batch | None]:
-            return self._dispatch(self.dispatch_args(*given, **options).for_training(), True)
+            args = (check or self.dispatch_args)(*given, **options)
+            return self._dispatch(args.for_training(), True)
 
         return self._scheduler.overlap("dispatch", make_call, after, [given, *options.values()])
 
@@ -281,7 +299,7 @@ class Engine:
         Given `y`, it returns the gradient of the weights.
         """
         self._ready()
-        args = BackwardArgs(self._context, grads, y, plan, scale)
+        args = BackwardArgs(self.context, grads, y, plan, scale)
         play = self._launch_plans.get(args.key) or self._player(BackwardStages, args)
         with self.in_order():
             args.allocate(allocator(self.device), args.shapes())
@@ -292,7 +310,7 @@ class Engine:
 
     def view(self, plan: Plan) -> PlanView:
         """A plan's maps."""
-        return CallArgs(self._context, plan)
+        return CallArgs(self.context, plan)
 
     def _in_flight(self, kind: Kind) -> list[range]:
         region = self._ready().expert_rows
@@ -338,7 +356,7 @@ class Engine:
     def totals(self) -> list[Tensor]:
         """The tensors behind `Stats`: rows, and where they are kept the two waiting times."""
         waited = self._ready().waited_ns
-        return [self._context.rows_seen, *(() if waited is None else waited)]
+        return [self.context.rows_seen, *(() if waited is None else waited)]
 
     def traffic(self, reset: bool) -> Traffic:
         refuse_in_capture(self.device, "traffic()", "Call it after the replay.")
@@ -352,22 +370,22 @@ class Engine:
 
     def allow_dropped_rows(self) -> None:
         """From now on, rows beyond a capacity are left out with no `CapacityError`."""
-        self._context.status.drops_rows = True
+        self.context.status.drops_rows = True
 
     def set_unused_experts(self, count: int) -> None:
-        self._context.status.unused_experts = count
+        self.context.status.unused_experts = count
 
     def last_was_empty(self) -> bool:
         """Whether no rank had a token in the last dispatch that waited for its row count."""
-        return self._context.host_counts.largest == 0
+        return self.context.host_counts.largest == 0
 
     def is_broken(self) -> bool:
         """Whether a call has raised an error after which no other can be made."""
-        return bool(self._scheduler.stopped) or self._context.status.fatal_raised
+        return bool(self._scheduler.stopped) or self.context.status.fatal_raised
 
     def masked_ranks(self) -> list[int]:
         """As far as the host has seen. `mask_on_device` is in the order of the calls."""
-        return self._context.status.silent()
+        return self.context.status.silent()
 
     def mask_on_device(self) -> Tensor:
         return self._ready().silent
@@ -379,7 +397,7 @@ class Engine:
         with self.in_order():
             transport.silent[ranks.start : ranks.stop].fill_(cause)
             for rank in ranks:
-                self._context.status.record(status.SILENT + rank, cause)
+                self.context.status.record(status.SILENT + rank, cause)
             if not masked:
                 transport.rejoin()
 
@@ -388,7 +406,7 @@ class Engine:
         if not self._scheduler.closed:
             self._scheduler.streams.drain()
             self._raise_fatal()
-            self._context.status.raise_recoverable(self.config)
+            self.context.status.raise_recoverable(self.config)
         self._scheduler.require_running()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -403,12 +421,13 @@ class Engine:
         self._scheduler.close()
         self._transport.close()
         self._launch_plans.clear()
+        self._siblings.clear()
         # These held views of the heap.
         self.dispatch_args = self.combine_args = self._scheduler.require_running
         del self._transport
-        if error is None and not self._context.status.fatal_raised:
-            self._context.status.raise_fatal()
-            self._context.status.raise_recoverable(self.config)
+        if error is None and not self.context.status.fatal_raised:
+            self.context.status.raise_fatal()
+            self.context.status.raise_recoverable(self.config)
 
 
 @atexit.register

@@ -5,6 +5,7 @@ from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
 from moe_comm.triton_kernels.histogram import histogram
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.triton_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
+from moe_comm.triton_kernels.placement import split_batch, to_slots
 from moe_comm.triton_kernels.quant import quantize
 from moe_comm.triton_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.triton_kernels.reduce import reduce

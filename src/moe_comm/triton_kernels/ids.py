@@ -4,10 +4,34 @@ A token's *leader* for a rank is its first slot that goes there, so counting lea
 KP and RP are K and R rounded up to a power of two.
 """
 
+import math
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from moe_comm.triton_kernels.addressing import Plane
+from moe_comm.formats import placement
+from moe_comm.triton_kernels.addressing import Plane, plane
+
+CHOICES = tl.constexpr(placement.CHOICES)
+
+
+def id_plane(ids: Tensor, choices: Tensor | None) -> Plane:
+    """With a placement, `row_map` is its choices, and `limit` the number of experts."""
+    if choices is None:
+        return plane(ids)
+    return plane(ids)._replace(row_map=choices, limit=math.prod(choices.shape) // placement.CHOICES)
+
+
+@triton.jit
+def slots_of(ids: Plane, token: tl.tensor, given: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """Applies any placement. An id past the last expert goes as far past the last of E slots."""
+    if ids.row_map is not None:
+        known, beyond = (given >= 0) & (given < ids.limit), given + (E - ids.limit)
+        cell = (token % CHOICES).to(tl.int32) * ids.limit + given.to(tl.int32)
+        unknown = tl.where((given < 0) | (beyond < given), given, beyond)
+        given = tl.where(known, tl.load(ids.row_map + cell, known, other=0), unknown)
+    return given
 
 
 @triton.jit
@@ -42,7 +66,7 @@ def targets(
     R: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The expert and the rank of each slot; E and R for a slot that selects nothing."""
-    raw = load_slots(ids, token, slot, wanted)
+    raw = slots_of(ids, token, load_slots(ids, token, slot, wanted), E)
     chosen = (raw >= 0) & (raw < E)
     expert = tl.where(chosen, raw, E).to(tl.int32)
     return expert, tl.where(chosen, rank_of(expert, E, R), R)

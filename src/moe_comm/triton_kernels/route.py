@@ -28,7 +28,7 @@ from moe_comm.triton_kernels.constants import (
     TOKENS,
     TOTAL,
 )
-from moe_comm.triton_kernels.ids import first_expert, load_slots, rank_of, read_ids, targets
+from moe_comm.triton_kernels.ids import slots_of, first_expert, load_slots, rank_of, read_ids, targets
 from moe_comm.triton_kernels.launch import launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
@@ -126,7 +126,7 @@ def write_records(
         tl.store(destinations.rows + token * S + dst_index, destinations.first_row + number, leads)
     tl.store(maps.slot_ranks + token * K + slot, tl.where(rank < R, rank, -1), real)
 
-    raw = load_slots(ids, token, slot, real).to(tl.int64)
+    raw = slots_of(ids, token, load_slots(ids, token, slot, real), E).to(tl.int64)
     shown = tl.minimum(tl.maximum(raw, -0x80000000), 0x7FFFFFFF) & 0xFFFFFFFF
     fault = (token * K + slot + 1) << 32 | shown
     tl.store(status + BAD_ID + raw * 0, fault, (raw < -1) | (raw >= E))

@@ -28,7 +28,7 @@ from moe_comm.triton_kernels.constants import (
     TOKENS,
     TOTAL,
 )
-from moe_comm.triton_kernels.ids import first_expert, targets
+from moe_comm.triton_kernels.ids import first_expert, id_plane, slots_of, targets
 from moe_comm.triton_kernels.launch import launch, pdl_wait
 from moe_comm.triton_kernels.quant import (
     GROUP,
@@ -95,6 +95,7 @@ def _count(
         slots, goes = both * 0, both < 0
         for slot in tl.range(N.K, loop_unroll_factor=8):
             other = tl.load(row + tl.cast(slot, tl.int64) * ids.col_stride)
+            other = slots_of(ids, token, other, N.E)
             if other.dtype == tl.int64:
                 other = tl.where(other >> 32 == 0, other, -1).to(tl.int32)
             goes |= (other - low).to(tl.uint32) < held
@@ -270,6 +271,7 @@ def _route_and_pack(
 
 def route_and_pack(
     ids: Tensor,
+    choices: Tensor | None,
     weights: Tensor | None,
     block: SendRouting,
     maps: SendMaps,
@@ -284,7 +286,7 @@ def route_and_pack(
 ) -> None:
     """Pushes the routing of a batch that needs no histogram, and writes its rows, cast or not.
 
-    They go to the first rows of `dst`. Given `first_row`, they go to each of their ranks' `dst`
+    `choices` are those of a placement, if there is one. Rows go to the first ones of `dst`. Given `first_row`, they go to each of their ranks' `dst`
     instead, which its table finds, from that row on. With `puts`, that is the origin of the rank's
     node message, and the routing goes in front of it.
     """
@@ -330,5 +332,5 @@ def route_and_pack(
         *data,
         *scales,
     )
-    operands = plane(ids), plane(weights), block, maps, puts, to, status, *planes
+    operands = id_plane(ids, choices), plane(weights), block, maps, puts, to, status, *planes
     launch(_route_and_pack, limits, units, shape.warps, operands, (tokens,), constants)

@@ -23,6 +23,14 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     return number
 
 
+def positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass a number.")
+    if not 0 < value <= 1e9:
+        raise ValueError(f"{name}={value} is out of range. Pass a number above 0 and up to 1e9.")
+    return float(value)
+
+
 def choice(name: str, value: object, allowed: Sequence[object]) -> None:
     if not any(type(value) is type(option) and value == option for option in allowed):
         raise ValueError(f"{name}={value!r} is not supported. Use one of {list(allowed)}.")

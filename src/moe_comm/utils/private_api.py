@@ -102,8 +102,17 @@ def assume_constant_result(function: Any) -> Any:
 
 def version_of(tensor: torch.Tensor) -> int | None:
     """A counter that every in-place change raises. Inference tensors have none."""
-    with needed_for("the DeepEP adapter"):
+    with needed_for("noticing a change in place"):
         return None if tensor.is_inference() else tensor._version
+
+
+def mark_static(tensor: torch.Tensor) -> None:
+    """Has the compiler's CUDA graphs use a tensor where it is, and not a copy of it."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def is_async_collective(tensor: torch.Tensor) -> bool:

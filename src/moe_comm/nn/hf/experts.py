@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from moe_comm.fp8 import dequantize_fp8
+from moe_comm.nn.balance.slots import Slots
 from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.generation import Turn
-from moe_comm.nn.pool import Pool, compute_dtype
-from moe_comm.nn.sharding import Sharding, depending_on, local, scale_gradient
+from moe_comm.nn.pool import compute_dtype
+from moe_comm.nn.sharding import depending_on, scale_gradient
 from moe_comm.plan import Batch, Layout
 
 
@@ -33,8 +34,7 @@ class ParallelForward:
     """
 
     module: Any
-    sharding: Sharding
-    pool: Pool
+    slots: Slots
     fp8: bool
     own: bool
     config: Any = None
@@ -45,10 +45,11 @@ class ParallelForward:
         if self.turn is not None and not self.turn.take(x, top_k_index):
             return hidden_states
         # Unlike `int`, `index` makes a size a constant under `torch.compile(dynamic=True)`.
-        calls = self.pool.calls(x, index(x.shape[-1]), index(top_k_index.shape[-1]))
-        routing = self.pool.guard_ids(top_k_index), top_k_weights
+        slots, sizes = self.slots, (index(x.shape[-1]), index(top_k_index.shape[-1]))
+        calls = slots.pool.calls(x, *sizes, slots.divisor, False)
+        ids, calls = slots.route(self.module, calls, top_k_index, top_k_weights, True)
         layout: Layout = "rank" if self.own and self._skips_unknown_ids() else "expert"
-        batch = calls.dispatch(x, *routing, layout, fp8=self.fp8)
+        batch = calls.dispatch(x, ids, top_k_weights, layout, fp8=self.fp8)
         rows = batch.tokens
         if batch.scales is not None:
             rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
@@ -60,18 +61,21 @@ class ParallelForward:
         config = self.config or getattr(self.module, "config", None)
         return config is None or private_api.implementation_of(config) not in (None, "eager")
 
+    def _weight(self, name: str) -> Tensor:
+        return self.slots.weight(self.module, getattr(self.module, name))
+
     def _grouped(self, rows: Tensor, batch: Batch) -> Tensor:
         assert batch.offsets is not None
-        module, dtype, ends = self.module, rows.dtype, batch.offsets[: len(self.sharding.held)]
+        module, dtype, ends = self.module, rows.dtype, batch.offsets[: self.slots.size]
         has_norm = getattr(module, "has_post_expert_norm", False)
         ids: Any = _ids_of_rows(batch) if module.has_bias or has_norm else None
 
         def project(name: str, x: Tensor) -> Tensor:
-            weight = local(getattr(module, name))
+            weight = self._weight(name)
             out = grouped_mm(x.to(dtype), weight if module.is_transposed else weight.mT, ends)
             if not module.has_bias:
                 return out
-            biases = local(getattr(module, f"{name}_bias")).to(dtype)
+            biases = self._weight(f"{name}_bias").to(dtype)
             return out + nn.functional.embedding(ids, biases)
 
         first, second = projections(module)
@@ -81,7 +85,7 @@ class ParallelForward:
 
     def _norm(self, y: Tensor, local_ids: Tensor) -> Tensor:
         """Every rank has this norm whole, so data parallelism will average its gradient."""
-        ranks, ids = self.sharding.ranks, local_ids + self.sharding.held.start
+        ranks, ids = self.slots.divisor, self.slots.local_ids[local_ids]
         normed = private_api.post_norm_of(self.module)(scale_gradient(y, 1 / ranks), ids)
         return scale_gradient(normed, ranks)
 
@@ -91,14 +95,14 @@ class ParallelForward:
         In the rank layout, another rank's expert is the id past the last, as in Transformers' own
         expert parallelism. In the expert layout, each row is a token with one expert.
         """
-        module, held = self.module, len(self.sharding.held)
-        tensors = {name: local(getattr(module, name)) for name in _parameter_names(module)}
+        module, held = self.module, self.slots.size
+        tensors = {name: self._weight(name) for name in _parameter_names(module)}
         if not rows.shape[0]:  # Kernels may not take that, but the gradients must be there.
             everything = *tensors.values(), *(p for m in module.children() for p in m.parameters())
             return depending_on(rows, everything)
         for name, value in module.named_buffers(recurse=False):
-            if value.shape[:1] == (self.sharding.experts,):
-                tensors[name] = self.sharding.part(value)
+            if value.shape[:1] == (self.slots.sharding.experts,):
+                tensors[name] = self.slots.rows(value)
         kind: Any = type_before_parametrizations(module)
         part: Any = object.__new__(kind)
         vars(part).update(vars(module) | tensors, num_experts=held)

@@ -75,7 +75,7 @@ class _Order:
         finally:
             self.serving = False
         self.next = (self.next + 1) % len(self.modules)
-        return not experts.forward.pool.last_was_empty(*call[:-1])
+        return not experts.forward.slots.pool.last_was_empty(*call[:-1])
 
     def finish(self, model: Any) -> None:
         if self.last is None:  # One token through the model shows how it calls its experts.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from moe_comm.cluster.group import Group
+from moe_comm.nn.balance.slots import slots_of
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.sharding import Sharding, local, scale_gradient, sharding_of
 
@@ -32,9 +33,14 @@ def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor
             f"target_parameters has {name}, and fully_shard was applied to those experts. Their "
             "adapters are dense parameters, so apply it only to the blocks around them."
         )
+    if (slots := slots_of(wrapper.get_base_layer())).moved:
+        raise ValueError(
+            f"target_parameters has {name}, whose experts rebalance has moved. Add adapters before "
+            "calling it."
+        )
     left, right, scaling = private_api.unpatched(wrapper, "get_delta_factors")(adapter)
     # The gradient is that of the ranks' mean loss already, and data parallelism will divide again.
-    left, right = (scale_gradient(sharding.part(f), sharding.ranks) for f in (left, right))
+    left, right = (scale_gradient(sharding.part(f), slots.divisor) for f in (left, right))
     return left, right, scaling
 
 

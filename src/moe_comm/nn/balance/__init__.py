@@ -1,0 +1,1 @@
+"""Evening out the load: which rank holds which expert, its replicas, and the counts behind that."""

@@ -1,0 +1,65 @@
+"""The operator `to_slots`, which applies a placement to ids and counts them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+from moe_comm.formats.placement import Replicas
+from moe_comm.ops import order
+from moe_comm.ops.define import operator
+from moe_comm.ops.plans import engines
+from moe_comm.runtime import placement
+
+_tracker = ModuleTracker()
+
+
+def _to_slots(
+    ids: Tensor,
+    keep: Tensor | None,
+    tables: list[Tensor],
+    counters: list[Tensor],
+    replicated: bool,
+    waits_on_host: bool,
+    name: str,
+    after: Tensor | None,
+) -> Tensor:
+    """`counters` are none, or by expert and by slot. A recomputed pass adds nothing to them.
+
+    They are statistics that no traced code reads, so the compiler is not told that they change.
+    """
+    engine, counted = engines[name], counters and not _tracker.is_bw
+    if replicated:
+        engine.raise_earlier_fault()
+    by_counts = replicated and placement.counts_first(engine, waits_on_host)
+    totals = (counters[0], counters[1]) if counted else (None, None)
+    return placement.to_slots(engine, ids, Replicas(*tables), by_counts, keep, totals)
+
+
+def _like_ids(ids: Tensor, *_: Any) -> Tensor:
+    return ids.new_empty(ids.shape)
+
+
+_operator = operator("to_slots", _to_slots, _like_ids)
+
+
+def to_slots(
+    ids: Tensor,
+    keep: Tensor | None,
+    tables: Replicas,
+    counters: list[Tensor],
+    replicated: bool,
+    waits_on_host: bool,
+    name: str,
+) -> Tensor:
+    """With `replicated`, experts may have several slots, and the call may communicate.
+
+    It then raises the faults of earlier calls, and the dispatch that follows must not.
+    """
+    given = ids, keep, [*tables], counters, replicated, waits_on_host, name
+    if not torch.compiler.is_compiling():
+        return _to_slots(*given, None)
+    slots = _operator(*given, order.begin(ids, not replicated))
+    order.end(slots, not replicated)
+    return slots

@@ -1,0 +1,98 @@
+"""Experts that may sit in any slot, and in several. Callers' ids are turned into slots here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.config import MAX_EXPERTS
+from moe_comm.formats.placement import Replicas
+from moe_comm.runtime.all_to_all import all_gather
+from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.engine import Engine
+from moe_comm.utils import checks
+from moe_comm.utils.device import on_device
+
+IDS = torch.int64, torch.int32
+
+
+def checked(table: Any, experts: int, slots: int | None = None) -> tuple[int, ...]:
+    """A caller's placement, which must have `slots` entries if that is given."""
+    if isinstance(table, str) or not (isinstance(table, Sequence) or hasattr(table, "tolist")):
+        raise TypeError(f"placement={table!r} is not a table. Pass a list or a tensor of ids.")
+    values = table.tolist() if hasattr(table, "tolist") else table
+    values = values if isinstance(values, Sequence) else [values]
+    entries = [checks.integer(f"placement[{at}]", e, -1, experts - 1) for at, e in enumerate(values)]
+    if len(entries) != (slots or min(len(entries), MAX_EXPERTS)):
+        wanted = f"the dispatcher's {slots}" if slots else f"at most {MAX_EXPERTS}"
+        raise ValueError(f"placement has {len(entries)} slots. Pass {wanted}.")
+    if missing := sorted({*range(experts)} - {*entries}):
+        raise ValueError(f"placement has no slot for the experts {missing[:8]}. Give each one.")
+    return tuple(entries)
+
+
+def tables(engine: Engine, table: Sequence[int], old: Replicas | None = None) -> Replicas:
+    """A placement's tables on the engine's device: `old`, overwritten, or else new ones."""
+    with torch.inference_mode(False):
+        made = Replicas.of(table, engine.config, engine.nodes)
+        if old is None:
+            return Replicas._make(part.to(engine.device) for part in made)
+        with engine.in_order():
+            return Replicas._make(part.copy_(new) for part, new in zip(old, made, strict=True))
+
+
+def counts_first(engine: Engine, waits_on_host: bool) -> bool:
+    """Whether a dispatch splits by its batch's counts. Every rank comes to the same answer."""
+    config = engine.config
+    return config.ranks > 1 and (waits_on_host or config.max_tokens > config.most_direct_tokens)
+
+
+def to_slots(
+    engine: Engine,
+    ids: Tensor,
+    replicas: Replicas,
+    by_counts: bool,
+    keep: Tensor | None = None,
+    counters: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> Tensor:
+    """The slot of each id, or -1 where `keep` is false. `counters` are by expert and by slot.
+
+    With `by_counts` the ranks first exchange their counts of each id, and so all must call it.
+    """
+    context, choices = engine.context, replicas.choices
+    ids = checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
+    kernels, rest = context.kernels, (context.config, context.limits)
+    kept = None if keep is None else keep.view(torch.uint8)
+    with on_device(engine.device):
+        if by_counts:
+            counts = choices.new_zeros(choices.shape[1])
+            routed = ids if keep is None else ids.where(keep, -1)
+            kernels.to_slots(routed, None, choices, None, counts, None, *rest)
+            everyones, choices = all_gather(engine, counts), torch.empty_like(choices)
+            kernels.split_batch(everyones, replicas, choices, *rest)
+        slots = torch.empty(ids.shape, dtype=ids.dtype, device=ids.device)
+        kernels.to_slots(ids, kept, choices, slots, *counters, *rest)
+    return slots
+
+
+def dispatch_args(
+    engine: Engine, replicas: Replicas, x: Any, topk_idx: Any = None, *rest: Any, **options: Any
+) -> DispatchArgs:
+    """`Engine.dispatch_args` under a placement. The decode kernels apply one as they route."""
+    args = engine.dispatch_args(x, topk_idx, *rest, **options)
+    if not args.routed:
+        return args
+    by_counts = has_replicas(replicas) and counts_first(engine, args.syncs)
+    if not by_counts and engine.fuses(args):
+        args.choices, args.key = replicas.choices.view(-1), (*args.key, "choices")
+        return args
+    engine.raise_earlier_fault()
+    args = engine.dispatch_args(x, to_slots(engine, args.ids, replicas, by_counts), *rest, **options)
+    args.reports_faults = False
+    return args
+
+
+def has_replicas(replicas: Replicas) -> bool:
+    """Whether there are more slots than experts, whatever they hold now."""
+    return replicas.table.shape[1] > replicas.choices.shape[1]
