@@ -265,7 +265,9 @@ class Dispatcher:
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
         given = x, topk_idx, topk_weights
-        return self._engine.dispatch_async(*given, after=after, check=self._dispatch_args, **options)
+        return self._engine.dispatch_async(
+            *given, after=after, check=self._dispatch_args, **options
+        )
 
     def combine(
         self,

@@ -17,6 +17,7 @@ import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.placement import Replicas
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
 from moe_comm.runtime.combine import CombineStages
@@ -89,7 +90,7 @@ def every_launch(limits):
         engine._player(CombineStages, by_slot)  # Built but not played: this heap has no room.
         engine.combine_backward(y.clone(), y, plan, 0.5)
         plans = [*engine._launch_plans.values()]
-    with dispatcher("model-2x1", case) as ep:
+    with dispatcher("model-2x1", case, placement=range(64)) as ep:
         ep.dispatch(*few, layout="batched", fp8=True)
         plans += ep._engine._launch_plans.values()
     stages = [stage for play in plans for stage in play.__self__.launches.values()]
@@ -103,10 +104,15 @@ def every_launch(limits):
     messages, words = NodeMessageLayout(replace(engine.config, ranks=32), 8), torch.zeros(8).int()
     sent = Slots(words, words.long(), 1), NodeSendMaps(*[words] * 4), RankMap(words, words)
     received = RecvRouting(words, words.long(), 0, 0, 8), words, NodeRecvMaps(*[words] * 4)
+    config, counters = replace(engine.config, experts=72), [words.long()] * 2
+    replicas = Replicas.of([*range(64), *range(8)], config, None)
+    choices = replicas.choices
     calls += [
         ("pack_node_messages", words, words, *sent, messages, limits),
         ("unpack_node_messages", *received, messages, limits),
         ("dispatch_layout", inputs[1], words.byte(), words, words, limits),
+        ("to_slots", inputs[1], inputs[1].byte(), choices, inputs[1], *counters, config, limits),
+        ("split_batch", choices[:2], replicas, choices, config, limits),
     ]
     return [
         made for name, *args in calls for made in launches_of(getattr(triton_kernels, name), *args)

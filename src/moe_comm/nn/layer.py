@@ -151,7 +151,9 @@ class MoELayer(nn.Module):
         if x.dim() == 0 or x.shape[-1] != self.hidden:
             raise ValueError(f"x has shape {list(x.shape)}. Pass one of [..., {self.hidden}].")
         tokens = x.reshape(-1, self.hidden)
-        ids, weights, *more = self.router(tokens, **{"return_logits": True} if return_z_loss else {})
+        ids, weights, *more = self.router(
+            tokens, **{"return_logits": True} if return_z_loss else {}
+        )
         if return_balance_loss and not more:
             raise ValueError(
                 "return_balance_loss=True needs probabilities. Have the router return them third."

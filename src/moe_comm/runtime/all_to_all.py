@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,8 +38,10 @@ def all_to_all(
         data = F.pad(data, (0, padding))
     rounds = ceil_div(most * rows, config.round_size)
     depth = min(rounds, config.pipeline_depth)
-    sizes = {"max_tokens": most * rows, "round_groups": ceil_div(rounds, depth)}
-    own = replace(config, experts=config.ranks, hidden=width, top_k=1, pipeline_depth=depth, **sizes)
+    sizes: Any = {"max_tokens": most * rows, "round_groups": ceil_div(rounds, depth)}
+    own = replace(
+        config, experts=config.ranks, hidden=width, top_k=1, pipeline_depth=depth, **sizes
+    )
     carrier = engine.for_config(own)
     # With a capacity, the collective transport would send every rank `most` parts.
     fixed = engine.transport_name == "nvshmem" or most == config.ranks

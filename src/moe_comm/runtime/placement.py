@@ -23,7 +23,9 @@ def checked(table: Any, experts: int, slots: int | None = None) -> tuple[int, ..
         raise TypeError(f"placement={table!r} is not a table. Pass a list or a tensor of ids.")
     values = table.tolist() if hasattr(table, "tolist") else table
     values = values if isinstance(values, Sequence) else [values]
-    entries = [checks.integer(f"placement[{at}]", e, -1, experts - 1) for at, e in enumerate(values)]
+    entries = [
+        checks.integer(f"placement[{at}]", e, -1, experts - 1) for at, e in enumerate(values)
+    ]
     if len(entries) != (slots or min(len(entries), MAX_EXPERTS)):
         wanted = f"the dispatcher's {slots}" if slots else f"at most {MAX_EXPERTS}"
         raise ValueError(f"placement has {len(entries)} slots. Pass {wanted}.")
@@ -88,7 +90,9 @@ def dispatch_args(
         args.choices, args.key = replicas.choices.view(-1), (*args.key, "choices")
         return args
     engine.raise_earlier_fault()
-    args = engine.dispatch_args(x, to_slots(engine, args.ids, replicas, by_counts), *rest, **options)
+    args = engine.dispatch_args(
+        x, to_slots(engine, args.ids, replicas, by_counts), *rest, **options
+    )
     args.reports_faults = False
     return args
 

@@ -28,7 +28,14 @@ from moe_comm.triton_kernels.constants import (
     TOKENS,
     TOTAL,
 )
-from moe_comm.triton_kernels.ids import slots_of, first_expert, load_slots, rank_of, read_ids, targets
+from moe_comm.triton_kernels.ids import (
+    first_expert,
+    load_slots,
+    rank_of,
+    read_ids,
+    slots_of,
+    targets,
+)
 from moe_comm.triton_kernels.launch import launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 

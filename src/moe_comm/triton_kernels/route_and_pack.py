@@ -286,9 +286,9 @@ def route_and_pack(
 ) -> None:
     """Pushes the routing of a batch that needs no histogram, and writes its rows, cast or not.
 
-    `choices` are those of a placement, if there is one. Rows go to the first ones of `dst`. Given `first_row`, they go to each of their ranks' `dst`
-    instead, which its table finds, from that row on. With `puts`, that is the origin of the rank's
-    node message, and the routing goes in front of it.
+    `choices` are those of a placement, if there is one. Rows go to the first ones of `dst`. Given
+    `first_row`, they go to each of their ranks' `dst` instead, which its table finds, from that row
+    on. With `puts`, that is the origin of the rank's node message, and the routing goes in front.
     """
     tokens, slots = ids.shape[0], power_of_two(config.top_k)
     shape = _SM_LIMITED if limits.sm_limited else _MANY_SMS if limits.sms >= _MANY else _FEW_SMS

@@ -52,7 +52,9 @@ def _layers(model: nn.Module, group: Group) -> dict[str, _Layer]:
             "the same ones, such as a pipeline stage."
         )
     if not found:
-        raise ValueError("model has no sharded experts. Pass one with an MoELayer, or parallelize it.")
+        raise ValueError(
+            "model has no sharded experts. Pass one with an MoELayer, or parallelize it."
+        )
     return found
 
 
@@ -66,7 +68,8 @@ def _summed(parts: list[Tensor], group: Group) -> tuple[Tensor, ...]:
 
 @torch.no_grad()
 def _loads(layers: dict[str, _Layer], group: Group, reset: bool) -> dict[str, ExpertLoad]:
-    every, counts = [layer.slots for layer in layers.values()], []
+    every = [layer.slots for layer in layers.values()]
+    counts: list[Tensor] = []
     for slots in every:
         counts += slots.asked[0] + slots.asked[1] - slots.at_reset, slots.routed
     totals = [part.cpu() for part in _summed(counts, group)]

@@ -52,18 +52,21 @@ def _fill_spares(table: Table, load: Tensor, node_of: Sequence[int]) -> Table:
             rank = min(free, key=lambda r: (node_of[r] in nodes, busy[r]))
             held[rank].append(expert)
             busy[rank] += rows[expert] / copies[expert]
-    return _from_slots(table, [own + [-1] * (n - len(own)) for own, n in zip(held, room, strict=True)])
+    return _from_slots(
+        table, [own + [-1] * (n - len(own)) for own, n in zip(held, room, strict=True)]
+    )
 
 
 def _from_slots(like: Table, slots: list[list[int]]) -> Table:
     sizes = [*zip(slots, map(len, like.primaries), map(len, like.slots()), strict=True)]
     return Table(
-        tuple((*row[:own],) for row, own, _ in sizes), tuple((*row[own:n],) for row, own, n in sizes)
+        tuple((*row[:own],) for row, own, _ in sizes),
+        tuple((*row[own:n],) for row, own, n in sizes),
     )
 
 
 def _swap(table: Table, load: Tensor, move_primaries: bool) -> Table:
-    """Swaps a slot of the busiest rank with one of its kind elsewhere, for as long as that helps."""
+    """Swaps a slot of the busiest rank with one of its kind elsewhere, while that helps."""
     ids, rows = _slot_loads(table, load)
     column = torch.arange(ids.shape[1], device="cpu")
     primary, present = (

@@ -41,7 +41,9 @@ def sum_replicas(engine: Engine, table: Table, grad: Tensor) -> Tensor:
     return total
 
 
-def _with_replicas(own: Tensor, table: Tensor, spares: int, name: str, after: Tensor | None) -> Tensor:
+def _with_replicas(
+    own: Tensor, table: Tensor, spares: int, name: str, after: Tensor | None
+) -> Tensor:
     engine, slots = engines[name], torch.cat([own, own.new_zeros(spares, *own.shape[1:])])
     fill_spares(engine, Table.from_tensor(table, engine.config.ranks), slots)
     return slots.contiguous()
@@ -83,21 +85,29 @@ def copy_with_replicas(own: Tensor, table: Tensor, spares: int, name: str) -> Te
 
 
 def with_room(own: Tensor, spares: int, width: int) -> Tensor:
-    """Moves a parameter's memory, once, to where `width` experts fit. Returns a view with spares."""
+    """Moves a parameter's memory, once, to where `width` experts fit. Returns it with spares."""
     size = (width, *own.shape[1:])
     if own.storage_offset() or own.untyped_storage().nbytes() != math.prod(size) * own.itemsize:
         refuse_in_capture(own.device, "making room for spare slots", _IN_A_GRAPH)
         with torch.inference_mode(False):
             memory = own.new_zeros(size)
             own.data = memory[: len(own)].copy_(own.detach())
-    return own.new_empty(0).set_(own.untyped_storage(), 0, (len(own) + spares, *own.shape[1:]))
+    strides = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
+    return own.new_empty(0).set_(own.untyped_storage(), 0, (len(own) + spares, *size[1:]), strides)
 
 
 class InPlace(torch.autograd.Function):
     """Stands for `own` by its view `with_room`, whose spare slots have been filled."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, slots: Callable[[], Tensor], engine: Engine, table: Table, done: Callable[[], None]) -> Tensor:
+    def forward(
+        ctx: Any,
+        own: Tensor,
+        slots: Callable[[], Tensor],
+        engine: Engine,
+        table: Table,
+        done: Callable[[], None],
+    ) -> Tensor:
         ctx.given = engine, table, done
         ctx.save_for_backward(own)  # So that autograd notices a change in place.
         return slots()

@@ -76,7 +76,10 @@ class Slots:
             zeros = partial(torch.zeros, dtype=torch.int64, device=device)
             self.asked = zeros(self.sharding.experts), zeros(self.sharding.experts)
             self.routed, self.local_ids = zeros(len(slots)), zeros(table.width + 1)
-            self.at_reset, self.at_update = zeros(self.sharding.experts), zeros(self.sharding.experts)
+            self.at_reset, self.at_update = (
+                zeros(self.sharding.experts),
+                zeros(self.sharding.experts),
+            )
             self._set(table)
         for tensor in *self.tables, *self.asked, self.routed, self.local_ids:
             private_api.mark_static(tensor)
@@ -194,10 +197,10 @@ class Slots:
             for row, part in moves(old, table.slots(), self.rank).run(engine, rows):
                 tensor[table.slots()[self.rank][row]] = part
         for value in self.parameters(module).values():
-            for tensor in value, value.grad:
-                if tensor is not None and old != table.primaries:
-                    self.reorder(tensor, old, table.primaries)
-                    torch.autograd.graph.increment_version(tensor)
+            for sharded in value, value.grad:
+                if sharded is not None and old != table.primaries:
+                    self.reorder(sharded, old, table.primaries)
+                    torch.autograd.graph.increment_version(sharded)
         placement.tables(engine, table.placement(), self.tables)
         self._set(table)
         optimizers.follow(module, self)

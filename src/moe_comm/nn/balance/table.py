@@ -50,7 +50,9 @@ class Table(NamedTuple):
     def as_tensor(self) -> Tensor:
         """For an operator: each rank's number of primaries, and then of spares, and its slots."""
         sizes = [len(part) for lists in self for part in lists]
-        return torch.tensor(sizes + [e for lists in self for part in lists for e in part], device="cpu")
+        return torch.tensor(
+            sizes + [e for lists in self for part in lists for e in part], device="cpu"
+        )
 
     @staticmethod
     def from_tensor(values: Tensor, ranks: int) -> "Table":
