@@ -49,9 +49,8 @@ def test_to_slots(tokens, dtype, device):
     keep = torch.rand(tokens, 3, generator=generator) < 0.8
     known = (ids >= 0) & (ids < EXPERTS)
     for kernels, where in (triton_kernels, device), (reference_kernels, torch.device("cpu")):
-        out, kept = torch.empty_like(ids, device=where), keep.to(where)
+        out, kept = torch.empty_like(ids, device=where), keep.to(where).byte()
         counts = [torch.ones(n, dtype=torch.int64, device=where) for n in (EXPERTS, SLOTS)]
-        kept = kept.byte() if kernels is triton_kernels else kept
         given = spread(ids.to(where)), kept, choices.to(where), out, *counts
         kernels.to_slots(*given, config_of(1), DeviceLimits.of(where))
         out = out.cpu()

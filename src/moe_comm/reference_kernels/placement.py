@@ -27,7 +27,7 @@ def to_slots(
 ) -> None:
     known, slots = (ids >= 0) & (ids < choices.shape[1]), slots_of(ids, choices, config)
     if keep is not None:
-        slots = slots.masked_fill(known & ~keep, -1)
+        slots = slots.masked_fill(known & (keep == 0), -1)
     if out is not None:
         out.copy_(slots)
     for counts, counted in (per_expert, ids[known]), (per_slot, slots[known & (slots >= 0)]):

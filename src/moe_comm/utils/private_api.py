@@ -111,6 +111,12 @@ def mark_static(tensor: torch.Tensor) -> None:
     tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """The tensor that a DTensor holds. `to_local` may return a view of it."""
+    with needed_for("redundant_experts"):
+        return dtensor._local_tensor
+
+
 def is_fully_sharded(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

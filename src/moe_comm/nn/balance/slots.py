@@ -132,7 +132,8 @@ class Slots:
 
     def _view(self, value: Tensor) -> Tensor:
         with torch.no_grad():
-            return replicas.with_room(local(value), self.spares, self.table.width)
+            own = private_api.local_tensor(value)
+            return replicas.with_room(own, self.spares, self.table.width)
 
     def _keeps_replicas(self, module: nn.Module, value: Tensor) -> bool:
         """FSDP2 and LoRA make a weight anew for each call, so nothing can be kept beside it."""
@@ -143,7 +144,7 @@ class Slots:
         """Collective. Copies each parameter that has changed into its replicas."""
         for name, value in self.parameters(module).items() if self.replicated else ():
             if self._keeps_replicas(module, value) and "parametrizations" not in name:
-                slots, own = self._view(value), local(value)
+                slots, own = self._view(value), private_api.local_tensor(value)
                 stamp = *map(private_api.version_of, (value, own)), own.untyped_storage().data_ptr()
                 if self._stamps.get(name) != stamp:
                     replicas.fill_spares(self.engine(), self.table, slots)
