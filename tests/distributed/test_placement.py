@@ -136,7 +136,7 @@ def refusals(backend):
     with dispatcher(backend, CASE) as ep, pytest.raises(MoECommError, match="has no slots"):
         ep.set_placement(range(7))
     with dispatcher(backend, CASE, placement=table_for(0)) as ep:
-        with pytest.raises(ValueError, match="has 7 slots. Pass the dispatcher's 12"):
+        with pytest.raises(ValueError, match=r"has 7 slots\. Pass the dispatcher's 12"):
             ep.set_placement(range(7))
         with pytest.raises(ValueError, match="placement"):
             ep.set_placement(table_for(dist.get_rank()))

@@ -26,7 +26,7 @@ def _backend(item):
 def _group(item):
     if not GPU:
         return "background" if item.path.stem in BACKGROUND else "ranks"
-    if item.path.stem == "test_kernels":
+    if item.path.stem.endswith("_kernels"):
         return f"kernels{zlib.crc32(item.name.encode()) % 2}"
     if nodes := topology(_backend(item)):
         return f"nodes{nodes.count}x{nodes.size}" if nodes.size in (1, 2) else "nodes8x1"
