@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.programs import python
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from moe_comm import MoECommError
@@ -131,3 +133,22 @@ def test_another_triton_abi_is_refused():
     )
     with pytest.raises(MoECommError, match=r"takes 2 parameters, and 3 were expected.*Triton 3"):
         private_api.triton_abi(compiled)
+
+
+def test_dynamo_marks_a_static_tensor_the_same_way():
+    ours, theirs = torch.zeros(1), torch.zeros(1)
+    private_api.mark_static(ours)
+    resolve_name("torch._dynamo:mark_static_address")(theirs, guard=False)
+    assert vars(ours) == vars(theirs)
+
+
+def sharded():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    before = private_api.is_fully_sharded(model[0])
+    fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+    private_api.local_tensor(model[0].bias).data = torch.full((1,), 5.0)
+    return before, private_api.is_fully_sharded(model[0]), model[0].bias.to_local().item()
+
+
+def test_what_fsdp2_leaves_on_a_module(on_ranks):
+    assert on_ranks(3, sharded) == [(False, True, 5)] * 3
