@@ -1,4 +1,4 @@
-"""Draws the plots of the manual from the results of throughput.py and sweep.py."""
+"""Draws the plots of the manual from the results of throughput.py, sweep.py and balance.py."""
 
 import argparse
 import json
@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import torch
 from matplotlib.figure import Figure
+
+from moe_comm import ExpertLoad, plot_load
 
 HERE = Path(__file__).parent
 CALLS = {
@@ -62,6 +65,15 @@ def over_sizes(run: dict[str, Any]) -> Figure:
     return figure
 
 
+def by_layer_and_rank(run: dict[str, Any]) -> Figure:
+    def loads(when: str) -> dict[str, ExpertLoad]:
+        timed = (record for record in run["results"] if record.get("split") == 0)
+        rows = {f"layer {record['layer']}": torch.tensor(record[when]) for record in timed}
+        return {name: ExpertLoad(torch.empty(0), per_rank, 0) for name, per_rank in rows.items()}
+
+    return plot_load(loads("before"), loads("after"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -78,7 +90,8 @@ def main() -> None:
             "svg.hashsalt": "moe_comm",  # The same results then give the same file.
         }
     )
-    for name, draw in ("throughput", against_deep_ep), ("sweep", over_sizes):
+    plots = {"throughput": against_deep_ep, "sweep": over_sizes, "balance": by_layer_and_rank}
+    for name, draw in plots.items():
         figure = draw(json.loads((options.results / f"{name}.json").read_text()))
         figure.savefig(
             path := options.out / f"{name}.svg", metadata={"Date": None, "Creator": None}

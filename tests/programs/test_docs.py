@@ -58,7 +58,7 @@ def test_plots_show_the_stored_results(tmp_path):
     pytest.importorskip("matplotlib")
     command = [sys.executable, ROOT / "benchmarks/plot.py", "--out", tmp_path]
     subprocess.run(command, check=True, timeout=120)
-    for name in "throughput.svg", "sweep.svg":
+    for name in "throughput.svg", "sweep.svg", "balance.svg":
         drawn, stored = (
             re.findall(r">([^<>]+)</text>", (folder / name).read_text())
             for folder in (tmp_path, ROOT / "docs/plots")
