@@ -202,6 +202,8 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
         ids, weights = (
             part if part is None else part[: config.most_direct_tokens] for part in inputs
         )
+        if placed := name in ("small", "segments"):  # Two slots are spare.
+            ids[ids >= case.experts - 2] = -1
         ids[-1:, -1] = case.experts + 5
         generator = torch.Generator().manual_seed(rank)
         x = (torch.randn(len(ids), width, generator=generator) * 9).to(dtype)
@@ -227,7 +229,7 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
             distances = torch.arange(config.ranks).roll(rank).int()
             puts, first_row = DirectPuts(distances, *(new(*size) for size in sizes)), 0
         choices = None
-        if name in ("small", "segments"):  # The last two ids then name no expert.
+        if placed:
             size = CHOICES * (case.experts - 2)
             choices = torch.randint(case.experts, (size,), generator=generator).int()
         routed = ids, choices, weights, block, maps, puts, torch.zeros(4).long()

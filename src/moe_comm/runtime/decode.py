@@ -143,6 +143,8 @@ def fused_kernels(
     small = args.routed and args.fixed and not args.large
     if not (small and isinstance(transport, IntranodeTransport | InternodeTransport)):
         return None
+    if transport.decode is None:
+        return None
     pushes = args.extent is not None and transport.peer_lines is not None
     return transport.decode if pushes or can_copy(args.rows_received()) else None
 
