@@ -129,14 +129,8 @@ def _count_earlier(
 
 
 @triton.jit
-def _store_rows(
-    side: Plane, cells: tl.tensor, values: tl.tensor, inside: tl.tensor, to: tl.tuple
-) -> None:
-    """Stores `[B, 1, columns]` of values in the rows of `to`. `cells` are those of row 0."""
-    rows, lines, wanted = to
-    BITS: tl.constexpr = cells.dtype.element_ty.primitive_bitwidth
-    step = side.row_stride * (side.base.dtype.element_ty.primitive_bitwidth // BITS)
-    tl.store(moved(cells + rows.to(tl.int64) * step, lines), values, inside & wanted)
+def _row_starts(side: Plane, rows: tl.tensor, lines: tl.tensor) -> tl.tensor:
+    return moved(side.base + rows.to(tl.int64) * side.row_stride, lines)
 
 
 @triton.jit
@@ -165,17 +159,22 @@ def _pack(
         wanted = (rank < N.R) & (rows >= 0)
         if puts.distances is not None:
             rows = message_row(tl.load(puts.distances + rank, wanted, other=0), token, rows)
-        to = first_row + rows, lines, wanted
+        rows += first_row
     else:
-        to = token, tl.load(dst.table), token < tokens
+        rows, lines, wanted = token, tl.load(dst.table), token < tokens
     if scales.base is not None:
         grouped = tl.reshape(values.to(tl.float32), (N.B, COLS // GROUP, GROUP))
         scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), N.POW2)
         values = tl.reshape(encode(grouped * factor[:, :, None], N.NATIVE), (N.B, 1, COLS))
         group = (strip * (COLS // GROUP) + tl.arange(0, COLS // GROUP))[None, None, :]
         kept = stored(scales, scale[:, None, :], group, WIDTH)
-        _store_rows(scales, scale_cells(scales, scales.base, group), kept, group < N.GROUPS, to)
-    _store_rows(dst, dst.base + cols.to(tl.int64) * dst.col_stride, values, cols < WIDTH, to)
+        cells = scale_cells(scales, _row_starts(scales, rows, lines), group)
+        tl.store(cells, kept, wanted & (group < N.GROUPS))
+    # Were `cols` used again, Triton 3.9 would pass every cell's address through shared memory.
+    start, within = strip * COLS, tl.arange(0, COLS)[None, None, :]
+    written = _row_starts(dst, rows, lines) + tl.cast(start, tl.int64) * dst.col_stride
+    written += within.to(tl.int64) * dst.col_stride
+    tl.store(written, values, wanted & (within < WIDTH - start))
 
 
 @triton.jit
