@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from support import schedule
-from support.harness import GPU, NODES, WORST_NETWORK, marked, topology
+from support.harness import COMPILE_ONCE, GPU, NODES, WORST_NETWORK, marked, topology
 from support.job import jobs
 
 from moe_comm.cli.launcher.mps import private_mps
@@ -75,7 +75,7 @@ def on_ranks():
         if pool is None or pool.closed:
             while len(pools) >= schedule.POOLS:
                 pools.pop(next(iter(pools))).close()
-            pool = RankPool(size)
+            pool = RankPool(size, COMPILE_ONCE)
         pools[size] = pool
         return pool.run(function, *args, limit=limit)
 

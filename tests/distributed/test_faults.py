@@ -186,16 +186,16 @@ def test_bad_input_or_no_memory_on_one_rank_hangs_no_other(small_backend, on_ran
 
 @torch.no_grad()
 def masking(backend):
-    with dispatcher(backend, CASE) as warm:
-        round_trip(warm, CASE, "batched")
-    with dispatcher(backend, CASE, timeout=2, mask_silent_ranks=True, zero_copy_rows=999) as ep:
+    options = {"mask_silent_ranks": True, "zero_copy_rows": 999}
+    calls = (CASE, "batched"), (replace(CASE, tokens=(70, 9, 0)), "expert"), (CASE, "rank")
+    with dispatcher(backend, CASE, **options) as warm:  # A compile could outlast the timeout.
+        for case, layout in calls:
+            batch, _ = round_trip(warm, case, layout)
+            warm.combine(warm.combine_buffer(batch.plan).zero_(), batch.plan, zero_copy=True)
+    with dispatcher(backend, CASE, timeout=2, **options) as ep:
         round_trip(ep, CASE, "batched")
         assert ep.masked_ranks() == ()
-        for case, layout in (
-            (CASE, "batched"),
-            (replace(CASE, tokens=(70, 9, 0)), "expert"),
-            (CASE, "rank"),
-        ):
+        for case, layout in calls:
             if dist.get_rank() == 1:
                 break
             inputs = (oracle := oracle_for(ep, case)).inputs()

@@ -25,6 +25,7 @@ from moe_comm.runtime.engine import Engine
 from moe_comm.transports.nvshmem import build
 
 GPU = torch.cuda.is_available()
+COMPILE_ONCE = {"TRITON_CACHE_MANAGER": "support.compile_once:Cache"} if GPU else {}  # For ranks.
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 LAYOUTS = "expert", "rank", "batched"

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
-from support.harness import GPU
+from support.harness import COMPILE_ONCE, GPU
 
 from moe_comm.cli.launcher.pool import RankPool
 
@@ -35,7 +35,7 @@ def jobs():
                 for other in pools if GPU else ():  # MPS takes 48 clients.
                     if 1 not in (size, other):
                         pools[other].close()
-                pools[size] = stack.enter_context(RankPool(size))
+                pools[size] = stack.enter_context(RankPool(size, COMPILE_ONCE))
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 pools[size].run(_join, f"{folder}/store")
             return pools[size].run(function, *args, limit=240)

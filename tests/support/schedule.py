@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import pytest
 from support.harness import GPU, ROOT, needs_gpu, topology
 
-WORKERS = 9 if GPU else 2
-# The pools of ranks that a worker keeps. MPS takes 48 clients, so on a GPU each worker has the
-# tests for one size of pool.
+WORKERS = 8 if GPU else 2
+# The pools of ranks that a worker keeps. MPS takes 48 clients, and a pool that is killed after one
+# too many can fail all the others. So on a GPU each size of large pool is left to one worker.
 POOLS = 1 if GPU else 4
 # These only compute. On a CPU a second worker takes them, and yields to the first, whose ranks have
 # deadlines. All but the first leave a GPU idle, and so are left out there.
@@ -29,7 +29,7 @@ def _group(item):
     if item.path.stem.endswith("_kernels"):
         return f"kernels{zlib.crc32(item.name.encode()) % 2}"
     if nodes := topology(_backend(item)):
-        return f"nodes{nodes.count}x{nodes.size}" if nodes.size in (1, 2) else "nodes8x1"
+        return {6: "six", 8: "eight"}.get(nodes.count * nodes.size, "sizes")
     if item.path.stem in ("test_round_trip", "test_lifetime"):  # These start pools of many sizes.
         return "sizes"
     folder = item.path.parent.name
