@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_comm.errors import MoECommError
 from moe_comm.transports.peers import Peers
+from moe_comm.utils.device import capturing
 
 
 class AllToAll:
@@ -24,6 +25,9 @@ class AllToAll:
                 self._work = dist.all_to_all_single(
                     self._result, rows, received, sent, peers.group.handle, async_op=True
                 )
+            if capturing(rows.device):  # The caller may wait in another graph, where NCCL cannot.
+                self.wait()
+                self._work = None
 
     @contextmanager
     def _named_failure(self) -> Iterator[None]:
