@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import moe_comm
 
 BATCH = 4  # Over all ranks.
+# Rounding can change a token's top-k, and large weights amplify it. Then no two runs agree.
+FOR_16_BITS = {"num_local_experts": 4, "num_experts_per_tok": 4, "initializer_range": 0.05}
 
 
 def data(count):
@@ -28,8 +30,8 @@ def fresh_accelerate():
     GradientState._reset_state()
 
 
-def make_model(name, kind, group=None):
-    model = small(name, tie_word_embeddings=name == "granitemoe" and kind == "full")
+def make_model(name, kind, group=None, **changes):
+    model = small(name, tie_word_embeddings=name == "granitemoe" and kind == "full", **changes)
     if kind == "lora-before":
         model = with_lora(model, "all-linear")
     if kind == "experts-only":
@@ -58,7 +60,8 @@ def with_trainer(name, kind, folder, options, resume=None):
     from transformers import Trainer, TrainingArguments
 
     fresh_accelerate()
-    each, model = BATCH // dist.get_world_size(), make_model(name, kind)
+    changes = FOR_16_BITS if {"bf16", "fp16"} & {*options} else {}
+    each, model = BATCH // dist.get_world_size(), make_model(name, kind, **changes)
     start = weights(model)
     arguments = TrainingArguments(
         folder,
@@ -75,6 +78,9 @@ def with_trainer(name, kind, folder, options, resume=None):
         **options,
     )
     trainer = Trainer(model, arguments, train_dataset=data(32), eval_dataset=data(6))
+    if "fp16" in options and not GPU:  # Accelerate scales the loss only on a GPU.
+        trainer.accelerator.native_amp = True
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
     if kind == "replicas":
         trainer.evaluate()
     trainer.train(resume_from_checkpoint=resume)
@@ -91,7 +97,8 @@ CASES = [
     ("qwen3_moe", "replicas", {}),
     ("granitemoe", "lora-after", {"gradient_checkpointing": True}),
     ("mixtral", "lora-before", {"optim": "adamw_torch"}),
-    pytest.param("mixtral", "full", {"fp16": True}, marks=pytest.mark.gpu),
+    ("mixtral", "full", {"fp16": True}),
+    ("mixtral", "full", {"fp16": True, "max_grad_norm": 0}),
 ]
 
 
@@ -103,7 +110,7 @@ def test_trainer_trains_saves_and_resumes(name, kind, options, in_a_job, tmp_pat
     ranks, low = 4 if kind == "replicas" else 2, {"bf16", "fp16"} & {*options}
     (reference,) = in_a_job(1, with_trainer, name, kind, tmp_path / "one", options)
     runs = in_a_job(ranks, with_trainer, name, kind, tmp_path / "all", options)
-    assert_follows(runs, reference, 2e-2 if low else 2e-4)
+    assert_follows(runs, reference, 5e-3 if low else 2e-4)
 
     if "lora" in kind:
         saved = PeftModel.from_pretrained(small(name), tmp_path / "all/final")

@@ -125,6 +125,11 @@ def _load_optimizer(original: Original, trainer: Any, checkpoint: str) -> None:
         original(trainer, checkpoint)
 
 
+def _clips_by_itself(original: Original, trainer: Any, model: nn.Module) -> bool:
+    """Trainer's own clipping of DTensors does not undo float16's loss scale. Accelerate's does."""
+    return not _is_ours(trainer.accelerator, model) and original(trainer, model)
+
+
 def _optimizers(trainer: Any) -> list[Any]:
     return [trainer.optimizer] if _is_ours(trainer.accelerator, trainer.model) else []
 
@@ -136,5 +141,6 @@ def install() -> None:
     private_api.patch(accelerator, "save_state", _save_state)
     private_api.patch(accelerator, "load_state", _load_state)
     private_api.patch(trainer, "save_model", _save_model)
+    private_api.patch(trainer, "_has_mixed_mesh_grads", _clips_by_itself)
     private_api.patch(trainer, "_save_optimizer_and_scheduler", _save_optimizer)
     private_api.patch(trainer, "_load_optimizer_and_scheduler", _load_optimizer)
