@@ -4,10 +4,11 @@ import argparse
 import json
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -157,8 +158,8 @@ def wall_times(call: Call, calls: int = 50, samples: int = 7) -> list[float]:
     return sorted(times[1:])
 
 
-def show_profile(call: Call, calls: int = 10) -> str:
-    """Each kernel of a call, with its median microseconds."""
+def kernels_of(call: Call, calls: int) -> list[Any]:
+    """The profiler's events for the kernels of so many calls, in the order of their starts."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         dist.barrier()
@@ -170,10 +171,29 @@ def show_profile(call: Call, calls: int = 10) -> str:
         for event in profile.events()
         if event.device_time and "spin" not in event.name and "moe_comm." not in event.name
     ]
-    events.sort(key=lambda event: event.time_range.start)
-    by_step = defaultdict(list)
+    return sorted(events, key=lambda event: event.time_range.start)
+
+
+def time_side_by_side(call: Call, calls: int = 5) -> float:
+    """The microseconds of a call in which kernels run on two streams at once."""
+    edges = sorted(
+        (moment, step, event.device_resource_id)
+        for event in kernels_of(call, calls)
+        for moment, step in ((event.time_range.start, 1), (event.time_range.end, -1))
+    )
+    running, total = Counter[int](), 0.0
+    for (moment, step, stream), (later, *_) in pairwise(edges):
+        running[stream] += step
+        total += (later - moment) * (len(+running) > 1)
+    return total / calls
+
+
+def show_profile(call: Call, calls: int = 10) -> str:
+    """Each kernel of a call, with its median microseconds."""
+    events, by_step = kernels_of(call, calls), defaultdict(list)
     for number, event in enumerate(events):
-        name = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("::")[-1]
+        name = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("<")[0]
+        name = name.split("::")[-1][:40]
         by_step[number % max(len(events) // calls, 1), name].append(event.device_time)
     steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for (_, name), ts in by_step.items())
     say(f"    kernels, µs: {steps}")

@@ -1,136 +1,185 @@
-"""An MoE layer at Qwen3-30B-A3B's shape: the time and peak memory of its two passes.
+"""An MoE layer at Qwen3-30B-A3B's shape: the time and memory of its passes, decoding and overlap.
 
-On one rank it is compared with Transformers' grouped-GEMM experts. The share that is not GEMM is
-what remains after the time of the same grouped GEMMs alone, run on all ranks at once.
+One rank is compared with Transformers and with Liger's fused MoE, if they are installed. Several
+are compared with a layer on `all_to_all_single`, which over gloo is good only for its memory.
 """
 
 import argparse
 import statistics
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
 import harness
+import other_layers
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import Record
+from other_layers import Layer
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
 
 from moe_comm import MoELayer
 from moe_comm.nn.sharding import local
 
+PASSES = 10  # In a graph, each on tokens of its own, so that L2 does not hold their experts.
 
-def transformers_block(options: argparse.Namespace, layer: Any) -> nn.Module:
-    from transformers import Qwen3MoeConfig
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-    config = Qwen3MoeConfig(
-        hidden_size=options.hidden,
-        moe_intermediate_size=options.width,
-        num_experts=options.experts,
-        num_experts_per_tok=options.top_k,
-        norm_topk_prob=True,
-        experts_implementation="grouped_mm",
-    )
-    with torch.device("meta"):
-        block = Qwen3MoeSparseMoeBlock(config)
-    block.gate.weight = layer.router.weight
-    block.experts.gate_up_proj = layer.experts.gate_up_proj
-    block.experts.down_proj = layer.experts.down_proj
-    return block
+def new_layer(options: argparse.Namespace, like: Any = None, **more: Any) -> Any:
+    """It shares the router and the experts of `like`."""
+    sizes = options.hidden, options.width, options.experts, options.top_k
+    more = {"max_tokens": max(options.tokens), "ranks_per_node": options.ranks_per_node} | more
+    layer = MoELayer(*sizes, dtype=torch.bfloat16, **more)
+    if like is not None:
+        layer.router, layer.experts = like.router, like.experts
+    return layer
+
+
+def new_tokens(options: argparse.Namespace, tokens: int) -> Tensor:
+    return torch.randn(1, tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
 
 
 def median_time(call: harness.Call) -> float:
     return statistics.median(harness.wall_times(call, calls=10, samples=5))
 
 
-def gemm_times(layer: Any, x: Tensor) -> tuple[float, float]:
-    """Of the forward pass's two GEMMs, and of all six."""
+def gemm_times(layer: Any, x: Tensor) -> Record:
+    """Of the six GEMMs alone: PyTorch's grouped ones, and `bmm` with the rows split evenly."""
     counts = layer.router(x)[0].flatten().bincount(minlength=layer.num_experts).cpu()
     dist.all_reduce(counts)
     ends = counts[layer.local_experts].cumsum(0).int().cuda()
     weights = [local(parameter).detach() for parameter in layer.experts.parameters()]
     sides = [[x.new_empty(int(ends[-1]), n).normal_() for n in w.shape[1:]] for w in weights]
 
-    def run(backward: bool) -> None:
+    def grouped() -> None:
         for weight, (grad, rows) in zip(weights, sides, strict=True):
-            F.grouped_mm(rows, weight.mT, offs=ends)
-            if backward:
-                F.grouped_mm(grad, weight, offs=ends)
-                F.grouped_mm(grad.T, rows, offs=ends)
+            for left, right in (rows, weight.mT), (grad, weight), (grad.T, rows):
+                F.grouped_mm(left, right, offs=ends)
 
-    return median_time(lambda: run(False)), median_time(lambda: run(True))
+    def dense() -> None:
+        for weight, pair in zip(weights, sides, strict=True):
+            size = len(ends), len(pair[0]) // len(ends)
+            grad, rows = (side[: size[0] * size[1]].unflatten(0, size) for side in pair)
+            for left, right in (rows, weight.mT), (grad, weight), (grad.mT, rows):
+                torch.bmm(left, right)
+
+    return {"grouped_us": median_time(grouped), "dense_us": median_time(dense)}
 
 
-def measure(
-    name: str,
-    module: Callable[[Tensor], Tensor],
-    layer: nn.Module,
-    x: Tensor,
-    gemms: tuple[float, float],
-) -> Record:
+def both_passes(module: Layer, layer: nn.Module, x: Tensor) -> harness.Call:
     direction = torch.randn_like(x)
 
-    def both() -> None:
+    def call() -> None:
         layer.zero_grad()
         x.grad = None
         module(x).backward(direction)
 
-    for _ in range(3):
-        both()
-    forward, total = median_time(lambda: module(x)), median_time(both)
+    return call
+
+
+def memory(module: Layer, layer: nn.Module, x: Tensor) -> Record:
+    """What a forward pass keeps, beside its output, and PyTorch's peak in both passes."""
     layer.zero_grad()
     torch.cuda.reset_peak_memory_stats()
-    both()
-    return harness.report(
-        tokens=x.shape[1],
-        layer=name,
-        forward_us=round(forward),
-        both_us=round(total),
-        peak_mib=round(max(harness.everyone(torch.cuda.max_memory_allocated())) / 2**20),
-        forward_not_gemm=1 - gemms[0] / forward,
-        both_not_gemm=1 - gemms[1] / total,
-    )
+    before = torch.cuda.memory_allocated()
+    out = module(x)
+    kept = torch.cuda.memory_allocated() - before - out.nbytes
+    out.backward(out.detach())
+    sizes = {"kept_mib": kept, "peak_mib": torch.cuda.max_memory_allocated()}
+    return {name: round(max(harness.everyone(size)) / 2**20) for name, size in sizes.items()}
+
+
+def training(options: argparse.Namespace, layer: Any) -> list[Record]:
+    modules: dict[str, Any] = {"moe_comm": layer}
+    alone, records = dist.get_world_size() == 1, []
+    if alone and find_spec("transformers"):
+        modules["transformers"] = other_layers.transformers_block(options, layer)
+    for name, module in list(modules.items()):
+        modules[f"{name} compiled"] = torch.compile(module, fullgraph=True, dynamic=True)
+    modules["moe_comm redispatch"] = new_layer(options, layer, redispatch=True)
+    if alone and find_spec("liger_kernel"):
+        modules["liger"] = other_layers.liger(layer)
+    if not alone:
+        modules["all_to_all_single"] = other_layers.all_to_all(layer)
+    for tokens in options.tokens:
+        x = new_tokens(options, tokens)
+        gemms, expected = gemm_times(layer, x[0]), layer(x.requires_grad_()).detach().float()
+        records.append(harness.report(tokens=tokens, **gemms))
+        for name, module in modules.items():
+            if options.layers and name not in options.layers:
+                continue
+            # Rounding in a router changes the experts of a few tokens.
+            harness.require_close(module(x).detach(), expected, 0.2)
+            (both := both_passes(module, layer, x))()
+            found = memory(module, layer, x)
+            if name != "all_to_all_single" or dist.get_backend() != "gloo":
+                found["forward_us"] = round(median_time(lambda: module(x)))  # noqa: B023
+                found["both_us"] = total = round(median_time(both))
+                found["over_dense"] = total / gemms["dense_us"]
+                found["not_gemm"] = 1 - gemms["grouped_us"] / total
+                found["launches"] = len(harness.kernels_of(both, 1))
+            records.append(harness.report(tokens=tokens, layer=name, **found))
+            if options.profile and module is layer:
+                harness.show_profile(both)
+    (dispatcher,) = layer._pool.dispatchers.values()
+    return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
+
+
+@torch.no_grad()
+def decoding(options: argparse.Namespace, layer: Any) -> list[Record]:
+    """A graph of forward passes, against reading their experts once at the rate of a copy."""
+    rate, records = harness.copy_rate(), []
+    each = sum(local(parameter)[0].nbytes for parameter in layer.experts.parameters())
+    for tokens in options.decode:
+        xs, graph = [new_tokens(options, tokens) for _ in range(PASSES)], torch.cuda.CUDAGraph()
+        expected = layer(xs[-1]).float()
+        with torch.cuda.graph(graph):
+            outs = [layer(x) for x in xs]
+        time = statistics.median(harness.gpu_time(graph.replay) for _ in range(9)) / PASSES
+        harness.require_close(outs[-1], expected, 1e-6)
+        reading = statistics.mean(len(layer.router(x[0])[0].unique()) for x in xs) * each / rate
+        found = {"graph_us": time, "reading_us": reading, "over_reading": time / reading}
+        launches = len(harness.kernels_of(graph.replay, 1)) // PASSES
+        records.append(harness.report(tokens=tokens, **found, launches=launches))
+        if options.profile:
+            harness.show_profile(lambda: layer(xs[0]))  # noqa: B023
+    return records
+
+
+def overlap(options: argparse.Namespace, layer: Any) -> list[Record]:
+    """With few SMs, communication is as slow beside the GEMMs as a link would make it."""
+    x, records = new_tokens(options, max(options.tokens)).requires_grad_(), []
+    for sms in options.sms:
+        whole, halves = (new_layer(options, layer, num_sms=sms, micro_batches=n) for n in (1, 2))
+        modules = {"whole": whole, "halves": halves}
+        modules["halves compiled"] = torch.compile(halves, fullgraph=True)
+        for name, module in modules.items():
+            harness.require_close(module(x).detach(), layer(x).detach().float(), 0.01)
+            calls = {"forward": lambda: module(x), "both": both_passes(module, layer, x)}  # noqa: B023
+            found: Record = {}
+            for passes, call in calls.items():
+                found[f"{passes}_us"] = round(median_time(call))
+                found[f"{passes}_hidden_us"] = round(harness.time_side_by_side(call))
+            records.append(harness.report(sms=sms, layer=name, **found))
+    return records
 
 
 def run(options: argparse.Namespace) -> list[Record]:
     torch.manual_seed(0)
-    layer = MoELayer(
-        options.hidden,
-        options.width,
-        options.experts,
-        options.top_k,
-        dtype=torch.bfloat16,
-        max_tokens=max(options.tokens),
-        ranks_per_node=options.ranks_per_node,
-    )
-    modules: dict[str, Any] = {"moe_comm": layer}
-    if dist.get_world_size() == 1 and find_spec("transformers"):
-        modules["transformers"] = transformers_block(options, layer)
-    for name, module in list(modules.items()):
-        modules[f"{name} compiled"] = torch.compile(module, fullgraph=True, dynamic=True)
+    layer = new_layer(options)
     torch.manual_seed(1 + dist.get_rank())
-    records = []
-    for tokens in options.tokens:
-        x = torch.randn(1, tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
-        gemms, expected = gemm_times(layer, x[0]), layer(x.requires_grad_()).detach().float()
-        for name, module in modules.items():
-            try:
-                # Rounding in a router changes the experts of a few tokens.
-                harness.require_close(module(x).detach(), expected, 0.2)
-                records.append(measure(name, module, layer, x, gemms))
-            except TorchDynamoException as error:
-                records.append(harness.report(tokens=tokens, layer=name, failed=str(error)[:400]))
-    (dispatcher,) = layer._pool.dispatchers.values()
-    return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
+    records = training(options, layer)
+    if dist.get_world_size() == 1:
+        records += decoding(options, layer) + overlap(options, layer)
+    return records
 
 
 def arguments() -> argparse.ArgumentParser:
     parser = harness.parser(__doc__, ranks=1)
     parser.set_defaults(hidden=2048)
     parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 16384], help="a rank")
+    parser.add_argument("--decode", type=int, nargs="*", default=[1, 8, 128], help="tokens")
+    parser.add_argument("--sms", type=int, nargs="*", default=[16], help="for timing overlap")
+    parser.add_argument("--layers", nargs="+", help="only these, by their names in the results")
     parser.add_argument("--experts", type=int, default=128, help="in all")
     parser.add_argument("--width", type=int, default=768, help="of an expert")
     parser.add_argument("--top-k", type=int, default=8, help="experts for a token")

@@ -15,6 +15,7 @@ from support.oracle import Case
 
 import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
+from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.placement import Replicas
@@ -26,8 +27,8 @@ from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel, recording, report_compile
 from moe_comm.utils.symbolic import evaluate, term_of
 
-ARCHS = 80, 89, 90, 100, 120
-SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
+ARCHS = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most KiB of shared memory for a block.
+SHARED_KIB = 48  # What every GPU gives a block without being asked.
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +115,31 @@ def every_launch(limits):
         ("to_slots", inputs[1], inputs[1].byte(), choices, inputs[1], *counters, config, limits),
         ("split_batch", choices[:2], replicas, choices, config, limits),
     ]
+    for itemsize, form in (2, Activation()), (4, Activation(1.702, 1.0, 7.0, True)):
+        rows = torch.zeros(64, 512, dtype=torch.bfloat16 if itemsize == 2 else torch.float32)
+        weight, scoring = rows.new_zeros(8, 512, 512), Scoring(itemsize == 4, 3, True, 2.5, 4, 2)
+        routing, gated = RowWeights(rows.float(), words.long(), rows.float()), Activated(form, rows)
+        calls += [
+            *(
+                ("grouped_gemm", rows, weight.mT, rows, rows, gated, words, n, limits)
+                for n in (999, 50, 1)
+            ),
+            ("grouped_outer", ((rows, rows, words),) * 2, weight, limits),
+            ("activate", rows, rows, words, form, limits),
+            ("activate_backward", rows, rows, rows, routing, None, words, 0.5, form, limits),
+            ("row_weights", engine.view(plan).recv_maps(), routing, limits),
+            ("top_k", rows, rows, words.long(), routing.grads, routing.grads, scoring, limits),
+            (
+                "top_k_backward",
+                rows,
+                words.long(),
+                routing.grads,
+                routing.grads,
+                rows,
+                scoring,
+                limits,
+            ),
+        ]
     return [
         made for name, *args in calls for made in launches_of(getattr(triton_kernels, name), *args)
     ]
@@ -134,7 +160,8 @@ def compile_every_stage(arch):
             # Away from sm_90, the ranks share out one form of each kernel, and all that cast.
             casts = name == "_reduce" and not (operands[1].base is operands[3].base is None)
             mine = (name in ("_reduce", "_quantize")) == (rank == 1)
-            if arch != 90 and not (mine and (casts or name not in seen)):
+            gemm = name.startswith("_grouped")  # Each of their tiles must fit every GPU.
+            if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
                 continue
             seen.add(name)
             _, (compiled, _, _, shared, _, count, *values) = kernel.lower(blocks, operands, numbers)
@@ -145,7 +172,8 @@ def compile_every_stage(arch):
                 term = term_of(value)
                 address = "data_ptr" in str(term) or (isinstance(term, int) and term > 2**32)
                 assert width == "64" or not address, name
-            assert shared <= SHARED_MEMORY and compiled.metadata.enable_fp_fusion, name
+            assert shared <= 1024 * (ARCHS[arch] if gemm else SHARED_KIB), name
+            assert compiled.metadata.enable_fp_fusion, name
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
             if name == "_quantize":  # A cast by way of float16 would round twice.

@@ -51,6 +51,7 @@ FORMS = {
     "shared-and-two-micro-batches": ({"shared_experts": 16, "micro_batches": 2}, (9, 1, 20), 1e-4),
     "capacity": ({"capacity": 90}, TOKENS, 1e-4),
     "fp8": ({"fp8": True}, TOKENS, 0.08),
+    "float16-dispatched-again": ({"dtype": torch.float16, "redispatch": True}, (70, 1, 0), 0.004),
     "bfloat16-with-idle-experts": ({"dtype": torch.bfloat16, "experts": 48}, (2, 0, 3), 0.03),
 }
 
@@ -170,6 +171,7 @@ def test_a_users_own_router():
         (lambda: make_layer(intermediate=None), ValueError, "both given or both missing"),
         (lambda: make_layer(top_k=8), ValueError, "top_k=8 is out of range"),
         (lambda: make_layer(micro_batches=3), ValueError, "micro_batches=3"),
+        (lambda: make_layer(dequantize=False), ValueError, "Pass fp8=True and experts too"),
         (lambda: make_layer(router="sigmoid"), TypeError, "router='sigmoid' is not a module"),
         (lambda: make_layer(sms=3), TypeError, r"\['sms'\] are unknown"),
         (lambda: make_layer()(torch.zeros(2, 5)), ValueError, r"x has shape \[2, 5\]"),

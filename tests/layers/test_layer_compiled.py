@@ -40,7 +40,7 @@ def test_inductor_compiles_once_for_any_routing_and_token_count(on_ranks):
 def traced(name):
     options, tolerance = {
         "fp8-in-two-micro-batches": ({"fp8": True, "micro_batches": 2}, 0.08),
-        "checkpointed-with-capacity": ({"capacity": 90}, 1e-4),
+        "checkpointed-with-capacity": ({"capacity": 90, "redispatch": True}, 1e-4),
     }[name]
     layer = make_layer(**options)
     function = partial(checkpoint, layer, use_reentrant=False) if "checkpointed" in name else layer

@@ -57,6 +57,8 @@ def fully_sharded(seed=0):
     for module in layer.modules():
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()
+    # On CPUs every shard of the router has drawn the same numbers, so experts would tie.
+    layer.router.weight.detach().to_local().mul_(1 + dist.get_rank() / 4)
     return layer
 
 

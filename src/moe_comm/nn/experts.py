@@ -1,5 +1,7 @@
 """The experts of an `MoELayer`. Each kind takes a batch's `(tokens, counts)`."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from moe_comm.nn.balance.slots import slots_of
 from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.sharding import Sharding, depending_on, local, moved, per_expert_tensors
+from moe_comm.runtime.experts.forward import Weights
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -52,10 +55,20 @@ class SwiGLUExperts(nn.Module):
                 whole.uniform_(-bound, bound, generator=generator.manual_seed(seed + number))
                 expert.copy_(whole[rows][:, cols])
 
-    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        ends, slots = counts.cumsum(0, dtype=torch.int32), slots_of(self)
-        inner = swiglu(grouped_mm(tokens, slots.weight(self, self.gate_up_proj).mT, ends))
-        return grouped_mm(inner, slots.weight(self, self.down_proj).mT, ends)
+    def forward(
+        self, tokens: Tensor, counts: Tensor | Callable[[Tensor, Weights], Tensor]
+    ) -> Tensor:
+        """A layer passes its tokens, and in place of `counts` a function that does all the work.
+
+        It calls this module for the weights, since FSDP2 gathers them only for such a call.
+        """
+        slots = slots_of(self)
+        weights = Weights(slots.weight(self, self.gate_up_proj), slots.weight(self, self.down_proj))
+        if not isinstance(counts, Tensor):
+            return counts(tokens, weights)
+        ends = counts.cumsum(0, dtype=torch.int32)
+        inner = swiglu(grouped_mm(tokens, weights.gate_up.mT, ends))
+        return grouped_mm(inner, weights.down.mT, ends)
 
 
 class OwnExperts(nn.Module):
@@ -68,14 +81,14 @@ class OwnExperts(nn.Module):
             sharding.shard(part, device)
         self.module = moved(module, device)
 
-    def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, counts: Tensor, **quantised: Tensor | None) -> Tensor:
         slots, wholes = slots_of(self), {}
         parameters = {name: slots.weight(self, p) for name, p in self.module.named_parameters()}
         if slots.sharding.mesh is not None:
             wholes = per_expert_tensors(self.module, slots.sharding.experts, True)
         parts = {name: slots.rows(whole) for name, whole in wholes.items()}
         state = parameters | parts
-        y = torch.func.functional_call(self.module, state, (tokens, counts))
+        y = torch.func.functional_call(self.module, state, (tokens, counts), quantised)
         for name, part in parts.items():
             # `forward` may have changed a copy, or have assigned to a view.
             if slots.replicated or slots.moved or state[name] is not part:

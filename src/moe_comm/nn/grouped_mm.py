@@ -1,13 +1,13 @@
-"""PyTorch's grouped GEMM, as operators that compile for any dtype and an unknown row count."""
+"""A grouped GEMM, as operators that compile for any dtype and an unknown row count."""
 
-from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_comm.ops.define import differentiable, is_traced, operator
+from moe_comm.runtime.experts.gemm import Rows, outer
+from moe_comm.utils.device import on_device
 
 
 def require_aligned(name: str, width: int) -> None:
@@ -16,29 +16,18 @@ def require_aligned(name: str, width: int) -> None:
 
 
 def _product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    if not (x.shape[0] and weight.shape[0]):
-        return x.new_zeros(x.shape[0], weight.shape[2])
-    return F.grouped_mm(x.contiguous(), weight, offs=ends)
+    with on_device(x.device):
+        return Rows(ends.contiguous(), x.shape[0]).product(x.contiguous(), weight)
 
 
 def _product_like(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[2])
 
 
-@cache
-def _clears_idle_experts(device: torch.device) -> bool:
-    """Only Hopper's kernel is known to write zeros for an expert with no rows."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-
-
 def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """For each expert, the transpose of its rows of `left` times its rows of `right`."""
-    if not (left.shape[0] and ends.shape[0]):
-        return left.new_zeros(ends.shape[0], left.shape[1], right.shape[1])
-    out = F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
-    if not _clears_idle_experts(left.device):
-        out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
-    return out
+    with on_device(left.device):
+        rows = Rows(ends.contiguous(), left.shape[0])
+        return outer([rows], [left.contiguous()], [right.contiguous()])
 
 
 def _outer_like(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:

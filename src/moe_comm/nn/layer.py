@@ -9,7 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_comm.cluster.group import Group
 from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
+from moe_comm.formats.experts import Activation
 from moe_comm.fp8 import dequantize_fp8
+from moe_comm.fp8_format import FP8Options
 from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
 from moe_comm.nn.balance.slots import Options, Slots, has_slots, slots_of
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
@@ -18,7 +20,9 @@ from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
 from moe_comm.nn.routers import SoftmaxRouter
 from moe_comm.nn.sharding import Sharding, moved, sharding_of
 from moe_comm.nn.streams import Branch
+from moe_comm.ops import Operators
 from moe_comm.runtime import validate
+from moe_comm.runtime.experts.forward import Weights
 from moe_comm.utils import checks, private_api
 
 _SHARED_BRANCH = 2
@@ -42,7 +46,11 @@ class MoELayer(nn.Module):
             its first axis. They are sharded here, and `forward` sees this rank's part of them, and
             of each buffer whose first axis has `num_experts` entries.
         shared_experts: The width of a SwiGLU that every token passes too, or a module for that.
-        fp8: Whether tokens are dispatched as e4m3. Gradients pass straight through the cast.
+        fp8: Whether, and how, tokens are dispatched as e4m3. Gradients pass straight through.
+        dequantize: If false, `experts` get e4m3 tokens as they arrive, and the batch's `scales`
+            and `source` as keywords.
+        redispatch: Whether the backward pass dispatches the tokens again, so that SwiGLU experts
+            need not keep their input.
         capacity: The rows that this rank's experts take in a micro-batch. With it the layer never
             waits on the host, and so can be captured in a CUDA graph.
         micro_batches: With 2, one half of the tokens travels while the other's experts run.
@@ -61,7 +69,9 @@ class MoELayer(nn.Module):
             It always holds these in a state dict.
     """
 
+    # For pickles that have none of these.
     _global_batch: GlobalBatch | None = None
+    dequantize, redispatch = True, False
 
     def __init__(
         self,
@@ -74,7 +84,9 @@ class MoELayer(nn.Module):
         router: nn.Module | None = None,
         experts: nn.Module | None = None,
         shared_experts: int | nn.Module | None = None,
-        fp8: bool = False,
+        fp8: bool | FP8Options = False,
+        dequantize: bool = True,
+        redispatch: bool = False,
         capacity: int | None = None,
         micro_batches: int = 1,
         redundant_experts: int = 0,
@@ -91,7 +103,21 @@ class MoELayer(nn.Module):
         self.top_k = checks.integer("top_k", top_k, 1, MAX_TOP_K)
         self.capacity = None if capacity is None else checks.integer("capacity", capacity, 0)
         self.fp8, self.micro_batches = fp8, checks.integer("micro_batches", micro_batches, 1, 2)
-        checks.choice("fp8", fp8, (False, True))
+        self.dequantize, self.redispatch = dequantize, redispatch
+        if not isinstance(fp8, FP8Options):
+            checks.choice("fp8", fp8, (False, True))
+        checks.choice("dequantize", dequantize, (False, True))
+        checks.choice("redispatch", redispatch, (False, True))
+        if not (dequantize or (fp8 and experts is not None)):
+            raise ValueError(
+                "dequantize=False hands e4m3 tokens to experts of your own. Pass fp8=True and "
+                "experts too, or leave it out."
+            )
+        if redispatch and experts is not None:
+            raise ValueError(
+                "redispatch=True serves only SwiGLU experts, since yours decide what they keep. "
+                "Leave it out, and use activation checkpointing."
+            )
         checks.choice("dtype", dtype := dtype or torch.get_default_dtype(), DTYPES)
         for name, module in ("router", router), ("experts", experts):
             if module is not None and not isinstance(module, nn.Module):
@@ -180,9 +206,29 @@ class MoELayer(nn.Module):
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         tokens, slots = tokens.to(compute_dtype(tokens)), slots_of(self.experts)
-        pad = self.capacity is None and isinstance(self.experts, SwiGLUExperts)
-        calls = self._pool.calls(tokens, self.hidden, self.top_k, slots.divisor, pad)
+        built_in = isinstance(self.experts, SwiGLUExperts)
+        kind = self.hidden, self.top_k, slots.divisor, self.capacity is None and built_in
+        calls = self._pool.calls(tokens, *kind)
         ids, calls = slots.route(self.experts, calls, ids, weights, self.capacity is None)
+        if not built_in or private_api.has_hooks(self.experts):
+            return self._in_steps(calls, tokens, ids, weights)
+
+        def in_one_operator(x: Tensor, experts: Weights) -> Tensor:
+            # FSDP2 may have cast the tokens on their way into the experts.
+            chosen = calls if x.dtype == tokens.dtype else calls.on(self._pool.calls(x, *kind))
+            options = self.fp8, self.capacity, self.micro_batches, self.redispatch
+            return chosen.experts((x, ids, weights), experts, Activation(), False, *options)
+
+        return self.experts(tokens, in_one_operator)
+
+    def _in_steps(self, calls: Operators, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Calls the experts on each batch, as a user's own need, and any hooks on ours."""
+        if self.redispatch:
+            raise ValueError(
+                "redispatch=True cannot serve experts that have hooks or a wrapper. Remove those, "
+                "or set layer.redispatch = False."
+            )
+        held = slots_of(self.experts).size
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
             halves = slice(tokens.shape[0] // 2), slice(tokens.shape[0] // 2, None)
@@ -191,10 +237,12 @@ class MoELayer(nn.Module):
         for branch, part in zip(branches, parts, strict=True):
             with branch.scope():
                 batch = calls.dispatch(*part, capacity=self.capacity, fp8=self.fp8)
-                rows = batch.tokens
-                if batch.scales is not None:
+                rows, more = batch.tokens, {}
+                if not self.dequantize:
+                    more = {"scales": batch.scales, "source": batch.source}
+                elif batch.scales is not None:
                     rows = dequantize_fp8(rows, batch.scales, tokens.dtype, source=batch.source)
-                computed.append((self.experts(rows, batch.counts[: slots.size]), batch.plan))
+                computed.append((self.experts(rows, batch.counts[:held], **more), batch.plan))
             # An error between the halves would leave the caller no call to repeat.
             calls = calls.without_faults()
         for branch, (y, plan) in zip(branches, computed, strict=True):

@@ -35,6 +35,7 @@ def _shard(
     group: object,
     device: torch.device,
     fp8: bool,
+    redispatch: bool,
     implementation: str | None,
     balance: Options,
     options: DispatcherOptions,
@@ -63,7 +64,12 @@ def _shard(
                 f"redundant_experts={balance.redundant_experts} would copy {name}'s MXFP4 weights, "
                 "which their kernel has packed. Leave it out, or load the model dequantised."
             )
-        forwards[name] = ParallelForward(module, slots, fp8, own, config)
+        if redispatch and (own or private_api.known_activation(module) is None):
+            raise ValueError(
+                f"redispatch=True serves SwiGLU and GPT-OSS experts on moe_comm's GEMM, and {name} "
+                "is neither. Leave it out, and use gradient checkpointing."
+            )
+        forwards[name] = ParallelForward(module, slots, fp8, own, config, redispatch=redispatch)
     for name, forward in forwards.items():
         forward.slots.sharding.shard(module := experts[name], device)
         forward.slots.sharding.mark(module)
@@ -113,6 +119,7 @@ def parallelize(
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     fp8: bool = False,
+    redispatch: bool = False,
     experts_implementation: str | None = None,
     redundant_experts: int = 0,
     capacity_factor: float | None = None,
@@ -136,13 +143,14 @@ def parallelize(
         experts_implementation: What runs on a rank's experts: `"moe_comm"` for our grouped GEMM,
             or a name that Transformers knows. By default it is ours, unless the experts are
             quantised or the model was loaded with a kernel such as `"sonicmoe"`.
-        redundant_experts, capacity_factor, average_gradients: As for `MoELayer`, in each layer.
+        redispatch, redundant_experts, capacity_factor, average_gradients: As for `MoELayer`.
         device: The model's GPU if it is on one; else the current GPU, or the CPU if there is none.
         options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a Transformers model.")
     checks.choice("fp8", fp8, (False, True))
+    checks.choice("redispatch", redispatch, (False, True))
     if experts_implementation is not None:
         checks.choice("experts_implementation", experts_implementation, implementations())
     if checkpoint is not None and private_api.saves_adapters(model):
@@ -158,7 +166,8 @@ def parallelize(
     balance = Options(redundant_experts, capacity_factor, average_gradients)
 
     def shard(target: nn.Module) -> None:
-        _shard(target, experts, group, place, fp8, experts_implementation, balance, options)
+        choices = fp8, redispatch, experts_implementation, balance
+        _shard(target, experts, group, place, *choices, options)
 
     if checkpoint is None:
         shard(model)

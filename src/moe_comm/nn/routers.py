@@ -1,6 +1,6 @@
 """Routers. Each maps `[T, hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32.
 
-With `return_logits=True`, the logits come fourth.
+With `return_logits=True`, the logits come fourth. Of experts with equal scores, the first wins.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_comm.formats.config import MAX_EXPERTS
+from moe_comm.formats.experts import Scoring
+from moe_comm.ops.top_k import top_k
 from moe_comm.utils import checks
 
 
@@ -27,10 +29,6 @@ class _Router(nn.Module):
         bound = self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
 
-    def _weights(self, scores: Tensor, ids: Tensor) -> Tensor:
-        weights = scores.gather(1, ids)
-        return weights / (weights.sum(1, keepdim=True) + 1e-20) if self.normalize else weights
-
 
 class SoftmaxRouter(_Router):
     """The `top_k` most probable experts. With `normalize`, their weights add up to 1."""
@@ -42,9 +40,8 @@ class SoftmaxRouter(_Router):
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
         logits = F.linear(x, self.weight)
-        probabilities = logits.softmax(1, dtype=torch.float32)
-        ids = probabilities.topk(self.top_k).indices
-        return (ids, self._weights(probabilities, ids), probabilities, logits)[: 3 + return_logits]
+        chosen = top_k(logits, None, Scoring(False, self.top_k, self.normalize))
+        return (*chosen, logits) if return_logits else chosen
 
 
 class SigmoidRouter(_Router):
@@ -105,16 +102,6 @@ class SigmoidRouter(_Router):
     def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.float(), self.weight.float())
-        scores = logits.sigmoid()
-        choice = scores.detach() + self.bias
-        if self.top_groups < self.groups:
-            grouped = choice.unflatten(1, (self.groups, -1))
-            best = (
-                grouped.topk(min(2, grouped.shape[2])).values.sum(2).topk(self.top_groups).indices
-            )
-            left_out = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter(1, best, False)
-            choice = grouped.masked_fill(left_out[:, :, None], -torch.inf).flatten(1)
-        ids = choice.topk(self.top_k).indices
-        probabilities = scores / (scores.sum(1, keepdim=True) + 1e-20)
-        weights = self._weights(scores, ids) * self.scale
-        return (ids, weights, probabilities, logits)[: 3 + return_logits]
+        form = Scoring(True, self.top_k, self.normalize, self.scale, self.groups, self.top_groups)
+        chosen = top_k(logits, self.bias, form)
+        return (*chosen, logits) if return_logits else chosen

@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_comm.formats.experts import Activation
 from moe_comm.formats.placement import Replicas
 from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options
 from moe_comm.ops import order, plans
 from moe_comm.ops.combine import combine
-from moe_comm.ops.define import is_traced
+from moe_comm.ops.define import is_traced, needs_grad
 from moe_comm.ops.dispatch import dispatch, padded_capacity, redispatch
+from moe_comm.ops.experts import experts, run_experts
 from moe_comm.ops.placement import to_slots
 from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec
 from moe_comm.runtime.args import autocast, own_plan
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.experts.forward import Weights
 from moe_comm.runtime.placement import has_replicas
 
 
@@ -103,6 +106,10 @@ class Operators(NamedTuple):
     def without_faults(self) -> "Operators":
         return Operators(self.name, self.dtype, self.alone, self.scale, self.allow_padding, False)
 
+    def on(self, other: "Operators") -> "Operators":
+        """These calls on another's dispatcher."""
+        return Operators(other.name, other.dtype, *self[2:])
+
     def dispatch_placed(self, replicas: Replicas, x: Any, ids: Any, *rest: Any) -> Batch:
         """`dispatch` under a placement. It takes all of that one's arguments."""
         if not torch.compiler.is_compiling():  # A bad argument is refused before anything is sent.
@@ -124,6 +131,34 @@ class Operators(NamedTuple):
                     engine.combine_args(y, plan, fp8)
         common = self.name, self.scale, order.begin(y, self.alone)
         out = combine(y, plan.weights, *plans.operands(plan), fp8, not self.allow_padding, *common)
+        order.end(out, self.alone)
+        return out
+
+    def experts(
+        self,
+        routed: tuple[Tensor, Tensor, Tensor],
+        weights: Weights,
+        activation: Activation,
+        transposed: bool = False,
+        fp8: bool | FP8Options = False,
+        capacity: int | None = None,
+        micro_batches: int = 1,
+        redispatch: bool = False,
+    ) -> Tensor:
+        """Dispatches `(x, topk_idx, topk_weights)`, runs gated experts, and combines.
+
+        With `redispatch`, the backward pass dispatches `x` again, and the batch is not kept.
+        """
+        x, cast = routed[0], (fp8.scale if isinstance(fp8, FP8Options) else "float32" * fp8)
+        tensors = [w if w is None or w.dtype == x.dtype else w.to(x.dtype) for w in weights]
+        if not (torch.compiler.is_compiling() or _are_tensors(*routed)):
+            plans.engines[self.name].dispatch_args(*routed)
+        keep = needs_grad(x, routed[2], *tensors)
+        keep_tokens = needs_grad(tensors[0]) and not redispatch
+        options = [*map(float, activation)], transposed, cast, capacity, self.allow_padding
+        given: Any = *routed, *tensors, *options, micro_batches, keep, keep_tokens
+        given += self.reports_faults, self.name, self.scale, order.begin(x, self.alone)
+        out = (experts if keep or torch.compiler.is_compiling() else run_experts)(*given)[0]
         order.end(out, self.alone)
         return out
 

@@ -36,26 +36,33 @@ def differentiable(
     fake: Callable[..., Any],
     keep: Callable[[Any, Any, Any], None],
     grads: Callable[..., Any],
+    twice: bool = False,
 ) -> Any:
-    """Defines an operator with a backward rule. Compiled code calls its part `{name}_forward`."""
+    """Defines an operator with a backward rule. Compiled code calls its part `{name}_forward`.
+
+    `twice` says that the rule can itself be differentiated.
+    """
     inner = operator(f"{name}_forward", function, fake)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = inner(*inputs)
         keep(ctx, inputs, output)
-        return output
+        return tuple(output) if isinstance(output, list) else output
 
-    rules = {"forward": staticmethod(forward), "backward": staticmethod(once_differentiable(grads))}
+    backward = grads if twice else once_differentiable(grads)
+    rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     rule: Any = type(name, (torch.autograd.Function,), rules)
     return _define(name, function, lambda *inputs: rule.apply(*inputs), "CompositeImplicitAutograd")
 
 
-def is_traced(*values: object) -> bool:
-    """Whether autograd or the compiler has to see a call on these arguments."""
-    if torch.compiler.is_compiling():
-        return True
+def needs_grad(*values: object) -> bool:
     if torch.is_grad_enabled():
         for value in values:
             if isinstance(value, Tensor) and value.requires_grad:
                 return True
     return False
+
+
+def is_traced(*values: object) -> bool:
+    """Whether autograd or the compiler has to see a call on these arguments."""
+    return torch.compiler.is_compiling() or needs_grad(*values)

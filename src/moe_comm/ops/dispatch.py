@@ -41,7 +41,7 @@ def _rows(x: Tensor, cast: str, tokens: Tensor, scales: Tensor | None) -> Any:
     return link, as_bytes(tokens), x.new_empty(0) if scales is None else scales, source
 
 
-def _fake_rows(x: Tensor, scales: Tensor | None, cast: Any, by_column: bool, rows: Any) -> Any:
+def fake_rows(x: Tensor, scales: Tensor | None, cast: Any, by_column: bool, rows: Any) -> Any:
     if cast:
         return _rows(x, cast, *empty_fp8((*rows, x.shape[1]), cast, by_column, x.device))
     if scales is not None:
@@ -49,7 +49,7 @@ def _fake_rows(x: Tensor, scales: Tensor | None, cast: Any, by_column: bool, row
     return _rows(x, cast, empty_rows((*rows, x.shape[1]), x.dtype, False, x.device), scales)
 
 
-def _or_empty(like: Tensor, *parts: Tensor | None) -> list[Tensor]:
+def or_empty(like: Tensor, *parts: Tensor | None) -> list[Tensor]:
     return [like.new_empty(0) if part is None else part for part in parts]
 
 
@@ -77,35 +77,27 @@ def _dispatch(
     rows = padded_capacity(engines[name].config, x.shape[0]) if pad else capacity
     route = {"topk_idx": topk_idx, "topk_weights": topk_weights, "layout": layout, "align": align}
     batch = _run(name, (x, scales, cast, by_column), clear, report, **route, capacity=rows)
-    sent, received, sizes, meta = batch.plan[4:8]
-    if not sizes.numel():  # A fixed plan's empty tensors are shared. Results must be new.
-        received, sizes = sent.new_empty(0), sent.new_empty(0, device="cpu" if pad else None)
-    plan = sent, received, sizes, *_or_empty(sent, *meta)
+    plan = *plans.buffers(batch.plan, pad), *or_empty(batch.counts, *batch.plan.meta)
     return _rows(x, cast, batch.tokens, batch.scales) + plan
 
 
 def _fake_dispatch(x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *rest: Any) -> Any:
     topk_idx, topk_weights, layout, align, capacity, _, _, _, name, *_ = rest
     config, weighted = engines[name].config, topk_weights is not None
-    maps = engines[name].plan_layout(PlanSpec(layout, int(align), weighted))
+    spec = PlanSpec(layout, int(align), weighted)
+    rows, buffers = plans.fake_buffers(engines[name], spec, capacity, x)
 
     def new(*size: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return x.new_empty(size, dtype=dtype)
 
-    if layout == "batched" or capacity is not None:
-        rows = maps.fixed_sizes[0] if capacity is None else capacity
-        buffers = new(maps.fixed_words), new(0), new(0)
-    else:
-        rows, sent, received, sizes = (torch.library.get_ctx().new_dynamic_size() for _ in range(4))
-        buffers = new(sent), new(received), torch.empty(sizes, dtype=torch.int32, device="cpu")
     counts, offsets, ids, weights = new(config.local_experts), None, None, None
     if layout == "expert":
         offsets = new(config.local_experts)
     elif layout == "rank":
         offsets, ids = new(config.ranks), new(rows, config.top_k, dtype=topk_idx.dtype)
         weights = new(rows, config.top_k, dtype=torch.float32) if weighted else None
-    batch = _fake_rows(x, scales, cast, by_column, BatchLayout(layout, align, rows).shape(config))
-    return *batch, *buffers, *_or_empty(counts, counts, offsets, ids, weights)
+    batch = fake_rows(x, scales, cast, by_column, BatchLayout(layout, align, rows).shape(config))
+    return *batch, *buffers, *or_empty(counts, counts, offsets, ids, weights)
 
 
 def _redispatch(
@@ -129,7 +121,7 @@ def _redispatch(
 
 
 def _fake_redispatch(x: Tensor, scales: Any, cast: str, by_column: bool, *plan: Any) -> Any:
-    return _fake_rows(x, scales, cast, by_column, plan[0].shape[:-1])
+    return fake_rows(x, scales, cast, by_column, plan[0].shape[:-1])
 
 
 def _dispatch_backward(

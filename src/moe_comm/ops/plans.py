@@ -5,6 +5,7 @@ buffers and its counts and offsets; `layout`; and `numbers`: tokens sent, align 
 """
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,27 @@ engines: "weakref.WeakValueDictionary[str, Engine]" = weakref.WeakValueDictionar
 
 def new_link(like: Tensor, rows: Any) -> Tensor:
     return like.new_empty(*rows, 0, dtype=torch.float32)
+
+
+def buffers(plan: Plan, padded: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """A plan's three, as an operator's results. To the compiler a `padded` one has synced."""
+    sent, received, sizes = plan[4:7]
+    if not sizes.numel():  # A fixed plan's empty tensors are shared. Results must be new.
+        received, sizes = sent.new_empty(0), sent.new_empty(0, device="cpu" if padded else None)
+    return sent, received, sizes
+
+
+def fake_buffers(engine: Engine, spec: PlanSpec, capacity: int | None, like: Tensor) -> Any:
+    """For the compiler, the rows of a new plan's batch, and its `buffers`."""
+    maps, new = engine.plan_layout(spec), partial(like.new_empty, dtype=torch.int32)
+    if spec.layout == "batched" or capacity is not None:
+        return maps.fixed_sizes[0] if capacity is None else capacity, (
+            new(maps.fixed_words),
+            new(0),
+            new(0),
+        )
+    rows, sent, received, sizes = (torch.library.get_ctx().new_dynamic_size() for _ in range(4))
+    return rows, (new(sent), new(received), new(sizes, device="cpu"))
 
 
 def _is_spent(link: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """`triton_kernels` in plain PyTorch, for a CPU and for tests. The Triton versions have the docs."""
 
+from moe_comm.reference_kernels.activation import activate, activate_backward, row_weights
 from moe_comm.reference_kernels.combine_backward import combine_backward
 from moe_comm.reference_kernels.dispatch_layout import dispatch_layout
+from moe_comm.reference_kernels.grouped_gemm import grouped_gemm, grouped_outer
 from moe_comm.reference_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.reference_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
 from moe_comm.reference_kernels.placement import split_batch, to_slots
@@ -10,3 +12,4 @@ from moe_comm.reference_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.reference_kernels.reduce import reduce
 from moe_comm.reference_kernels.route import histogram, route
 from moe_comm.reference_kernels.route_and_pack import route_and_pack
+from moe_comm.reference_kernels.top_k import top_k, top_k_backward

@@ -1,7 +1,9 @@
 """The kernels that run on a GPU. `reference_kernels` has each of them in plain PyTorch."""
 
+from moe_comm.triton_kernels.activation import activate, activate_backward, row_weights
 from moe_comm.triton_kernels.combine_backward import combine_backward
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
+from moe_comm.triton_kernels.grouped_gemm import grouped_gemm, grouped_outer
 from moe_comm.triton_kernels.histogram import histogram
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.triton_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
@@ -11,3 +13,4 @@ from moe_comm.triton_kernels.recv_maps import build_recv_maps, recv_counts
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
 from moe_comm.triton_kernels.route_and_pack import route_and_pack
+from moe_comm.triton_kernels.top_k import top_k, top_k_backward

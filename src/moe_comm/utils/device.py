@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class DeviceLimits(NamedTuple):
         return private_api.raw_stream(self.gpu) if self.arch else 0
 
     @staticmethod
+    @cache
     def of(device: torch.device, num_sms: int | None = None) -> "DeviceLimits":
         if device.type != "cuda":
             return DeviceLimits(num_sms or 1, True, 0)

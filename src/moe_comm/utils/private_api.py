@@ -121,6 +121,21 @@ def is_fully_sharded(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a module has hooks other than FSDP2's, which would see its inputs or its output."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    backward = len(module._backward_pre_hooks) + len(module._backward_hooks)
+    return forward + backward > 2 * hasattr(module, "_get_fsdp_state")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read it: it is no subclass, is not meta, and is outside `torch.func`."""
+    if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_compiling():
+        return True  # `torch.export` traces on fake tensors.
+    transformed = torch._C._are_functorch_transforms_active()
+    return type(tensor) is torch.Tensor and not (tensor.is_meta or transformed)
+
+
 def is_async_collective(tensor: torch.Tensor) -> bool:
     """Whether it is a functional collective's result. Their module takes a second to import."""
     module = sys.modules.get("torch.distributed._functional_collectives")

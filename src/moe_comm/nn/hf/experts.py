@@ -17,6 +17,7 @@ from moe_comm.nn.hf.generation import Turn
 from moe_comm.nn.pool import compute_dtype
 from moe_comm.nn.sharding import depending_on, scale_gradient
 from moe_comm.plan import Batch, Layout
+from moe_comm.runtime.experts.forward import Weights
 
 
 def projections(module: Any) -> tuple[str, str]:
@@ -31,6 +32,7 @@ class ParallelForward:
         own: Whether the module's own implementation does the arithmetic, in place of our GEMM.
         config: What that implementation sees as the module's config, if not the model's.
         turn: Set during `generate`.
+        redispatch: As for `MoELayer`.
     """
 
     module: Any
@@ -39,6 +41,7 @@ class ParallelForward:
     own: bool
     config: Any = None
     turn: Turn | None = None
+    redispatch: bool = False
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states.to(compute_dtype(hidden_states))
@@ -46,8 +49,16 @@ class ParallelForward:
             return hidden_states
         # Unlike `int`, `index` makes a size a constant under `torch.compile(dynamic=True)`.
         slots, sizes = self.slots, (index(x.shape[-1]), index(top_k_index.shape[-1]))
-        calls = slots.pool.calls(x, *sizes, slots.divisor, False)
+        activation = None if self.own else private_api.known_activation(self.module)
+        calls = slots.pool.calls(x, *sizes, slots.divisor, activation is not None)
         ids, calls = slots.route(self.module, calls, top_k_index, top_k_weights, True)
+        if activation is not None:
+            names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
+            weights = Weights(*map(self._weight, names[: 4 if self.module.has_bias else 2]))
+            given = (x, ids, top_k_weights), weights, activation, self.module.is_transposed
+            return calls.experts(*given, self.fp8, redispatch=self.redispatch).to(
+                hidden_states.dtype
+            )
         layout: Layout = "rank" if self.own and self._skips_unknown_ids() else "expert"
         batch = calls.dispatch(x, ids, top_k_weights, layout, fp8=self.fp8)
         rows = batch.tokens

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moe_comm.utils.private_api import needed_for
+from moe_comm.formats.experts import Activation
+from moe_comm.utils.private_api import has_hooks, needed_for
 
 
 @contextmanager
@@ -53,6 +54,20 @@ def select_implementation(config: Any, implementation: str) -> None:
 def gate_of(experts: Any) -> Any:
     """The activation of an experts module that has a gate."""
     return experts._apply_gate
+
+
+def known_activation(experts: Any) -> Activation | None:
+    """An experts module's activation, if it is SwiGLU or GPT-OSS's, and no norm follows."""
+    if not experts.has_gate or getattr(experts, "has_post_expert_norm", False):
+        return None
+    gate = getattr(gate_of(experts), "__func__", None)
+    name = getattr(gate, "__module__", None), getattr(gate, "__qualname__", None)
+    if name == ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"):
+        return Activation(experts.alpha, 1.0, experts.limit, True)
+    if name != ("transformers.integrations.moe", "_default_apply_gate"):
+        return None
+    silu = type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation")
+    return Activation() if silu and not has_hooks(experts.act_fn) else None
 
 
 def post_norm_of(experts: Any) -> Any:

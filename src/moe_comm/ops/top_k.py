@@ -1,0 +1,88 @@
+"""The operators `top_k` and `top_k_backward`, which are all of a router but its projection.
+
+After their tensors they take the fields of `Scoring`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.experts import Scoring
+from moe_comm.ops.define import differentiable, is_traced, operator
+from moe_comm.reference_kernels.top_k import choose, gradient
+from moe_comm.transports.context import kernels_for
+from moe_comm.utils import private_api
+from moe_comm.utils.device import DeviceLimits, on_device
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _results(logits: Tensor, bias: Tensor | None, sigmoid: bool, top_k: int, *_: Any) -> Any:
+    ids = logits.new_empty(logits.shape[0], top_k, dtype=torch.int64)
+    return ids, *(logits.new_empty(like.shape, dtype=torch.float32) for like in (ids, logits))
+
+
+def _top_k(
+    logits: Tensor,
+    bias: Tensor | None,
+    sigmoid: bool,
+    top_k: int,
+    normalize: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    form, device = Scoring(sigmoid, top_k, normalize, scale, groups, top_groups), logits.device
+    results = _results(logits, bias, *form)
+    with on_device(device):
+        kernels_for(device).top_k(*_dense(logits, bias), *results, form, DeviceLimits.of(device))
+    return results
+
+
+def _like_logits(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _top_k_backward(
+    logits: Tensor,
+    ids: Tensor,
+    of_weights: Tensor | None,
+    of_probabilities: Tensor | None,
+    sigmoid: bool,
+    top_k: int,
+    normalize: bool,
+    scale: float,
+) -> Tensor:
+    given, device = _dense(logits, ids, of_weights, of_probabilities), logits.device
+    form, out = Scoring(sigmoid, top_k, normalize, scale), _like_logits(logits)
+    with on_device(device):
+        kernels_for(device).top_k_backward(*given, out, form, DeviceLimits.of(device))
+    return out
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.form = Scoring(*inputs[2:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(inputs[0], output[0])
+
+
+def _grads(ctx: Any, _: None, *grads: Any) -> tuple[Tensor | None, ...]:
+    given = *ctx.saved_tensors, *grads
+    if torch.is_grad_enabled():  # For a second derivative.
+        return gradient(*given, ctx.form), *[None] * 7  # type: ignore[call-arg]
+    return _backward(*given, *ctx.form[:4]), *[None] * 7
+
+
+_backward = operator("top_k_backward", _top_k_backward, _like_logits)
+_operator = differentiable("top_k", _top_k, _results, _keep, _grads, twice=True)
+
+
+def top_k(logits: Tensor, bias: Tensor | None, form: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `(topk_idx, topk_weights, probabilities)`. `bias` only affects the choice."""
+    if logits.dim() != 2 or not private_api.is_plain(logits):
+        return choose(logits, bias, form)
+    bias = None if bias is None else bias.detach()
+    return (_operator if is_traced(logits) else _top_k)(logits, bias, *form)

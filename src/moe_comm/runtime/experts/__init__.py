@@ -1,0 +1,1 @@
+"""Dispatch, gated experts and combine as one call, with its backward pass."""

@@ -1,0 +1,209 @@
+"""The kernels of the experts and the routers, and their references, against float64 autograd."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from support.harness import GPU
+
+from moe_comm import reference_kernels, triton_kernels
+from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.formats.maps import RecvMaps
+from moe_comm.utils.device import DeviceLimits
+
+COUNTS = 3, 0, 150, 1, 17
+SPARE = 5  # Rows after the last expert's.
+FORMS = {"swiglu": Activation(), "gpt-oss": Activation(1.702, 1.0, 1.5, True)}
+# Triton's interpreter cannot multiply bfloat16 matrices.
+DTYPES = torch.float32, torch.float16, *[torch.bfloat16] * GPU
+SCORINGS = {
+    "softmax": (128, Scoring(False, 8, True)),
+    "few": (7, Scoring(False, 7, False)),
+    "many": (1100, Scoring(False, 3, True)),
+    "sigmoid": (20, Scoring(True, 3, False, 1.0, 4, 4)),
+    "groups": (36, Scoring(True, 5, True, 2.5, 6, 2)),
+    "groups-of-one": (5, Scoring(True, 2, True, 1.0, 5, 3)),
+}
+
+
+@pytest.fixture(params=["triton", "reference"])
+def kernels(request, device):
+    """The kernels, their device and its limits."""
+    module = triton_kernels if request.param == "triton" else reference_kernels
+    where = device if request.param == "triton" else torch.device("cpu")
+    torch.manual_seed(0)
+    return module, where, DeviceLimits.of(where)
+
+
+def close(actual, expected):
+    tolerance = 3 * max(torch.finfo(actual.dtype).eps, 1e-6)
+    assert (actual.double() - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def batch(width, dtype, where, counts=COUNTS):
+    """Random rows, then spare ones of NaN."""
+    rows = torch.randn(sum(counts) + SPARE, width).to(where, dtype)
+    rows[-SPARE:] = torch.nan
+    return rows
+
+
+def ends_of(counts, where):
+    return torch.tensor(counts).cumsum(0).to(where, torch.int32)
+
+
+def untouched(*tensors):
+    return all((tensor[-SPARE:] == 7).all() for tensor in tensors)
+
+
+def activation(both, form):
+    gate, up = both.unflatten(1, (-1, 2)).unbind(2) if form.interleaved else both.chunk(2, 1)
+    if form.limit:
+        gate, up = gate.clamp(max=form.limit), up.clamp(-form.limit, form.limit)
+    return torch.nn.functional.silu(form.alpha * gate) / form.alpha * (up + form.shift)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows_each", "depth", "width", "form", "transposed"),
+    [
+        (torch.float32, 1, 72, 80, "swiglu", True),
+        (torch.float32, 999, 40, 136, "gpt-oss", False),
+        (torch.float16, 1, 256, 72, None, False),
+        (torch.float16, 50, 8, 8, "swiglu", False),
+        (DTYPES[-1], 999, 136, 272, "swiglu", True),
+        (DTYPES[-1], 999, 128, 272, "gpt-oss", False),
+        (DTYPES[-1], 1, 24, 1, None, True),
+    ],
+)
+def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed):
+    module, where, limits = kernels
+    x, weight = batch(depth, dtype, where), (torch.randn(5, depth, width) / 8).to(where, dtype)
+    weight = weight.mT.contiguous().mT if transposed else weight
+    bias = None if transposed else torch.randn(5, width).to(where, dtype)
+    out, ends = x.new_full((len(x), width), 7), ends_of(COUNTS, where)
+    activated = form and Activated(FORMS[form], x.new_full((len(x), width // 2), 7))
+    module.grouped_gemm(x, weight, bias, out, activated, ends, rows_each, limits)
+    experts = torch.repeat_interleave(torch.tensor(COUNTS, device=where))
+    expected = torch.einsum("ri,rio->ro", x[:-SPARE].double(), weight.double()[experts])
+    close(out[:-SPARE], expected if bias is None else expected + bias[experts])
+    assert untouched(out)
+    if activated:
+        close(activated.out[:-SPARE], activation(out[:-SPARE].double(), FORMS[form]))
+        again, apart = torch.full_like(activated.out, 7), torch.full_like(activated.out, 7)
+        only = Activated(FORMS[form], again)
+        module.grouped_gemm(x, weight, bias, None, only, ends, rows_each, limits)
+        module.activate(out, apart, ends, FORMS[form], limits)
+        assert untouched(again) and torch.equal(again, activated.out) and torch.equal(apart, again)
+
+
+def test_an_expert_with_more_tiles_than_run_together(kernels):
+    (module, where, limits), counts = kernels, (1, 11 * 16 + 3, 0)
+    x, weight = batch(16, torch.float32, where, counts), torch.randn(3, 16, 136, device=where)
+    out = x.new_full((len(x), 136), 7)
+    module.grouped_gemm(x, weight, None, out, None, ends_of(counts, where), 1, limits)
+    close(out[1:-SPARE], x[1:-SPARE].double() @ weight[1].double())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "height", "width", "batches"),
+    [(torch.float32, 72, 136, 1), (DTYPES[-1], 136, 264, 2), (torch.float16, 1, 24, 2)],
+)
+def test_grouped_outer(kernels, dtype, height, width, batches):
+    (module, where, limits), parts = kernels, []
+    expected = torch.zeros(5, height, width, dtype=torch.float64, device=where)
+    for counts in (COUNTS, (0, 0, 2, 70, 0))[:batches]:
+        left, right = (batch(size, dtype, where, counts) for size in (height, width))
+        parts.append((left, right, ends := ends_of(counts, where)))
+        for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+            expected[expert] += left[start:stop].double().T @ right[start:stop].double()
+    out = torch.full_like(expected, torch.nan, dtype=dtype)
+    module.grouped_outer(tuple(parts), out, limits)
+    close(out, expected)
+    assert not out[1].any()
+
+
+@pytest.mark.parametrize(("form", "dtype"), [("swiglu", DTYPES[-1]), ("gpt-oss", torch.float32)])
+def test_activate_backward(kernels, form, dtype):
+    (module, where, limits), rows = kernels, sum(COUNTS)
+    both, grads = batch(2 * 264, dtype, where), batch(264, dtype, where).nan_to_num(7)
+    places = torch.randperm(3 * rows)[: rows + SPARE].to(where)
+    weights = batch(1, torch.float32, where)
+    routing = RowWeights(weights[:, 0], places, torch.zeros(rows, 3, device=where))
+    more = batch(1, torch.float32, where) if form == "gpt-oss" else None
+    exact = [value[:rows].double().requires_grad_() for value in (both, weights)]
+    weighted = exact[1] * activation(exact[0], FORMS[form])
+    expected = torch.autograd.grad(weighted, exact, grads[:rows].double())
+
+    of_both, ends = torch.full_like(both, 7), ends_of(COUNTS, where)
+    module.activate_backward(both, grads, of_both, routing, more, ends, 0.25, FORMS[form], limits)
+    close(of_both[:rows], expected[0] / 4)
+    close(grads[:rows], weighted.detach() / 4)
+    dots = expected[1] if more is None else expected[1] + more[:rows]
+    close(routing.grads.view(-1), dots.new_zeros(3 * rows).scatter(0, places[:rows], dots[:, 0]))
+    assert untouched(of_both, grads)
+
+
+def test_row_weights(kernels):
+    module, where, limits = kernels
+    # Two rounds bring three tokens, in room for four. One entry is over capacity.
+    rows, slots = [[2, 0], [-1, 9], [1, 9], [3, 3]], [[0, 1], [0, 1], [1, 0], [0, 1]]
+    bounds, num_valid, rows, slots = (
+        torch.tensor(values, dtype=torch.int32, device=where)
+        for values in ([0, 1, 3], [2, 1, 1, 2], rows, slots)
+    )
+    weights = torch.arange(1.0, 9, device=where).view(4, 2)
+    maps = RecvMaps(bounds, *[num_valid] * 5, rows, slots, weights)
+    out = RowWeights(weights.new_zeros(10), bounds.new_zeros(10).long(), torch.ones_like(weights))
+    module.row_weights(maps, out, limits)
+    assert out.weights.tolist() == [2, 5, 1, *[0] * 7] and out.places.tolist() == [1, 5, *[0] * 8]
+    assert out.grads.tolist() == [[0, 0]] * 3 + [[1, 1]]
+
+
+def chosen_by(scores, form):
+    """One token's experts, by the definition. Python's sort keeps the first of equals first."""
+    each = len(scores) // form.groups
+    best = [sum(sorted(scores[g * each : (g + 1) * each])[-2:]) for g in range(form.groups)]
+    groups = sorted(range(form.groups), key=lambda g: -best[g])[: form.top_groups]
+    allowed = (expert for expert in range(len(scores)) if expert // each in groups)
+    return sorted(allowed, key=lambda expert: -scores[expert])[: form.top_k]
+
+
+def route(kernels, logits, bias, form):
+    module, _, limits = kernels
+    weights = logits.new_empty(len(logits), form.top_k, dtype=torch.float32)
+    outs = weights.long(), weights, torch.empty_like(logits, dtype=torch.float32)
+    module.top_k(logits, bias, *outs, form, limits)
+    return outs
+
+
+@pytest.mark.parametrize("name", SCORINGS)
+def test_top_k(kernels, name):
+    (module, where, limits), (experts, form) = kernels, SCORINGS[name]
+    logits = (torch.randn(9, experts) * 4).round().div(2).to(where)  # With many ties.
+    bias = torch.randn(experts, device=where) / 4 - 1 if form.sigmoid else None
+    ids, weights, probabilities = route(kernels, logits, bias, form)
+
+    exact = logits.double().requires_grad_()
+    scores = exact.sigmoid() if form.sigmoid else exact.softmax(1)
+    choice = exact if bias is None else scores + bias
+    assert ids.tolist() == [chosen_by(row, form) for row in choice.tolist()]
+    picked = scores.gather(1, ids)
+    picked = form.scale * (picked / picked.sum(1, keepdim=True) if form.normalize else picked)
+    expected = picked, scores / scores.sum(1, keepdim=True)
+    close(weights, expected[0].detach())
+    close(probabilities, expected[1].detach())
+    grads = torch.randn_like(weights), torch.randn_like(probabilities)
+    for given in grads, (grads[0], None), (None, grads[1]):
+        loss = sum((e * g).sum() for e, g in zip(expected, given, strict=True) if g is not None)
+        module.top_k_backward(logits, ids, *given, out := torch.empty_like(logits), form, limits)
+        close(out, torch.autograd.grad(loss, exact, retain_graph=True)[0])
+
+
+@pytest.mark.parametrize("name", ["softmax", "groups"])
+def test_top_k_gives_distinct_experts_whatever_the_logits(kernels, name):
+    experts, form = SCORINGS[name]
+    logits = torch.tensor([torch.nan, torch.inf, -torch.inf, 0], device=kernels[1])
+    logits = logits[:, None].repeat(1, experts)
+    logits[3, 4] = -torch.nan
+    ids, weights, _ = route(kernels, logits, None, form)
+    assert all(len({*row} & {*range(experts)}) == form.top_k for row in ids.tolist())
+    assert weights[0].isnan().all()

@@ -1,0 +1,206 @@
+"""Dispatch, the built-in experts and combine as one operator."""
+
+import copy
+from itertools import combinations
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import dense_layer
+from support.dense_layer import HIDDEN, TOP_K, WIDTH, check, close, device, inputs, make_layer
+from support.models import small
+from torch import nn
+
+import moe_comm
+from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
+
+TOKENS = 9, 0, 20
+
+
+def gradients(layer, x):
+    wanted = [value for value in (x, *layer.parameters()) if value.requires_grad]
+    return [*map(dense_layer.whole, torch.autograd.grad(layer(x).sin().sum(), wanted))]
+
+
+def widths_kept(layer, x):
+    """Of the tensors that a forward pass keeps with a row for each of the batch's."""
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        layer(x)
+    rows = x.shape[:-1].numel() * TOP_K
+    return sorted((t.shape[1], t.dtype) for t in kept if t.dim() == 2 and len(t) == rows)
+
+
+def test_only_the_first_gemms_input_and_output_are_kept():
+    x, floats = inputs([10])[0].requires_grad_(), torch.float32
+    both = 2 * 24, floats
+    layer = make_layer(intermediate=24)
+    assert widths_kept(layer, x) == [both, (HIDDEN, floats)]
+    assert widths_kept(make_layer(intermediate=24, redispatch=True), x) == [both]
+    quantised = widths_kept(make_layer(intermediate=24, fp8=True), x)
+    assert quantised == [(1, floats), both, (HIDDEN, torch.uint8)]
+    layer.experts.gate_up_proj.requires_grad_(False)
+    assert widths_kept(layer, x) == [both]
+
+
+def same_bits(options):
+    x = inputs(TOKENS)[dist.get_rank()].requires_grad_()
+    expected = gradients(layer := make_layer(**options), x)
+    for other in layer, make_layer(**options, redispatch=True):
+        assert all(map(torch.equal, gradients(other, x), expected))
+    loss = layer(x).sin().sum()
+    for again in True, False:
+        assert torch.equal(torch.autograd.grad(loss, x, retain_graph=again)[0], expected[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"fp8": True, "micro_batches": 2}], ids=["plain", "fp8"])
+def test_repeating_and_dispatching_again_give_the_same_bits(options, on_ranks):
+    on_ranks(3, same_bits, options)
+
+
+def frozen():
+    layer, x = make_layer(redispatch=True), inputs(TOKENS)[dist.get_rank()].requires_grad_()
+    expected, values = gradients(layer, x), [x, *layer.parameters()]
+    for trained in *combinations(range(4), 1), (0, 3), (1, 2):
+        for number, value in enumerate(values):
+            value.requires_grad_(number in trained)
+        assert all(map(torch.equal, gradients(layer, x), [expected[n] for n in trained]))
+
+
+def test_any_input_may_be_frozen(on_ranks):
+    on_ranks(3, frozen)
+
+
+def test_tokens_that_change_before_they_are_dispatched_again_are_noticed():
+    layer, x = make_layer(redispatch=True), inputs([9])[0]
+    layer.router.requires_grad_(False)
+    out = layer(x)
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_hooks_on_the_experts_see_each_batch():
+    layer, xs, seen = make_layer(), inputs([9]), []
+    layer.experts.register_forward_hook(
+        lambda _, given, y: seen.append((int(given[1].sum()), len(y)))
+    )
+    check(layer, layer, xs)
+    assert seen == [(9 * TOP_K, 9 * TOP_K)]
+    layer.redispatch = True
+    with pytest.raises(ValueError, match="redispatch=True cannot serve experts that have hooks"):
+        layer(xs[0])
+
+
+class OnFP8(nn.Module):
+    def __init__(self, like):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = (
+            nn.Parameter(dense_layer.whole(p)) for p in like.experts.parameters()
+        )
+
+    def forward(self, tokens, counts, scales, source):
+        assert tokens.dtype == torch.float8_e4m3fn and scales.dtype == torch.int32
+        rows = moe_comm.dequantize_fp8(tokens, scales, torch.float32, source=source)
+        parts = zip(rows.split(counts.tolist()), self.gate_up_proj, self.down_proj, strict=True)
+        return torch.cat([dense_layer.mlp(*part) for part in parts])
+
+
+def experts_on_fp8():
+    built_in = make_layer(fp8=(fp8 := FP8Options(scale="ue8m0", column_major=True)))
+    layer = moe_comm.MoELayer(
+        HIDDEN, None, 7, TOP_K, experts=OnFP8(built_in), fp8=fp8, dequantize=False
+    )
+    layer.router = built_in.router
+    check(layer, layer, xs := inputs(TOKENS), 0.08)
+    close(layer(xs[dist.get_rank()]), built_in(xs[dist.get_rank()]).double(), 1e-5, "output")
+
+
+def test_a_users_experts_take_fp8_rows(on_ranks):
+    on_ranks(3, experts_on_fp8)
+
+
+def model_in_one_operator(name):
+    reference = small(name).to(device())
+    model = moe_comm.parallelize(copy.deepcopy(reference), redispatch=True)
+    ours, theirs = (net.model.layers[0].mlp.experts for net in (model, reference))
+    for experts in ours, theirs:
+        experts.limit = 0.5  # So that GPT-OSS's clamps cut.
+    x, weights = torch.randn(12, 32, device=device()), torch.rand(12, 2, device=device())
+    ids = torch.rand(12, 8, device=device()).topk(2).indices
+    given = x.requires_grad_(), weights.requires_grad_()
+    for run in ours, torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True):
+        out, expected = run(x, ids, weights), theirs(x, ids, weights)
+        close(out, expected.double(), 1e-5, "output")
+        actual = torch.autograd.grad(out.sin().sum(), [*given, *ours.parameters()])
+        wanted = torch.autograd.grad(expected.sin().sum(), [*given, *theirs.parameters()])
+        for number, (found, right) in enumerate(zip(actual, wanted, strict=True)):
+            close(dense_layer.whole(found), right.double(), 1e-4, number)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_transformers_experts_use_it(name, on_ranks):
+    on_ranks(2, model_in_one_operator, name)
+
+
+def test_other_activations_stay_the_models_own():
+    reference = small("qwen3_moe", hidden_act="gelu").to(device())
+    with pytest.raises(ValueError, match="redispatch=True serves SwiGLU and GPT-OSS"):
+        moe_comm.parallelize(copy.deepcopy(reference), redispatch=True)
+    model, ids = moe_comm.parallelize(copy.deepcopy(reference)), torch.arange(9)[None].to(device())
+    close(model(ids).logits, reference(ids).logits.double(), 1e-4, "logits")
+
+
+@pytest.mark.parametrize("kind", [SoftmaxRouter, SigmoidRouter])
+def test_a_router_has_second_derivatives_and_suits_torch_func(kind):
+    router, x = kind(HIDDEN, 8, 2).to(device()), inputs([5])[0]
+
+    def loss(x):
+        return router(x)[1][:, 0].square().sum()
+
+    def by_definition(x):
+        logits = x @ router.weight.double().T
+        best = (logits.sigmoid() if kind is SigmoidRouter else logits.softmax(1)).topk(2).values
+        return (best[:, 0] / best.sum(1)).square().sum()
+
+    close(torch.func.grad(loss)(x), torch.func.grad(by_definition)(x.double()), 1e-4, "first")
+    second = torch.autograd.functional.vhp(by_definition, x.double(), x.double())[1]
+    close(torch.autograd.functional.vhp(loss, x, x)[1], second, 1e-4, "second")
+
+
+def large(options):
+    layer = make_layer(dtype=torch.bfloat16, max_tokens=1024, intermediate=5 * WIDTH, **options)
+    xs = inputs((900, 0, 1024), dtype=torch.bfloat16)
+    check(layer, layer, xs, 0.03)
+    torch._dynamo.reset()
+    check(layer, torch.compile(layer, backend="aot_eager", fullgraph=True), xs, 0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"capacity": 9000}, {"num_sms": 8, "redispatch": True}, {"micro_batches": 2}],
+    ids=["plain", "capacity", "overlap", "halves"],
+)
+def test_large_batches(options, on_ranks):
+    on_ranks(3, large, options)
+
+
+def in_a_graph(dtype, halves):
+    layer = make_layer(dtype=dtype, capacity=96, micro_batches=1 + halves)
+    x, graph = inputs((2, 0, 5), 0, dtype)[dist.get_rank()], torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(x)
+        with torch.cuda.graph(graph):
+            out = layer(x)
+        for seed in 1, 2:
+            x.copy_(inputs((2, 0, 5), seed, dtype)[dist.get_rank()])
+            graph.replay()
+            state = {name: dense_layer.whole(p).double() for name, p in layer.named_parameters()}
+            close(out, dense_layer.forward(state, x.double(), layer.router(x)[0]), 0.01, "output")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "halves"), [(torch.float16, False), (torch.float32, True)])
+def test_any_dtype_decodes_in_a_graph(dtype, halves, on_ranks):
+    on_ranks(3, in_a_graph, dtype, halves)
