@@ -8,6 +8,8 @@ CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=12 python balance.py
 import argparse
 import statistics
 import time
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +58,30 @@ def busiest(rows: list[int]) -> float:
     return max(rows) / statistics.mean(rows)
 
 
-def times(options: argparse.Namespace, layer: Any, x: Tensor, ids: Tensor) -> list[int]:
-    """Of a forward pass; and of both, with copying to replicas and summing their gradients."""
-    layer.router.play(ids)
+def times(options: argparse.Namespace, x: Tensor, **cases: tuple[Any, Tensor]) -> Record:
+    """Of a forward pass; and of both, with copying to replicas and summing their gradients.
 
-    def both() -> None:
-        layer.zero_grad()
-        x.grad = None
-        layer(x).backward(x.detach())
+    The cases take turns, so that a drift in the GPU's clock falls on all alike.
+    """
 
-    calls = torch.no_grad()(lambda: layer(x)), both
-    if options.profile:
-        harness.show_profile(calls[0])
-    return [round(statistics.median(harness.wall_times(call, 8, 5))) for call in calls]
+    def step(layer: Any, ids: Tensor, backward: bool) -> None:
+        layer.router.play(ids)
+        with torch.set_grad_enabled(backward):
+            out = layer(x)
+        if backward:
+            out.backward(x.detach())
+            layer.zero_grad()
+            x.grad = None
+
+    found: Record = {name: [] for name in cases}
+    for backward, turns in (False, 6), (True, 2):
+        calls = [partial(step, *case, backward) for case in cases.values()]
+        samples = [[harness.wall_times(call, 8, 3) for call in calls] for _ in range(turns)]
+        for name, call, *own in zip(cases, calls, *samples, strict=True):
+            found[name].append(round(statistics.median(chain(*own))))
+            if options.profile and not backward:
+                harness.show_profile(call)
+    return found
 
 
 def rebalance(layer: Any, x: Tensor, ids: Tensor) -> float:
@@ -102,9 +115,8 @@ def run(options: argparse.Namespace) -> list[Record]:
             (expected, before), (out, after) = (load_of(m, x, unseen) for m in (plain, layer))
             harness.require_close(out, expected.float(), 0.01)
             if split == 0:
-                found["uniform_us"] = times(options, plain, x, uniform)
-                found["before_us"] = times(options, plain, x, unseen)
-                found["after_us"] = times(options, layer, x, unseen)
+                cases = {"before_us": (plain, unseen), "after_us": (layer, unseen)}
+                found |= times(options, x, uniform_us=(plain, uniform), **cases)
             records.append(
                 harness.report(split=split, layer=number, before=before, after=after, **found)
             )

@@ -28,7 +28,7 @@ from moe_comm.utils.launch import NativeKernel, recording, report_compile
 from moe_comm.utils.symbolic import evaluate, term_of
 
 ARCHS = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most KiB of shared memory for a block.
-SHARED_KIB = 48  # What every GPU gives a block without being asked.
+SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def every_launch(limits):
         routing, gated = RowWeights(rows.float(), words.long(), rows.float()), Activated(form, rows)
         calls += [
             *(
-                ("grouped_gemm", rows, weight.mT, rows, rows, gated, words, n, limits)
+                ("grouped_gemm", rows, weight.mT, rows, rows, gated, words, n, False, limits)
                 for n in (999, 50, 1)
             ),
             ("grouped_outer", ((rows, rows, words),) * 2, weight, limits),
@@ -164,6 +164,12 @@ def compile_every_stage(arch):
             if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
                 continue
             seen.add(name)
+            if gemm:  # No launch plan has one.
+                compiled = kernel.function.warmup(
+                    *operands, *kernel.constants, grid=(1,), **kernel._options()
+                )
+                assert compiled.metadata.shared <= 1024 * ARCHS[arch], kernel.constants
+                continue
             _, (compiled, _, _, shared, _, count, *values) = kernel.lower(blocks, operands, numbers)
             ptx = compiled.asm["ptx"]
             widths = re.findall(r"\.param \.\w(32|64)[^,)]*_param_\d", ptx)
@@ -172,8 +178,7 @@ def compile_every_stage(arch):
                 term = term_of(value)
                 address = "data_ptr" in str(term) or (isinstance(term, int) and term > 2**32)
                 assert width == "64" or not address, name
-            assert shared <= 1024 * (ARCHS[arch] if gemm else SHARED_KIB), name
-            assert compiled.metadata.enable_fp_fusion, name
+            assert shared <= SHARED_MEMORY and compiled.metadata.enable_fp_fusion, name
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
             if name == "_quantize":  # A cast by way of float16 would round twice.

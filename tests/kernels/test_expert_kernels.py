@@ -71,17 +71,20 @@ def activation(both, form):
         (torch.float16, 50, 8, 8, "swiglu", False),
         (DTYPES[-1], 999, 136, 272, "swiglu", True),
         (DTYPES[-1], 999, 128, 272, "gpt-oss", False),
+        (DTYPES[-1], 999, 72, 520, "swiglu", False),
+        (torch.float16, 999, 200, 520, None, True),
         (DTYPES[-1], 1, 24, 1, None, True),
     ],
 )
 def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed):
     module, where, limits = kernels
+    limits = limits if limits.arch else DeviceLimits(3, True, 90)  # For the tiles that use TMA.
     x, weight = batch(depth, dtype, where), (torch.randn(5, depth, width) / 8).to(where, dtype)
     weight = weight.mT.contiguous().mT if transposed else weight
     bias = None if transposed else torch.randn(5, width).to(where, dtype)
     out, ends = x.new_full((len(x), width), 7), ends_of(COUNTS, where)
     activated = form and Activated(FORMS[form], x.new_full((len(x), width // 2), 7))
-    module.grouped_gemm(x, weight, bias, out, activated, ends, rows_each, limits)
+    module.grouped_gemm(x, weight, bias, out, activated, ends, rows_each, False, limits)
     experts = torch.repeat_interleave(torch.tensor(COUNTS, device=where))
     expected = torch.einsum("ri,rio->ro", x[:-SPARE].double(), weight.double()[experts])
     close(out[:-SPARE], expected if bias is None else expected + bias[experts])
@@ -90,7 +93,7 @@ def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed)
         close(activated.out[:-SPARE], activation(out[:-SPARE].double(), FORMS[form]))
         again, apart = torch.full_like(activated.out, 7), torch.full_like(activated.out, 7)
         only = Activated(FORMS[form], again)
-        module.grouped_gemm(x, weight, bias, None, only, ends, rows_each, limits)
+        module.grouped_gemm(x, weight, bias, None, only, ends, rows_each, False, limits)
         module.activate(out, apart, ends, FORMS[form], limits)
         assert untouched(again) and torch.equal(again, activated.out) and torch.equal(apart, again)
 
@@ -99,7 +102,7 @@ def test_an_expert_with_more_tiles_than_run_together(kernels):
     (module, where, limits), counts = kernels, (1, 11 * 16 + 3, 0)
     x, weight = batch(16, torch.float32, where, counts), torch.randn(3, 16, 136, device=where)
     out = x.new_full((len(x), 136), 7)
-    module.grouped_gemm(x, weight, None, out, None, ends_of(counts, where), 1, limits)
+    module.grouped_gemm(x, weight, None, out, None, ends_of(counts, where), 1, False, limits)
     close(out[1:-SPARE], x[1:-SPARE].double() @ weight[1].double())
 
 

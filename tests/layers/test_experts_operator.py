@@ -13,6 +13,8 @@ from torch import nn
 
 import moe_comm
 from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
+from moe_comm.formats.experts import Activation
+from moe_comm.runtime.experts.gemm import Rows
 
 TOKENS = 9, 0, 20
 
@@ -141,6 +143,14 @@ def model_in_one_operator(name):
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_transformers_experts_use_it(name, on_ranks):
     on_ranks(2, model_in_one_operator, name)
+
+
+def test_a_large_batch_of_transposed_swiglu_experts():
+    x, weight = (torch.randn(size, device=device()) for size in ((200, 8), (2, 8, 16)))
+    rows = Rows(torch.tensor([0, 200], dtype=torch.int32, device=device()), 200)
+    gate, up = (x.double() @ weight[1].double()).chunk(2, 1)
+    out, _ = rows.gated_product(x, weight, None, Activation(), False)
+    close(out, gate * gate.sigmoid() * up, 1e-5, "activation")
 
 
 def test_other_activations_stay_the_models_own():

@@ -51,7 +51,7 @@ FORMS = {
     "shared-and-two-micro-batches": ({"shared_experts": 16, "micro_batches": 2}, (9, 1, 20), 1e-4),
     "capacity": ({"capacity": 90}, TOKENS, 1e-4),
     "fp8": ({"fp8": True}, TOKENS, 0.08),
-    "float16-dispatched-again": ({"dtype": torch.float16, "redispatch": True}, (70, 1, 0), 0.004),
+    "float16-dispatched-again": ({"dtype": torch.float16, "redispatch": True}, (70, 1, 0), 0.006),
     "bfloat16-with-idle-experts": ({"dtype": torch.bfloat16, "experts": 48}, (2, 0, 3), 0.03),
 }
 

@@ -22,6 +22,7 @@ def grouped_gemm(
     activated: Activated | None,
     ends: Tensor,
     rows_each: int,
+    shares_gpu: bool,
     limits: DeviceLimits,
 ) -> None:
     out = x.new_empty(x.shape[0], weight.shape[2]) if out is None else out

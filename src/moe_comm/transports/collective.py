@@ -149,6 +149,10 @@ class CollectiveTransport(Transport):
         self._spare: Tensor | None = None
         self._serials = itertools.count()
         self.set_config(context)
+        if self.capturable and not context.status.masking:
+            # NCCL connects at its first use, which it could not do in a graph's capture.
+            ones = [1] * group.size
+            self.exchange(self.silent.new_zeros(group.size, 1), ones, ones).wait()
 
     def set_config(self, context: RankContext) -> None:
         self.context, rows = context, context.zero_copy_rows if context.heap_budget is None else 0

@@ -3,12 +3,13 @@
 Rows are contiguous. Those from `ends[-1]` on are neither read nor written.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.experts import Activated, Activation
@@ -35,13 +36,16 @@ class GemmTile(NamedTuple):
         return GemmTile(rows, cols, depth, self.stages, 4 if rows * cols < 2**14 else self.warps)
 
 
+_LARGE = GemmTile(128, 256, 64, 4, 8)
+
+
 def choose_tile(rows_each: int, itemsize: int, arch: int) -> GemmTile:
     """For experts with about this many rows. A few are bound by reading the weights."""
     if rows_each <= 12:
-        return GemmTile(16, 64, 128, 4, 4)
-    if rows_each <= 96 or itemsize == 4:
+        return GemmTile(16, 64, 64, 5, 4)
+    if rows_each <= 56 or itemsize == 4:
         return GemmTile(64, 128, 64, 3, 4)
-    return GemmTile(128, 256, 64, 4, 8) if arch in _ROOMY else GemmTile(128, 128, 32, 4, 8)
+    return _LARGE if arch in _ROOMY else GemmTile(128, 128, 32, 4, 8)
 
 
 def _precision(x: Tensor) -> str:
@@ -62,7 +66,61 @@ def _find_tile(
     unit -= tl.sum(tl.where(earlier, heights, 0)) * ACROSS
     top, within = unit // (_BAND * ACROSS) * _BAND, unit % (_BAND * ACROSS)
     height = tl.minimum(tl.cdiv(stop - start, ROWS) - top, _BAND)
-    return expert.to(tl.int64), start + (top + within % height) * ROWS, stop, within // height
+    return expert, start + (top + within % height) * ROWS, stop, within // height
+
+
+@triton.jit
+def _by_pointers(
+    x: tl.tensor,
+    weight: tl.tensor,
+    real: tl.tensor,
+    inside: tl.tensor,
+    DEPTH: tl.constexpr,
+    DEPTH_STRIDE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """A tile of the product. `x` points at its rows, `[n, 1]`, and `weight` at its columns."""
+    steps, total = tl.arange(0, STEP), tl.zeros((x.shape[0], weight.shape[1]), tl.float32)
+    left, right = x + steps[None, :], weight + steps.to(tl.int64)[:, None] * DEPTH_STRIDE
+    for done in range(0, DEPTH, STEP):
+        if DEPTH % STEP:
+            a = tl.load(left, real & (steps < DEPTH - done)[None, :], other=0)
+            b = tl.load(right, inside & (steps < DEPTH - done)[:, None], other=0)
+        else:
+            a, b = tl.load(left, real, other=0), tl.load(right, inside, other=0)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+        left += STEP
+        right += STEP * DEPTH_STRIDE
+    return total
+
+
+@triton.jit
+def _by_tma(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    at: tl.tuple,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+    BY_COLUMN: tl.constexpr,
+) -> tl.tensor:
+    """The same from `_descriptors`. Rows of other experts are multiplied too, and not stored."""
+    expert, first, across = at
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    for done in range(0, DEPTH, STEP):
+        if BY_COLUMN:
+            b = weight.load([expert, 0, across * weight.block_shape[2], done]).reshape(COLS, STEP).T
+        else:
+            b = weight.load([expert, done, across * COLS]).reshape(STEP, COLS)
+        total = tl.dot(x.load([first, done]), b, total)
+    return total
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
 
 
 @triton.jit
@@ -83,7 +141,7 @@ def _grouped_gemm(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
+    TMA: tl.constexpr,
     PRECISION: tl.constexpr,
     ALPHA: tl.constexpr,
     SHIFT: tl.constexpr,
@@ -98,44 +156,58 @@ def _grouped_gemm(
     stops = tl.load(ends + numbers, numbers < EXPERTS, other=0)
     starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < EXPERTS), other=0)
     units = tl.sum(tl.cdiv(stops - starts, ROWS)) * ACROSS
-    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
+    # Flattened, the loop loads the next tile's operands while it stores this one.
+    for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=TMA):
         expert, first, stop, across = _find_tile(unit, starts, stops, ROWS, ACROSS)
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        lanes, steps, real = tl.arange(0, COLS)[None, :], tl.arange(0, STEP), rows < stop
+        lanes, real = tl.arange(0, COLS)[None, :], rows < stop
         cols = across * COLS + lanes
         inside = cols < WIDTH
         if activated is not None and not INTERLEAVED:  # Half from the gate, and half from `up`.
             cols = across * HALF + lanes % HALF
             cols, inside = cols + lanes // HALF * (WIDTH // 2), cols < WIDTH // 2
-        left = x + rows * DEPTH + steps[None, :]
-        right = weight + expert * EXPERT_STRIDE + cols.to(tl.int64) * COL_STRIDE
-        right += steps.to(tl.int64)[:, None] * DEPTH_STRIDE
-        total = tl.zeros((ROWS, COLS), tl.float32)
-        for done in tl.range(0, DEPTH, STEP, num_stages=STAGES):
-            if DEPTH % STEP:
-                a = tl.load(left, real & (steps < DEPTH - done)[None, :], other=0)
-                b = tl.load(right, inside & (steps < DEPTH - done)[:, None], other=0)
-            else:
-                a, b = tl.load(left, real, other=0), tl.load(right, inside, other=0)
-            total = tl.dot(a, b, total, input_precision=PRECISION)
-            left += STEP
-            right += STEP * DEPTH_STRIDE
+        if TMA:
+            total = _by_tma(
+                x, weight, (expert, first, across), DEPTH, ROWS, COLS, STEP, DEPTH_STRIDE == 1
+            )
+        else:
+            left = x + rows * DEPTH
+            right = weight + expert.to(tl.int64) * EXPERT_STRIDE + cols.to(tl.int64) * COL_STRIDE
+            total = _by_pointers(left, right, real, inside, DEPTH, DEPTH_STRIDE, STEP, PRECISION)
         if bias is not None:
             total += tl.load(bias + expert * WIDTH + cols, inside, other=0).to(tl.float32)
         if activated is None:
-            tl.store(out + rows * WIDTH + cols, total, real & inside)
+            parts = _halves(total.to(out.dtype.element_ty))  # A half needs less shared memory.
+            for part in tl.static_range(2):
+                half = across * COLS + part * HALF + tl.arange(0, HALF)[None, :]
+                tl.store(out + rows * WIDTH + half, parts[part], real & (half < WIDTH))
         else:
             both = total.to(activated.dtype.element_ty)  # As the backward pass will see them.
-            if INTERLEAVED:
-                gate, up = tl.split(tl.reshape(both, (ROWS, HALF, 2)))
-            else:
-                gate, up = tl.split(tl.permute(tl.reshape(both, (ROWS, 2, HALF)), (0, 2, 1)))
+            gate, up = tl.split(both.reshape(ROWS, HALF, 2)) if INTERLEAVED else _halves(both)
             if out is not None:
                 at = out + rows * WIDTH
                 store_pairs(at, real, across * HALF, gate, up, WIDTH // 2, INTERLEAVED)
             half = across * HALF + tl.arange(0, HALF)[None, :]
             values = gated(gate, up, ALPHA, SHIFT, LIMIT)
             tl.store(activated + rows * (WIDTH // 2) + half, values, real & (half < WIDTH // 2))
+
+
+def _descriptors(x: Tensor, weight: Tensor, tile: GemmTile, parts: int) -> tuple[Any, Any] | None:
+    """For TMA, if it can serve. A tile's columns come from so many equal `parts` of the weights."""
+    (experts, depth, width), (each, down, across) = weight.shape, weight.stride()
+    aligned = not (x.data_ptr() | weight.data_ptr()) % 16 and not (depth | each) % 8
+    if aligned and down == 1 and not across % 8:
+        shape, strides = (
+            [experts, parts, width // parts, depth],
+            [each, width // parts * across, across, 1],
+        )
+        block = [1, parts, tile.cols // parts, tile.depth]
+    elif aligned and across == parts == 1 and not down % 8:
+        shape, strides, block = [experts, depth, width], [each, down, 1], [1, tile.depth, tile.cols]
+    else:
+        return None
+    rows = TensorDescriptor(x, [*x.shape], [depth, 1], [tile.rows, tile.depth])
+    return rows, TensorDescriptor(weight, shape, strides, block)
 
 
 def grouped_gemm(
@@ -146,20 +218,26 @@ def grouped_gemm(
     activated: Activated | None,
     ends: Tensor,
     rows_each: int,
+    shares_gpu: bool,
     limits: DeviceLimits,
 ) -> None:
     """`[rows, in]` times `[L, in, out]` of any strides, plus `[L, out]`.
 
-    `rows_each` is a guess of an expert's rows, which only the speed depends on.
+    `rows_each` is a guess of an expert's rows, which only the speed depends on. `shares_gpu` keeps
+    blocks short, so that another stream's kernels need not wait for the whole GEMM.
     """
     (experts, depth, width), rows = weight.shape, x.shape[0]
     tile = choose_tile(rows_each, x.itemsize, limits.arch).fitted(2**30, width, depth, x.itemsize)
     units = min(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
-    form, second = activated or (Activation(), None)
+    (form, second), described = activated or (Activation(), None), None
+    if units and tile == _LARGE:
+        described = _descriptors(x, weight, tile, 1 if second is None or form.interleaved else 2)
+    if described and not shares_gpu:
+        units = min(units, limits.sms)
     sizes = *weight.shape, *weight.stride(), power_of_two(experts)
-    constants = *sizes, *tile[:4], _precision(x), *form
-    operands = x, weight, bias, out, second, ends
-    launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants)
+    constants = *sizes, *tile[:3], described is not None, _precision(x), *form
+    operands = *(described or (x, weight)), bias, out, second, ends
+    launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
 
 
 @triton.jit
@@ -172,7 +250,6 @@ def _grouped_outer(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -189,7 +266,7 @@ def _grouped_outer(
             start, stop = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
             left = left + start.to(tl.int64) * HEIGHT + steps[None, :] * HEIGHT + rows
             right = right + start.to(tl.int64) * WIDTH + steps[:, None] * WIDTH + cols
-            for done in tl.range(start, stop, STEP, num_stages=STAGES):
+            for done in range(start, stop, STEP):
                 a = tl.load(left, (rows < HEIGHT) & (steps < stop - done)[None, :], other=0)
                 b = tl.load(right, (cols < WIDTH) & (steps < stop - done)[:, None], other=0)
                 total = tl.dot(a, b, total, input_precision=PRECISION)
@@ -211,5 +288,5 @@ def grouped_outer(
         height, width, 2**30, like.itemsize
     )
     units = experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols)
-    constants = *out.shape, *tile[:4], _precision(like)
-    launch(_grouped_outer, limits, units, tile.warps, (parts, out), (), constants)
+    constants = *out.shape, *tile[:3], _precision(like)
+    launch(_grouped_outer, limits, units, tile.warps, (parts, out), (), constants, tile.stages)

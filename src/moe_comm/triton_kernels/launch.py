@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.utils import private_api
@@ -70,6 +71,8 @@ def _specialisation(operand: Any) -> Any:
     """All that Triton compiles a kernel for, in one operand."""
     if type(operand) is int:
         return operand == 1, operand % 16 == 0, operand < 2**31
+    if type(operand) is TensorDescriptor:  # Its block's shape follows from the constants.
+        return operand.base.dtype
     return None if operand is None else (operand.dtype, operand.data_ptr() % 16 == 0)
 
 
@@ -111,11 +114,13 @@ class TritonKernel(NamedTuple):
     limits: DeviceLimits
     warps: int
     constants: tuple[Any, ...]
+    stages: int  # Of the pipeline that feeds a loop's matrix products.
 
     def _options(self) -> dict[str, Any]:
         # Without fused multiply-adds, which are not every Triton's default, sums have other bits.
         return {
             "num_warps": self.warps,
+            "num_stages": self.stages,
             "launch_pdl": self.limits.use_pdl,
             "enable_fp_fusion": True,
         }
@@ -152,6 +157,7 @@ def launch(
     operands: tuple[Any, ...],
     numbers: tuple[int, ...],
     constants: tuple[Any, ...],
+    stages: int = 3,
 ) -> None:
     """Runs a kernel that loops over `units` of work, on as many programs as the limits allow.
 
@@ -160,5 +166,5 @@ def launch(
     """
     # The GPU spreads programs over SMs, so a bound on SMs is a bound on programs.
     most = limits.sms if limits.sm_limited else limits.sms * (_WARPS_PER_SM // warps)
-    kernel = TritonKernel(function, limits, warps, (*constants, limits.use_pdl))
+    kernel = TritonKernel(function, limits, warps, (*constants, limits.use_pdl), stages)
     issue(kernel, minimum(units, most), operands, numbers)

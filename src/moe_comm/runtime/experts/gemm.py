@@ -1,6 +1,9 @@
-"""Chooses between our grouped GEMM and PyTorch's. Neither choice waits on the host."""
+"""Chooses between our grouped GEMMs and PyTorch's.
 
-from typing import NamedTuple
+Large batches go to PyTorch's, except where ours have been measured and are faster.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +11,10 @@ from torch import Tensor
 
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.transports.context import kernels_for
-from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.device import DeviceLimits, capturing
 
-_ONE_KERNEL = 90, 100, 103  # Elsewhere, and for other dtypes than bfloat16, PyTorch's is a loop.
+# Elsewhere, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
+_ONE_KERNEL = 90, 100, 103
 _MANY_ROWS = 96  # For each expert.
 
 
@@ -32,16 +36,22 @@ class Rows(NamedTuple):
     def _each(self) -> int:
         return self.most // max(self.ends.shape[0], 1)
 
-    def suits_pytorch(self, x: Tensor) -> bool:
-        large = self._each > _MANY_ROWS and x.dtype == torch.bfloat16 and not self.shares_gpu
-        return large and DeviceLimits.of(x.device).arch in _ONE_KERNEL
+    def suits_pytorch(self, x: Tensor, for_weights: bool = False) -> bool:
+        """`for_weights` asks about `outer`."""
+        arch = DeviceLimits.of(x.device).arch
+        if not (arch and self.ends.shape[0]) or self._each <= _MANY_ROWS or self.shares_gpu:
+            return False
+        if arch == 90 and x.itemsize == 2:
+            return for_weights and x.dtype == torch.bfloat16
+        return (x.dtype == torch.bfloat16 and arch in _ONE_KERNEL) or not capturing(x.device)
 
     def _ours(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, *outs: Tensor | Activated | None
     ) -> None:
         if self.ends.shape[0]:
-            given = x, weight, bias if bias is None else bias.contiguous(), *outs, self.ends
-            kernels_for(x.device).grouped_gemm(*given, self._each, DeviceLimits.of(x.device))
+            given: Any = x, weight, bias if bias is None else bias.contiguous(), *outs, self.ends
+            given += self._each, self.shares_gpu
+            kernels_for(x.device).grouped_gemm(*given, DeviceLimits.of(x.device))
 
     def product(
         self,
@@ -51,7 +61,7 @@ class Rows(NamedTuple):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Contiguous `[rows, in]` times `[L, in, out]`, plus `[L, out]`."""
-        if bias is dtype is None and weight.shape[0] and self.suits_pytorch(x):
+        if bias is dtype is None and self.suits_pytorch(x):
             return F.grouped_mm(x, weight, offs=self.ends)
         out = x.new_empty(x.shape[0], weight.shape[2], dtype=dtype)
         self._ours(x, weight, bias, out, None)
@@ -62,8 +72,10 @@ class Rows(NamedTuple):
     ) -> tuple[Tensor, Tensor | None]:
         """The activation of `product`, and with `keep` the product too."""
         out = x.new_empty(x.shape[0], weight.shape[2] // 2)
-        if bias is None and weight.shape[0] and self.suits_pytorch(x):
-            both = F.grouped_mm(x, weight, offs=self.ends)
+        # TMA cannot take one tile from two distant parts of the weights' rows.
+        apart = weight.stride(2) == 1 and not form.interleaved and self._each > _MANY_ROWS
+        if self.ends.shape[0] and (apart or (bias is None and self.suits_pytorch(x))):
+            both = self.product(x, weight, bias)
             kernels_for(x.device).activate(both, out, self.ends, form, DeviceLimits.of(x.device))
             return out, both if keep else None
         kept = x.new_empty(x.shape[0], weight.shape[2]) if keep else None
@@ -75,9 +87,11 @@ def outer(batches: list[Rows], lefts: list[Tensor], rights: list[Tensor]) -> Ten
     """For each expert, its rows of `lefts`, transposed, times its rows of `rights`, summed."""
     rows, left, right, limits = batches[0], lefts[0], rights[0], DeviceLimits.of(lefts[0].device)
     size = rows.ends.shape[0], left.shape[1], right.shape[1]
-    # Only on Hopper is PyTorch's kernel known to write zeros for an expert with no rows.
-    if len(batches) == 1 and min(size) > 1 and limits.arch == 90 and rows.suits_pytorch(left):
-        return F.grouped_mm(left.T, right, offs=rows.ends)
+    if len(batches) == 1 and size[1] > 1 and rows.suits_pytorch(left, True):
+        out, ends = F.grouped_mm(left.T, right, offs=rows.ends), rows.ends
+        if limits.arch != 90:  # Only there is it known to write zeros for an expert with no rows.
+            out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+        return out
     parts = zip(lefts, rights, (batch.ends for batch in batches), strict=True)
     kernels_for(left.device).grouped_outer(tuple(parts), out := left.new_empty(size), limits)
     return out
