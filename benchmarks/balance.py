@@ -74,7 +74,7 @@ def times(options: argparse.Namespace, x: Tensor, **cases: tuple[Any, Tensor]) -
             x.grad = None
 
     found: Record = {name: [] for name in cases}
-    for backward, turns in (False, 6), (True, 2):
+    for backward, turns in (False, 4), (True, 2):
         calls = [partial(step, *case, backward) for case in cases.values()]
         samples = [[harness.wall_times(call, 8, 3) for call in calls] for _ in range(turns)]
         for name, call, *own in zip(cases, calls, *samples, strict=True):
@@ -82,6 +82,24 @@ def times(options: argparse.Namespace, x: Tensor, **cases: tuple[Any, Tensor]) -
             if options.profile and not backward:
                 harness.show_profile(call)
     return found
+
+
+@torch.no_grad()
+def graph_times(x: Tensor, **cases: tuple[Any, Tensor]) -> Record:
+    """Of a forward pass in a CUDA graph, which leaves out the host."""
+    graphs, outs = [torch.cuda.CUDAGraph() for _ in cases], list[Any]()
+    for graph, (layer, ids) in zip(graphs, cases.values(), strict=True):
+        layer.router.play(ids)
+        layer.capacity = 2 * ids.numel()
+        expected = layer(x).float()
+        with torch.cuda.graph(graph):
+            outs.append((layer.router.weights, expected, layer(x)))  # The graph reads the first.
+        layer.capacity = None
+    samples = [[harness.wall_times(graph.replay, 8, 3) for graph in graphs] for _ in range(4)]
+    for _, expected, out in outs:
+        harness.require_close(out, expected, 1e-6)
+    medians = (round(statistics.median(chain(*own))) for own in zip(*samples, strict=True))
+    return dict(zip(cases, medians, strict=True))
 
 
 def rebalance(layer: Any, x: Tensor, ids: Tensor) -> float:
@@ -115,8 +133,9 @@ def run(options: argparse.Namespace) -> list[Record]:
             (expected, before), (out, after) = (load_of(m, x, unseen) for m in (plain, layer))
             harness.require_close(out, expected.float(), 0.01)
             if split == 0:
-                cases = {"before_us": (plain, unseen), "after_us": (layer, unseen)}
-                found |= times(options, x, uniform_us=(plain, uniform), **cases)
+                cases = {"uniform_us": (plain, uniform)}
+                cases |= {"before_us": (plain, unseen), "after_us": (layer, unseen)}
+                found |= times(options, x, **cases) | {"graph": graph_times(x, **cases)}
             records.append(
                 harness.report(split=split, layer=number, before=before, after=after, **found)
             )

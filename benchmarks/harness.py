@@ -100,10 +100,10 @@ def require_close(actual: Tensor, expected: Tensor, limit: float) -> None:
         raise RuntimeError(f"wrong result: relative error {error}, limit {limit}")
 
 
-def gpu_time(call: Call) -> float:
-    """Microseconds between two events. The GPU is kept busy until the whole call is queued."""
+def gpu_time(call: Call, cycles: int = 8_000_000) -> float:
+    """Microseconds between two events. The GPU first spins for `cycles`, while the host queues."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(8_000_000)
+    torch.cuda._sleep(cycles)
     start.record()
     call()
     end.record()

@@ -6,6 +6,7 @@ are compared with a layer on `all_to_all_single`, which over gloo is good only f
 
 import argparse
 import statistics
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,6 +23,7 @@ from moe_comm import MoELayer
 from moe_comm.nn.sharding import local
 
 PASSES = 10  # In a graph, each on tokens of its own, so that L2 does not hold their experts.
+HEAD_START = 40_000_000  # GPU cycles, in which the host can queue both passes.
 
 
 def new_layer(options: argparse.Namespace, like: Any = None, **more: Any) -> Any:
@@ -146,19 +148,21 @@ def decoding(options: argparse.Namespace, layer: Any) -> list[Record]:
 
 
 def overlap(options: argparse.Namespace, layer: Any) -> list[Record]:
-    """With few SMs, communication is as slow beside the GEMMs as a link would make it."""
+    """The GPU's time, with communication made slow by a limit on its SMs, as a link would."""
     x, records = new_tokens(options, max(options.tokens)).requires_grad_(), []
-    for sms in options.sms:
+    for sms in (None, *options.sms) if options.sms else ():
         whole, halves = (new_layer(options, layer, num_sms=sms, micro_batches=n) for n in (1, 2))
-        modules = {"whole": whole, "halves": halves}
-        modules["halves compiled"] = torch.compile(halves, fullgraph=True)
+        modules = {"whole": whole}
+        if sms is not None:
+            modules |= {"halves": halves, "halves compiled": torch.compile(halves, fullgraph=True)}
         for name, module in modules.items():
             harness.require_close(module(x).detach(), layer(x).detach().float(), 0.01)
             calls = {"forward": lambda: module(x), "both": both_passes(module, layer, x)}  # noqa: B023
             found: Record = {}
             for passes, call in calls.items():
-                found[f"{passes}_us"] = round(median_time(call))
-                found[f"{passes}_hidden_us"] = round(harness.time_side_by_side(call))
+                queued = partial(harness.gpu_time, call, HEAD_START)
+                found[f"{passes}_us"] = round(statistics.median(queued() for _ in range(9)))
+                found[f"{passes}_hidden_us"] = round(harness.time_side_by_side(queued))
             records.append(harness.report(sms=sms, layer=name, **found))
     return records
 

@@ -3,6 +3,7 @@
 Rows are contiguous. Those from `ends[-1]` on are neither read nor written.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_comm.formats.config import ceil_div, power_of_two
+from moe_comm.formats.config import MAX_ROWS, ceil_div, power_of_two
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.triton_kernels.activation import gated, store_pairs
 from moe_comm.triton_kernels.launch import launch, pdl_wait
@@ -28,24 +29,26 @@ class GemmTile(NamedTuple):
     stages: int
     warps: int
 
-    def fitted(self, rows: int, cols: int, depth: int, itemsize: int) -> "GemmTile":
-        """No larger than the problem, and no smaller than the tensor cores take."""
-        most = self.rows, self.cols, self.depth * 2 // itemsize
-        sizes = zip((rows, cols, depth), most, strict=True)
-        rows, cols, depth = (max(min(power_of_two(size), limit), 16) for size, limit in sizes)
-        return GemmTile(rows, cols, depth, self.stages, 4 if rows * cols < 2**14 else self.warps)
-
 
 _LARGE = GemmTile(128, 256, 64, 4, 8)
 
 
-def choose_tile(rows_each: int, itemsize: int, arch: int) -> GemmTile:
+def _tile_for(rows_each: int, itemsize: int, arch: int) -> GemmTile:
     """For experts with about this many rows. A few are bound by reading the weights."""
     if rows_each <= 12:
         return GemmTile(16, 64, 64, 5, 4)
     if rows_each <= 56 or itemsize == 4:
         return GemmTile(64, 128, 64, 3, 4)
     return _LARGE if arch in _ROOMY else GemmTile(128, 128, 32, 4, 8)
+
+
+@cache
+def _fitted(tile: GemmTile, rows: int, cols: int, depth: int, itemsize: int) -> GemmTile:
+    """No larger than the problem, and no smaller than the tensor cores take."""
+    most = tile.rows, tile.cols, tile.depth * 2 // itemsize
+    sizes = zip((rows, cols, depth), most, strict=True)
+    rows, cols, depth = (max(min(power_of_two(size), limit), 16) for size, limit in sizes)
+    return GemmTile(rows, cols, depth, tile.stages, 4 if rows * cols < 2**14 else tile.warps)
 
 
 def _precision(x: Tensor) -> str:
@@ -227,7 +230,9 @@ def grouped_gemm(
     blocks short, so that another stream's kernels need not wait for the whole GEMM.
     """
     (experts, depth, width), rows = weight.shape, x.shape[0]
-    tile = choose_tile(rows_each, x.itemsize, limits.arch).fitted(2**30, width, depth, x.itemsize)
+    tile = _fitted(
+        _tile_for(rows_each, x.itemsize, limits.arch), MAX_ROWS, width, depth, x.itemsize
+    )
     units = min(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
     (form, second), described = activated or (Activation(), None), None
     if units and tile == _LARGE:
@@ -284,9 +289,8 @@ def grouped_outer(
     Each part is a batch's `(left, right, ends)`. `out` is contiguous, and gets their sum.
     """
     (experts, height, width), like = out.shape, parts[0][0]
-    tile = choose_tile(2**30, like.itemsize, limits.arch).fitted(
-        height, width, 2**30, like.itemsize
-    )
+    tile = _tile_for(MAX_ROWS, like.itemsize, limits.arch)
+    tile = _fitted(tile, height, width, MAX_ROWS, like.itemsize)
     units = experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols)
     constants = *out.shape, *tile[:3], _precision(like)
     launch(_grouped_outer, limits, units, tile.warps, (parts, out), (), constants, tile.stages)

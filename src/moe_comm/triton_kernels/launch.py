@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.utils import private_api
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import as_number, issue, leaves, map_leaves, report_compile
+from moe_comm.utils.launch import as_number, issue, map_leaves, report_compile
 from moe_comm.utils.symbolic import Arg, Scalar, minimum
 
 _WARPS_PER_SM = 256  # Four times what fits, so that SMs finish at about the same time.
@@ -73,6 +73,8 @@ def _specialisation(operand: Any) -> Any:
         return operand == 1, operand % 16 == 0, operand < 2**31
     if type(operand) is TensorDescriptor:  # Its block's shape follows from the constants.
         return operand.base.dtype
+    if isinstance(operand, tuple):
+        return tuple(map(_specialisation, operand))
     return None if operand is None else (operand.dtype, operand.data_ptr() % 16 == 0)
 
 
@@ -129,7 +131,7 @@ class TritonKernel(NamedTuple):
         """Launches it. After the first time, Triton's slower lookup is left out."""
         if not blocks:
             return
-        key = id(self.function), *self[1:], *map(_specialisation, leaves(operands))
+        key = id(self.function), *self[1:], *map(_specialisation, operands)
         grid, args = (blocks, 1, 1), (*operands, *numbers, *self.constants)
         if (compiled := _compiled.get(key)) is not None:
             return compiled[grid](*args, stream=self.limits.stream())

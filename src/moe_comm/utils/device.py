@@ -56,7 +56,8 @@ def allocator(device: torch.device) -> Allocator:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if other else nullcontext()
 
 
 def capturing(device: torch.device) -> bool:

@@ -77,7 +77,8 @@ def backward(
     """
     count, plans, found = len(kept), [part.plan for part in kept], {}
     calls = Calls(engine, count > 1 or engine.context.limits.sm_limited)
-    batches = [rows_of(calls, plan, weights) for plan in plans]
+    early = calls.overlap and (count > 1 or x is not None)  # Else only the last GEMM has company.
+    batches = [rows_of(engine, plan, weights, early) for plan in plans]
 
     def of_matrix(inputs: list[Tensor], outputs: list[Tensor]) -> Tensor:
         return outer(batches, *((inputs, outputs) if options.transposed else (outputs, inputs)))
@@ -110,6 +111,7 @@ def backward(
             sums["topk_weights"].add(routing.grads, plan)
         if "x" in sums:
             sums["x"].add(rows.product(part, options.matrices(weights)[0].mT), plan)
+    batches = [rows._replace(shares_gpu=calls.overlap) for rows in batches]
     if "gate_up" in wanted:
         arrived = kept if x is None else [arrival() for arrival in arrivals]
         tokens = [calls.in_full_precision(part.tokens, part.scales) for part in arrived]

@@ -1,12 +1,13 @@
 """The forward pass. It keeps the first GEMM's input and output, and nothing of the second's."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from moe_comm.formats.experts import Activation
 from moe_comm.fp8_format import FP8Options
-from moe_comm.plan import Plan
+from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.calls import Calls, Sums, split
@@ -41,13 +42,13 @@ class Kept(NamedTuple):
     scales: Tensor | None
 
 
-def rows_of(calls: Calls, plan: Plan, weights: Weights) -> Rows:
-    config, ends = calls.engine.config, plan.meta.offsets
+def rows_of(engine: Engine, plan: Plan, weights: Weights, shares_gpu: bool) -> Rows:
+    config, ends = engine.config, plan.meta.offsets
     assert ends is not None
     most = plan.num_tokens * config.top_k if config.ranks == 1 else plan.rows
     if (held := weights.down.shape[0]) < ends.shape[0]:  # Other ranks have more experts.
         ends = ends[:held]
-    return Rows(ends, min(most, plan.rows), calls.overlap)
+    return Rows(ends, min(most, plan.rows), shares_gpu)
 
 
 def forward(
@@ -69,27 +70,27 @@ def forward(
     if count > 1:  # The shapes are checked before they are cut.
         engine.dispatch_args(*routed)
     calls, (gate_up, down) = Calls(engine, count > 1), options.matrices(weights)
-    sums, parts = (
-        Sums(calls, routed[0].shape[0], count, CombineMode()),
-        [split(t, count) for t in routed],
-    )
-    sends = (
-        calls.dispatch(*part, "expert", 1, capacity, options.fp8, report=report and not number)
-        for number, (*part, capacity) in enumerate(zip(*parts, capacities, strict=True))
-    )
-    arrival = next(sends, None)
-    while arrival is not None:
-        batch, arrival = arrival(), None
-        plan, tokens, scales = batch.plan, batch.tokens, batch.scales
-        rows, first = (
-            rows_of(calls, plan, weights),
-            (gate_up, weights.gate_up_bias, options.activation),
-        )
-        inner, both = rows.gated_product(calls.in_full_precision(tokens, scales), *first, keep)
+    sums = Sums(calls, len(routed[0]), count, CombineMode())
+    parts = [*zip(*(split(tensor, count) for tensor in routed), strict=True)]
+
+    def send(number: int, report: bool) -> Callable[[], Batch]:
+        given = *parts[number], "expert", 1, capacities[number], options.fp8
+        return calls.dispatch(*given, report=report)
+
+    def experts(batch: Batch) -> tuple[Tensor, Plan]:
+        rows = rows_of(engine, batch.plan, weights, calls.overlap)
+        first = calls.in_full_precision(batch.tokens, batch.scales), gate_up, weights.gate_up_bias
+        inner, both = rows.gated_product(*first, options.activation, keep)
         if both is not None:
-            kept.append(Kept(plan, both, *((tokens, scales) if keep_tokens else (None, None))))
-        del batch, tokens, scales
-        y = rows.product(inner, down, weights.down_bias)
-        arrival = next(sends, None)  # It may block the host, so these GEMMs are queued first.
-        sums.add(y, plan)
+            arrived = (batch.tokens, batch.scales) if keep_tokens else (None, None)
+            kept.append(Kept(batch.plan, both, *arrived))
+        return rows.product(inner, down, weights.down_bias), batch.plan
+
+    results = experts(send(0, report)())
+    if count > 1:
+        # It may block the host, so it follows the first GEMMs there. On the GPU it does not.
+        second = send(1, False)
+        sums.add(*results)
+        results = experts(second())
+    sums.add(*results)
     return sums.result(), kept
