@@ -107,17 +107,19 @@ def measured(options: argparse.Namespace) -> dict[int, Kernels]:
 
 
 def arrange(options: argparse.Namespace, ranks: int, tokens: int) -> NodeMessageLayout:
-    """A large batch gets a smaller `max_tokens` until the heap fits, and goes in more rounds."""
-    node_size, most = options.ranks_per_node, tokens
-    while True:
-        sizes = max(256, ranks), HIDDEN, TOP_K, most
-        config = costs.pipelined(EPConfig(0, ranks, *sizes, torch.bfloat16))
-        messages = NodeMessageLayout(
-            config, 1 if costs.goes_direct(config, node_size) else node_size
-        )
-        if most == DECODE or RelayLayout.of(messages).size <= options.heap_gib * 2**30:
-            return messages
-        most //= 2
+    """As a dispatcher's constructor does."""
+    node_size, put = options.ranks_per_node, costs.put_time(options.transport)
+    config = costs.pipelined(
+        EPConfig(0, ranks, max(256, ranks), HIDDEN, TOP_K, tokens, torch.bfloat16)
+    )
+    node_size = 1 if costs.goes_direct(config, node_size, put) else node_size
+
+    def size(config: EPConfig) -> int:
+        return RelayLayout.of(NodeMessageLayout(config, node_size)).size
+
+    budget = int(options.heap_gib * 2**30)
+    config = costs.within_budget(config, size, budget, ranks // node_size, put)
+    return NodeMessageLayout(config, node_size)
 
 
 def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: int) -> list[str]:
@@ -128,19 +130,21 @@ def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: i
         config.pipeline_depth,
     )
     times, rates = [], []
-    # A dispatch has three kernels more than on one node, and a combine one.
-    for row, routing_bytes, call, extra in (
-        (fp8_format(HIDDEN).stride, load.routing_bytes, kernels.calls[0], 3),
-        (2 * HIDDEN, 0, kernels.calls[1], 1),
+    # A dispatch has three kernels more than on one node, and one to rewrite; a combine one.
+    rewritten = load.network_rows * (messages.node_size > 1)
+    for row, routing_bytes, call, extra, more_rows in (
+        (fp8_format(HIDDEN).stride, load.routing_bytes, kernels.calls[0], 4, rewritten),
+        (2 * HIDDEN, 0, kernels.calls[1], 1, 0),
     ):
         launches = extra + (rounds - 1) * (extra + 5)
-        work = call + launches * kernels.launch + load.node_visits * row * kernels.per_byte
+        work = call + launches * kernels.launch
+        work += (load.node_visits + more_rows) * row * kernels.per_byte
         # Kernels that move rows over NVLink take as long as the slower of the two.
         node = max(
             work, load.nvlink_rows * row / (options.nvlink * 1e3) + launches * kernels.launch
         )
         network = (load.network_rows * row + routing_bytes) / (options.network * 1e3)
-        network += rounds * (messages.nodes - 1) * costs.PUT_TIME
+        network += rounds * (messages.nodes - 1) * costs.put_time(options.transport)
         # All but one round of the shorter stage is hidden behind the longer.
         waiting = rounds / pipeline_depth * options.latency_us
         times.append(max(node, network) + min(node, network) / pipeline_depth + waiting)
@@ -149,7 +153,7 @@ def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: i
         str(ranks),
         f"{times[0]:,.0f} / {times[1]:,.0f}",
         f"{rates[0]:.0f} / {rates[1]:.0f}",
-        str(config.max_tokens),
+        f"{rounds} of {config.round_size}",
         f"{RelayLayout.of(messages).size / 2**30:.2f}",
         PUBLISHED[tokens].get(ranks, "") if node_size == 8 else "",
     ]
@@ -164,8 +168,9 @@ def main() -> None:
     add("--ranks-per-node", type=int, default=8, help="in an NVLink domain")
     add("--nvlink", type=float, default=costs.NVLINK_RATE / 1e3, help="GB/s each way")
     add("--network", type=float, default=costs.NETWORK_RATE / 1e3, help="GB/s each way, a rank")
-    add("--heap-gib", type=float, default=9.0, help="the most for a large batch")
-    add("--latency-us", type=float, default=5.0, help="of one put")
+    add("--heap-gib", type=float, default=costs.HEAP_BUDGET / 2**30, help="its budget")
+    add("--transport", choices=["ibgda", "libfabric"], default="ibgda", help="NVSHMEM's")
+    add("--latency-us", type=float, default=costs.LATENCY, help="of one put")
     add("--latency", type=Path, default=RESULTS / "latency.json", help="from latency.py")
     add("--throughput", type=Path, default=RESULTS / "throughput-1-rank.json", help="of one rank")
     options = parser.parse_args()
@@ -184,7 +189,7 @@ def main() -> None:
     torch.manual_seed(0)
     for tokens, kernels in measured(options).items():
         print(f"\nProjection, not a measurement: {tokens} tokens a rank, dispatch / combine\n")
-        print("| Ranks | µs | GB/s | max_tokens | Heap, GiB | DeepEP V1, published |")
+        print("| Ranks | µs | GB/s | Rounds, and their tokens | Heap, GiB | DeepEP V1, published |")
         print("|---" * 6 + "|")
         for ranks in options.ranks:
             print(f"| {' | '.join(project(options, kernels, ranks, tokens))} |", flush=True)

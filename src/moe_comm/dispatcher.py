@@ -82,6 +82,8 @@ class Dispatcher:
         transport: `"nvshmem"`, `"collective"`, or `"auto"`, which logs its choice and the reason.
         ranks_per_node: Cuts each detected NVLink domain into nodes of this size.
         zero_copy_rows: The rows to set aside for zero-copy dispatches and `combine_buffer`.
+        heap_budget: The most bytes for the heap, within which `max_tokens` may take more rounds.
+            None is 2 GiB between nodes, and no limit on one node or with `mask_silent_ranks`.
         count_traffic: Whether to keep the counts of `traffic`, which slows every call.
         mask_silent_ranks: Whether calls go on without a rank that has timed out, and without its
             experts. `masked_ranks` tells which those are.
@@ -113,6 +115,7 @@ class Dispatcher:
         transport: TransportName = "auto",
         ranks_per_node: int | None = None,
         zero_copy_rows: int = 0,
+        heap_budget: int | None = None,
         count_traffic: bool = False,
         mask_silent_ranks: bool = False,
         placement: Sequence[int] | Tensor | None = None,
@@ -135,6 +138,7 @@ class Dispatcher:
             checks.integer("zero_copy_rows", zero_copy_rows, 0, MAX_ROWS),
             count_traffic,
             mask_silent_ranks,
+            None if heap_budget is None else checks.integer("heap_budget", heap_budget, 1),
             placement=self.placement,
         )
         engine = self._engine = self._owner = Engine.open(ranks, config, self.device, settings)

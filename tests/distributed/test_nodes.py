@@ -13,7 +13,9 @@ from support.harness import LAYOUTS, dispatcher, marked, oracle_for, round_trip,
 from support.oracle import Case
 
 from moe_comm import MoECommError, RankTimeoutError, Traffic
+from moe_comm.cluster.gpus import Gpu, peers_see_puts
 from moe_comm.formats.config import EPConfig
+from moe_comm.transports import select
 from moe_comm.transports.base import WINDOW
 from moe_comm.transports.nvshmem import costs
 from moe_comm.transports.nvshmem.rdma import RdmaChannels
@@ -107,6 +109,42 @@ def test_the_collective_transport_counts_no_traffic(on_ranks):
 def test_cost_model(ranks, node_size, tokens, direct, pipeline_depth):
     config = costs.pipelined(EPConfig(0, ranks, 256, 7168, 8, tokens, torch.bfloat16))
     assert (costs.goes_direct(config, node_size), config.pipeline_depth) == (direct, pipeline_depth)
+
+
+def test_libfabrics_slow_puts_favour_relays():
+    config = EPConfig(0, 16, 256, 7168, 8, 1, torch.bfloat16)
+    kinds = None, "ibgda", "ibrc", "libfabric"
+    assert [costs.goes_direct(config, 8, costs.put_time(k)) for k in kinds] == [1, 1, 1, 0]
+
+
+def test_a_network_that_did_not_start_is_named(caplog):
+    assert select._over("ibgda", [False] * 3) == ", over ibgda" and not caplog.text
+    assert select._over("ibrc", [True] * 3) == ", over ibrc" and not caplog.text
+    assert select._over("ibgda", [True] * 3) == ", over ibrc"
+    assert select._over("ibgda", [False, True]) == ", over ibgda and ibrc"
+    assert "IBGDA did not start on ranks [1]" in caplog.text
+
+
+def test_only_a_gpu_that_orders_rdma_for_all_others_is_trusted():
+    gpus = [Gpu("H100", "", 90, 132, rdma_ordering=ordering) for ordering in (0, 100, 200)]
+    assert [peers_see_puts(gpu, "ibgda") for gpu in gpus] == [False, False, True]
+    assert peers_see_puts(gpus[0], None)
+
+
+def rewritten(backend):
+    case = replace(CASE, tokens=(70, 0, 9), hidden=4096)
+    with dispatcher(backend, case, count_traffic=True) as ep:
+        oracle, channels = oracle_for(ep, case), ep._engine._transport.channels
+        batch = ep.dispatch(*oracle.inputs())
+        ep.dispatch(oracle.inputs()[0], plan=batch.plan, fp8=True)
+        oracle.check_batch(batch, "expert")
+        traffic = ep.traffic()
+        return traffic.network_bytes + traffic.network_routing_bytes, int(channels.rewritten)
+
+
+def test_relays_rewrite_every_byte_that_arrives(worst_backend, on_ranks):
+    sent, again = map(sum, zip(*on_ranks(0, rewritten, worst_backend), strict=True))
+    assert sent == again > 0
 
 
 def interleaved(backend):

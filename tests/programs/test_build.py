@@ -42,6 +42,11 @@ def test_cuda(module, tmp_path):
             command = [build.find_nvcc(), f"-arch=sm_{arch}", *flags, module.headers / name]
             subprocess.run([*command, "-o", output], check=True, timeout=300)
             assert f"-arch sm_{arch} ".encode() in output.read_bytes()
+            # A bulk load must not be a call into the driver. Later NVSHMEMs' puts have one.
+            assert module is build.NETWORK or b"__cuda_syscall" not in output.read_bytes(), (
+                name,
+                arch,
+            )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(compile_for, ARCHS))

@@ -71,8 +71,8 @@ def arranged(backend):
     """Yields a backend's device, transport and node size, and puts its stand-ins in place.
 
     Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU. `worst` is
-    `nvshmem` on the hostile network of `worst_network/network.cuh`. A suffix such as `-2x4` makes
-    2 nodes of 4 ranks, with relays.
+    `nvshmem` on the hostile network of `worst_network/network.cuh`. There and on `model`, relays
+    rewrite what arrives. A suffix such as `-2x4` makes 2 nodes of 4 ranks, with relays.
     """
     nodes = topology(backend)
     name = backend.rpartition("-")[0] if nodes else backend
@@ -97,9 +97,10 @@ def arranged(backend):
             patch("runtime.engine.open_transport", heap_model.open_transport)
         if name == "worst":
             patch("transports.nvshmem.build.NETWORK", WORST_NETWORK)
+            patch("transports.select.peers_see_puts", lambda *_: False)
         if nodes:
             patch("transports.nvshmem.costs.pipelined", pipelined)
-            patch("transports.nvshmem.costs.goes_direct", lambda config, node_size: False)
+            patch("transports.nvshmem.costs.goes_direct", lambda *_: False)
         yield {"device": device, "transport": transport, "ranks_per_node": nodes and nodes.size}
 
 

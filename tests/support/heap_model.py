@@ -10,6 +10,7 @@ import random
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -255,14 +256,29 @@ class Network:
         return stamp(message + 1) | (word(self.n.failed_rank).value or tag)
 
     def launch(self, values, stream):
-        put, wait, which, tag, serial, new_serial, *sizes = values
+        put, wait, which, tag, serial, new_serial, *sizes, head_words, record_words = values
         if put:
             self.put_signal(which, along_plan(tag, serial), *sizes)
         if not wait:
             return
         self.wait_signal(which, along_plan(tag, serial))
+        if head_words:
+            self.count_rewritten(self.channels[which], sizes[0], sizes[2], head_words, record_words)
         if new_serial:
             word(new_serial, 0, ctypes.c_uint32).value = word(self.channels[which].received).value
+
+    def count_rewritten(self, channel, counts, row_bytes, head_words, record_words):
+        """rewrite.cuh changes no byte, so this only adds up how many it takes."""
+        n, bank = self.n, (word(channel.received).value - 1) % channel.banks
+        first = word(channel.first_written, len(self.ranks)).value + bank * channel.bank_lines
+        for distance in range(1, n.nodes):
+            if word(n.skipped, self.ranks[distance * n.node_size + n.local_rank]).value:
+                continue
+            origin = n.heap + (first + (n.nodes - 1 + distance) * channel.slot_lines) * LINE
+            rows, records = (word(origin, i - head_words, ctypes.c_int32).value for i in (0, 1))
+            front = 0 if counts else 4 * (head_words + rows + records * record_words)
+            rows = word(counts, distance, ctypes.c_int32).value if counts else rows
+            word(n.rewritten).value += front + -front % LINE + rows * row_bytes
 
     def put_signal(self, which, tag, counts, header_bytes, row_bytes):
         n, channel = self.n, self.channels[which]
@@ -360,6 +376,7 @@ def open_transport(name, group, context, ranks_per_node, domains=None):
         return Heap(memory, [(peer - group.rank) * size // LINE for peer in node_peers])
 
     nodes = nodes_of(domains or (tuple(range(group.size)),), ranks_per_node)
+    context = replace(context, peers_see_puts=False)
     transport, _ = over_nodes(sys.modules[__name__], lambda: network, open_heap, nodes, context)
     group.gather(None)
     return transport

@@ -12,7 +12,7 @@ from torch import Tensor
 from moe_comm import Batch, Dispatcher, MoECommError
 from moe_comm.cli import workload
 from moe_comm.cli.launcher.launch import describe_hardware, run_ranks
-from moe_comm.cli.workload import seconds
+from moe_comm.cli.workload import positive, seconds
 from moe_comm.cluster.group import Group
 
 _EXPERT_WIDTH = 32
@@ -27,21 +27,15 @@ class _Report(NamedTuple):
     combine: float
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("demo", help=__doc__, description=__doc__)
     parser.add_argument(
         "--ranks",
-        type=_positive,
+        type=positive,
         help="ranks to start: by default one for each GPU, 8 on a single GPU and 4 on the CPU; "
         "under torchrun or srun their ranks are used",
     )
-    parser.add_argument("--tokens", type=_positive, default=1024, help="for each rank (1024)")
+    parser.add_argument("--tokens", type=positive, default=1024, help="for each rank (1024)")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="a GPU by default, if there is one"
     )

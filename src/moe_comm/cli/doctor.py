@@ -15,6 +15,7 @@ from moe_comm.cli import diagnostics
 from moe_comm.cli.diagnostics import Machine
 from moe_comm.cli.launcher.launch import launched_rank, run_ranks
 from moe_comm.cli.workload import seconds
+from moe_comm.cluster.gpus import ORDERINGS
 from moe_comm.cluster.group import Group
 from moe_comm.cluster.launch_faults import launch_faults, read_process
 from moe_comm.cluster.network import Finding
@@ -164,6 +165,7 @@ def _facts(machine: Report) -> tuple[tuple[str, str], ...]:
         ("peer access", f"{pairs - lacking} of {pairs} pairs"),
         ("NICs", "; ".join(f"{' '.join(n)} ({kind})" for kind, n in ports.items()) or "none"),
         ("GPUDirect", ", ".join(f"{n} {'yes' if on else 'no'}" for n, on in switches.items())),
+        ("RDMA writes", _counted(f"ordered for {ORDERINGS[gpu['rdma_ordering']]}" for gpu in gpus)),
         ("libraries", ", ".join(host["libraries"]) or "none for RDMA"),
         ("network", f"{network['kind'] or 'none'}{doorbells}"),
     )

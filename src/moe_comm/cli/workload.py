@@ -1,5 +1,6 @@
-"""Real routing and a timer, for the commands and the benchmarks."""
+"""Real routing, a timer and an argument type, for the commands and the benchmarks."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -12,6 +13,12 @@ from torch import Tensor
 from moe_comm import Dispatcher
 
 EXPERTS, TOP_K, HIDDEN = 32, 8, 1024  # Of Granite; `data/README.md` says where its routing is from.
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
 
 
 def routing(rank: int, tokens: int) -> tuple[Tensor, Tensor]:

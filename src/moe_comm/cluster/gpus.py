@@ -12,7 +12,8 @@ import torch
 from moe_comm.cluster.host import is_on, numa_node
 
 OLDEST_ARCH = 80  # That the extension supports.
-_DMA_BUF_SUPPORTED = 124  # A CUdevice_attribute.
+_RDMA_WRITES_ORDERING, _DMA_BUF_SUPPORTED = 118, 124  # Of `CUdevice_attribute`.
+ORDERINGS = {0: "no GPU", 100: "the receiving GPU", 200: "all GPUs"}  # The first one's values.
 
 
 class Gpu(NamedTuple):
@@ -27,10 +28,17 @@ class Gpu(NamedTuple):
     # The host's GPUs that NVML shows. Unlike CUDA_VISIBLE_DEVICES, a device cgroup limits these.
     siblings: tuple[str, ...] = ()
     numa: int | None = None
+    rdma_ordering: int = 0  # Which of `ORDERINGS` see a NIC's writes in order, with no flush.
+    pcie: float | None = None  # GB/s each way.
 
     def is_hidden(self, uuid: str) -> bool:
         """Whether another GPU of this host is one that NVSHMEM cannot ask about."""
         return self.uuid in self.siblings and uuid not in self.siblings
+
+
+def peers_see_puts(gpu: Gpu, network: str | None) -> bool:
+    """Whether other GPUs are promised what is put to this one. With no network, a GPU writes it."""
+    return network is None or gpu.rdma_ordering >= max(ORDERINGS)
 
 
 def own_sms(gpu: Gpu, ranks: int) -> int:
@@ -52,16 +60,16 @@ class _FabricInfo(ctypes.Structure):
     )
 
 
-def _has_dmabuf(index: int) -> bool:
+def _attribute(index: int, name: int) -> int:
+    """Zero if the driver does not know it."""
     value = ctypes.c_int()
     driver = ctypes.CDLL("libcuda.so.1")
-    failed = driver.cuDeviceGetAttribute(ctypes.byref(value), _DMA_BUF_SUPPORTED, index)
-    return not failed and bool(value.value)
+    return 0 if driver.cuDeviceGetAttribute(ctypes.byref(value), name, index) else value.value
 
 
 def from_nvml(gpu: Gpu) -> Gpu:
     """NVML refuses what a GPU does not have, and in some containers everything."""
-    links, fabric, siblings = None, None, []
+    links, fabric, pcie, siblings = None, None, None, []
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
@@ -73,6 +81,9 @@ def from_nvml(gpu: Gpu) -> Gpu:
             for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
                 with suppress(pynvml.NVMLError):
                     links += bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
+            with suppress(pynvml.NVMLError):
+                lanes = pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
+                pcie = lanes * 2.0 ** (pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle) - 3)
             info = _FabricInfo(version=2 << 24 | ctypes.sizeof(_FabricInfo))
             pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
             if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(info.cluster):
@@ -82,7 +93,7 @@ def from_nvml(gpu: Gpu) -> Gpu:
     imex = any(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia-caps-imex-channels/*"))
     wanted = not is_on(os.environ.get("NVSHMEM_DISABLE_MNNVL", ""))
     return gpu._replace(
-        nvlinks=links, fabric=fabric if imex and wanted else None, siblings=(*siblings,)
+        nvlinks=links, fabric=fabric if imex and wanted else None, siblings=(*siblings,), pcie=pcie
     )
 
 
@@ -97,4 +108,6 @@ def read_gpu(index: int) -> Gpu:
     uuid = str(gpu.uuid)
     sizes = gpu.major * 10 + gpu.minor, gpu.multi_processor_count
     numa = numa_node(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
-    return from_nvml(Gpu(gpu.name, uuid, *sizes, no_access, dmabuf=_has_dmabuf(index), numa=numa))
+    found = Gpu(gpu.name, uuid, *sizes, no_access, numa=numa)
+    dmabuf, ordering = (_attribute(index, n) for n in (_DMA_BUF_SUPPORTED, _RDMA_WRITES_ORDERING))
+    return from_nvml(found._replace(dmabuf=bool(dmabuf), rdma_ordering=ordering))

@@ -38,7 +38,7 @@ class EngineCache:
     ) -> None:
         self.group, self.device = group, validate.device(None)
         rows = zero_copy_bytes // (2 * _HIDDEN)
-        self._settings = Settings(zero_copy_rows=rows, mask_silent_ranks=masking, heap_budget=size)
+        self._settings = Settings(zero_copy_rows=rows, mask_silent_ranks=masking, shared_heap=size)
         self._bases: dict[torch.device, Engine] | None = {}
         self._by_config: dict[tuple[object, ...], Engine] = {}
         refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
@@ -108,7 +108,7 @@ class EngineCache:
         if not size:
             raise ValueError(
                 f"no row of {config.hidden} channels with top-{config.top_k} passes through this "
-                f"buffer's {self._settings.heap_budget} bytes. Follow its size hint."
+                f"buffer's {self._settings.shared_heap} bytes. Follow its size hint."
             )
         if bound is None:
             return replace(config, max_tokens=size * depth, pipeline_depth=depth)

@@ -30,6 +30,17 @@ __device__ inline void store_relaxed(uint64_t* flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+// These two order accesses between the blocks of one GPU.
+__device__ inline void store_release_gpu(uint64_t* flag, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+__device__ inline uint64_t load_acquire_gpu(const uint64_t* flag) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 __device__ inline void add_relaxed(uint64_t* total, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(total), "l"(amount) : "memory");
 }
@@ -93,11 +104,19 @@ __device__ inline void barrier_wait(uint32_t barrier, uint32_t parity) {
 
 __device__ inline void tma_load(uint32_t shared, const void* global, uint32_t bytes,
                                 uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      :
-      : "r"(shared), "l"(global), "r"(bytes), "r"(barrier)
-      : "memory");
+  // On sm_120 the cluster's form is a call into the driver, for which that reserves gigabytes of
+  // memory. The block's form needs CUDA 12.8, as that GPU does anyway.
+#if __CUDA_ARCH__ >= 1200
+#define MOE_COMM_SHARED "cta"
+#else
+#define MOE_COMM_SHARED "cluster"
+#endif
+  asm volatile("cp.async.bulk.shared::" MOE_COMM_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared), "l"(global), "r"(bytes), "r"(barrier)
+               : "memory");
+#undef MOE_COMM_SHARED
 }
 
 __device__ inline void tma_store(void* global, uint32_t shared, uint32_t bytes) {

@@ -4,6 +4,7 @@
 #include "flags.cuh"
 #include "launch.cuh"
 #include "rdma.h"
+#include "rewrite.cuh"
 
 namespace moe_comm {
 namespace {
@@ -37,13 +38,25 @@ __device__ void point(const Network& n, const RdmaChannel& channel, const int64_
   }
 }
 
+__device__ char* first_slot(const Network& n, const RdmaChannel& channel, uint64_t message) {
+  const int64_t line = channel.first_written[n.nodes * n.node_size] + bank_line(channel, message);
+  return n.heap + line * kLine;
+}
+
+// The last block to get here may move on to the next message, since all have read this one's
+// number.
+__device__ bool is_last_block(const Network& n) {
+  __syncthreads();
+  auto* done = reinterpret_cast<unsigned*>(n.blocks_done);
+  return __syncthreads_or(threadIdx.x == 0 && atomicInc(done, gridDim.x - 1) == gridDim.x - 1);
+}
+
 // Returns whether this block was the last to have made its puts.
 __device__ bool put_signal(const Network& n, const RdmaStep& step) {
   const RdmaChannel& channel = n.channels[step.channel];
   const uint64_t message = *channel.sent;
   const uint64_t value = flag_value(n, message, along_plan(step.tag, serial_of(step)));
-  char* origin =
-      n.heap + (channel.first_written[n.nodes * n.node_size] + bank_line(channel, message)) * kLine;
+  char* origin = first_slot(n, channel, message);
   for (int distance = 1 + blockIdx.x; distance < n.nodes; distance += gridDim.x) {
     const int pe = n.ranks[distance * n.node_size + n.local_rank], back = n.nodes - distance;
     if (n.skipped[pe]) continue;
@@ -61,11 +74,7 @@ __device__ bool put_signal(const Network& n, const RdmaStep& step) {
     }
   }
 
-  // The last block to get here moves on to the next message, since all have then read this one's.
-  __syncthreads();
-  auto* done = reinterpret_cast<unsigned*>(n.blocks_done);
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(done, gridDim.x - 1) == gridDim.x - 1))
-    return false;
+  if (!is_last_block(n)) return false;
   point(n, channel, channel.first_written, channel.write_table, message + 1);
   if (threadIdx.x == 0) {
     *channel.sent = message + 1;
@@ -82,12 +91,17 @@ __device__ void blame(const Network& n, int rank, int cause, bool fatal) {
 
 // The flag of the message from `position`, or `own`. A relay that finds it set passes it on.
 __device__ uint64_t poll(const Network& n, const RdmaChannel& channel, uint64_t message,
-                         int position, uint64_t own) {
+                         int position, uint64_t own, bool rewrites) {
   if (position % n.node_size != n.local_rank) return ptx::load_acquire(channel.passed + position);
   uint64_t value = own;
   if (const int distance = position / n.node_size) {
     uint64_t* flag = flag_of(n, channel, message, distance);
-    if (!network::reached(flag, stamp(message + 1))) return 0;
+    const Rewrite rewrite{n, message};
+    if (!(rewrites && rewrite.is_set(distance, 0))) {
+      if (!network::reached(flag, stamp(message + 1))) return 0;
+      if (rewrites) rewrite.set(distance);
+    }
+    if (rewrites && !rewrite.is_done(distance)) return 0;
     value = ptx::load_relaxed(flag);
   }
   if (channel.passed) {
@@ -127,7 +141,7 @@ __device__ void wait_signal(const Network& n, const RdmaStep& step) {
       const bool hidden = position >= n.node_size && local_rank != n.local_rank &&
                           ptx::load_relaxed(channel.passed + local_rank) < due;
       const bool skipped = ptx::load_relaxed(n.skipped + (hidden ? n.ranks[local_rank] : rank));
-      const uint64_t value = poll(n, channel, message, position, own);
+      const uint64_t value = poll(n, channel, message, position, own, step.head_words);
       bool usable = !skipped;
       if (value >= due && value & kAlarm) {
         const int alarm = tag_of(value) - kAlarm;
@@ -156,7 +170,7 @@ __device__ void wait_signal(const Network& n, const RdmaStep& step) {
   // Not sooner, or the next kernel would hold SMs for as long as a peer is late.
   ptx::griddep_launch_dependents();
   if (threadIdx.x == 0) {
-    *channel.received = message + 1;
+    if (!step.head_words) *channel.received = message + 1;
     if (step.new_serial) *step.new_serial = int(message + 1);
     if (failed && !deadline.draining) *n.failed_at = ptx::nanoseconds(), report_timeout(n.reports);
   }
@@ -173,18 +187,42 @@ __global__ void wait_signal_kernel(const __grid_constant__ Network n, const Rdma
   wait_signal(n, step);
 }
 
+__global__ void wait_and_rewrite_kernel(const __grid_constant__ Network n, const RdmaStep step) {
+  ptx::griddep_wait();
+  const RdmaChannel& channel = n.channels[step.channel];
+  const Rewrite rewrite{n, *channel.received};
+  if (blockIdx.x == 0) {
+    wait_signal(n, step);
+    if (threadIdx.x == 0) rewrite.set(0);
+  } else {
+    rewrite.run(step, first_slot(n, channel, rewrite.message), channel.slot_lines * kLine);
+  }
+  if (is_last_block(n) && threadIdx.x == 0) *channel.received = rewrite.message + 1;
+}
+
 }  // namespace
+
+bool uses_ibgda() {
+  nvshmemi_device_host_state_t state;
+  check(cudaMemcpyFromSymbol(&state, nvshmemi_device_state_d, sizeof state),
+        "reading NVSHMEM's state");
+  return state.ibgda_is_initialized;
+}
 
 void attach() {
   // A second initialisation starts nothing. It gives this library's kernels NVSHMEM's state.
   nvshmemx_init_attr_t world = NVSHMEMX_INIT_ATTR_INITIALIZER;
   nvshmemx_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &world);
-  load(put_signal_kernel), load(wait_signal_kernel);
+  load(put_signal_kernel), load(wait_signal_kernel), load(wait_and_rewrite_kernel);
 }
 
 void Network::run(const RdmaStep& step, cudaStream_t stream) const {
   if (step.put) {
     return launch(put_signal_kernel, std::min(sms, nodes - 1), kThreads, 0, use_pdl, stream, *this,
+                  step);
+  }
+  if (step.head_words) {
+    return launch(wait_and_rewrite_kernel, 1 + rewriters, kThreads, 0, use_pdl, stream, *this,
                   step);
   }
   const int threads = std::min((nodes * node_size + 31) / 32 * 32, kThreads);

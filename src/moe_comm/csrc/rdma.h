@@ -29,6 +29,9 @@ struct RdmaChannel {
 // With `put`, sends the node at distance k the `counts[k]` rows of its slot and `header_bytes[k]`
 // in front of them. With `wait`, then waits for the channel's next message from each of its
 // senders.
+//
+// A step with `head_words` only waits, and rewrites each message before it passes it on. Its
+// `counts` are those of the rows that arrive. Without them it reads the sizes from each head.
 struct RdmaStep {
   bool put;
   bool wait;
@@ -39,6 +42,8 @@ struct RdmaStep {
   const int* counts;
   const int* header_bytes;
   int row_bytes;
+  int head_words;
+  int record_words;
 };
 
 struct Network {
@@ -57,6 +62,10 @@ struct Network {
   uint64_t* failed_at;        // As in `Signals`.
   uint64_t* blocks_done;
   uint64_t* puts;  // [3, N]: messages, bytes of rows, and bytes in front of those.
+  int rewriters;   // The blocks that rewrite messages (rewrite.cuh).
+  int64_t front_room;
+  uint64_t* rewrites;   // [N, 1 + rewriters]
+  uint64_t* rewritten;  // A running count of bytes.
   Reports reports;
   RdmaChannel channels[3];
 
@@ -65,5 +74,8 @@ struct Network {
 
 // Joins the NVSHMEM world that is up, and loads the kernels ahead of any graph capture.
 void attach();
+
+// Whether puts go by IBGDA. If that fails to start, NVSHMEM turns to IBRC and reports nothing.
+bool uses_ibgda();
 
 }  // namespace moe_comm

@@ -5,7 +5,7 @@ M = max_tokens, K = top_k, H = hidden, and S = min(K, R), the most ranks that a 
 Ranks form N nodes of G.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -81,6 +81,12 @@ class EPConfig:
     def most_direct_tokens(self) -> int:
         """The largest batch that is routed in one launch. A larger one needs a histogram first."""
         return min(_DIRECT_IDS // power_of_two(self.top_k), self.round_size)
+
+    def in_rounds_of(self, tokens: int, most_in_flight: int) -> "EPConfig":
+        """This config, with as few rounds as keep each to so many tokens."""
+        rounds = ceil_div(self.max_tokens, tokens)
+        groups = ceil_div(rounds, most_in_flight)
+        return replace(self, pipeline_depth=ceil_div(rounds, groups), round_groups=groups)
 
     def rounds(self, tokens: int) -> int:
         """The rounds for a batch. All ranks send the first group before they learn its size."""

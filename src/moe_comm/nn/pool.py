@@ -27,6 +27,7 @@ class DispatcherOptions(TypedDict, total=False):
     num_sms: int | None
     transport: TransportName
     ranks_per_node: int | None
+    heap_budget: int | None
     mask_silent_ranks: bool
 
 

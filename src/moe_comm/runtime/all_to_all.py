@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,13 +35,8 @@ def all_to_all(
     data = parts.reshape(len(ranks), size // parts.itemsize).contiguous().view(torch.uint8)
     if padding := rows * width * itemsize - size:
         data = F.pad(data, (0, padding))
-    rounds = ceil_div(most * rows, config.round_size)
-    depth = min(rounds, config.pipeline_depth)
-    sizes: Any = {"max_tokens": most * rows, "round_groups": ceil_div(rounds, depth)}
-    own = replace(
-        config, experts=config.ranks, hidden=width, top_k=1, pipeline_depth=depth, **sizes
-    )
-    carrier = engine.for_config(own)
+    own = replace(config, experts=config.ranks, hidden=width, top_k=1, max_tokens=most * rows)
+    carrier = engine.for_config(own.in_rounds_of(config.round_size, config.pipeline_depth))
     # With a capacity, the collective transport would send every rank `most` parts.
     fixed = engine.transport_name == "nvshmem" or most == config.ranks
     x, ids = data.view(-1).view(config.dtype).view(-1, width), _ids(ranks, rows, engine.device)

@@ -189,6 +189,12 @@ class DispatchArgs(CallArgs):
             raise ValueError(
                 f"zero_copy=True has no meaning with layout={layout!r}. Use layout='rank'."
             )
+        if config.fixed_rounds > 1 and self.context.node_size is None:
+            raise ValueError(
+                f"zero_copy=True sends one round, and heap_budget={self.context.heap_budget} cuts "
+                f"max_tokens={config.max_tokens} into {config.fixed_rounds}. Raise the budget, or "
+                f"dispatch through with_max_tokens({config.round_size})."
+            )
         require_outside(self.x, region)
         require_outside(self.x_scales, region)
         rows, wire = config.ranks * config.max_tokens, self.wire

@@ -21,7 +21,7 @@ import moe_comm
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats import status
-from moe_comm.formats.config import EPConfig, ceil_div
+from moe_comm.formats.config import EPConfig
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.status import Status
@@ -62,6 +62,7 @@ class Settings(NamedTuple):
     count_traffic: bool = False
     mask_silent_ranks: bool = False
     heap_budget: int | None = None
+    shared_heap: int | None = None
     placement: object = None  # Only for the ranks to agree on.
 
 
@@ -124,6 +125,7 @@ class Engine:
                 empty=torch.empty(0, dtype=torch.int32, device=device),
                 host_counts=HostCounts(device),
                 heap_budget=settings.heap_budget,
+                shared_heap=settings.shared_heap,
             )
             opened = open_transport(settings.transport, group, context, settings.ranks_per_node)
         engine = Engine(opened, Scheduler(Streams(device), opened))
@@ -148,8 +150,8 @@ class Engine:
 
     def with_max_tokens(self, max_tokens: int) -> "Engine":
         """Another engine on this heap, for fewer tokens in fewer rounds, with the same totals."""
-        depth = ceil_div(max_tokens, self.config.round_size)
-        config = replace(self.config, max_tokens=max_tokens, pipeline_depth=depth)
+        config = replace(self.config, max_tokens=max_tokens)
+        config = config.in_rounds_of(self.config.round_size, self.config.pipeline_depth)
         return self._sibling(replace(self.context, name=_name(config), config=config))
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:

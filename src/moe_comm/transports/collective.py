@@ -155,18 +155,18 @@ class CollectiveTransport(Transport):
             self.exchange(self.silent.new_zeros(group.size, 1), ones, ones).wait()
 
     def set_config(self, context: RankContext) -> None:
-        self.context, rows = context, context.zero_copy_rows if context.heap_budget is None else 0
+        self.context, rows = context, context.zero_copy_rows if context.shared_heap is None else 0
         size = rows, context.config.hidden
         self.expert_rows = torch.empty(size, dtype=context.config.dtype, device=context.device)
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:
         """Its buffers come from PyTorch. They are kept near the size of a heap."""
-        budget = self.context.heap_budget or 0
+        budget = self.context.shared_heap or 0
         return config.round_size == 1 or HeapLayout.of(config, 0).size <= budget
 
     def spare_memory(self) -> Tensor:
         if self._spare is None:
-            self._spare = self.silent.new_zeros(self.context.heap_budget or 0, dtype=torch.uint8)
+            self._spare = self.silent.new_zeros(self.context.shared_heap or 0, dtype=torch.uint8)
         return self._spare
 
     def exchange(self, rows: Tensor, sent: list[int], got: list[int]) -> AllToAll | MaskedAllToAll:

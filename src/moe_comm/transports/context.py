@@ -46,8 +46,13 @@ class RankContext:
     host_counts: HostCounts
     own_sms: int | None = None  # This rank's share, if other ranks use the same GPU.
     node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
-    # The bytes that the heap may take. `config` then gives only its proportions.
-    heap_budget: int | None = None
+    # Whether what other nodes put here is sure to be visible to this node's other GPUs.
+    peers_see_puts: bool = True
+    heap_budget: int | None = (
+        None  # The most bytes for the heap. M tokens may then take more rounds.
+    )
+    # The bytes of a heap that other configs will share. `config` then gives only its proportions.
+    shared_heap: int | None = None
     layouts: dict[PlanSpec, PlanLayout] = field(default_factory=dict, init=False)
 
     @property

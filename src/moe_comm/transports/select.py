@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from moe_comm.cluster import host, topology
-from moe_comm.cluster.gpus import own_sms, read_gpu
+from moe_comm.cluster.gpus import own_sms, peers_see_puts, read_gpu
 from moe_comm.cluster.group import Group
 from moe_comm.cluster.launch_faults import RankInfo, launch_faults, read_process
 from moe_comm.cluster.network import assess
@@ -42,16 +42,35 @@ _warn_once = cache(_log.warning)
 def _fitted(
     context: RankContext, layout_of: Callable[[EPConfig], HeapLayout | RelayLayout]
 ) -> EPConfig:
-    """Returns the config with the most tokens that keeps within the heap's budget, if any."""
-    if context.heap_budget is None:
+    """For a shared heap, returns the config with the most tokens that fits in it."""
+    if context.shared_heap is None:
         return context.config
 
     def size(tokens: int) -> int:
         layout = layout_of(replace(context.config, max_tokens=tokens))
         return layout.size - layout.zeros.end
 
-    most = bisect_right(range(1, context.config.max_tokens + 1), context.heap_budget, key=size)
+    most = bisect_right(range(1, context.config.max_tokens + 1), context.shared_heap, key=size)
     return replace(context.config, max_tokens=max(most, 1))
+
+
+def _budgeted(
+    config: EPConfig,
+    layout_of: Callable[[EPConfig], HeapLayout | RelayLayout],
+    given: int | None,
+    default: int | None,
+    *network: Any,
+) -> EPConfig:
+    """Cuts a config's rounds down until its heap fits. Only a `given` budget must be kept."""
+    if (budget := given or default) is None:
+        return config
+    config = costs.within_budget(config, lambda c: layout_of(c).size, budget, *network)
+    if given and (least := layout_of(config).size) > given:
+        raise ValueError(
+            f"heap_budget={given} has no room for one token from each rank. Pass heap_budget="
+            f"{least} or more."
+        )
+    return config
 
 
 def over_nodes(
@@ -60,12 +79,16 @@ def over_nodes(
     open_heap: Callable[[int, tuple[int, ...]], Heap],
     nodes: Nodes,
     context: RankContext,
+    kind: str | None = None,
 ) -> tuple[Transport, str]:
-    """The nvshmem transport for these nodes, with its flags cleared, and a description of it."""
-    widest, masking = 0 if context.heap_budget is None else _WIDEST_ROW, context.status.masking
+    """The nvshmem transport for these nodes, with its flags cleared, and a description of it.
+
+    `kind` is that of the network, if there is one.
+    """
+    widest, masking = 0 if context.shared_heap is None else _WIDEST_ROW, context.status.masking
 
     def cleared(layout: HeapLayout | RelayLayout, node_peers: tuple[int, ...]) -> Heap:
-        least = layout.zeros.end + (context.heap_budget or 0)
+        least = layout.zeros.end + (context.shared_heap or 0)
         heap = open_heap(max(layout.size, least), node_peers)
         heap.memory[: layout.zeros.end].zero_()
         heap.keep(context.status)
@@ -73,29 +96,47 @@ def over_nodes(
 
     if len(nodes) == 1:
         on_one = partial(HeapLayout.of, zero_copy_rows=context.zero_copy_rows, widest=widest)
-        context = replace(context, config=_fitted(context, on_one))
-        layout = on_one(context.config)
+        config = _budgeted(_fitted(context, on_one), on_one, context.heap_budget, None, 1)
+        context, layout = replace(context, config=config), on_one(config)
         transport = IntranodeTransport(native, cleared(layout, nodes[0]), layout, context)
         return transport, "every rank can address every other rank's GPU"
 
     # With masking, no rank may be another's relay, and a call is best kept to a single round.
     pipelined = (lambda config: config) if masking else costs.pipelined
-    module, node_size = network(), len(nodes[0])
+    module, node_size, put = network(), len(nodes[0]), costs.put_time(kind)
     direct = node_size == 1 or masking
-    direct = direct or (not widest and costs.goes_direct(pipelined(context.config), node_size))
+    direct = direct or (not widest and costs.goes_direct(pipelined(context.config), node_size, put))
     relays = tuple((rank,) for rank in range(context.config.ranks)) if direct else nodes
     node_peers = next(node for node in relays if context.config.rank in node)
 
     def on_several(config: EPConfig) -> RelayLayout:
-        return RelayLayout.of(NodeMessageLayout(pipelined(config), len(node_peers)), widest)
+        return RelayLayout.of(NodeMessageLayout(config, len(node_peers)), widest)
 
-    config = _fitted(context, on_several)
-    regions = on_several(config)
-    context = replace(context, config=pipelined(config), node_size=len(node_peers))
-    way, depth = "direct puts" if direct else "relays", context.config.pipeline_depth
-    text = f"{len(nodes)} nodes of {node_size} ranks, with {way} and a pipeline depth of {depth}"
+    config = pipelined(_fitted(context, lambda config: on_several(pipelined(config))))
+    default = None if widest or masking else costs.HEAP_BUDGET
+    config = _budgeted(config, on_several, context.heap_budget, default, len(relays), put)
+    context, regions = (
+        replace(context, config=config, node_size=len(node_peers)),
+        on_several(config),
+    )
+    way = "relays" if context.peers_see_puts else "relays that rewrite"
+    text = (
+        f"{len(nodes)} nodes of {node_size} ranks, with {'direct puts' if direct else way}, rounds "
+        f"of {config.round_size} tokens and a pipeline depth of {config.pipeline_depth}"
+    )
     heap = cleared(regions, node_peers)
     return InternodeTransport(native, module, heap, regions, nodes, relays, context), text
+
+
+def _over(kind: str | None, lacks_ibgda: list[bool]) -> str:
+    """Names the network that NVSHMEM has started, and warns if it is not the `kind` expected."""
+    if kind == "ibgda" and (ranks := [rank for rank, lacks in enumerate(lacks_ibgda) if lacks]):
+        _warn_once(
+            f"IBGDA did not start on ranks {ranks}, so their puts go through IBRC and a CPU "
+            "thread, which is slower. NVSHMEM_DEBUG=INFO shows why."
+        )
+        kind = "ibrc" if all(lacks_ibgda) else "ibgda and ibrc"
+    return f", over {kind}" if kind else ""
 
 
 def _open_nvshmem(
@@ -134,10 +175,13 @@ def _open_nvshmem(
     domains = bootstrap.join(native, group, device, variables)
     nodes = topology.nodes_of(domains, ranks_per_node)
     open_heap = partial(bootstrap.open_heap, native, group, device)
-    transport, text = over_nodes(native, network, open_heap, nodes, context)
+    kind = expected.network
+    context = replace(context, peers_see_puts=peers_see_puts(gpu, kind))
+    transport, text = over_nodes(native, network, open_heap, nodes, context, kind)
     torch.cuda.synchronize(device)
-    group.gather(None)  # No rank signals before every rank has cleared its flags.
-    return transport, f"{text}, over {expected.network}" if expected.network else text
+    lacks_ibgda = len(nodes) > 1 and not build.load_network(arch, build.NETWORK).uses_ibgda()
+    # No rank signals before every rank has cleared its flags.
+    return transport, text + _over(kind, group.gather(lacks_ibgda))
 
 
 def open_transport(

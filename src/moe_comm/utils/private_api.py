@@ -70,6 +70,12 @@ def backend_name(group: Any, device: torch.device) -> str | None:
         return str(group._get_backend(device).name()).lower() if served else None
 
 
+def spin(cycles: int) -> None:
+    """Keeps the current stream busy for so many of the GPU's cycles."""
+    with needed_for("moe-comm selftest"):
+        torch.cuda._sleep(cycles)
+
+
 def symmetric_memory_backend(device: torch.device) -> str | None:
     with needed_for("the nvshmem transport"):
         return resolve_name("torch.distributed._symmetric_memory:get_backend")(device)

@@ -63,10 +63,17 @@ class Outbound(DispatchTransfer):
 
     def send_and_wait(self) -> None:
         self._gather()
-        self.put(True)
+        self.put(not self._transport.rewrites)
+        if self._transport.rewrites:
+            self.wait()
 
     def wait(self) -> None:
-        self._transport.channels.wait_signal(DISPATCH, self._message.stamp(self._routed))
+        transport, (form, _, view, _) = self._transport, self._message
+        stamp = self._message.stamp(self._routed)
+        if not transport.rewrites:
+            return transport.channels.wait_signal(DISPATCH, stamp)
+        counts = None if self._routed else view.node_recv_maps().counts[2:]
+        transport.channels.wait_and_rewrite(stamp, counts, form.stride, transport.messages)
 
     def rows(self) -> Rows:
         view, (data, scales, *_) = self._message.view, self.outbox
@@ -154,6 +161,8 @@ class InternodeTransport(HeapTransport):
         config, messages = context.config, NodeMessageLayout(context.config, len(relays[0]))
         super().__init__(native, heap, layout.zeros, context)
         self.nodes, self._layout, self._node_size = nodes, layout, messages.node_size
+        # Whether this rank writes what arrives once more, before its node's other ranks read it.
+        self.rewrites = messages.node_size > 1 and not context.peers_see_puts
         self.rank_map = RankMap.of(relays, config.rank, context.device)
         self.channels = RdmaChannels(network, heap, layout, messages, self.rank_map, context)
         self._owners = self.rank_map.ranks[self.channels.local_rank :: messages.node_size].clone()
@@ -169,7 +178,7 @@ class InternodeTransport(HeapTransport):
         super().set_config(context)
         config, memory, layout = context.config, self._heap.memory, self._layout
         messages = self.messages = NodeMessageLayout(config, self._node_size)
-        rows = context.zero_copy_rows if context.heap_budget is None else 0
+        rows = context.zero_copy_rows if context.shared_heap is None else 0
         self.expert_rows = memory.new_empty(rows, config.hidden, dtype=config.dtype)
         banks, words = self.channels.banks[DISPATCH], memory[:LINE].view(torch.int32)
         self.block = SendRouting(words.new_empty(routing.block_words(config, config.round_size)))

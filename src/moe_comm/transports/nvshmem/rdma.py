@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_comm.formats import routing
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap
 from moe_comm.formats.rows import LINE
 from moe_comm.formats.status import MASKED
@@ -23,6 +24,7 @@ DISPATCH, NODE_BARRIER, COMBINE = range(3)
 # An owner waits this much longer for a sum, so that its relay can first name a failed rank.
 _GRACE_SECONDS = 4.0
 _ALARM = 1 << 23  # As in rdma.cu.
+_REWRITERS = 15  # The most blocks that rewrite messages, beside the one that waits.
 
 
 class RdmaStep(NamedTuple):
@@ -35,6 +37,8 @@ class RdmaStep(NamedTuple):
     counts: Tensor | None = None
     header_bytes: Tensor | None = None
     row_bytes: int = 0
+    head_words: int = 0
+    record_words: int = 0
 
 
 class _Tables(NamedTuple):
@@ -83,6 +87,8 @@ class RdmaChannels:
         self._firsts = self._node_peers.new_tensor(_Tables.of(heap, layout, messages, positions))
         self.counters, self.silent, self._words = new(3, 2), new(config.ranks), new(3)
         self.waited_ns, self.puts = new(2, config.ranks), new(3, messages.nodes)
+        rewriters = max(min(context.limits.sms - 1, _REWRITERS), 1)
+        self._rewrites, self.rewritten = new(messages.nodes, 1 + rewriters), new(1)
         self.passed = memory[: 2 * config.ranks * 8].view(torch.int64).view(2, -1)
         flags = memory[layout.arrived.start : layout.arrived.end].view(torch.int64)
         self.arrived = flags.view(2, -1)
@@ -126,6 +132,10 @@ class RdmaChannels:
             "failed_at": self._words[2].data_ptr(),
             "blocks_done": self._words[1].data_ptr(),
             "puts": self.puts.data_ptr(),
+            "rewriters": rewriters,
+            "front_room": layout.front_room,
+            "rewrites": self._rewrites.data_ptr(),
+            "rewritten": self.rewritten.data_ptr(),
             **record.reports(),
         }
         self._kernel = NativeKernel(network.Network(common, *channels), context.limits)
@@ -151,6 +161,16 @@ class RdmaChannels:
         failed_rank.copy_(failed_rank.where(failed_rank != 0, _ALARM | MASKED << 16 | rank))
         for channel in DISPATCH, COMBINE:
             self.put_signal(channel, Stamp(0), nothing, None, 0, False)
+
+    def wait_and_rewrite(
+        self, stamp: Stamp, counts: Tensor | None, stride: int, messages: NodeMessageLayout
+    ) -> None:
+        """`wait_signal` for a dispatch, which rewrites each message before it passes it on.
+
+        `counts` are the messages' rows. Without them each has routing, whose head gives its size.
+        """
+        sizes = stride, messages.head_words, routing.record_words(messages.config)
+        issue(self._kernel, RdmaStep(False, True, DISPATCH, *stamp, counts, None, *sizes))
 
     def wait_signal(self, channel: int, stamp: Stamp) -> None:
         issue(self._kernel, RdmaStep(False, True, channel, *stamp))
