@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from datetime import timedelta
+from itertools import count
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,8 +18,8 @@ from support.oracle import Case
 from moe_comm import MoECommError, RankTimeoutError
 from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.cluster.group import Group
-from moe_comm.transports.nvshmem import bootstrap
-from moe_comm.transports.nvshmem.memory import SymmetricMemory
+from moe_comm.transports.nvshmem import bootstrap, ipc
+from moe_comm.transports.nvshmem.memory import NoRoomError, SymmetricMemory
 
 CASE = Case((6, 20, 3))
 WIDE = Case((6, 20, 3), hidden=2**14)
@@ -98,17 +99,58 @@ def two_worlds():
 
     def join(*pairs):
         group, _ = dist.new_subgroups_by_enumeration(pairs)
-        return bootstrap.join(native, Group(group, 60), torch.device("cpu"), {})
+        given = native, Group(group, 60), torch.device("cpu")
+        return bootstrap.reuse_error(*given) or bootstrap.join(*given, {})
 
     with mock.patch.object(bootstrap, "_state", bootstrap._State()):
         assert join([0, 2], [1, 3]) == join([0, 2], [1, 3]) == ((0, 1),)
         assert world == [(rank // 2, 2)]
-        with pytest.raises(MoECommError, match="already running with another group"):
-            join([0, 3], [1, 2])
+        assert "have used it with others" in join([0, 3], [1, 2])
 
 
 def test_nvshmems_world_is_not_reused_for_other_members(on_ranks):
     on_ranks(4, two_worlds)
+
+
+def by_ipc():
+    """Rank 1 is in two groups. The stand-in for CUDA has room for two heaps."""
+    rank, own, opened, addresses = dist.get_rank(), set(), set(), count(2**21, 2**21)
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], [1, 2])]
+
+    def new(kind):
+        kind.add(address := next(addresses))
+        return address
+
+    native = SimpleNamespace(
+        ipc_allocate=lambda size: new(own) if len(own) < 2 else 0,
+        ipc_release=lambda address: address and own.remove(address),
+        ipc_handle=lambda address: b"handle",
+        ipc_open=lambda handle: new(opened),
+        ipc_close=opened.remove,
+    )
+
+    def heap(number):
+        if rank in (number, number + 1):
+            return ipc.open_heap(native, Group(groups[number], 60), torch.device("cpu"), 9, (0, 1))
+
+    with (
+        mock.patch.multiple(ipc, as_tensor=mock.Mock(), _given_up={}),
+        mock.patch("torch.cuda.synchronize"),
+    ):
+        first, second = heap(0), heap(1)
+        assert first is None or first.peer_lines == [[0, 2**14], [2**14, 0]][rank]
+        if rank < 2:
+            if rank == 1:
+                first.give_up()  # That frees nothing while rank 0 keeps its part.
+            with pytest.raises(NoRoomError, match=r"ranks \[1\] have no room"):
+                heap(0)
+            del first
+        held = heap(0), second
+        return len(own), len(opened), len([kept for kept in held if kept])
+
+
+def test_a_heap_shared_by_ipc_is_freed_once_all_its_ranks_have_given_it_up(on_ranks):
+    assert on_ranks(3, by_ipc) == [(1, 1, 1), (2, 2, 2), (1, 1, 1)]
 
 
 @pytest.mark.parametrize(("text", "step"), [("8M", 2**23), ("2097152", 2**21), ("", 2**29)])

@@ -76,15 +76,16 @@ def test_auto_on_a_cpu_subgroup(on_ranks):
 
 
 def choose_on_a_gpu():
-    return choose("cuda"), choose("cuda", ranks_per_node=2), choose("cuda", True)
+    whole = choose("cuda"), choose("cuda", ranks_per_node=2)
+    return *whole, choose("cuda", True), choose("cuda", True, ranks_per_node=1)
 
 
 @pytest.mark.gpu
 def test_auto_on_a_gpu_warns_once_when_it_falls_back(on_ranks):
-    (fast, nodes, subgroup), (_, other_rank, _), _ = on_ranks(3, choose_on_a_gpu)
-    assert fast[:2] == ("nvshmem", logging.INFO)
-    assert nodes[:2] == subgroup[:2] == ("collective", logging.WARNING)
-    assert "ranks_per_node=2 does not divide" in nodes[2] and "one set of ranks" in subgroup[2]
+    (fast, nodes, subgroup, apart), (_, other_rank, *_), _ = on_ranks(3, choose_on_a_gpu)
+    assert fast[:2] == subgroup[:2] == ("nvshmem", logging.INFO)
+    assert nodes[:2] == apart[:2] == ("collective", logging.WARNING)
+    assert "ranks_per_node=2 does not divide" in nodes[2] and "one set of ranks" in apart[2]
     assert other_rank[:2] == ("collective", logging.INFO)
 
 
@@ -96,8 +97,7 @@ def side_by_side(backend):
         for group in pairs
         if isinstance(group, dist.ProcessGroup)
     ]
-    options = {"transport": "auto"} if backend == "nvshmem" else {}
-    dispatchers = [dispatcher(backend, case, group=group, **options) for group, case in cases]
+    dispatchers = [dispatcher(backend, case, group=group) for group, case in cases]
     oracles = [Oracle(case, dist.get_rank(group), dispatchers[0].device) for group, case in cases]
     for _ in range(3):
         sent = [

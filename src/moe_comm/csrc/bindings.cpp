@@ -3,6 +3,7 @@
 #include "copy.h"
 #include "decode.h"
 #include "fields.h"
+#include "ipc.h"
 #include "launch_plan.h"
 #include "runtime.h"
 #include "signals.h"
@@ -49,6 +50,11 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.def("allocate", allocate, Blocks());
   m.def("release", release, Blocks());
   m.def("peer_address", peer_address);
+  m.def("ipc_allocate", ipc::allocate);
+  m.def("ipc_release", ipc::release);
+  m.def("ipc_handle", [](uintptr_t address) { return py::bytes(ipc::handle(address)); });
+  m.def("ipc_open", ipc::open);
+  m.def("ipc_close", ipc::close);
 
   launchable<Signals, Step, 7>(m, "Signals").def(py::init(&make_signals));
   launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());

@@ -22,7 +22,7 @@ from moe_comm.formats.node_message import NodeMessageLayout
 from moe_comm.transports.base import Transport
 from moe_comm.transports.collective import CollectiveTransport
 from moe_comm.transports.context import RankContext
-from moe_comm.transports.nvshmem import bootstrap, build, costs
+from moe_comm.transports.nvshmem import bootstrap, build, costs, ipc
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.heap import HeapLayout, RelayLayout
 from moe_comm.transports.nvshmem.internode import InternodeTransport
@@ -158,11 +158,8 @@ def _open_nvshmem(
             _warn_once(f"{problem}. {remedy}")
 
     def prepare() -> None:
-        native = build.load(arch)
         # If the driver rejects the build, this fails before NVSHMEM starts.
-        native.RowCopy(1, False, False)
-        if reason := bootstrap.reuse_error(native, group, device):
-            raise MoECommError(reason)
+        build.load(arch).RowCopy(1, False, False)
 
     def network() -> ModuleType:
         group.run_on_all(lambda: bool(build.load_network(arch, build.NETWORK)))
@@ -172,9 +169,13 @@ def _open_nvshmem(
     native, wanted = build.load(arch), networks()[group.rank].variables if expected.network else {}
     shared = private_api.symmetric_memory_backend(device) == "NVSHMEM"
     variables = bootstrap.settings(expected, wanted, host.variables(), shared)
-    domains = bootstrap.join(native, group, device, variables)
-    nodes = topology.nodes_of(domains, ranks_per_node)
-    open_heap = partial(bootstrap.open_heap, native, group, device)
+    if not (taken := bootstrap.reuse_error(native, group, device)):
+        nodes = topology.nodes_of(bootstrap.join(native, group, device, variables), ranks_per_node)
+    elif expected.hosts == len(nodes := expected.nodes) == 1:
+        _log.info("NVSHMEM serves another group, so this one's heap is shared by CUDA IPC.")
+    else:
+        raise MoECommError(taken)
+    open_heap = partial((ipc if taken else bootstrap).open_heap, native, group, device)
     kind = expected.network
     context = replace(context, peers_see_puts=peers_see_puts(gpu, kind))
     transport, text = over_nodes(native, network, open_heap, nodes, context, kind)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,15 +66,23 @@ class Heap:
         """Marks the heap to be freed. Plain memory needs no mark: its last reference frees it."""
 
 
-class _SymmetricHeap(Heap):
-    def __init__(self, memory: Tensor, peer_lines: list[int]) -> None:
+class MarkedHeap(Heap):
+    """One that other ranks use. Given up or dropped, it adds `(where, in use)` to `marks[key]`."""
+
+    def __init__(
+        self, memory: Tensor, peer_lines: list[int], marks: dict[Any, Any], key: Any, where: Any
+    ) -> None:
         super().__init__(memory, peer_lines)
-        entry = _state.heaps, (memory.data_ptr(), self._in_use)
-        self._mark = weakref.finalize(self, _state.given_up.__setitem__, *entry)
+        self._mark = weakref.finalize(self, marks.__setitem__, key, (where, self._in_use))
         self._mark.atexit = False
 
     def give_up(self) -> None:
         self._mark()
+
+
+def as_tensor(address: int, size: int, device: torch.device) -> Tensor:
+    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 
 
 def settings(
@@ -110,16 +119,18 @@ def _added(variables: dict[str, str]) -> Iterator[None]:
 
 
 def reuse_error(native: ModuleType, group: Group, device: torch.device) -> str | None:
-    """Why a world that is already up cannot serve this group, if it cannot."""
-    world = native.world()
-    if world is None or group.size == 1:
+    """Collective. Why a world that is already up cannot serve this group, if it cannot."""
+    if group.size == 1:
         return None
-    if world != (group.rank, group.size) or _state.device not in (None, device):
-        return (
-            f"NVSHMEM allows one set of ranks and one GPU in a process, and this process is "
-            f"already number {world[0]} of {world[1]} in another"
-        )
-    return None
+    world = native.world()
+    fits = world in (None, (group.rank, group.size)) and _state.device in (None, device)
+    said = set(group.gather((fits, world is None, _state.world)))
+    if fits and len(said) == 1:
+        return None
+    return (
+        "NVSHMEM allows one set of ranks and one GPU in a process, and some of these ranks have "
+        "used it with others. Create the dispatcher that spans nodes first"
+    )
 
 
 def _allocate(native: ModuleType, group: Group, device: torch.device, size: int) -> int:
@@ -145,13 +156,11 @@ def join(
 ) -> Nodes:
     """Starts NVSHMEM unless it is up, and returns the domains within which it maps memory.
 
-    This and `open_heap` are collective. If they raise `MoECommError`, they do so on every rank.
+    Call it only if there is no `reuse_error`. This and `open_heap` are collective. If they raise
+    `MoECommError`, they do so on every rank.
     """
     if group.size == 1:  # The world stays free for another group.
         return ((0,),)
-    worlds = group.gather((native.world() is None, _state.world, uuid.uuid4()))
-    if len({(is_down, world) for is_down, world, _ in worlds}) > 1:
-        raise MoECommError("NVSHMEM is already running with another group on some of these ranks")
     if native.world() is None:
         with _added(variables):
             _state.memory = SymmetricMemory(os.environ)
@@ -163,7 +172,7 @@ def join(
         probe = _allocate(native, group, device, LINE)
         reach = tuple(pe for pe in range(group.size) if native.peer_address(probe, pe))
         _state.device, _state.domains = device, topology.domains(group.gather(reach))
-        _state.world = worlds[0][2]
+        _state.world = group.gather(uuid.uuid4())[0]
         group.run_with_timeout(lambda: native.release(probe), device)
     return _state.domains
 
@@ -184,7 +193,7 @@ def open_heap(
     address = _allocate(native, group, device, size)
     _state.memory.take(address, size)
     _state.heaps, _state.pid = _state.heaps + 1, os.getpid()
-    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
     lines = [(native.peer_address(address, pe) - address) // LINE for pe in node_peers]
-    return _SymmetricHeap(memory, lines)
+    return MarkedHeap(
+        as_tensor(address, size, device), lines, _state.given_up, _state.heaps, address
+    )

@@ -53,6 +53,7 @@ CORE = Module(
     (
         "bindings.cpp",
         "launch_plan.cpp",
+        "ipc.cpp",
         "runtime.cu",
         "copy.cu",
         "reduce.cu",
