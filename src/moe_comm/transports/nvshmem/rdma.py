@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import routing
+from moe_comm.formats.config import ceil_div
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap
-from moe_comm.formats.rows import LINE
+from moe_comm.formats.rows import LINE, row_room
 from moe_comm.formats.status import MASKED
 from moe_comm.transports.base import WINDOW, Stamp
 from moe_comm.transports.context import RankContext
@@ -24,7 +25,8 @@ DISPATCH, NODE_BARRIER, COMBINE = range(3)
 # An owner waits this much longer for a sum, so that its relay can first name a failed rank.
 _GRACE_SECONDS = 4.0
 _ALARM = 1 << 23  # As in rdma.cu.
-_REWRITERS = 15  # The most blocks that rewrite messages, beside the one that waits.
+# Blocks that rewrite messages, beside the one that waits: the most, and the bytes for each.
+_REWRITERS, _REWRITER_BYTES = 15, 2**17
 
 
 class RdmaStep(NamedTuple):
@@ -68,6 +70,13 @@ class _Tables(NamedTuple):
         return tables
 
 
+def _rewriters(messages: NodeMessageLayout, context: RankContext) -> int:
+    """They hold SMs while they wait, so they must leave most to any ranks that share the GPU."""
+    arriving = (messages.nodes - 1) * context.config.round_size * row_room(context.config)
+    room = min(context.limits.sms - 1, (context.own_sms or 0) // 8, _REWRITERS)
+    return max(min(ceil_div(arriving, _REWRITER_BYTES), room), 1)
+
+
 class RdmaChannels:
     def __init__(
         self,
@@ -87,7 +96,7 @@ class RdmaChannels:
         self._firsts = self._node_peers.new_tensor(_Tables.of(heap, layout, messages, positions))
         self.counters, self.silent, self._words = new(3, 2), new(config.ranks), new(3)
         self.waited_ns, self.puts = new(2, config.ranks), new(3, messages.nodes)
-        rewriters = max(min(context.limits.sms - 1, _REWRITERS), 1)
+        rewriters = _rewriters(messages, context)
         self._rewrites, self.rewritten = new(messages.nodes, 1 + rewriters), new(1)
         self.passed = memory[: 2 * config.ranks * 8].view(torch.int64).view(2, -1)
         flags = memory[layout.arrived.start : layout.arrived.end].view(torch.int64)
