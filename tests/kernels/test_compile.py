@@ -90,6 +90,8 @@ def every_launch(limits):
         )
         engine._player(CombineStages, by_slot)  # Built but not played: this heap has no room.
         engine.combine_backward(y.clone(), y, plan, 0.5)
+        for capacity in None, 5000:
+            engine.row_weights(ep.dispatch(*inputs, capacity=capacity).plan)
         plans = [*engine._launch_plans.values()]
     with dispatcher("model-2x1", case, placement=range(64)) as ep:
         ep.dispatch(*few, layout="batched", fp8=True)
@@ -127,7 +129,6 @@ def every_launch(limits):
             ("grouped_outer", ((rows, rows, words),) * 2, weight, limits),
             ("activate", rows, rows, words, form, limits),
             ("activate_backward", rows, rows, rows, routing, None, words, 0.5, form, limits),
-            ("row_weights", engine.view(plan).recv_maps(), routing, limits),
             ("top_k", rows, rows, words.long(), routing.grads, routing.grads, scoring, limits),
             (
                 "top_k_backward",

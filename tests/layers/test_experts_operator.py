@@ -1,6 +1,7 @@
 """Dispatch, the built-in experts and combine as one operator."""
 
 import copy
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -10,6 +11,11 @@ from support import dense_layer
 from support.dense_layer import HIDDEN, TOP_K, WIDTH, check, close, device, inputs, make_layer
 from support.models import small
 from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import moe_comm
 from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
@@ -92,6 +98,18 @@ def test_hooks_on_the_experts_see_each_batch():
     layer.redispatch = True
     with pytest.raises(ValueError, match="redispatch=True cannot serve experts that have hooks"):
         layer(xs[0])
+
+
+def test_selective_checkpointing_sees_the_operator():
+    seen = []
+
+    def policy(_, operator, *args, **kwargs):
+        seen.append(str(operator))
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    layer, contexts = make_layer(), partial(create_selective_checkpoint_contexts, policy)
+    check(layer, partial(checkpoint, layer, use_reentrant=False, context_fn=contexts), inputs([9]))
+    assert "moe_comm.experts_forward.default" in seen
 
 
 class OnFP8(nn.Module):

@@ -11,6 +11,7 @@ from support.programs import python
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_comm import MoECommError
 from moe_comm.utils import private_api
@@ -54,6 +55,24 @@ def test_profiler_enabled():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         assert private_api.profiler_enabled()
     assert not private_api.profiler_enabled()
+
+
+def test_in_a_mode():
+    assert not private_api.in_a_mode()
+    for mode in FlopCounterMode(display=False), resolve_name("torch._subclasses:FakeTensorMode")():
+        with mode:
+            assert private_api.in_a_mode()
+
+
+def test_has_hooks_and_is_plain():
+    module, seen = torch.nn.Linear(2, 2), []
+    assert not private_api.has_hooks(module)
+    for add in module.register_forward_pre_hook, module.register_full_backward_hook:
+        with add(print):
+            assert private_api.has_hooks(module)
+    torch.vmap(lambda x: seen.append(private_api.is_plain(x)) or x)(plain := torch.ones(1))
+    seen += map(private_api.is_plain, (plain, plain.to("meta"), module.bias))
+    assert seen == [False, True, False, False]
 
 
 def test_what_dynamo_is_told_and_asked():
@@ -146,6 +165,7 @@ def sharded():
     model = torch.nn.Sequential(torch.nn.Linear(2, 3))
     before = private_api.is_fully_sharded(model[0])
     fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+    assert not private_api.has_hooks(model)
     private_api.local_tensor(model[0].bias).data = torch.full((1,), 5.0)
     return before, private_api.is_fully_sharded(model[0]), model[0].bias.to_local().item()
 

@@ -15,7 +15,7 @@ from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options
 from moe_comm.ops import order, plans
 from moe_comm.ops.combine import combine
-from moe_comm.ops.define import is_traced, needs_grad
+from moe_comm.ops.define import direct, is_traced, needs_grad
 from moe_comm.ops.dispatch import dispatch, padded_capacity, redispatch
 from moe_comm.ops.experts import experts, run_experts
 from moe_comm.ops.placement import to_slots
@@ -158,7 +158,7 @@ class Operators(NamedTuple):
         options = [*map(float, activation)], transposed, cast, capacity, self.allow_padding
         given: Any = *routed, *tensors, *options, micro_batches, keep, keep_tokens
         given += self.reports_faults, self.name, self.scale, order.begin(x, self.alone)
-        out = (experts if keep or torch.compiler.is_compiling() else run_experts)(*given)[0]
+        out = (direct(experts) if keep or torch.compiler.is_compiling() else run_experts)(*given)[0]
         order.end(out, self.alone)
         return out
 

@@ -15,12 +15,23 @@ from moe_comm.utils import private_api
 
 library = Library("moe_comm", "DEF")
 
+_kernels: dict[Any, Callable[..., Any]] = {}  # By operator.
+
 
 def _define(name: str, like: Callable[..., Any], kernel: Callable[..., Any], key: str) -> Any:
     library.define(name + infer_schema(like, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     # After a graph break, Dynamo would otherwise trace into the kernel.
-    library.impl(name, private_api.disable_dynamo(kernel), key)
-    return getattr(torch.ops.moe_comm, name).default
+    defined = getattr(torch.ops.moe_comm, name).default
+    _kernels[defined] = private_api.disable_dynamo(kernel)
+    library.impl(name, _kernels[defined], key)
+    return defined
+
+
+def direct(defined: Any) -> Any:
+    """An operator's kernel, which saves host time, unless a tracer or a mode must see it."""
+    return (
+        defined if torch.compiler.is_compiling() or private_api.in_a_mode() else _kernels[defined]
+    )
 
 
 def operator(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -37,15 +48,17 @@ def differentiable(
     keep: Callable[[Any, Any, Any], None],
     grads: Callable[..., Any],
     twice: bool = False,
+    shortcut: bool = False,
 ) -> Any:
     """Defines an operator with a backward rule. Compiled code calls its part `{name}_forward`.
 
-    `twice` says that the rule can itself be differentiated.
+    `twice` says that the rule can itself be differentiated. `shortcut` has an eager call skip that
+    part's dispatch, as `direct` does.
     """
     inner = operator(f"{name}_forward", function, fake)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = inner(*inputs)
+        output = (function if shortcut and not private_api.in_a_mode() else inner)(*inputs)
         keep(ctx, inputs, output)
         return tuple(output) if isinstance(output, list) else output
 

@@ -13,7 +13,7 @@ from moe_comm.formats.experts import Activation
 from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options
 from moe_comm.ops import order, plans
-from moe_comm.ops.define import differentiable, operator
+from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.dispatch import fake_rows, or_empty, padded_capacity
 from moe_comm.ops.plans import engines
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
@@ -133,9 +133,9 @@ def _grads(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]
     needs, saved = ctx.needs_input_grad, ctx.saved_tensors
     grad = saved[1].new_zeros(ctx.shape) if grad is None else grad
     given = *saved[:5], [*saved[5:]], *ctx.options, [needs[0], *needs[2:7]]
-    found = iter(order.in_backward(ctx, experts_backward, grad, *given))
+    found = iter(order.in_backward(ctx, direct(experts_backward), grad, *given))
     return tuple(next(found) if asked else None for asked in needs)
 
 
 experts_backward = operator("experts_backward", _experts_backward, _fake_experts_backward)
-experts = differentiable("experts", run_experts, _fake_experts, _keep, _grads)
+experts = differentiable("experts", run_experts, _fake_experts, _keep, _grads, shortcut=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats.experts import Scoring
-from moe_comm.ops.define import differentiable, is_traced, operator
+from moe_comm.ops.define import differentiable, direct, is_traced, operator
 from moe_comm.reference_kernels.top_k import choose, gradient
 from moe_comm.transports.context import kernels_for
 from moe_comm.utils import private_api
@@ -73,11 +73,11 @@ def _grads(ctx: Any, _: None, *grads: Any) -> tuple[Tensor | None, ...]:
     given = *ctx.saved_tensors, *grads
     if torch.is_grad_enabled():  # For a second derivative.
         return gradient(*given, ctx.form), *[None] * 7  # type: ignore[call-arg]
-    return _backward(*given, *ctx.form[:4]), *[None] * 7
+    return direct(_backward)(*given, *ctx.form[:4]), *[None] * 7
 
 
 _backward = operator("top_k_backward", _top_k_backward, _like_logits)
-_operator = differentiable("top_k", _top_k, _results, _keep, _grads, twice=True)
+_operator = differentiable("top_k", _top_k, _results, _keep, _grads, twice=True, shortcut=True)
 
 
 def top_k(logits: Tensor, bias: Tensor | None, form: Scoring) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,4 +85,4 @@ def top_k(logits: Tensor, bias: Tensor | None, form: Scoring) -> tuple[Tensor, T
     if logits.dim() != 2 or not private_api.is_plain(logits):
         return choose(logits, bias, form)
     bias = None if bias is None else bias.detach()
-    return (_operator if is_traced(logits) else _top_k)(logits, bias, *form)
+    return (direct(_operator) if is_traced(logits) else _top_k)(logits, bias, *form)

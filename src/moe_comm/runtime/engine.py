@@ -22,13 +22,14 @@ from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats import status
 from moe_comm.formats.config import EPConfig
+from moe_comm.formats.experts import RowWeights
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.status import Status
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime import validate
 from moe_comm.runtime.args import CallArgs
-from moe_comm.runtime.backward import BackwardArgs, BackwardStages
+from moe_comm.runtime.backward import BackwardArgs, BackwardStages, RowWeightsArgs, RowWeightsStages
 from moe_comm.runtime.combine import COMBINE, run_combine
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.decode import combine_stages, dispatch_stages, fused_kernels
@@ -309,6 +310,15 @@ class Engine:
         if y is not None:
             mode = CombineMode(any_width=True, per_token=True)
             return self.combine(self.combine_args(args.dots, plan, mode=mode))
+
+    def row_weights(self, plan: Plan) -> RowWeights:
+        """Of a weighted plan in the expert layout. It waits for no other stream."""
+        self._ready()
+        args = RowWeightsArgs(self.context, plan)
+        play = self._launch_plans.get(args.key) or self._player(RowWeightsStages, args)
+        args.allocate(allocator(self.device), args.shapes())
+        play(("scatter",), args)
+        return args.result()
 
     def view(self, plan: Plan) -> PlanView:
         """A plan's maps."""

@@ -37,6 +37,7 @@ ALTERNATIVES: dict[str, tuple[str, Any]] = {
         lambda gpu: torch.cuda.current_stream(gpu).cuda_stream,
     ),
     "disable_dynamo": ("torch:_disable_dynamo", torch.compiler.disable),
+    "in_a_mode": ("torch._C:_len_torch_dispatch_stack", lambda: 1),  # A `TorchDispatchMode`.
     "profiler_enabled": ("torch.autograd:_profiler_enabled", lambda: True),
 }
 

@@ -16,6 +16,7 @@ from moe_comm.nn.balance.table import Lists, Table, moves
 from moe_comm.nn.pool import Pool
 from moe_comm.nn.sharding import Sharding, local
 from moe_comm.ops import Operators
+from moe_comm.ops.define import needs_grad
 from moe_comm.ops.placement import to_slots
 from moe_comm.runtime import placement, validate
 from moe_comm.runtime.engine import Engine
@@ -143,12 +144,10 @@ class Slots:
     def refresh(self, module: nn.Module) -> None:
         """Collective. Copies each parameter that has changed into its replicas."""
         for name, value in self.parameters(module).items() if self.replicated else ():
-            if self._keeps_replicas(module, value) and "parametrizations" not in name:
-                slots, own = self._view(value), private_api.local_tensor(value)
-                stamp = *map(private_api.version_of, (value, own)), own.untyped_storage().data_ptr()
-                if self._stamps.get(name) != stamp:
-                    replicas.fill_spares(self.engine(), self.table, slots)
-                    self._stamps[name] = stamp
+            kept = self._keeps_replicas(module, value) and "parametrizations" not in name
+            if kept and self._stamps.get(name) != _stamp(value):
+                replicas.fill_spares(self.engine(), self.table, self._view(value))
+                self._stamps[name] = _stamp(value)
 
     def renew(self, module: nn.Module) -> None:
         """`refresh`, after a change that may have left no mark, if any slot has a replica."""
@@ -163,6 +162,8 @@ class Slots:
         if torch.compiler.is_compiling() or not self._keeps_replicas(module, value):
             name = self.pool.any_name(self.routed.device)
             return replicas.copy_with_replicas(local(value), self._as_tensor, self.spares, name)
+        if not needs_grad(value):
+            return self._view(value)
         # Once there are gradients, the weights may be changed through `.data`.
         given = partial(self._view, value), self.engine(), self.table, self._stamps.clear
         return replicas.InPlace.apply(local(value), *given)
@@ -206,6 +207,12 @@ class Slots:
         self._set(table)
         optimizers.follow(module, self)
         self.refresh(module)
+
+
+def _stamp(value: Tensor) -> tuple[Any, ...]:
+    """Changes whenever a parameter's values or its memory do."""
+    own = private_api.local_tensor(value)
+    return *map(private_api.version_of, (value, own)), own.untyped_storage().data_ptr()
 
 
 def has_slots(module: nn.Module) -> bool:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats.experts import RowWeights
-from moe_comm.plan import Plan
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.calls import Calls, Sums, split
@@ -30,15 +29,6 @@ class _Narrow(NamedTuple):
     of_both: Tensor
 
 
-def _row_weights(engine: Engine, plan: Plan) -> RowWeights:
-    maps = engine.view(plan).recv_maps()
-    new, floats = maps.rows.new_empty, torch.float32
-    places, grads = new(plan.rows, dtype=torch.int64), new(maps.rows.shape, dtype=floats)
-    out = RowWeights(new(plan.rows, dtype=floats), places, grads)
-    engine.context.kernels.row_weights(maps, out, DeviceLimits.of(engine.device))
-    return out
-
-
 def _narrow(
     engine: Engine,
     rows: Rows,
@@ -48,7 +38,7 @@ def _narrow(
     options: Options,
     scale: float,
 ) -> _Narrow:
-    routing, bias = _row_weights(engine, kept.plan), weights.down_bias
+    routing, bias = engine.row_weights(kept.plan), weights.down_bias
     inner, of_both = (
         rows.product(grads, options.matrices(weights)[1].mT),
         torch.empty_like(kept.both),

@@ -11,11 +11,16 @@ from torch import Tensor
 
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.transports.context import kernels_for
-from moe_comm.utils.device import DeviceLimits, capturing
+from moe_comm.utils.device import DeviceLimits, allocator, capturing
 
 # Elsewhere, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
 _ONE_KERNEL = 90, 100, 103
 _MANY_ROWS = 96  # For each expert.
+
+
+def _new(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """With as many rows as `like`."""
+    return allocator(like.device)((like.shape[0], width), (width, 1), dtype or like.dtype)
 
 
 class Rows(NamedTuple):
@@ -63,7 +68,7 @@ class Rows(NamedTuple):
         """Contiguous `[rows, in]` times `[L, in, out]`, plus `[L, out]`."""
         if bias is dtype is None and self.suits_pytorch(x):
             return F.grouped_mm(x, weight, offs=self.ends)
-        out = x.new_empty(x.shape[0], weight.shape[2], dtype=dtype)
+        out = _new(x, weight.shape[2], dtype)
         self._ours(x, weight, bias, out, None)
         return out
 
@@ -71,14 +76,14 @@ class Rows(NamedTuple):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, form: Activation, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The activation of `product`, and with `keep` the product too."""
-        out = x.new_empty(x.shape[0], weight.shape[2] // 2)
+        out = _new(x, weight.shape[2] // 2)
         # TMA cannot take one tile from two distant parts of the weights' rows.
         apart = weight.stride(2) == 1 and not form.interleaved and self._each > _MANY_ROWS
         if self.ends.shape[0] and (apart or (bias is None and self.suits_pytorch(x))):
             both = self.product(x, weight, bias)
             kernels_for(x.device).activate(both, out, self.ends, form, DeviceLimits.of(x.device))
             return out, both if keep else None
-        kept = x.new_empty(x.shape[0], weight.shape[2]) if keep else None
+        kept = _new(x, weight.shape[2]) if keep else None
         self._ours(x, weight, bias, kept, Activated(form, out))
         return out, kept
 
