@@ -20,6 +20,7 @@ from torch.utils.checkpoint import (
 import moe_comm
 from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
 from moe_comm.formats.experts import Activation
+from moe_comm.nn.layer import _report_steps
 from moe_comm.runtime.experts.gemm import Rows
 
 TOKENS = 9, 0, 20
@@ -88,13 +89,15 @@ def test_tokens_that_change_before_they_are_dispatched_again_are_noticed():
         out.sum().backward()
 
 
-def test_hooks_on_the_experts_see_each_batch():
+def test_hooks_on_the_experts_see_each_batch(caplog):
+    _report_steps.cache_clear()
     layer, xs, seen = make_layer(), inputs([9]), []
     layer.experts.register_forward_hook(
         lambda _, given, y: seen.append((int(given[1].sum()), len(y)))
     )
     check(layer, layer, xs)
     assert seen == [(9 * TOP_K, 9 * TOP_K)]
+    assert caplog.text.count("hooks or a wrapper") == 1
     layer.redispatch = True
     with pytest.raises(ValueError, match="redispatch=True cannot serve experts that have hooks"):
         layer(xs[0])

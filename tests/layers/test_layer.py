@@ -162,6 +162,12 @@ def test_a_users_own_router():
     close(layer(x), expected, 1e-4, "output")
     with pytest.raises(ValueError, match="Have the router return them third"):
         layer(x, return_balance_loss=True)
+    ids = layer.router(x.requires_grad_())[0]
+    layer.router.forward = lambda _: (ids, None)  # As in a dispatch, each weight is then 1.
+    close(layer(x), expected, 1e-4, "output")
+    layer.router.forward = lambda _: (ids, 1.0)
+    with pytest.raises(TypeError, match="topk_weights is a float"):
+        layer(x)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A mixture-of-experts layer whose experts are spread over ranks."""
 
+import logging
+from functools import cache
 from typing import Any, Unpack
 
 import torch
@@ -228,6 +230,8 @@ class MoELayer(nn.Module):
                 "redispatch=True cannot serve experts that have hooks or a wrapper. Remove those, "
                 "or set layer.redispatch = False."
             )
+        if not (torch.compiler.is_compiling() or isinstance(self.experts, OwnExperts)):
+            _report_steps()
         held = slots_of(self.experts).size
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
@@ -250,6 +254,14 @@ class MoELayer(nn.Module):
                 out = calls.combine(y, plan)
             sums.append(branch.join(out))
         return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+@cache
+def _report_steps() -> None:
+    logging.getLogger("moe_comm").warning(
+        "a layer's experts have hooks or a wrapper, so they are called on each batch. For SwiGLU "
+        "experts that is slower, and keeps more memory."
+    )
 
 
 def _device(value: torch.device | str | int | None) -> torch.device:

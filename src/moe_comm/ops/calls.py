@@ -136,7 +136,7 @@ class Operators(NamedTuple):
 
     def experts(
         self,
-        routed: tuple[Tensor, Tensor, Tensor],
+        routed: tuple[Tensor, Tensor, Tensor | None],
         weights: Weights,
         activation: Activation,
         transposed: bool = False,
@@ -151,8 +151,11 @@ class Operators(NamedTuple):
         """
         x, cast = routed[0], (fp8.scale if isinstance(fp8, FP8Options) else "float32" * fp8)
         tensors = [w if w is None or w.dtype == x.dtype else w.to(x.dtype) for w in weights]
+        if routed[2] is None:
+            routed = x, routed[1], torch.ones_like(routed[1], dtype=torch.float32)
         if not (torch.compiler.is_compiling() or _are_tensors(*routed)):
-            plans.engines[self.name].dispatch_args(*routed)
+            with torch.no_grad():
+                plans.engines[self.name].dispatch_args(*routed)
         keep = needs_grad(x, routed[2], *tensors)
         keep_tokens = needs_grad(tensors[0]) and not redispatch
         options = [*map(float, activation)], transposed, cast, capacity, self.allow_padding
