@@ -178,7 +178,7 @@ def low_latency(backend):
     with as_deep_ep(backend) as (deep_ep, oracle_of):
         size = deep_ep.Buffer.get_low_latency_rdma_size_hint(32, 72, dist.get_world_size(), 36)
         buffer = deep_ep.Buffer(dist.group.WORLD, 2 * MIB, size, True)
-    oracle = oracle_of(MESSY)
+    oracle = oracle_of(MESSY).sharing_rows()
     (x, ids, weights), ranks = oracle.inputs(), dist.get_world_size()
     seen, waited = torch.ones_like(oracle.counts).int(), ids.new_zeros(2, ranks)
     buffer.low_latency_dispatch(x, ids, 32, 14, use_fp8=False)
@@ -227,7 +227,7 @@ def test_size_hints_and_events():
     moe_comm.compat.install()
     from deep_ep import Buffer, Config, EventHandle, EventOverlap
 
-    assert Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) == 1_908_410_496
+    assert Buffer.get_low_latency_rdma_size_hint(8, 2048, 4, 4) == 532_864  # As in DeepEP.
     assert Config().get_nvl_buffer_size_hint(14336, 8) == 335_709_824
     assert Config().get_rdma_buffer_size_hint(14336, 8) == 0
     assert Config(24, 8, 512, 16, 120).get_rdma_buffer_size_hint(14336, 32) == 201_628_416

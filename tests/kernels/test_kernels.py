@@ -87,11 +87,14 @@ def unwritten(value):
     return value
 
 
-def config_of(case, rank):
+def config_of(case, rank, **conventions):
     sizes = case.experts, case.hidden, case.top_k, case.max_tokens
-    return EPConfig(
-        rank, len(case.tokens), *sizes, case.dtype, 3 if case is ROUTINGS["pipelined"] else 1
-    )
+    depth = 3 if case is ROUTINGS["pipelined"] else 1
+    return EPConfig(rank, len(case.tokens), *sizes, case.dtype, depth, **conventions)
+
+
+def conventions_of(name):
+    return dict.fromkeys(("shares_rows", "by_last_slot"), name.endswith("-deepep"))
 
 
 def routing_inputs(case, rank):
@@ -148,15 +151,15 @@ def forgetting_unused_places(kernel):
     return route
 
 
-@pytest.mark.parametrize("name", ROUTINGS)
+@pytest.mark.parametrize("name", [*ROUTINGS, "small-deepep", "rounds-deepep", "pipelined-deepep"])
 def test_histogram_and_route(name, device, limits, monkeypatch):
-    case = ROUTINGS[name]
+    case, conventions = ROUTINGS[name.removesuffix("-deepep")], conventions_of(name)
     require_speed(limits, name in ("segments", "widest"))
     ours = forgetting_unused_places(triton_kernels.route)
     reference = forgetting_unused_places(reference_kernels.route)
     monkeypatch.setattr(reference_kernels, "route", reference)
     for rank in range(min(len(case.tokens), 2)):
-        config, (ids, weights) = config_of(case, rank), routing_inputs(case, rank)
+        config, (ids, weights) = config_of(case, rank, **conventions), routing_inputs(case, rank)
         if len(ids):
             ids[-1, -1] = case.experts + 5
         if (histogram := new_histogram(config, len(ids))) is not None:
@@ -173,6 +176,7 @@ def test_histogram_and_route(name, device, limits, monkeypatch):
 # The dtype and width of rows, their cast or the dtype of their scales, and whether owners push.
 PACKED = {
     "small": (torch.bfloat16, 33, None, False),
+    "rounds-deepep": (torch.bfloat16, 8, None, False),
     "few-experts": (torch.bfloat16, 4224, "float32", False),
     "rounds": (torch.float32, 130, "ue8m0", True),
     "one-of-each": (torch.float16, 64, "pow2", True),
@@ -184,7 +188,7 @@ PACKED = {
 @pytest.mark.parametrize("name", PACKED)
 @pytest.mark.parametrize("direct", [False, True], ids=["", "direct"])
 def test_route_and_pack(name, direct, device, limits, monkeypatch):
-    case, (dtype, width, scales, pushes) = ROUTINGS[name], PACKED[name]
+    case, (dtype, width, scales, pushes) = ROUTINGS[name.removesuffix("-deepep")], PACKED[name]
     require_speed(limits, name in ("segments", "widest"))
 
     def forgetting(kernel):
@@ -198,7 +202,7 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
         reference_kernels, "route_and_pack", forgetting(reference_kernels.route_and_pack)
     )
     for rank in range(min(len(case.tokens), 2)):
-        config, inputs = config_of(case, rank), routing_inputs(case, rank)
+        config, inputs = config_of(case, rank, **conventions_of(name)), routing_inputs(case, rank)
         ids, weights = (
             part if part is None else part[: config.most_direct_tokens] for part in inputs
         )

@@ -80,9 +80,16 @@ class Oracle:
         self.ids[torch.isin(self.ids, self.held[rank])] = -1
         self._find_rows()
 
-    def _find_rows(self):
+    def sharing_rows(self):
+        """As if a token had one row for each of its experts, however many slots name it."""
+        self._find_rows(shared=True)
+        return self
+
+    def _find_rows(self, shared=False):
         # Row-major order is the promised one: expert, then source rank and token, then slot.
         chosen = self.ids[None] == self.local[:, None, None]
+        if shared:
+            chosen &= chosen.cumsum(2) == 1
         self.expert_of_row, self.token_of_row, _ = chosen.nonzero(as_tuple=True)
         self.counts, self.here = chosen.sum((1, 2)), chosen.any(0)
         self.tokens_here = self.here.any(1).nonzero().flatten()

@@ -8,7 +8,7 @@ from moe_comm.errors import MoECommError
 
 __all__ = ["install"]
 
-# Holds a package `deep_ep`, and is on no search path until it is asked for.
+# Holds `deep_ep` and `hybrid_ep_cpp`, and is on no search path until it is asked for.
 FOLDER = Path(__file__).parent / "path"
 
 

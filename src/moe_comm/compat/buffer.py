@@ -10,11 +10,13 @@ from torch import Tensor
 from moe_comm.cluster.group import Group
 from moe_comm.compat import engines, layout
 from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.errors import NO_SYNC, restates_errors
 from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
-from moe_comm.compat.handles import Handle, Payload, Route, route_of
+from moe_comm.compat.handles import Handle, handle_of
 from moe_comm.compat.low_latency import LowLatency
+from moe_comm.compat.route import Payload, Route
 from moe_comm.compat.sizes import NODE, Config
-from moe_comm.formats.config import MAX_TOP_K, ceil_div, power_of_two, round_up
+from moe_comm.formats.config import MAX_ROWS, MAX_TOP_K, ceil_div, power_of_two, round_up
 from moe_comm.runtime.args import Tokens
 from moe_comm.utils import checks
 
@@ -53,6 +55,7 @@ def _handle(route: Route, in_rank: Tensor) -> Handle:
     return Handle(route, in_rank, *[None] * 5, ends, sources, None, None)
 
 
+@restates_errors({NO_SYNC: "Pass num_worst_tokens"})
 class Buffer(LowLatency):
     """The two sizes together are one heap. The arguments about links and queues only tune."""
 
@@ -143,7 +146,7 @@ class Buffer(LowLatency):
         if nodes is None or len(nodes) == 1:
             nodes = tuple(tuple(range(ranks)[at : at + NODE]) for at in range(0, ranks, NODE))
         with StreamScope(self._engines.stream, async_finish, topk_idx, previous_event) as scope:
-            ids = checks.tensor("topk_idx", topk_idx, (None, None), layout.IDS)
+            ids = layout.ids_of(topk_idx)
             experts = checks.integer("num_experts", num_experts, 1)
             counts = layout.layout(ids, ranks, experts, nodes, Buffer.num_sms)
             return *counts, scope.end(counts)
@@ -165,7 +168,7 @@ class Buffer(LowLatency):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> Received:
-        route = None if handle is None else route_of(handle)
+        route = None if handle is None else handle_of(handle, Handle).route
         routing = is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
         inputs = x, routing, route and route.plan
         with StreamScope(self._engines.stream, async_finish, inputs, previous_event) as scope:
@@ -196,9 +199,9 @@ class Buffer(LowLatency):
         in_rank = payload.per_token("is_token_in_rank", in_rank, ranks, (torch.bool,))
         per_expert = checks.tensor("num_tokens_per_expert", per_expert, (None,), layout.IDS, device)
         alignment = checks.integer("expert_alignment", alignment, 1)
-        worst = checks.integer("num_worst_tokens", worst, 0)
+        worst = checks.integer("num_worst_tokens", worst, 0, MAX_ROWS)
         if by_expert:
-            ids = payload.per_token("topk_idx", ids, None, layout.IDS)
+            ids = layout.ids_of(ids, payload.tokens, device)
             experts = len(per_expert)
             ids = layout.kept_ids(ids, in_rank, experts, not worst)
         elif weights is not None:
@@ -245,7 +248,7 @@ class Buffer(LowLatency):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        route = route_of(handle)
+        route = handle_of(handle, Handle).route
         inputs = x, topk_weights, bias, route.plan
         with StreamScope(self._engines.stream, async_finish, inputs, previous_event) as scope:
             weights = None if topk_weights is None else route.rows("topk_weights", topk_weights)

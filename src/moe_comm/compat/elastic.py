@@ -10,9 +10,12 @@ from moe_comm.cluster.group import TIMEOUT, Group
 from moe_comm.compat import engines, layout, sizes
 from moe_comm.compat.elastic_handle import EPHandle, expanded_rows
 from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.errors import NO_SYNC, restates_errors
 from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
-from moe_comm.compat.handles import Payload, Route, matrix, route_of
-from moe_comm.formats.config import DTYPES
+from moe_comm.compat.handles import handle_of
+from moe_comm.compat.repeats import Repeats
+from moe_comm.compat.route import Payload, Route
+from moe_comm.formats.config import DTYPES, MAX_ALIGN
 from moe_comm.plan import Batch
 from moe_comm.runtime.args import Tokens
 from moe_comm.utils import checks
@@ -35,6 +38,7 @@ def get_physical_domain_size(group: "dist.ProcessGroup | None") -> tuple[int, in
     return buffer.get_physical_domain_size()
 
 
+@restates_errors({NO_SYNC: "Pass do_cpu_sync=False"})
 class ElasticBuffer:
     """Results are always deterministic. The arguments about queues and links only tune."""
 
@@ -58,17 +62,19 @@ class ElasticBuffer:
         explicitly_destroy: bool = False,
     ) -> None:
         ranks = Group(group, engines.timeout(max(num_cpu_timeout_secs, num_gpu_timeout_secs)))
+        least = int(num_bytes is None)
+        most = checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank or 0, least)
         if num_bytes is None:
-            most = checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
             num_bytes = self.get_buffer_size_hint(group, most, checks.integer("hidden", hidden, 1))
         self.group, self.rank_idx, self.num_ranks = group, ranks.rank, ranks.size
         self.num_bytes = checks.integer("num_bytes", num_bytes, 0)
-        self.num_max_tokens_per_rank, self.deterministic = num_max_tokens_per_rank, deterministic
+        self.deterministic = deterministic
         self.allow_hybrid_mode, self.explicitly_destroy = allow_hybrid_mode, explicitly_destroy
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_allocated_qps = num_allocated_qps or 1
-        self._engines = EngineCache(ranks, self.num_bytes)
+        self._engines = EngineCache(ranks, self.num_bytes, by_last_slot=True)
+        (self.num_max_tokens_per_rank,) = engines.largest(ranks, most)
         self.runtime: object = self._engines
         nodes = self._engines.base().nodes or (range(ranks.size),)
         self.num_rdma_ranks, self.num_nvlink_ranks = len(nodes), len(nodes[0])
@@ -124,7 +130,7 @@ class ElasticBuffer:
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
-        self._engines.all_to_all(torch.zeros(self.num_ranks, 1, device=self._engines.device))
+        self._engines.barrier()
         if with_cpu_sync:
             self._engines.base().check()
 
@@ -152,21 +158,24 @@ class ElasticBuffer:
     ) -> tuple[Tokens, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         name, seen = "cumulative_local_expert_recv_stats", cumulative_local_expert_recv_stats
         events = previous_event, previous_event_before_epilogue
-        inputs = x, topk_idx, topk_weights, seen, handle and route_of(handle, EPHandle).plan
+        inputs = x, topk_idx, topk_weights, seen, handle and handle_of(handle, EPHandle).route.plan
         with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
             payload, expand = Payload(x, use_tma_aligned_col_major_sf), bool(do_expand)
             if seen is not None:
                 seen = checks.tensor(name, seen, (None,), layout.IDS, payload.device)
             if handle is None:
-                ids = matrix("topk_idx", topk_idx)
+                ids = layout.ids_of(topk_idx, payload.tokens, payload.device)
                 experts = checks.integer("num_experts", num_experts, 1)
                 most = num_max_tokens_per_rank or self.num_max_tokens_per_rank
                 if not (syncs := do_cpu_sync is None or do_cpu_sync):
                     most = checks.integer("num_max_tokens_per_rank", most, max(payload.tokens, 1))
-                alignment = checks.integer("expert_alignment", expert_alignment or 1, 1)
+                alignment = checks.integer("expert_alignment", expert_alignment or 1, 1, MAX_ALIGN)
                 sms = num_sms or self.get_theoretical_num_sms(experts, ids.shape[1])
                 options = experts, alignment, None if syncs else most, sms
-                batch, route = self._send(payload, ids, topk_weights, expand, *options)
+                # There is room for a row from each token to each expert, and no more.
+                folds = expand and not syncs and ids.shape[1] > experts // self.num_ranks
+                repeats = Repeats.of(ids) if folds else None
+                batch, route = self._send(payload, ids, topk_weights, repeats, expand, *options)
                 ids = ids.clone() if do_handle_copy else ids
                 handle = EPHandle(route, ids, expand, alignment, most, sms)
                 results = _results(payload, batch, route, topk_weights is not None)
@@ -185,6 +194,7 @@ class ElasticBuffer:
         payload: Payload,
         ids: Tensor,
         weights: Tensor | None,
+        repeats: Repeats | None,
         expand: bool,
         experts: int,
         alignment: int,
@@ -199,8 +209,9 @@ class ElasticBuffer:
             rows = self.num_ranks * bound
             rows = expanded_rows(rows, engine.config, alignment) if expand else rows
         arrangement = ("expert", alignment) if expand else ("rank", 1)
-        batch = payload.dispatch(engine, ids, weights, *arrangement, rows)
-        return batch, Route(self._engines, engine, batch.plan, num_sms)
+        routing = payload.folded(ids, weights, repeats)
+        batch = payload.dispatch(engine, *routing, *arrangement, rows)
+        return batch, Route(self._engines, engine, batch.plan, num_sms, repeats)
 
     def _again(
         self, payload: Payload, handle: EPHandle, weights: Tensor | None, expand: bool
@@ -209,8 +220,12 @@ class ElasticBuffer:
         if expand != handle.do_expand:  # The same ids give the same order.
             bound = route.view.rounds * route.engine.config.round_size
             rows = handle.num_expanded_tokens if expand else handle.num_recv_tokens
+            if expand and route.view.fixed:  # The handle's counts include any repeats.
+                most = handle.num_recv_tokens, route.engine.config, handle.expert_alignment
+                rows = expanded_rows(*most, distinct=False)
             options = handle.num_experts, handle.expert_alignment, bound, handle.num_sms, rows
-            batch, route = self._send(payload, handle.topk_idx, weights, expand, *options)
+            routing = handle.topk_idx, weights, route.repeats
+            batch, route = self._send(payload, *routing, expand, *options)
             return _results(payload, batch, route, weights is not None)
         if weights is not None:
             size = handle.topk_idx.shape
@@ -233,7 +248,8 @@ class ElasticBuffer:
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        route, events = route_of(handle, EPHandle), (previous_event, previous_event_before_epilogue)
+        route = handle_of(handle, EPHandle).route
+        events = previous_event, previous_event_before_epilogue
         inputs, weights = (x, topk_weights, bias, route.plan), None
         with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
             route.rows("x", x)

@@ -3,17 +3,20 @@
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moe_comm.compat.handles import Route
+from moe_comm.compat.repeats import Repeats
+from moe_comm.compat.route import Route
 from moe_comm.formats.config import EPConfig, round_up
+from moe_comm.reference_kernels.dispatch_layout import is_token_in_rank, ranks_of
 
 
 class EPHandle:
     """The counts of rows are capacities unless the dispatch synced with the host."""
 
     # DeepEP's own bookkeeping, which has no counterpart.
-    dst_buffer_slot_idx = token_metadata_at_forward = channel_linked_list = None
+    token_metadata_at_forward = channel_linked_list = None
 
     def __init__(
         self,
@@ -58,6 +61,18 @@ class EPHandle:
         return counts.scatter_add_(0, owners, torch.ones_like(owners))[:-1].cumsum(0).int()
 
     @cached_property
+    def dst_buffer_slot_idx(self) -> Tensor:
+        """int32 `[T, K]`: a token's place among those that this rank sends to a slot's rank.
+
+        Only the first of a token's slots for each rank has one. The others hold -1.
+        """
+        self.route.wait_dispatch()
+        count = self.route.engine.config.ranks
+        ranks = ranks_of(self.topk_idx, count, self.num_experts)
+        places = F.pad(is_token_in_rank(ranks, count).cumsum(0), (0, 1)).gather(1, ranks) - 1
+        return Repeats.of(ranks).fold_ids(places).int()
+
+    @cached_property
     def recv_src_metadata(self) -> Tensor:
         (owners, tokens), incoming = self.route.sources(), self.route.maps
         top_k = self.route.engine.config.top_k
@@ -70,7 +85,7 @@ class EPHandle:
         return table[order, :-1]
 
 
-def expanded_rows(tokens: int, config: EPConfig, alignment: int) -> int:
-    """The most rows that `tokens` can bring to a rank."""
-    rows = tokens * min(config.top_k, config.local_experts) + (alignment - 1) * config.local_experts
-    return round_up(rows, alignment)
+def expanded_rows(tokens: int, config: EPConfig, alignment: int, distinct: bool = True) -> int:
+    """The most rows that `tokens` can bring to a rank. `distinct` says that no id repeats."""
+    each = min(config.top_k, config.local_experts) if distinct else config.top_k
+    return round_up(tokens * each + (alignment - 1) * config.local_experts, alignment)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.cluster.group import TIMEOUT, Group
+from moe_comm.compat import sizes
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_TOP_K, EPConfig, ceil_div
 from moe_comm.runtime import validate
@@ -16,8 +17,7 @@ from moe_comm.transports.nvshmem import costs
 from moe_comm.utils import checks
 from moe_comm.utils.device import refuse_in_capture
 
-# The heap is divided up as DeepSeek-V3's tokens would need it.
-_HIDDEN, _TOP_K, _TOKENS = 7168, 8, 16384
+_TOKENS = 16384
 _LARGEST_ROUND = 8192  # Tokens.
 
 
@@ -30,18 +30,33 @@ def timeout(default: float = TIMEOUT) -> float:
         raise ValueError(f"MOE_COMM_TIMEOUT={text!r} is not understood. Set seconds.") from None
 
 
+def largest(group: Group, *values: int) -> list[int]:
+    """Collective. The largest of each value over all ranks."""
+    return [max(column) for column in zip(*group.gather(values), strict=True)]
+
+
 class EngineCache:
-    """Creating it is collective. Beside a GPU, CPU tensors get their own transport at first use."""
+    """Creating it is collective, and takes the largest sizes that any rank gives.
+
+    Beside a GPU, CPU tensors get their own transport at first use. `by_last_slot` is that of
+    `EPConfig`, and holds on one node.
+    """
 
     def __init__(
-        self, group: Group, size: int, zero_copy_bytes: int = 0, masking: bool = False
+        self,
+        group: Group,
+        size: int,
+        zero_copy_bytes: int = 0,
+        masking: bool = False,
+        by_last_slot: bool = False,
     ) -> None:
-        self.group, self.device = group, validate.device(None)
-        rows = zero_copy_bytes // (2 * _HIDDEN)
+        self.group, self.device, self._by_last_slot = group, validate.device(None), by_last_slot
+        refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
+        size, zero_copy_bytes = largest(group, size, zero_copy_bytes)
+        rows = zero_copy_bytes // sizes.BASE_ROW_BYTES
         self._settings = Settings(zero_copy_rows=rows, mask_silent_ranks=masking, shared_heap=size)
         self._bases: dict[torch.device, Engine] | None = {}
         self._by_config: dict[tuple[object, ...], Engine] = {}
-        refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
         self.stream = self.base().communication_stream
 
     def base(self, device: torch.device | None = None) -> Engine:
@@ -50,7 +65,7 @@ class EngineCache:
         device = device if device is not None and device.type == "cpu" else self.device
         if device not in self._bases:
             group = self.group if not self._bases else Group(self.group.handle, self.group.timeout)
-            config = validate.config(group, group.size, _HIDDEN, _TOP_K, _TOKENS, torch.bfloat16)
+            config = validate.config(group, group.size, *sizes.BASE_SHAPE, _TOKENS, torch.bfloat16)
             self._bases[device] = Engine.open(group, config, device, self._settings)
         return self._bases[device]
 
@@ -66,7 +81,11 @@ class EngineCache:
         key = device, config, num_sms
         if key not in self._by_config:
             base = self.base(device)
-            room = base.zero_copy_rows * 2 * _HIDDEN // (config.hidden * config.dtype.itemsize)
+            room = (
+                base.zero_copy_rows
+                * sizes.BASE_ROW_BYTES
+                // (config.hidden * config.dtype.itemsize)
+            )
             self._by_config[key] = base.with_config(config, num_sms, room)
         return self._by_config[key]
 
@@ -80,19 +99,23 @@ class EngineCache:
         num_sms: int | None,
         bound: int | None = None,
         by_slot: bool = False,
+        shares_rows: bool = False,
     ) -> Engine:
         """Returns the engine with the largest rounds that fit.
 
         A call with no host sync has up to `bound` tokens.
         """
-        key = device, hidden, dtype, experts, top_k, num_sms, bound, by_slot
+        key = device, hidden, dtype, experts, top_k, num_sms, bound, by_slot, shares_rows
         if key not in self._by_config:
-            sizes = (
+            shape = (
                 checks.integer("num_experts", experts, 1, MAX_EXPERTS),
                 checks.integer("x.shape[1]", hidden, 1, MAX_HIDDEN),
                 checks.integer("topk_idx.shape[1]", top_k, 1, MAX_TOP_K),
             )
-            config = EPConfig(self.group.rank, self.group.size, *sizes, 1, dtype)
+            # Node messages need a token's ranks in ascending order.
+            by_last_slot = self._by_last_slot and len(self.base(device).nodes or ()) <= 1
+            config = EPConfig(self.group.rank, self.group.size, *shape, 1, dtype)
+            config = replace(config, shares_rows=shares_rows, by_last_slot=by_last_slot)
             config = self._in_rounds(device, config, bound, by_slot)
             self._by_config[key] = self.with_config(device, config, num_sms)
         return self._by_config[key]
@@ -103,8 +126,8 @@ class EngineCache:
         base = self.base(device)
         fits, depth = base.holds, base.config.pipeline_depth
         limit = MAX_ROWS // (config.ranks * config.top_k)
-        sizes = range(1, min(_LARGEST_ROUND // depth, limit) + 1)
-        size = bisect_left(sizes, 1, key=lambda n: not fits(replace(config, max_tokens=n), by_slot))
+        tried = range(1, min(_LARGEST_ROUND // depth, limit) + 1)
+        size = bisect_left(tried, 1, key=lambda n: not fits(replace(config, max_tokens=n), by_slot))
         if not size:
             raise ValueError(
                 f"no row of {config.hidden} channels with top-{config.top_k} passes through this "
@@ -125,3 +148,7 @@ class EngineCache:
         out = torch.zeros_like(values, memory_format=torch.contiguous_format)
         args = engine.dispatch_args(values, ids, layout="rank", capacity=ranks, out=out)
         return engine.dispatch(args).tokens
+
+    def barrier(self) -> None:
+        """Later work on this stream waits for every rank that is not masked."""
+        self.all_to_all(torch.zeros(self.group.size, 1, device=self.device))

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from moe_comm.cluster.topology import Nodes
 from moe_comm.formats.config import MAX_TOP_K, EPConfig
@@ -14,6 +15,16 @@ from moe_comm.utils import checks, private_api
 from moe_comm.utils.device import DeviceLimits, on_device
 
 IDS = torch.int64, torch.int32
+_INTEGERS = *IDS, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64
+
+# For each `is_token_in_rank` that `layout` made: the ids that it is from, and its version then.
+_made = WeakTensorKeyDictionary()
+
+
+def ids_of(value: object, tokens: int | None = None, device: torch.device | None = None) -> Tensor:
+    """Checks a `topk_idx` of any integer type. Those that the kernels do not take become int64."""
+    ids = checks.tensor("topk_idx", value, (tokens, None), _INTEGERS, device)
+    return ids if ids.dtype in IDS else ids.long()
 
 
 def first_experts(ranks: int, experts: int) -> list[int]:
@@ -41,7 +52,7 @@ def layout(
     if len(nodes) > 1:
         in_node = torch.stack([in_rank[:, _columns(node)].any(1) for node in nodes], dim=1)
         per_node = in_node.sum(0, dtype=torch.int32)
-    vars(in_rank)["_moe_comm"] = weakref.ref(ids), private_api.version_of(in_rank)
+    _made[in_rank] = weakref.ref(ids), private_api.version_of(in_rank)
     return per_rank, per_node, per_expert, in_rank
 
 
@@ -58,7 +69,7 @@ def as_ids(name: str, chosen: Tensor, width: int) -> Tensor:
 
 def kept_ids(ids: Tensor, in_rank: Tensor, experts: int, may_sync: bool) -> Tensor:
     """`ids` without those for ranks that `in_rank` leaves out."""
-    source, version = vars(in_rank).get("_moe_comm", (lambda: None, None))
+    source, version = _made.get(in_rank, (lambda: None, None))
     if source() is ids and version == private_api.version_of(in_rank):
         return ids
     ranks = in_rank.shape[1]

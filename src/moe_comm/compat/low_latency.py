@@ -1,7 +1,9 @@
 """The low-latency mode of DeepEP's `Buffer`: the batched layout, with weights that come late."""
 
+import logging
+import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,13 +11,15 @@ from torch import Tensor
 
 from moe_comm.compat import layout, sizes
 from moe_comm.compat.engines import EngineCache
+from moe_comm.compat.errors import restates_errors, restating
 from moe_comm.compat.events import EventOverlap, StreamScope
-from moe_comm.compat.handles import Fields, Route, matrix, route_of
+from moe_comm.compat.handles import Fields, handle_of
+from moe_comm.compat.route import Route
 from moe_comm.errors import MoECommError
-from moe_comm.formats.config import DTYPES
+from moe_comm.formats.config import DTYPES, MAX_HIDDEN
 from moe_comm.fp8_format import FP8Options
 from moe_comm.plan import Batch
-from moe_comm.runtime.args import Tokens
+from moe_comm.runtime.args import Tokens, autocast
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks
@@ -28,6 +32,7 @@ _CASTS = {
     (True, False): FP8Options(scale="pow2", column_major=True),
     (True, True): FP8Options(scale="ue8m0", column_major=True),
 }
+_warn_once = cache(logging.getLogger("moe_comm").warning)
 
 
 def _source_tokens(route: Callable[[], Route]) -> Tensor:
@@ -81,12 +86,14 @@ class _Waits:
             parts[0].add_(parts[1] - parts[2])
 
 
+@restates_errors({})
 class LowLatency:
     enable_shrink: bool
 
     def __init__(self, engines: EngineCache) -> None:
         self._engines = engines
-        self._filled: Tensor | None = None  # The latest zero-copy buffer.
+        self._filled: Tensor | None = None  # The latest zero-copy buffer,
+        self._in_place = False  # and whether other ranks can read it where it is.
 
     def _release(self) -> None:
         self._filled = None
@@ -96,13 +103,19 @@ class LowLatency:
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        return sizes.low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        most = num_max_dispatch_tokens_per_rank
+        return sizes.low_latency_bytes(most, hidden, num_ranks, num_experts)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Only raises recorded faults. The two modes share flags that need no reset."""
+        """The two modes share flags that need no reset, so this only raises recorded faults.
+
+        With `enable_shrink` it is also a barrier, which masks any rank that stays silent.
+        """
         self._engines.base().require_usable()
+        if self.enable_shrink:
+            self._engines.barrier()
 
     def low_latency_dispatch(
         self,
@@ -133,8 +146,11 @@ class LowLatency:
         with StreamScope(self._engines.stream, overlaps, inputs) as scope:
             x = checks.tensor("x", x, (None, None), DTYPES)
             most = checks.integer("num_max_dispatch_tokens_per_rank", most, max(len(x), 1))
-            shape = x.shape[1], x.dtype, num_experts, matrix("topk_idx", topk_idx).shape[1]
-            engine = self._engines.engine(x.device, *shape, None, most, by_slot=True)
+            ids = layout.ids_of(topk_idx, len(x), x.device)
+            shape = x.shape[1], x.dtype, num_experts, ids.shape[1]
+            engine = self._engines.engine(
+                x.device, *shape, None, most, by_slot=True, shares_rows=True
+            )
             held, ranks = engine.config.local_experts, self._engines.group.size
             if seen is not None:
                 name = "cumulative_local_expert_recv_stats"
@@ -153,7 +169,7 @@ class LowLatency:
                     received(call.wait())
                 return routes[0]
 
-            args = engine.dispatch_args(x, topk_idx, layout="batched", fp8=cast or False)
+            args = engine.dispatch_args(x, ids, layout="batched", fp8=cast or False)
             if return_recv_hook:
                 call = engine.dispatch_send(args)
             else:
@@ -164,20 +180,28 @@ class LowLatency:
         return rows, counts, handle, event, partial(_run, route) if return_recv_hook else None
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
-        route = route_of(handle, LowLatencyHandle)
-        engine, config = route.engine, route.engine.config
-        size = config.local_experts, config.ranks * config.max_tokens, config.hidden
-        if not engine.reads_in_place:  # Nothing is read in place, so any memory serves.
-            self._filled = torch.empty(size, dtype=config.dtype, device=engine.device)
-            return self._filled
-        rows, room = size[0] * size[1], engine.zero_copy_rows
-        if rows > room:
-            raise ValueError(
-                f"the zero-copy buffer takes {rows} rows, and half of num_rdma_bytes holds {room}. "
-                "Pass low_latency_mode=True, and the bytes of get_low_latency_rdma_size_hint."
-            )
-        self._filled = engine.combine_buffer(route.plan, engine.free_row(rows))
-        return self._filled
+        """Its rows are as wide as the handle's fourth field says."""
+        route = handle_of(handle, LowLatencyHandle).route
+        config, width = route.engine.config, checks.integer("handle[3]", handle[3], 1, MAX_HIDDEN)
+        size = config.local_experts, route.plan.rows, width
+        # Every rank must come to the same answer, whatever its number of experts.
+        engine, rows = route.at(width, config.dtype), config.most_local_experts * size[1]
+        in_place = route.engine.reads_in_place
+        if in_place and engine is not None and rows <= engine.zero_copy_rows:
+            first_row = engine.free_row(math.prod(size[:2]))
+            filled = engine.combine_buffer(route.plan_for(engine), first_row)
+        else:
+            if in_place:
+                needed = 2 * (rows * width * config.dtype.itemsize + sizes.BASE_ROW_BYTES)
+                _warn_once(
+                    "the zero-copy buffer does not fit in half of num_rdma_bytes, so its rows are "
+                    f"copied. Pass low_latency_mode=True and num_rdma_bytes={needed}, or twice "
+                    "that for two combines in flight."
+                )
+            filled = torch.empty(size, dtype=config.dtype, device=route.engine.device)
+            in_place = False
+        self._filled, self._in_place = filled, in_place
+        return filled
 
     def low_latency_combine(
         self,
@@ -203,30 +227,46 @@ class LowLatency:
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """`topk_idx` is not read: the handle has it. The keywords after `overlap` are unused."""
         _refuse(overlap=bool(overlap))
-        route = route_of(handle, LowLatencyHandle)
-        engine, config = route.engine, route.engine.config
+        route = handle_of(handle, LowLatencyHandle).route
+        config, device, by_slot = route.engine.config, route.engine.device, route.engine.by_slot
         inputs = x, topk_weights, out, route.plan, combine_wait_recv_cost_stats
         if zero_copy and self._filled is None:
             raise ValueError(
                 "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."
             )
-        y: Any = self._filled if zero_copy else x
         overlaps = async_finish and not return_recv_hook
         with StreamScope(self._engines.stream, overlaps, inputs) as scope:
-            size, device = (route.tokens, config.top_k), engine.device
+            y = autocast(config.dtype, self._filled if zero_copy else x)
+            y = checks.tensor("x", y, (config.local_experts, route.plan.rows, None), DTYPES, device)
+            size = route.tokens, config.top_k
             weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device).float()
-            waits = _Waits(engine, "combine", combine_wait_recv_cost_stats)
+            in_place = bool(zero_copy) and self._in_place
+            strips = list(route.strips(y, by_slot and not in_place))
+            size = route.tokens, y.shape[2]
+            if out is not None:
+                out = checks.output("out", out, size, y.dtype, device)
+                y = y.clone() if len(strips) > 1 and checks.overlap(y, out) else y
+            elif len(strips) > 1:
+                out = y.new_empty(size)
+            waits = _Waits(route.engine, "combine", combine_wait_recv_cost_stats)
             how: dict[str, Any] = {"mode": _BY_SLOT, "slot_weights": weights.contiguous()}
-            if not engine.by_slot:
-                how = {"row_weights": _at_experts(route, weights)}
-            in_place = bool(zero_copy) and engine.reads_in_place
-            args = engine.combine_args(y, route.plan, False, in_place, out, **how)
-            if not return_recv_hook:
-                result = engine.combine(args)
+            if not by_slot:  # Between nodes the sums are made on the experts' ranks.
+                how = {"row_weights": route.weights_by_entry(weights)}
+            hook = None
+            for engine, cols in strips:
+                part, into = y, out
+                if out is not None and len(strips) > 1:
+                    part, into = y[..., cols], out[:, cols]
+                plan = route.plan_for(engine)
+                args = engine.combine_args(part, plan, False, in_place, into, **how)
+                if return_recv_hook and cols.stop >= size[1]:  # Only the last part is left open.
+                    hook = partial(_run, engine.combine_send(args).wait, waits.end)
+                else:
+                    engine.combine(args)
+            if hook is None:
                 waits.end()
-                return result, scope.end(result), None
-            call = engine.combine_send(args)
-            return args.out, scope.end(args.out), partial(_run, call.wait, waits.end)
+            result = args.out if out is None else out
+            return result, scope.end(result), hook
 
     def _masking(self) -> list[Engine]:
         if not self.enable_shrink:
@@ -250,12 +290,7 @@ class LowLatency:
                 mask_status.logical_or_(engine.mask_on_device().to(mask_status.device))
 
 
+@restating
 def _run(*steps: Callable[[], object]) -> None:
     for step in steps:
         step()
-
-
-def _at_experts(route: Route, weights: Tensor) -> Tensor | None:
-    """Sends the weights to the experts' ranks. Between nodes the sums are made there."""
-    by_row = route.weights_by_row(weights).flatten()
-    return by_row[route.maps.rows.clamp(0, len(by_row) - 1)] if len(by_row) else None

@@ -1,13 +1,23 @@
 """`Config`, and the bytes that buffers ask for. Any amount serves; more means fewer rounds."""
 
+from bisect import bisect_left
+from collections.abc import Callable
+
 import torch
 
-from moe_comm.formats.config import EPConfig, round_up
-from moe_comm.transports.nvshmem.heap import HeapLayout
+from moe_comm.formats.config import MAX_EXPERTS, MAX_HIDDEN, MAX_RANKS, EPConfig, round_up
+from moe_comm.formats.node_message import NodeMessageLayout
+from moe_comm.transports.nvshmem.heap import WIDEST_ROW, HeapLayout, RelayLayout, within
 from moe_comm.utils import checks
 
 NODE = 8  # The ranks of one of DeepEP's nodes.
+# A heap is divided up as DeepSeek-V3's tokens would need it: their hidden size and top-k.
+BASE_SHAPE = 7168, 8
+BASE_ROW_BYTES = 2 * BASE_SHAPE[0]
 _MOST_HINTED_TOKENS = 4096
+_HINTED_TOP_K = 12  # DeepEP's low-latency mode takes up to 11.
+
+_LayoutOf = Callable[[EPConfig], HeapLayout | RelayLayout]
 
 
 class Config:
@@ -36,11 +46,47 @@ class Config:
         return round_up(self._channels * (num_ranks // NODE) * queue, 128) * (num_ranks > NODE)
 
 
-def low_latency_bytes(tokens: int, hidden: int, experts: int) -> int:
-    """DeepEP's figure. Half of it holds two batches for the zero-copy combine."""
+def _deep_ep_bytes(tokens: int, hidden: int, experts: int) -> int:
+    """DeepEP's low-latency figure. Half of it holds two batches for the zero-copy combine."""
     sent, returned = 2 * hidden + 16, 2 * hidden + hidden // 32
     rows = max(sent, experts * returned) + experts * max(sent, returned)
     return round_up(2 * tokens * rows + 2 * round_up(4 * experts, 128) + 1, 128)
+
+
+def _one_round(wanted: EPConfig) -> int:
+    """The bytes of a heap in which a low-latency call is one round, on one node or on several."""
+
+    def base(tokens: int) -> EPConfig:
+        return EPConfig(0, wanted.ranks, wanted.ranks, *BASE_SHAPE, tokens, torch.bfloat16)
+
+    def least(needed: HeapLayout | RelayLayout, layout_of: _LayoutOf) -> int:
+        tried = range(1, 2**24)
+        place = bisect_left(tried, True, key=lambda n: within(needed, layout_of(base(n))))
+        layout = layout_of(base(place + 1))
+        return layout.size - layout.zeros.end
+
+    def on_one(config: EPConfig) -> HeapLayout:
+        return HeapLayout.of(config, 0, WIDEST_ROW)
+
+    def by_direct_puts(config: EPConfig, widest: int = WIDEST_ROW) -> RelayLayout:
+        return RelayLayout.of(NodeMessageLayout(config, 1), widest)
+
+    # On one node, half of the bytes are set aside for the zero-copy combine.
+    size = 2 * least(HeapLayout.of(wanted, 0, by_slot=True), on_one)
+    if wanted.ranks > NODE:
+        size = max(size, least(by_direct_puts(wanted, 0), by_direct_puts))
+    return round_up(size, 2**21)
+
+
+def low_latency_bytes(tokens: int, hidden: int, ranks: int, experts: int) -> int:
+    """Enough for a call to be one round, but no more than DeepEP asks for."""
+    tokens = checks.integer("num_max_dispatch_tokens_per_rank", tokens, 0)
+    hidden = checks.integer("hidden", hidden, 0, MAX_HIDDEN)
+    ranks = checks.integer("num_ranks", ranks, 1, MAX_RANKS)
+    experts = checks.integer("num_experts", experts, 0, MAX_EXPERTS)
+    shape = max(experts, 1), max(hidden, 1), _HINTED_TOP_K, max(tokens, 1)
+    ours = _one_round(EPConfig(0, ranks, *shape, torch.bfloat16))
+    return min(ours, _deep_ep_bytes(tokens, hidden, experts))
 
 
 def own_bytes(ranks: int, tokens: int, hidden: int) -> int:

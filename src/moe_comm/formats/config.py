@@ -47,6 +47,9 @@ class EPConfig:
     dtype: torch.dtype
     pipeline_depth: int = 1  # The rounds that are in flight together.
     round_groups: int = 1  # M tokens travel in this many groups of `pipeline_depth` rounds.
+    # Two of DeepEP's conventions, for the adapter.
+    shares_rows: bool = False  # A token's slots that name one expert have one row between them.
+    by_last_slot: bool = False  # An owner adds ranks' sums in the order of each one's last slot.
 
     def first_expert(self, rank: int) -> int:
         """Experts sit in consecutive runs; the first E % R ranks hold one more than the rest."""

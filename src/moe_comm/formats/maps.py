@@ -11,7 +11,7 @@ from moe_comm.plan import Layout
 class SendMaps(NamedTuple):
     """Where this rank's tokens went."""
 
-    ranks: Tensor  # int32 [T, S]: a token's destination ranks, ascending, then -1
+    ranks: Tensor  # int32 [T, S]: a token's destination ranks in the order of its sum, then -1
     num_dst_ranks: Tensor  # int32 [T]: how many they are
     slot_ranks: Tensor  # int32 [T, K]: each slot's rank, or -1
     slot_weights: Tensor | None  # float32 [T, K]

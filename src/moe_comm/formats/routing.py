@@ -26,7 +26,7 @@ COUNTS = 5  # From here: the rows for each of the destination's experts, over al
 
 # The words of a record.
 TOKEN = 0  # The token's number within the round.
-DST_INDEX = 1  # How many lower ranks the token also goes to.
+DST_INDEX = 1  # The destination's place in the token's `SendMaps.ranks`.
 ORIGIN = 2  # A copy of TOKEN, which a node message renumbers.
 SLOTS = 3  # From here, K words each: local expert or -1; place among that expert's rows; weight.
 

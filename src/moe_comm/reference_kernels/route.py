@@ -19,10 +19,34 @@ def _targets(ids: Tensor, config: EPConfig) -> tuple[Tensor, Tensor, Tensor]:
     return experts, ranks, is_token_in_rank(ranks, config.ranks)
 
 
+def _first_slots(experts: Tensor, config: EPConfig) -> Tensor:
+    """For each slot, the one whose row it uses."""
+    if config.shares_rows:
+        return (experts[:, :, None] == experts[:, None, :]).int().argmax(2)
+    return torch.arange(config.top_k, device=experts.device).expand_as(experts)
+
+
+def _with_rows(experts: Tensor, config: EPConfig) -> Tensor:
+    """The experts of the slots that have a row of their own, and E for the others."""
+    own = _first_slots(experts, config) == torch.arange(config.top_k, device=experts.device)
+    return experts.where(own, config.experts)
+
+
+def _dst_indices(ranks: Tensor, in_rank: Tensor, config: EPConfig) -> Tensor:
+    """`[T, R]`: each rank's place among those of a token."""
+    if not config.by_last_slot:
+        return in_rank.cumsum(1) - 1
+    slots = torch.arange(config.top_k, device=ranks.device).expand_as(ranks)
+    last = ranks.new_full((len(ranks), config.ranks + 1), config.top_k)
+    last.scatter_reduce_(1, ranks.long(), slots.to(ranks), "amax", include_self=False)
+    return last[:, :-1].argsort(dim=1).argsort(dim=1)
+
+
 def _histogram(ids: Tensor, groups: Tensor, count: int, config: EPConfig) -> Tensor:
     """`[count, E + R]`: for each group of tokens, ids by expert and then tokens by rank."""
     experts, _, in_rank = _targets(ids, config)
     by_expert = experts.new_zeros(count, config.experts + 1)
+    experts = _with_rows(experts, config)
     by_expert.index_put_((groups[:, None], experts), experts.new_ones(()), accumulate=True)
     by_rank = experts.new_zeros(count, config.ranks).index_add_(0, groups, in_rank.long())
     return torch.cat([by_expert[:, :-1], by_rank], dim=1)
@@ -88,13 +112,14 @@ def route(
     headers = list(map(torch.cat, zip(torch.stack(fields, dim=1), counts, strict=True)))
 
     peer, token = in_rank.T.nonzero(as_tuple=True)
-    dst_index = (in_rank.cumsum(1) - 1)[token, peer]
+    dst_index = _dst_indices(ranks, in_rank, config)[token, peer]
     records = block.words.new_zeros(len(token), routing.record_words(config))
     records[:, routing.TOKEN], records[:, routing.DST_INDEX] = token, dst_index
     records[:, routing.ORIGIN] = token
     local, place, weight = records[:, routing.SLOTS :].split(K, dim=1)
     local[:] = torch.where(ranks[token] == peer[:, None], experts[token] - firsts[peer, None], -1)
-    place[:] = (F.pad(earlier[:E], (0, 1))[experts] + _places(experts))[token]
+    places = _places(_with_rows(experts, config)).gather(1, _first_slots(experts, config))
+    place[:] = (F.pad(earlier[:E], (0, 1))[experts] + places)[token]
     if weights is not None and maps.slot_weights is not None:
         maps.slot_weights[part] = weights[part]
         weight[:] = maps.slot_weights[part][token].view(torch.int32)

@@ -24,15 +24,13 @@ from moe_comm.transports.collective import CollectiveTransport
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem import bootstrap, build, costs, ipc
 from moe_comm.transports.nvshmem.bootstrap import Heap
-from moe_comm.transports.nvshmem.heap import HeapLayout, RelayLayout
+from moe_comm.transports.nvshmem.heap import WIDEST_ROW, HeapLayout, RelayLayout
 from moe_comm.transports.nvshmem.internode import InternodeTransport
 from moe_comm.transports.nvshmem.intranode import IntranodeTransport
 from moe_comm.transports.nvshmem.memory import NoRoomError
 from moe_comm.utils import private_api
 
 TransportName = Literal["auto", "nvshmem", "collective"]
-
-_WIDEST_ROW = 2**18  # Bytes, for the configs that share a heap with a budget.
 
 _log = logging.getLogger("moe_comm")
 _gpu = cache(read_gpu)
@@ -85,7 +83,7 @@ def over_nodes(
 
     `kind` is that of the network, if there is one.
     """
-    widest, masking = 0 if context.shared_heap is None else _WIDEST_ROW, context.status.masking
+    widest, masking = 0 if context.shared_heap is None else WIDEST_ROW, context.status.masking
 
     def cleared(layout: HeapLayout | RelayLayout, node_peers: tuple[int, ...]) -> Heap:
         least = layout.zeros.end + (context.shared_heap or 0)

@@ -30,6 +30,7 @@ def _count(
     KP: tl.constexpr,
     SEGMENT: tl.constexpr,
     SLOTS: tl.constexpr,
+    SHARED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Row `s + 1` of the table counts segment `s`: ids by expert, then tokens by rank."""
@@ -45,7 +46,7 @@ def _count(
         round_start = segment // per_round * round_tokens
         token = round_start + segment % per_round * SEGMENT + lane // KP % SEGMENT
         end = tl.where(segment < last, tl.minimum(round_start + round_tokens, tokens), 0)
-        expert, leader = read_ids(ids, token, lane % KP, end, E, R, K)
+        expert, leader = read_ids(ids, token, lane % KP, end, E, R, K, SHARED)
         row = table + (segment + 1).to(tl.int64) * (E + R)
         tl.atomic_add(row + expert, 1, expert < E, sem="relaxed")
         tl.atomic_add(row + E + leader, 1, leader < R, sem="relaxed")
@@ -81,7 +82,15 @@ def histogram(ids: Tensor, table: Tensor, config: EPConfig, limits: DeviceLimits
     units = ceil_div(segments.total * segments.tokens * slots, _SLOTS)
     numbers = ids.shape[0], config.round_size, segments.per_round, segments.total
     constants = config.experts, config.ranks, config.top_k, slots, segments.tokens, _SLOTS
-    launch(_count, limits, units, _WARPS, (plane(ids), table), numbers, constants)
+    launch(
+        _count,
+        limits,
+        units,
+        _WARPS,
+        (plane(ids), table),
+        numbers,
+        (*constants, config.shares_rows),
+    )
     warps, rows, cols = _SCAN
     units = ceil_div(bins, cols)
     launch(_accumulate, limits, units, warps, (table,), (segments.total,), (bins, rows, cols))

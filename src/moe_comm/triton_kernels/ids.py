@@ -81,8 +81,12 @@ def read_ids(
     E: tl.constexpr,
     R: tl.constexpr,
     K: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each slot's expert, and its rank if it is a leader, else R."""
+    """Each slot's expert, and its rank if it is a leader, else R.
+
+    With SHARED, a slot that repeats an earlier one of its token has the expert E.
+    """
     real = (token < end) & (slot < K)
     expert, rank = targets(ids, token, slot, real, E, R)
     low, high = first_expert(rank, E, R), first_expert(rank + 1, E, R)
@@ -91,4 +95,6 @@ def read_ids(
         cell = first_slot + tl.cast(sibling, tl.int64) * ids.col_stride
         other = tl.load(cell, real & (slot > sibling), other=-1)
         rank = tl.where((other >= low) & (other < high), R, rank)
+        if SHARED:
+            expert = tl.where(other == expert, E, expert)
     return expert, rank

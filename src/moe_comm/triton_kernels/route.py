@@ -80,6 +80,7 @@ def write_records(
     K: tl.constexpr,
     KP: tl.constexpr,
     RECORDS_AT: tl.constexpr,
+    BY_LAST_SLOT: tl.constexpr,
 ) -> None:
     """Writes the records and the `SendMaps` rows of the tokens from `first` on.
 
@@ -98,7 +99,12 @@ def write_records(
     same = rank == lead_rank
     leads = (tl.sum((same & (slot < lead)).to(tl.int32), 2, keep_dims=True) == 0) & (lead_rank < R)
     is_first = (tl.sum((same & (lead < slot)).to(tl.int32), 1, keep_dims=True) == 0) & (rank < R)
-    dst_index = tl.sum((is_first & (rank < lead_rank)).to(tl.int32), 2, keep_dims=True)
+    if BY_LAST_SLOT:
+        last = tl.max(tl.where(same, lead, 0), 1, keep_dims=True)
+        comes_before = last < tl.max(tl.where(same, slot, 0), 2, keep_dims=True)
+    else:
+        comes_before = rank < lead_rank
+    dst_index = tl.sum((is_first & comes_before).to(tl.int32), 2, keep_dims=True)
     num_dst_ranks = tl.sum(is_first.to(tl.int32), 2, keep_dims=True)
 
     number = tl.reshape(flat_record, (B, KP, 1))
@@ -153,6 +159,7 @@ def _count_in_batch(
     KP: tl.constexpr,
     COMPARE_BLOCK: tl.constexpr,
     PUSHED: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Counts slots before `position` that name `expert`, and records ahead of one for `rank`.
 
@@ -162,8 +169,10 @@ def _count_in_batch(
     both = position * 0
     for start in range(0, tokens * KP, COMPARE_BLOCK):
         other = start + tl.arange(0, COMPARE_BLOCK)
-        other_expert, leader = read_ids(ids, other // KP, other % KP, tokens, E, R, K)
+        other_expert, leader = read_ids(ids, other // KP, other % KP, tokens, E, R, K, SHARED)
         earlier = other[None, :] < position[:, None]
+        if SHARED:  # No slot of a leader's own token is a leader for the same rank.
+            earlier = other[None, :] < (position // KP * KP)[:, None]
         alike = earlier & (tl.where(of_ranks, leader, other_expert)[None, :] == expert[:, None])
         ahead = (leader * 0x10000 + other)[None, :] < (rank * 0x10000 + position)[:, None]
         if PUSHED:
@@ -185,18 +194,21 @@ def _count_in_segment(
     K: tl.constexpr,
     KP: tl.constexpr,
     SEGMENT: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Counts slots before `position` that name `expert`, and tokens that go to `rank`."""
     low, high = first_expert(rank, E, R), first_expert(rank + 1, E, R)
     slots, tokens = position * 0, position * 0
     row = ids.base + first_token.to(tl.int64) * ids.row_stride
     for token in range(SEGMENT):
-        goes = position < 0
+        goes, before = position < 0, slots
         for slot in tl.range(K, loop_unroll_factor=8):
             cell = row + tl.cast(slot, tl.int64) * ids.col_stride
             other = tl.load(cell, position > token * KP + slot, other=-1)
             slots += (other == expert).to(tl.int32)
             goes |= (other >= low) & (other < high)
+        if SHARED:  # An earlier token counts once, and a slot's own token not at all.
+            slots = tl.minimum(slots, before + (position // KP > token).to(tl.int32))
         tokens += goes.to(tl.int32)
         row += ids.row_stride
     return slots, tokens
@@ -238,6 +250,8 @@ def _route(
     MINE: tl.constexpr,
     SEGMENT: tl.constexpr,
     COMPARE_BLOCK: tl.constexpr,
+    SHARED: tl.constexpr,
+    BY_LAST_SLOT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A segment has SEGMENT tokens. With no histogram, COMPARE_BLOCK ids are compared at once."""
@@ -265,8 +279,9 @@ def _route(
                 segment = position // (SEGMENT * KP)
                 within = tl.where(expert < E, position % (SEGMENT * KP), 0)
                 place, record = _count_in_segment(
-                    ids, begin + segment * SEGMENT, expert, rank, within, E, R, K, KP, SEGMENT
-                )
+                    ids, begin + segment * SEGMENT, expert, rank, within,
+                    E, R, K, KP, SEGMENT, SHARED,
+                )  # fmt: skip
                 row = histogram + (first_segment + segment).to(tl.int64) * (E + R)
                 place += tl.load(row + expert, expert < E, other=0)
                 record += tl.load(row + E + rank, rank < R, other=0)
@@ -282,14 +297,15 @@ def _route(
             of_ranks = (unit >= chunks) & (unit < chunks + RANK_UNITS)
             expert = tl.where(of_ranks, peer, expert)
             place, record = _count_in_batch(
-                ids, tokens, expert, rank, position, of_ranks, E, R, K, KP, COMPARE_BLOCK, PUSHED
-            )
+                ids, tokens, expert, rank, position, of_ranks,
+                E, R, K, KP, COMPARE_BLOCK, PUSHED, SHARED,
+            )  # fmt: skip
 
         if unit < chunks:
             places = record, place, begin + unit * (MINE // KP), begin, end
             write_records(
                 ids, weights, block, maps, destinations, status, places, None, None, 0,
-                E, R, K, KP, RECORDS_AT,
+                E, R, K, KP, RECORDS_AT, BY_LAST_SLOT,
             )  # fmt: skip
         elif unit < chunks + RANK_UNITS:
             if histogram is not None:
@@ -340,5 +356,6 @@ def route(
     units = sum(ceil_div(size, mine) for size in sizes)
     operands = plane(ids), plane(weights), histogram, block, maps, destinations, status
     numbers = tokens, part.start, part.stop, *marks
-    constants = *dimensions, header, block.records_at(config), mine, *steps
+    conventions = config.shares_rows, config.by_last_slot
+    constants = *dimensions, header, block.records_at(config), mine, *steps, *conventions
     launch(_route, limits, units, warps, operands, numbers, constants)

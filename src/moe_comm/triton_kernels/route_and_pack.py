@@ -67,6 +67,8 @@ class Sizes(NamedTuple):
     STEP: int  # Tokens that are counted at a time. At least KP.
     PUSHES: bool  # Whether rows go to their ranks, and not to the outbox.
     M: int  # Only for direct puts.
+    SHARED: bool  # `EPConfig.shares_rows`
+    BY_LAST_SLOT: bool
     GROUPS: int  # The rest is as for `quantize`.
     POW2: bool
     NATIVE: bool
@@ -101,6 +103,8 @@ def _count(
             goes |= (other - low).to(tl.uint32) < held
             if expert is not None:
                 slots += (other == expert[None, :]).to(tl.int32)
+        if N.SHARED:
+            slots = tl.minimum(slots, 1)
         # Two counts share one sum. A small batch has fewer than 2^15 slots.
         both += tl.where(token < below[None, :], slots + tl.where(goes, 0x10000, 0), 0)
     total = tl.sum(both, axis=0)
@@ -123,6 +127,8 @@ def _count_earlier(
     earlier = (lower < slot[None, :]) & (rank < N.R)[None, :]
     other, its_rank = targets(ids, token[None, :], lower, earlier, N.E, N.R)
     own = (other == expert[None, :] if PLACES else its_rank == rank[None, :]).to(tl.int32)
+    if PLACES and N.SHARED:
+        own = own * 0
     end = tl.minimum(first + N.B, tokens) - 1
     count, record = _count(ids, own, expert if PLACES else None, rank, token, end, N)
     return rank, count, record
@@ -256,7 +262,7 @@ def _route_and_pack(
                     _, records = _count(ids, none, None, rank, rank * 0 + tokens, tokens, N)
                 write_records(
                     ids, weights, block, maps, destinations, status, places, puts, records,
-                    N.M, N.E, N.R, N.K, N.KP, RECORDS_AT,
+                    N.M, N.E, N.R, N.K, N.KP, RECORDS_AT, N.BY_LAST_SLOT,
                 )  # fmt: skip
             elif part < STRIPS:
                 at = first, tokens, part, destinations.first_row
@@ -319,6 +325,8 @@ def route_and_pack(
     rest = (
         first_row is not None,
         config.round_size * direct,
+        config.shares_rows,
+        config.by_last_slot,
         groups,
         cast != "float32",
         has_e4m3(limits),

@@ -22,6 +22,7 @@ FLAGS = 2 * (FLAG_BANKS + 1) + 2
 # A rank writes to its relays' inboxes for message n after the node barrier of n - 1, and so after
 # they have added up n - 2.
 RELAY_INBOX_BANKS = 2
+WIDEST_ROW = 2**18  # Bytes, for the configs that share one heap.
 
 
 class Region(NamedTuple):

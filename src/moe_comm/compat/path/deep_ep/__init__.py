@@ -10,7 +10,7 @@ from moe_comm.compat.events import EventHandle, EventOverlap
 from moe_comm.compat.hybrid import HybridEPBuffer, HybridEpConfigInstance
 from moe_comm.compat.sizes import Config
 
-from . import buffer, hybrid_ep_buffer, utils
+from . import buffer, buffers, hybrid_ep_buffer, utils
 
 __version__ = f"2.1.0+moe.comm.{moe_comm.__version__}"
 
@@ -26,6 +26,7 @@ __all__ = [
     "HybridEPBuffer",
     "HybridEpConfigInstance",
     "buffer",
+    "buffers",
     "get_logical_domain_size",
     "get_physical_domain_size",
     "hybrid_ep_buffer",

@@ -1,0 +1,3 @@
+from . import elastic, legacy
+
+__all__ = ["elastic", "legacy"]

@@ -1,0 +1,3 @@
+from moe_comm.compat.buffer import Buffer
+
+__all__ = ["Buffer"]
