@@ -19,7 +19,7 @@ from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import NodeSendMaps, SendMaps
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
-from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.quant import row_format
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import LINE
 from moe_comm.transports.nvshmem import costs
@@ -133,7 +133,7 @@ def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: i
     # A dispatch has three kernels more than on one node, and one to rewrite; a combine one.
     rewritten = load.network_rows * (messages.node_size > 1)
     for row, routing_bytes, call, extra, more_rows in (
-        (fp8_format(HIDDEN).stride, load.routing_bytes, kernels.calls[0], 4, rewritten),
+        (row_format(HIDDEN).stride, load.routing_bytes, kernels.calls[0], 4, rewritten),
         (2 * HIDDEN, 0, kernels.calls[1], 1, 0),
     ):
         launches = extra + (rounds - 1) * (extra + 5)

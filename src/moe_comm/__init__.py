@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from moe_comm import old_pickles as old_pickles
 from moe_comm.dispatcher import Dispatcher, Stats
 from moe_comm.errors import CapacityError, MoECommError, RankTimeoutError
-from moe_comm.fp8 import dequantize_fp8, quantize_fp8
-from moe_comm.fp8_format import FP8Options
+from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.plan import Batch, Plan
+from moe_comm.quantization import dequantize, dequantize_fp8, quantize, quantize_fp8, tile_scales
 from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 
@@ -37,6 +37,7 @@ __all__ = [
     "MoELayer",
     "Pending",
     "Plan",
+    "QuantFormat",
     "RankTimeoutError",
     "SigmoidRouter",
     "SoftmaxRouter",
@@ -44,13 +45,16 @@ __all__ = [
     "Traffic",
     "close_layers",
     "data_parallel",
+    "dequantize",
     "dequantize_fp8",
     "expert_load",
     "full_state_dict",
     "parallelize",
     "plot_load",
+    "quantize",
     "quantize_fp8",
     "rebalance",
+    "tile_scales",
     "update_router_bias",
 ]
 

@@ -15,13 +15,14 @@ from moe_comm.cluster.group import TIMEOUT, Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.placement import Replicas
-from moe_comm.fp8_format import FP8Options
+from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.plan import Batch, Layout, Plan
 from moe_comm.runtime import placement as placements
 from moe_comm.runtime import validate
 from moe_comm.runtime.args import Tokens
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine, Settings
+from moe_comm.runtime.quant_args import either_format
 from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName
@@ -38,6 +39,8 @@ class DispatchOptions(TypedDict, total=False):
     out: Tokens | None
     zero_copy: bool
     first_row: int
+    quant: QuantFormat | None
+    global_scale: Tensor | None
 
 
 class CombineOptions(TypedDict, total=False):
@@ -206,6 +209,8 @@ class Dispatcher:
         out: Tokens | None = None,
         zero_copy: bool = False,
         first_row: int = 0,
+        quant: QuantFormat | None = None,
+        global_scale: Tensor | None = None,
     ) -> Batch:
         """Sends each token to its experts, and returns the rows for this rank's.
 
@@ -233,8 +238,12 @@ class Dispatcher:
                 start at `r * max_tokens`. The view is valid until this rank calls `combine` with
                 its plan, or dispatches into those rows again.
             first_row: Where in `zero_copy_rows` that batch begins, the same on every rank.
+            quant: The format to cast to on the way, in place of `fp8`.
+            global_scale: For NVFP4, one float32 on the device, by which tokens are multiplied
+                first. It must be the same on every rank. Without it, it is 1.
         """
-        given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan
+        cast = fp8 if quant is None else either_format(fp8, quant)
+        given = x, topk_idx, topk_weights, layout, align, capacity, cast, plan
         if (
             out is None
             and zero_copy is False
@@ -242,9 +251,9 @@ class Dispatcher:
             and ops.needs_op(x, topk_weights, plan)
         ):
             if self._replicas is not None and plan is None:
-                return self._operators.dispatch_placed(self._replicas, *given)
-            return self._operators.dispatch(*given)
-        args = self._dispatch_args(*given, out, zero_copy, first_row)
+                return self._operators.dispatch_placed(self._replicas, given, global_scale)
+            return self._operators.dispatch(*given, global_scale)
+        args = self._dispatch_args(*given, out, zero_copy, first_row, None, global_scale)
         return self._engine.dispatch(args.for_training())
 
     def dispatch_send(

@@ -61,8 +61,8 @@ class Batch:
         topk_idx: Rank layout only: `[rows, K]` local expert ids, -1 for other ranks' experts.
         topk_weights: Rank layout only: float32 `[rows, K]`, 0 for other ranks' experts.
         plan: What `combine` needs.
-        source: After a differentiable FP8 cast, a tensor that takes no memory and stands for
-            `tokens` before it. Give it their gradient, as `dequantize_fp8(source=...)` does.
+        source: After a differentiable cast, a tensor that takes no memory and stands for
+            `tokens` before it. Give it their gradient, as `dequantize(source=...)` does.
     """
 
     tokens: Tensor

@@ -20,10 +20,10 @@ from support.deepep_checks import (
     routed,
 )
 from support.harness import DATA, as_deep_ep, marked, stall
-from support.oracle import Oracle, assert_same, gain, spread
+from support.oracle import Oracle, assert_same, bits, gain, spread
 
 import moe_comm
-from moe_comm import MoECommError
+from moe_comm import MoECommError, QuantFormat, quantize
 
 
 def recording(backend):
@@ -221,6 +221,36 @@ def low_latency(backend):
 
 def test_low_latency_handles_statistics_and_zero_copy(small_backend, on_ranks):
     on_ranks(3, low_latency, small_backend)
+
+
+def nvfp4(backend):
+    with as_deep_ep(backend) as (deep_ep, oracle_of):
+        buffer = deep_ep.Buffer(dist.group.WORLD, 0, 8 * MIB, True)
+    oracle, form = oracle_of(replace(CASE, tokens=(64, 64, 3), experts=6)), QuantFormat("nvfp4")
+    (x, ids, _), held = oracle.inputs(), len(oracle.local)
+    scale, size = x.new_full((held,), 500.0, dtype=torch.float32), 64 * dist.get_world_size()
+    expected = quantize(oracle.x, form, global_scale=scale[0])
+    for hooked in True, False:
+        options = {"use_nvfp4": True, "x_global_scale": scale, "return_recv_hook": hooked}
+        (data, scales), *_, hook = buffer.low_latency_dispatch(
+            x, ids, 64, 6, use_fp8=False, **options
+        )
+        hooked and hook()
+        assert data.shape == (size, 128, held) and data.permute(2, 0, 1).is_contiguous()
+        assert scales.shape == (32, 4, -(-size // 128), 4, 4, held)
+        assert scales.dtype == torch.float8_e4m3fn
+        assert scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+        oracle.check_rows(data.permute(2, 0, 1), expected[0], "batched")
+        by_row = bits(scales).permute(5, 2, 1, 0, 4, 3).reshape(held, -1, 16)
+        oracle.check_rows(by_row, expected[1].view(torch.uint8), "batched")
+    with pytest.raises(ValueError, match="Pass use_fp8=False"):
+        buffer.low_latency_dispatch(x, ids, 64, 6, use_nvfp4=True)
+    with pytest.raises(TypeError, match=r"^x_global_scale has dtype"):
+        buffer.low_latency_dispatch(x, ids, 64, 6, use_fp8=False, use_nvfp4=True, x_global_scale=x)
+
+
+def test_nvfp4_arrives_as_flashinfer_reads_it(small_backend, on_ranks):
+    on_ranks(3, nvfp4, small_backend)
 
 
 def test_size_hints_and_events():

@@ -146,8 +146,6 @@ def vllm_low_latency(deep_ep, oracle_of):
     assert not any(masks())
     dist.barrier()
     step()
-    with pytest.raises(NotImplementedError, match="use_nvfp4"):
-        buffer.low_latency_dispatch(x, ids, 32, 12, use_nvfp4=True, x_global_scale=weights)
 
 
 def vllm_v2(deep_ep, oracle_of):

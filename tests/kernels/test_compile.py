@@ -82,6 +82,10 @@ def every_launch(limits):
         ep.dispatch(*few, layout="rank", zero_copy=True, fp8=moe_comm.FP8Options(scale="ue8m0"))
         for fp8 in True, moe_comm.FP8Options(scale="ue8m0"):
             ep.dispatch(inputs[0], plan=plan, fp8=fp8)
+        for kind, scale in ("mxfp8", None), ("nvfp4", torch.ones(1)):
+            cast = {"quant": moe_comm.QuantFormat(kind), "global_scale": scale}
+            ep.dispatch(*few, layout="rank", zero_copy=True, **cast)
+            ep.dispatch(inputs[0], plan=plan, **cast)
         y = ep.combine_buffer(plan).zero_()
         for options in {}, {"fp8": True}, {"zero_copy": True}:
             ep.combine(y, plan, **options)
@@ -117,6 +121,19 @@ def every_launch(limits):
         ("to_slots", inputs[1], inputs[1].byte(), choices, inputs[1], *counters, config, limits),
         ("split_batch", choices[:2], replicas, choices, config, limits),
     ]
+    for kind in "mxfp8", "nvfp4":
+        data, scales = moe_comm.quantize(inputs[0], moe_comm.QuantFormat(kind))
+        calls += [
+            (
+                "dequantize_blocks",
+                Rows(data.view(torch.uint8), scales),
+                inputs[0],
+                kind,
+                None,
+                limits,
+            ),
+            ("tile_scales", scales, words, words, limits),
+        ]
     for itemsize, form in (2, Activation()), (4, Activation(1.702, 1.0, 7.0, True)):
         rows = torch.zeros(64, 512, dtype=torch.bfloat16 if itemsize == 2 else torch.float32)
         weight, scoring = rows.new_zeros(8, 512, 512), Scoring(itemsize == 4, 3, True, 2.5, 4, 2)
@@ -160,6 +177,7 @@ def compile_every_stage(arch):
             assert all(p.do_not_specialize for p in params[len(operands) :][: len(numbers)]), name
             # Away from sm_90, the ranks share out one form of each kernel, and all that cast.
             casts = name == "_reduce" and not (operands[1].base is operands[3].base is None)
+            casts |= name == "_quantize_blocks"
             mine = (name in ("_reduce", "_quantize")) == (rank == 1)
             gemm = name.startswith("_grouped")  # Each of their tiles must fit every GPU.
             if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
@@ -182,7 +200,7 @@ def compile_every_stage(arch):
             assert shared <= SHARED_MEMORY and compiled.metadata.enable_fp_fusion, name
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
-            if name == "_quantize":  # A cast by way of float16 would round twice.
+            if name.startswith("_quantize"):  # A cast by way of float16 would round twice.
                 assert ("e4m3x2.f32" in ptx) == (arch >= 90) and "e4m3x2.f16x2" not in ptx
     return seen
 

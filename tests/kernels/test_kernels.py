@@ -1,7 +1,10 @@
 """Each Triton kernel against its reference: on the GPU if there is one, else in the interpreter."""
 
+import re
+
 import pytest
 import torch
+from support.kernels import compare, on, require_speed, tensors, unwritten
 from support.oracle import Case, assert_same, make_ids, spread
 
 from moe_comm import reference_kernels, triton_kernels
@@ -18,16 +21,14 @@ from moe_comm.formats.maps import (
 )
 from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.placement import CHOICES
-from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.quant import row_format
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms, empty_rows
 from moe_comm.plan import BatchMeta
 from moe_comm.reference_kernels.addressing import moved, words_at
 from moe_comm.transports.nvshmem import build
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
-from moe_comm.utils.device import DeviceLimits
 
-UNWRITTEN = 77
 MANY_EXPERTS = 4096 if torch.cuda.is_available() else 300  # The interpreter is slow.
 
 ROUTINGS = {
@@ -39,52 +40,6 @@ ROUTINGS = {
     "widest": Case((4, 2, 1), experts=MANY_EXPERTS, top_k=64, max_tokens=3),
     "one-of-each": Case((3,), experts=1, top_k=1),
 }
-
-
-@pytest.fixture(params=["whole", "sm_limited"])
-def limits(request, device):
-    return DeviceLimits.of(device)._replace(sms=3, sm_limited=request.param == "sm_limited")
-
-
-def require_speed(limits, large):
-    """A whole GPU's tiles are small, and the interpreter takes them one at a time."""
-    if large and not limits.sm_limited and not limits.arch:
-        pytest.skip("the interpreter runs this size with large tiles only")
-
-
-def on(device, value):
-    if isinstance(value, torch.Tensor):
-        memory = (
-            torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
-        )
-        return memory.as_strided(value.shape, value.stride(), value.storage_offset())
-    if isinstance(value, tuple):
-        parts = [on(device, part) for part in value]
-        return value._make(parts) if hasattr(value, "_make") else tuple(parts)
-    return value
-
-
-def tensors(value):
-    """The whole memory under each tensor, so that a stray write shows."""
-    if isinstance(value, torch.Tensor):
-        return [torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().cpu())]
-    return [t for part in value for t in tensors(part)] if isinstance(value, tuple) else []
-
-
-def compare(device, name, *args, kernel=None, same=assert_same):
-    """Runs both on copies of the arguments. The reference's writes stay in `args`."""
-    theirs = on(device, args)
-    actual = (kernel or getattr(triton_kernels, name))(*theirs)
-    expected = getattr(reference_kernels, name)(*args)
-    for got, wanted in zip(tensors((theirs, actual)), tensors((args, expected)), strict=True):
-        same(got, wanted)
-    return expected
-
-
-def unwritten(value):
-    for tensor in tensors(value):
-        tensor.fill_(UNWRITTEN)
-    return value
 
 
 def config_of(case, rank, **conventions):
@@ -180,6 +135,9 @@ PACKED = {
     "few-experts": (torch.bfloat16, 4224, "float32", False),
     "rounds": (torch.float32, 130, "ue8m0", True),
     "one-of-each": (torch.float16, 64, "pow2", True),
+    "few-experts-mxfp8": (torch.bfloat16, 4200, "mxfp8", False),
+    "small-nvfp4": (torch.bfloat16, 4200, "nvfp4", True),
+    "rounds-nvfp4": (torch.float32, 34, "nvfp4", False),
     "widest": (torch.uint8, 48, torch.float16, True),
     "segments": (torch.bfloat16, 16, None, True),
 }
@@ -188,7 +146,10 @@ PACKED = {
 @pytest.mark.parametrize("name", PACKED)
 @pytest.mark.parametrize("direct", [False, True], ids=["", "direct"])
 def test_route_and_pack(name, direct, device, limits, monkeypatch):
-    case, (dtype, width, scales, pushes) = ROUTINGS[name.removesuffix("-deepep")], PACKED[name]
+    case, (dtype, width, scales, pushes) = (
+        ROUTINGS[re.sub("-(deepep|mxfp8|nvfp4)", "", name)],
+        PACKED[name],
+    )
     require_speed(limits, name in ("segments", "widest"))
 
     def forgetting(kernel):
@@ -216,7 +177,7 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
             scales if isinstance(scales, str) else None,
         )
         form = (
-            fp8_format(width, cast) if cast else RowFormat(dtype, width, scales, 3 * bool(scales))
+            row_format(width, cast) if cast else RowFormat(dtype, width, scales, 3 * bool(scales))
         )
         if scales and not cast:
             src = src._replace(scales=torch.randn(len(ids), 3, generator=generator).to(scales))
@@ -237,7 +198,8 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
             size = CHOICES * (case.experts - 2)
             choices = torch.randint(case.experts, (size,), generator=generator).int()
         routed = ids, choices, weights, block, maps, puts, torch.zeros(4).long()
-        args = *routed, src, dst, cast, first_row
+        global_scale = torch.tensor([37.3]) if name == "small-nvfp4" else None
+        args = *routed, src, dst, cast, global_scale, first_row
         compare(
             device,
             "route_and_pack",
@@ -545,13 +507,8 @@ def test_the_tma_sum_gives_tritons_bits(width, dtype, fan, items, device, limits
             assert_same(actual, expected)
 
 
-@pytest.fixture(params=["integers", pytest.param("native", marks=pytest.mark.gpu)])
-def fp8_limits(request, limits):
-    return limits if request.param == "native" else limits._replace(arch=80)
-
-
 def fp8_rows(rows, width, kind="float32", column_major=False):
-    form = fp8_format(width, kind)
+    form = row_format(width, kind)
     scales = empty_rows((rows, form.scale_width), form.scale_dtype, column_major, "cpu")
     return Rows(torch.zeros(rows, width, dtype=torch.uint8), unwritten(scales))
 

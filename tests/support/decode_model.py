@@ -55,7 +55,7 @@ def add(job, destination, terms):
     """`terms` are addresses and positions."""
     dtype, (scale,) = DTYPES[job.type], struct.unpack("f", struct.pack("i", job.scale))
     width = job.row_bytes // dtype.itemsize
-    total = torch.zeros(width)
+    total = torch.zeros(width, dtype=torch.float32)
     for address, position in terms:
         weight = at(job.weights + 4 * position, 1, dtype=torch.float32) if job.weights else scale
         total += weight * at(address, width, dtype=dtype).float()

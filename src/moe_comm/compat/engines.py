@@ -151,4 +151,4 @@ class EngineCache:
 
     def barrier(self) -> None:
         """Later work on this stream waits for every rank that is not masked."""
-        self.all_to_all(torch.zeros(self.group.size, 1, device=self.device))
+        self.all_to_all(torch.zeros(self.group.size, 1, dtype=torch.int32, device=self.device))

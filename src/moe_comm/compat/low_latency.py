@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from moe_comm.compat import layout, sizes
@@ -17,8 +18,10 @@ from moe_comm.compat.handles import Fields, handle_of
 from moe_comm.compat.route import Route
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import DTYPES, MAX_HIDDEN
-from moe_comm.fp8_format import FP8Options
+from moe_comm.formats.quant import empty_tiles
+from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.plan import Batch
+from moe_comm.quantization import tile_into
 from moe_comm.runtime.args import Tokens, autocast
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
@@ -32,6 +35,7 @@ _CASTS = {
     (True, False): FP8Options(scale="pow2", column_major=True),
     (True, True): FP8Options(scale="ue8m0", column_major=True),
 }
+_NVFP4 = QuantFormat("nvfp4")
 _warn_once = cache(logging.getLogger("moe_comm").warning)
 
 
@@ -86,7 +90,27 @@ class _Waits:
             parts[0].add_(parts[1] - parts[2])
 
 
-@restates_errors({})
+def _cast(
+    fp8: bool, round_scale: bool, ue8m0: bool, nvfp4: bool, ue8m0_for_nvfp4: bool
+) -> QuantFormat | None:
+    if nvfp4:
+        _refuse(use_ue8m0_for_sf=bool(ue8m0_for_nvfp4))
+        if fp8:
+            raise ValueError("use_nvfp4=True and use_fp8=True are two casts. Pass use_fp8=False.")
+        return _NVFP4
+    if fp8 and ue8m0 and not round_scale:
+        raise ValueError("use_ue8m0=True stores only powers of two. Pass round_scale=True too.")
+    return _CASTS[bool(round_scale), bool(ue8m0)] if fp8 else None
+
+
+def _experts_last(data: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Views NVFP4 rows and their tiles of scales as FlashInfer's masked GEMM takes them."""
+    scales = tiles.view(torch.float8_e4m3fn).unflatten(-1, (4, 4))
+    form = "expert tile word row quarter byte -> row quarter tile byte word expert"
+    return data.permute(1, 2, 0), rearrange(scales, form)
+
+
+@restates_errors({r"^global_scale": "x_global_scale"})
 class LowLatency:
     enable_shrink: bool
 
@@ -136,12 +160,10 @@ class LowLatency:
         use_nvfp4: bool = False,
         use_ue8m0_for_sf: bool = False,
     ) -> tuple[Tokens, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
-        _refuse(use_nvfp4=bool(use_nvfp4), x_global_scale=x_global_scale)
-        if use_fp8 and use_ue8m0 and not round_scale:
-            raise ValueError("use_ue8m0=True stores only powers of two. Pass round_scale=True too.")
-        cast = use_fp8 and _CASTS[bool(round_scale), bool(use_ue8m0)]
+        """With `use_nvfp4`, the first element of `x_global_scale` serves all tokens."""
+        cast = _cast(use_fp8, round_scale, use_ue8m0, use_nvfp4, use_ue8m0_for_sf)
         seen, most = cumulative_local_expert_recv_stats, num_max_dispatch_tokens_per_rank
-        inputs = x, topk_idx, seen, dispatch_wait_recv_cost_stats
+        inputs = x, topk_idx, seen, x_global_scale, dispatch_wait_recv_cost_stats
         overlaps = async_finish and not return_recv_hook
         with StreamScope(self._engines.stream, overlaps, inputs) as scope:
             x = checks.tensor("x", x, (None, None), DTYPES)
@@ -161,6 +183,8 @@ class LowLatency:
             def received(batch: Batch) -> None:
                 routes.append(Route(self._engines, engine, batch.plan, None))
                 waits.end()
+                if tiles is not None:
+                    tile_into(args.out_scales, batch.counts, tiles)
                 if seen is not None:
                     seen.add_(batch.counts)
 
@@ -169,12 +193,20 @@ class LowLatency:
                     received(call.wait())
                 return routes[0]
 
-            args = engine.dispatch_args(x, ids, layout="batched", fp8=cast or False)
+            scale = None
+            if use_nvfp4 and x_global_scale is not None:
+                scale = checks.tensor("x_global_scale", x_global_scale).flatten()[:1]
+            args = engine.dispatch_args(x, ids, layout="batched", quant=cast, global_scale=scale)
             if return_recv_hook:
                 call = engine.dispatch_send(args)
             else:
-                received(engine.dispatch(args))
+                batch = engine.dispatch(args)
+            tiles = empty_tiles(args.out_scales) if use_nvfp4 else None
+            if not return_recv_hook:
+                received(batch)
             rows, counts = (args.out, args.out_scales) if cast else args.out, args.counts
+            if tiles is not None:
+                rows = _experts_last(args.out, tiles)
             handle = LowLatencyHandle(route, ranks, most, x.shape[1], num_experts)
             event = scope.end((rows, counts, [made.plan for made in routes]))
         return rows, counts, handle, event, partial(_run, route) if return_recv_hook else None

@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from moe_comm.cluster.group import Group
 from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
 from moe_comm.formats.experts import Activation
-from moe_comm.fp8 import dequantize_fp8
 from moe_comm.fp8_format import FP8Options
 from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
 from moe_comm.nn.balance.slots import Options, Slots, has_slots, slots_of
@@ -23,6 +22,7 @@ from moe_comm.nn.routers import SoftmaxRouter
 from moe_comm.nn.sharding import Sharding, moved, sharding_of
 from moe_comm.nn.streams import Branch
 from moe_comm.ops import Operators
+from moe_comm.quantization import dequantize_fp8
 from moe_comm.runtime import validate
 from moe_comm.runtime.experts.forward import Weights
 from moe_comm.utils import checks, private_api

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from moe_comm.formats.experts import Activation
 from moe_comm.formats.placement import Replicas
+from moe_comm.formats.quant import data_dtype
 from moe_comm.formats.rows import as_bytes
-from moe_comm.fp8_format import FP8Options
+from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.ops import order, plans
 from moe_comm.ops.combine import combine
 from moe_comm.ops.define import direct, is_traced, needs_grad
@@ -24,6 +25,7 @@ from moe_comm.runtime.args import autocast, own_plan
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.forward import Weights
 from moe_comm.runtime.placement import has_replicas
+from moe_comm.runtime.quant_args import require_nvfp4
 
 
 def needs_op(rows: object, weights: object, plan: object) -> bool:
@@ -56,27 +58,33 @@ class Operators(NamedTuple):
         layout: Layout = "expert",
         align: int = 1,
         capacity: int | None = None,
-        fp8: bool | FP8Options = False,
+        fp8: bool | QuantFormat = False,
         plan: Plan | None = None,
+        global_scale: Tensor | None = None,
     ) -> Batch:
         x, pad = autocast(self.dtype, x), self.allow_padding
         if not torch.compiler.is_compiling():
-            engine = plans.engines[self.name]
+            engine, routing = plans.engines[self.name], (x, ids, weights, layout, align)
             if _is_eager_inference():
                 rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
-                args = engine.dispatch_args(x, ids, weights, layout, align, rows, fp8, plan)
+                args = engine.dispatch_args(*routing, rows, fp8, plan, global_scale=global_scale)
                 args.reports_faults = self.reports_faults
                 return engine.dispatch(args)
             types = type(layout), type(align), int if capacity is None else type(capacity)
-            usual = types == (str, int, int) and isinstance(fp8, bool | FP8Options) and plan is None
+            usual = types == (str, int, int) and isinstance(fp8, bool | QuantFormat)
+            usual = usual and plan is None and global_scale is None
             if not (usual and _are_tensors(x, ids, x if weights is None else weights)):
                 with torch.no_grad():
-                    args = engine.dispatch_args(x, ids, weights, layout, align, capacity, fp8, plan)
+                    chosen = capacity, fp8, plan
+                    args = engine.dispatch_args(*routing, *chosen, global_scale=global_scale)
                 align, capacity = args.plan_layout.spec.align, args.rows if args.fixed else None
         data, given = (x[0].detach(), x[1].detach()) if isinstance(x, tuple | list) else (x, None)
-        options = fp8 if isinstance(fp8, FP8Options) else FP8Options()
-        cast = options.scale if fp8 and given is None else ""
+        options = fp8 if isinstance(fp8, QuantFormat) else FP8Options()
+        cast = options.cast if fp8 and given is None else ""
         given_bytes = None if given is None else as_bytes(given)
+        if global_scale is not None:
+            require_nvfp4(cast)
+            given_bytes = global_scale.detach()
         payload = as_bytes(data), given_bytes, cast, options.column_major
         clear = torch.is_grad_enabled() and not pad
         common = clear, self.name, self.scale, order.begin(data, self.alone)
@@ -98,7 +106,7 @@ class Operators(NamedTuple):
             plan = Plan(*plan[:9], link, plan.weights, plan.extent)
         order.end(link, self.alone)
         if cast:
-            return Batch(tokens.view(torch.float8_e4m3fn), scales, *plan.meta, plan, source)
+            return Batch(tokens.view(data_dtype(cast)), scales, *plan.meta, plan, source)
         if given is None:
             return Batch(tokens, None, *plan.meta, plan)
         return Batch(tokens.view(data.dtype), scales.view(given.dtype), *plan.meta, plan)
@@ -110,14 +118,18 @@ class Operators(NamedTuple):
         """These calls on another's dispatcher."""
         return Operators(other.name, other.dtype, *self[2:])
 
-    def dispatch_placed(self, replicas: Replicas, x: Any, ids: Any, *rest: Any) -> Batch:
-        """`dispatch` under a placement. It takes all of that one's arguments."""
+    def dispatch_placed(
+        self, replicas: Replicas, given: tuple[Any, ...], global_scale: Tensor | None
+    ) -> Batch:
+        """`dispatch` under a placement. It is `given` all of that one's other arguments."""
+        x, ids, *rest = given
         if not torch.compiler.is_compiling():  # A bad argument is refused before anything is sent.
             with torch.no_grad():
-                plans.engines[self.name].dispatch_args(x, ids, *rest)
+                plans.engines[self.name].dispatch_args(*given, global_scale=global_scale)
         (_, layout, _, capacity, *_), replicated = rest, has_replicas(replicas)
         waits = capacity is None and layout != "batched"
         slots = to_slots(ids, None, replicas, [], replicated, waits, self.name)
+        rest.append(global_scale)
         return (self.without_faults() if replicated else self).dispatch(x, slots, *rest)
 
     def combine(self, y: Tensor, plan: Plan, fp8: bool = False) -> Tensor:

@@ -1,7 +1,8 @@
 """The operators `dispatch`, `redispatch` and `dispatch_backward`, with their rules.
 
-Rows come as `x`, any `scales`, the kind of scale to `cast` to or "", and `by_column`. `clear`
-zeroes a fixed batch's spare rows: NaN in them could otherwise reach the experts' gradients.
+Rows come as `x`, any `scales`, the `cast` or "", and `by_column`. With a cast, `scales` is the
+global scale. `clear` zeroes a fixed batch's spare rows: NaN in them could otherwise reach the
+experts' gradients.
 """
 
 from typing import Any
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import BatchLayout
-from moe_comm.formats.quant import empty_fp8
+from moe_comm.formats.quant import BLOCKS, empty_quantized
 from moe_comm.formats.rows import as_bytes, empty_rows
-from moe_comm.fp8_format import FP8Options
+from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.ops import order, plans
 from moe_comm.ops.define import differentiable, operator
 from moe_comm.ops.plans import engines
@@ -28,22 +29,25 @@ def padded_capacity(config: EPConfig, tokens: int) -> int | None:
 
 def _run(name: str, rows: tuple[Any, ...], clear: bool, report: bool = True, **route: Any) -> Batch:
     engine, (x, scales, cast, by_column) = engines[name], rows
-    fp8 = bool(cast or by_column) and FP8Options(scale=cast or "float32", column_major=by_column)
-    args = engine.dispatch_args(x if scales is None else (x, scales), fp8=fp8, **route)
+    if cast in BLOCKS:
+        route |= {"quant": QuantFormat(cast, column_major=by_column), "global_scale": scales}
+    elif cast or by_column:
+        route["fp8"] = FP8Options(scale=cast or "float32", column_major=by_column)
+    args = engine.dispatch_args(x if cast or scales is None else (x, scales), **route)
     args.zero_fill, args.reports_faults = clear and args.fixed, report
     return engine.dispatch(args)
 
 
 def _rows(x: Tensor, cast: str, tokens: Tensor, scales: Tensor | None) -> Any:
     """The first four results of either dispatch: link, tokens, scales and `Batch.source`."""
-    source = x.new_zeros(()).expand(tokens.shape) if cast else x.new_empty(0)
+    source = x.new_zeros(()).expand(*tokens.shape[:-1], x.shape[1]) if cast else x.new_empty(0)
     link = plans.new_link(x, tokens.shape[:-1])
     return link, as_bytes(tokens), x.new_empty(0) if scales is None else scales, source
 
 
 def fake_rows(x: Tensor, scales: Tensor | None, cast: Any, by_column: bool, rows: Any) -> Any:
     if cast:
-        return _rows(x, cast, *empty_fp8((*rows, x.shape[1]), cast, by_column, x.device))
+        return _rows(x, cast, *empty_quantized((*rows, x.shape[1]), cast, by_column, x.device))
     if scales is not None:
         scales = empty_rows((*rows, scales.shape[1]), scales.dtype, by_column, x.device)
     return _rows(x, cast, empty_rows((*rows, x.shape[1]), x.dtype, False, x.device), scales)

@@ -10,6 +10,11 @@ from moe_comm.reference_kernels.addressing import write
 from moe_comm.utils.device import DeviceLimits
 
 
+def to_e4m3(values: Tensor) -> Tensor:
+    code = values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    return code.masked_fill(values.isnan(), 0x7F)
+
+
 def encode(x: Tensor, kind: ScaleKind) -> tuple[Tensor, Tensor]:
     """`[rows, H]` to e4m3 bytes and scales."""
     width = x.shape[1]
@@ -27,8 +32,7 @@ def encode(x: Tensor, kind: ScaleKind) -> tuple[Tensor, Tensor]:
             packed = F.pad(exponent.to(torch.uint8), (0, -exponent.shape[1] % 4))
             scales = packed.view(torch.int32)
     values = (groups * factor[:, :, None]).flatten(1)[:, :width]
-    code = values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-    return code.masked_fill(values.isnan(), 0x7F), scales
+    return to_e4m3(values), scales
 
 
 def decode(code: Tensor, scales: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from moe_comm.formats.maps import Destinations, SendMaps
 from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import LINE, Rows, Span
-from moe_comm.fp8_format import ScaleKind
+from moe_comm.fp8_format import Cast
 from moe_comm.reference_kernels.addressing import words_at
+from moe_comm.reference_kernels.block_quant import encode_blocks
 from moe_comm.reference_kernels.permute import permute
 from moe_comm.reference_kernels.placement import slots_of
 from moe_comm.reference_kernels.quant import encode
@@ -54,7 +55,8 @@ def route_and_pack(
     status: Tensor,
     src: Rows,
     dst: Rows,
-    cast: ScaleKind | None,
+    cast: Cast | None,
+    global_scale: Tensor | None,
     first_row: int | None,
     config: EPConfig,
     limits: DeviceLimits,
@@ -70,5 +72,8 @@ def route_and_pack(
     if first_row is not None:
         dst = dst._replace(row_map=places, peers=maps.ranks)
     if len(ids):
-        rows = Rows(*encode(src.data, cast)) if cast else src
-        permute(rows, dst, Span(len(ids)), 1 if first_row is None else config.fanout, limits)
+        if cast in ("mxfp8", "nvfp4"):
+            src = Rows(*encode_blocks(src.data, cast, global_scale))
+        elif cast:
+            src = Rows(*encode(src.data, cast))
+        permute(src, dst, Span(len(ids)), 1 if first_row is None else config.fanout, limits)

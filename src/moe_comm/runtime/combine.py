@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import tags
-from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms
 from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.combine_args import CombineArgs
@@ -41,7 +41,7 @@ class CombineStages(Stages):
         if self._in_place:
             form, bits = RowFormat(torch.int32, LINE // 4), tags.ZERO_COPY
         else:
-            form = fp8_format(width) if args.fp8 else RowFormat(args.y.dtype, width)
+            form = row_format(width) if args.fp8 else RowFormat(args.y.dtype, width)
             bits = tags.BY_SLOT * self._by_slot
         tag = tags.tag(
             self.context.config, layout, form, None, bits | tags.COMBINE | tags.FIXED * args.fixed

@@ -42,7 +42,7 @@ class _FusedDispatch(DispatchStages):
         args, context = self.args, self.context
         given = args.ids, args.choices, args.weights
         routing = *given, block, args.send_maps(), puts, context.status.words
-        rows = args.rows_given(), dst, args.wire.cast, first_row
+        rows = args.rows_given(), dst, args.wire.cast, args.global_scale, first_row
         context.kernels.route_and_pack(*routing, *rows, context.config, context.limits)
 
     def _placement(self) -> Placement:

@@ -8,6 +8,7 @@ import torch
 from moe_comm.formats import tags
 from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.maps import Destinations
+from moe_comm.formats.quant import BLOCKS
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
 from moe_comm.plan import Batch
@@ -94,7 +95,10 @@ class DispatchStages(Stages):
         args, context, outbox = self.args, self.context, self._transfer().outbox
         rows, span = Rows(*map(args.of_round, args.rows_given()[:2])), Span(args.round_tokens())
         skip_wait = args.routed and args.fixed  # It follows `route`, and needs nothing from it.
-        if args.wire.cast:
+        if args.wire.cast in BLOCKS:
+            cast = args.wire.cast, args.global_scale
+            context.kernels.quantize_blocks(rows.data, outbox, *cast, context.limits, skip_wait)
+        elif args.wire.cast:
             context.kernels.quantize(rows.data, outbox, args.wire.cast, context.limits, skip_wait)
         elif not self._pushes:
             context.kernels.permute(rows, outbox, span, 1, context.limits, skip_wait)

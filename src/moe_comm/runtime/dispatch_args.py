@@ -11,11 +11,12 @@ from torch import Tensor
 from moe_comm.formats import routing
 from moe_comm.formats.config import DTYPES, MAX_ALIGN, MAX_ROWS, power_of_two
 from moe_comm.formats.plan_buffer import PlanLayout
-from moe_comm.formats.quant import fp8_format
+from moe_comm.formats.quant import data_dtype, row_format
 from moe_comm.formats.rows import RowFormat, Rows, as_bytes, row_room, row_strides
-from moe_comm.fp8_format import FP8Options, ScaleKind
+from moe_comm.fp8_format import Cast, FP8Options, QuantFormat
 from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, make_batch
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, Tokens, autocast
+from moe_comm.runtime.quant_args import checked_global_scale, either_format
 from moe_comm.runtime.zero_copy import batch_in, require_outside
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
@@ -27,7 +28,7 @@ _MOST_REMEMBERED = 1024
 _PLAIN = {
     (Tensor, str, int, capacity, fp8, bool, int)
     for capacity in (int, type(None))
-    for fp8 in (bool, FP8Options)
+    for fp8 in (bool, FP8Options, QuantFormat)
 }
 
 
@@ -37,7 +38,7 @@ class WireFormat:
 
     form: RowFormat
     dtypes: tuple[torch.dtype, torch.dtype | None]  # Of the batch's tokens and scales.
-    cast: ScaleKind | None = None
+    cast: Cast | None = None
     column_major: bool = False
 
 
@@ -48,8 +49,8 @@ _wire_format = cache(WireFormat)
 def _unquantised(dtype: torch.dtype, hidden: int, cast: Any, column_major: bool) -> WireFormat:
     if not cast:
         return WireFormat(RowFormat(dtype, hidden), (dtype, None))
-    form = fp8_format(hidden, cast)
-    return WireFormat(form, (torch.float8_e4m3fn, form.scale_dtype), cast, column_major)
+    form = row_format(hidden, cast)
+    return WireFormat(form, (data_dtype(cast), form.scale_dtype), cast, column_major)
 
 
 @cache
@@ -90,6 +91,7 @@ class DispatchArgs(CallArgs):
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
+    global_scale = ABSENT  # float32 [1]
     choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
 
@@ -103,17 +105,19 @@ class DispatchArgs(CallArgs):
         layout: Layout,
         align: int,
         capacity: int | None,
-        fp8: bool | FP8Options,
+        fp8: bool | QuantFormat,
         plan: Plan | None,
         out: Tokens | None,
         zero_copy: bool,
         first_row: int,
+        global_scale: Tensor | None,
     ) -> None:
         self.context, self.routed, config = context, plan is None, context.config
+        cast: Any
         if isinstance(fp8, bool):
             cast, by_column = fp8 and "float32", False
-        elif isinstance(fp8, FP8Options):
-            cast, by_column = fp8.scale, fp8.column_major
+        elif isinstance(fp8, QuantFormat):
+            cast, by_column = fp8.cast, fp8.column_major
         else:
             raise TypeError(f"fp8={fp8!r} is not understood. Pass True, False or an FP8Options.")
         if isinstance(x, (tuple, list)):
@@ -122,6 +126,8 @@ class DispatchArgs(CallArgs):
             dtype, size = config.dtype, (None, config.hidden)
             self.x = checks.tensor("x", autocast(dtype, x), size, (dtype,), context.device)
             self.wire = _unquantised(dtype, config.hidden, cast, by_column)
+        if global_scale is not None:
+            self.global_scale = checked_global_scale(global_scale, self.wire.cast, context.device)
         if zero_copy is not False or first_row != 0:
             settled = {"capacity": capacity, "plan": plan, "out": out}
             capacity = self._take_region(region, zero_copy, first_row, layout, **settled)
@@ -138,18 +144,21 @@ class DispatchArgs(CallArgs):
             self.fixed,
             self.large,
             self.extent,
+            global_scale is None,
             *self.describe_inputs(),
         )
         self.new = self._send_shapes() if self.syncs else self.shapes()
 
-    def _take_pair(self, x: Any, fp8: bool | FP8Options) -> None:
+    def _take_pair(self, x: Any, fp8: bool | QuantFormat) -> None:
         config, device = self.context.config, self.context.device
         if len(x) != 2:
             raise ValueError(f"x has {len(x)} parts. Pass a tensor, or a (data, scales) pair.")
-        if fp8 is True or (fp8 and fp8 != FP8Options(column_major=True)):
+        if fp8 is True or (fp8 and (fp8.cast, fp8.column_major) != ("float32", True)):
+            name = "quant" if type(fp8) is QuantFormat else "fp8"
             raise ValueError(
-                f"fp8={fp8} asks for a cast, but x is a pair that is quantised already. Leave fp8 "
-                "out, or pass FP8Options(column_major=True) to choose only the order of the scales."
+                f"{name}={fp8} asks for a cast, but x is a pair that is quantised already. Leave "
+                f"{name} out, or pass FP8Options(column_major=True) to choose only the order of "
+                "the scales."
             )
         data = self.x = checks.tensor("x[0]", x[0], (None, None), None, device)
         scales = self.x_scales = checks.tensor("x[1]", x[1], (data.shape[0], None), None, device)
@@ -363,15 +372,17 @@ class DispatchChecker:
     def check(
         self, x: Any, topk_idx: Any = None, topk_weights: Any = None, layout: Any = "expert",
         align: Any = 1, capacity: Any = None, fp8: Any = False, plan: Any = None, out: Any = None,
-        zero_copy: Any = False, first_row: Any = 0,
+        zero_copy: Any = False, first_row: Any = 0, quant: Any = None, global_scale: Any = None,
     ) -> DispatchArgs:  # fmt: skip
+        if quant is not None:
+            fp8 = either_format(fp8, quant)
         key, options = None, (layout, align, capacity, fp8, zero_copy, first_row)
         types = type(x), *map(type, options)
         try:
             if types in _PLAIN and plan is out is None and (tokens := x.shape[0]) <= self._most:
                 weights = topk_weights is None or _signature(topk_weights, tokens)
                 inputs = _signature(x, tokens), _signature(topk_idx, tokens), weights
-                key = inputs, options
+                key = inputs, options, global_scale is None
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             pass  # The checks will say what is wrong.
         if passed := self._passed.get(key):
@@ -380,10 +391,12 @@ class DispatchChecker:
             args.x, args.ids, args.weights, args.num_tokens = x, topk_idx, topk_weights, tokens
             if zero_copy:
                 require_outside(x, self._region)
+            if global_scale is not None:
+                args.global_scale = checked_global_scale(global_scale, args.wire.cast, x.device)
             return args
         given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
-        args = DispatchArgs(self._context, self._region, *given, zero_copy, first_row)
+        args = DispatchArgs(self._context, self._region, *given, zero_copy, first_row, global_scale)
         as_given = args.x is x and args.ids is topk_idx and args.weights is topk_weights
         if key and as_given and args.fixed and len(self._passed) < _MOST_REMEMBERED:
-            self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights"))
+            self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights", "global_scale"))
         return args

@@ -15,8 +15,9 @@ from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
 from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import Rows
-from moe_comm.fp8_format import ScaleKind
+from moe_comm.fp8_format import Cast
 from moe_comm.triton_kernels.addressing import LINE_BITS, Plane, moved, plane
+from moe_comm.triton_kernels.block_quant import cast_blocks, tensor_scale
 from moe_comm.triton_kernels.constants import (
     COUNTS,
     HEADERS,
@@ -69,6 +70,8 @@ class Sizes(NamedTuple):
     M: int  # Only for direct puts.
     SHARED: bool  # `EPConfig.shares_rows`
     BY_LAST_SLOT: bool
+    BLOCK: int  # As for `quantize_blocks`, or 0 if that is not the cast.
+    PER_BYTE: int
     GROUPS: int  # The rest is as for `quantize`.
     POW2: bool
     NATIVE: bool
@@ -144,6 +147,7 @@ def _pack(
     src: Plane,
     dst: Plane,
     scales: Plane,
+    global_scale: tl.tensor,
     ids: Plane,
     puts: DirectPuts,
     at: tl.tuple,
@@ -168,7 +172,15 @@ def _pack(
         rows += first_row
     else:
         rows, lines, wanted = token, tl.load(dst.table), token < tokens
-    if scales.base is not None:
+    if N.BLOCK:
+        per_tensor = tensor_scale(global_scale)
+        data, kept = cast_blocks(tl.reshape(values, (N.B, COLS)), per_tensor, N.BLOCK, N.NATIVE)
+        values = data[:, None, :]
+        block = (strip * (COLS // N.BLOCK) + tl.arange(0, COLS // N.BLOCK))[None, None, :]
+        kept = tl.where(block * N.BLOCK < WIDTH, kept[:, None, :], 0)
+        cells = scale_cells(scales, _row_starts(scales, rows, lines), block)
+        tl.store(cells, kept, wanted & (block < N.GROUPS))
+    elif scales.base is not None:
         grouped = tl.reshape(values.to(tl.float32), (N.B, COLS // GROUP, GROUP))
         scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), N.POW2)
         values = tl.reshape(encode(grouped * factor[:, :, None], N.NATIVE), (N.B, 1, COLS))
@@ -177,10 +189,10 @@ def _pack(
         cells = scale_cells(scales, _row_starts(scales, rows, lines), group)
         tl.store(cells, kept, wanted & (group < N.GROUPS))
     # Were `cols` used again, Triton 3.9 would pass every cell's address through shared memory.
-    start, within = strip * COLS, tl.arange(0, COLS)[None, None, :]
+    start, within = strip * (COLS // N.PER_BYTE), tl.arange(0, COLS // N.PER_BYTE)[None, None, :]
     written = _row_starts(dst, rows, lines) + tl.cast(start, tl.int64) * dst.col_stride
     written += within.to(tl.int64) * dst.col_stride
-    tl.store(written, values, wanted & (within < WIDTH - start))
+    tl.store(written, values, wanted & (within < WIDTH // N.PER_BYTE - start))
 
 
 @triton.jit
@@ -230,6 +242,7 @@ def _route_and_pack(
     copied_scales: Plane,
     cast_scales: Plane,
     nothing: Plane,
+    global_scale: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
     RECORDS_AT: tl.constexpr,
@@ -266,12 +279,13 @@ def _route_and_pack(
                 )  # fmt: skip
             elif part < STRIPS:
                 at = first, tokens, part, destinations.first_row
-                _pack(src, dst, cast_scales, ids, puts, at, N, WIDTH, COLS)
+                _pack(src, dst, cast_scales, global_scale, ids, puts, at, N, WIDTH, COLS)
             elif given_scales.base is not None:
                 on = first, tokens, part - STRIPS, destinations.first_row
                 _pack(
-                    given_scales, copied_scales, nothing, ids, puts, on, N, SCALE_WIDTH, SCALE_COLS
-                )
+                    given_scales, copied_scales, nothing, None, ids, puts, on,
+                    N, SCALE_WIDTH, SCALE_COLS,
+                )  # fmt: skip
 
 
 def route_and_pack(
@@ -284,7 +298,8 @@ def route_and_pack(
     status: Tensor,
     src: Rows,
     dst: Rows,
-    cast: ScaleKind | None,
+    cast: Cast | None,
+    global_scale: Tensor | None,
     first_row: int | None,
     config: EPConfig,
     limits: DeviceLimits,
@@ -308,8 +323,9 @@ def route_and_pack(
         return rows.shape[-1], cols, ceil_div(width, cols)
 
     scale_width = 0 if dst.scales is None else dst.scales.shape[-1]
-    groups = scale_width * (4 if cast == "ue8m0" else 1)
-    width = groups * quant.GROUP if cast else src.data.shape[-1]
+    block_size = quant.BLOCKS.get(cast or "", 0)
+    groups = scale_width * (4 if block_size or cast == "ue8m0" else 1)
+    width = groups * (block_size or quant.GROUP) if cast else src.data.shape[-1]
     data, scales = (
         strips(src.data, width, quant.GROUP if cast else 1),
         strips(src.scales, scale_width),
@@ -327,6 +343,8 @@ def route_and_pack(
         config.round_size * direct,
         config.shares_rows,
         config.by_last_slot,
+        block_size,
+        quant.per_byte(cast),
         groups,
         cast != "float32",
         has_e4m3(limits),
@@ -339,5 +357,6 @@ def route_and_pack(
         *data,
         *scales,
     )
-    operands = id_plane(ids, choices), plane(weights), block, maps, puts, to, status, *planes
+    routed = id_plane(ids, choices), plane(weights), block, maps, puts, to, status
+    operands = *routed, *planes, global_scale
     launch(_route_and_pack, limits, units, shape.warps, operands, (tokens,), constants)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from moe_comm.fp8 import dequantize_fp8
 from moe_comm.nn.balance.slots import Slots
 from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.hf import private_api
@@ -17,6 +16,7 @@ from moe_comm.nn.hf.generation import Turn
 from moe_comm.nn.pool import compute_dtype
 from moe_comm.nn.sharding import depending_on, scale_gradient
 from moe_comm.plan import Batch, Layout
+from moe_comm.quantization import dequantize_fp8
 from moe_comm.runtime.experts.forward import Weights
 
 

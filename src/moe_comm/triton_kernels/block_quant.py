@@ -1,0 +1,244 @@
+"""The casts to MXFP8 and NVFP4, their inverse, and the tiles in which GEMMs read their scales.
+
+They use no instruction of Blackwell's, so every GPU gives the same bits.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm.formats import quant
+from moe_comm.formats.config import ceil_div, power_of_two
+from moe_comm.formats.rows import Rows
+from moe_comm.fp8_format import BlockKind
+from moe_comm.triton_kernels.addressing import Plane, cells, locate, plane, tile_of
+from moe_comm.triton_kernels.launch import Tile, Tiling, launch, pdl_finish, pdl_wait
+from moe_comm.triton_kernels.quant import decode, encode, has_e4m3, scale_cells
+from moe_comm.utils.device import DeviceLimits
+
+NVFP4 = tl.constexpr(quant.BLOCKS["nvfp4"])  # A kernel tells the formats apart by their blocks.
+E2M1_MAX = tl.constexpr(quant.E2M1_MAX)
+E4M3_TINY = tl.constexpr(quant.E4M3_TINY)
+TILE_ROWS = tl.constexpr(quant.TILE_ROWS)
+INFINITY = tl.constexpr(0x7F800000)  # Its bits. Those of a NaN are above.
+
+SM_LIMITED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
+WHOLE_GPU = Tiling(warps=8, bytes_per_thread=64, widest=1024)
+_TILE_WORDS = 8  # Of each row, that a program moves into tiles.
+
+
+@triton.jit
+def _as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _to_e2m1(values: tl.tensor) -> tl.tensor:
+    """float32 to four bits: to nearest even, and saturating."""
+    size = tl.minimum(tl.abs(values), E2M1_MAX)
+    # Beside this number float32 has e2m1's step, so the addition rounds. The sum's last bits count
+    # steps. With twice its exponent and the 6, they make the code, modulo 8.
+    beside = (tl.maximum(size, 1.0).to(tl.int32, bitcast=True) & INFINITY) + ((22 << 23) + 6)
+    total = (size + _as_float(beside)).to(tl.int32, bitcast=True)
+    return ((total + (total >> 22)) & 7) | ((values.to(tl.int32, bitcast=True) >> 28) & 8)
+
+
+@triton.jit
+def _from_e2m1(code: tl.tensor) -> tl.tensor:
+    # Moved into a float16, whose exponent bias is 14 higher, the bits read 2^14 times too small.
+    half = (code & 8) << 12 | (code & 7) << 9
+    return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def tensor_scale(global_scale: tl.tensor) -> tl.tensor:
+    """What NVFP4's block scales are relative to: the inverse of the global scale."""
+    one = tl.full((), 1.0, tl.float32)
+    if global_scale is not None:
+        one = tl.div_rn(one, tl.load(global_scale))
+    return one
+
+
+@triton.jit
+def cast_blocks(
+    values: tl.tensor, per_tensor: tl.tensor, BLOCK: tl.constexpr, NATIVE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Casts `[rows, cols]`. Returns its bytes, and a byte for each BLOCK columns."""
+    ROWS: tl.constexpr = values.shape[0]
+    COLS: tl.constexpr = values.shape[1]
+    blocks = tl.reshape(values.to(tl.float32), (ROWS, COLS // BLOCK, BLOCK))
+    # As integers, so that a NaN is the largest.
+    amax = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2)
+    if BLOCK == NVFP4:
+        ones = tl.full(amax.shape, 1.0, tl.float32)
+        wanted = tl.div_rn(tl.div_rn(_as_float(amax), ones * E2M1_MAX), ones * per_tensor)
+        scales = encode(tl.where(wanted < E4M3_TINY, E4M3_TINY, wanted), NATIVE)
+        inverse = tl.div_rn(tl.full((), 1.0, tl.float32), per_tensor)
+        factor = tl.div_rn(ones * inverse, decode(scales, NATIVE))
+        codes = _to_e2m1(blocks * factor[:, :, None])
+        low, high = tl.split(tl.reshape(codes, (ROWS, COLS // BLOCK, BLOCK // 2, 2)))
+        pairs = tl.where((amax > INFINITY)[:, :, None], 0, low | high << 4)
+        data = tl.reshape(pairs.to(tl.uint8), (ROWS, COLS // 2))
+    else:
+        # 448 is 1.75 * 2^8, so a mantissa above 1.75 takes the next power of two.
+        exponent = tl.maximum(((tl.minimum(amax, INFINITY) + 0x1FFFFF) >> 23) - 8, 0)
+        inverse = tl.where(exponent == 0, 127 << 23, (254 - exponent) << 23)
+        inverse = tl.where(amax < INFINITY, inverse, tl.where(amax == INFINITY, 1 << 22, amax))
+        scales = tl.where(amax < INFINITY, exponent, 254 + (amax > INFINITY)).to(tl.uint8)
+        data = tl.reshape(encode(blocks * _as_float(inverse)[:, :, None], NATIVE), (ROWS, COLS))
+    return data, scales
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantize_blocks(
+    src: Plane,
+    dst: Plane,
+    scales: Plane,
+    global_scale: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    NATIVE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    SKIP_WAIT: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL, SKIP_WAIT)
+    per_tensor = tensor_scale(global_scale)
+    tiles = tl.cdiv(rows, ROWS) * ((WIDTH + COLS - 1) // COLS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
+        cols = first + tl.arange(0, COLS)
+        source, real = locate(src, row, row < rows)
+        values = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+        data, kept = cast_blocks(values, per_tensor, BLOCK, NATIVE)
+        # The hint survives the division, so that bytes are stored as vectors.
+        byte = tl.multiple_of(first // PER_BYTE, COLS // PER_BYTE) + tl.arange(0, COLS // PER_BYTE)
+        place, _ = locate(dst, row, real)
+        inside = real[:, None] & (byte < WIDTH // PER_BYTE)[None, :]
+        tl.store(place[:, None] + byte[None, :], data, inside)
+        block = (first // BLOCK + tl.arange(0, COLS // BLOCK))[None, :]
+        start, _ = locate(scales, row, real)
+        kept = tl.where(block * BLOCK < WIDTH, kept, 0)
+        inside = real[:, None] & (block // 4 * (4 * BLOCK) < WIDTH)
+        tl.store(scale_cells(scales, start[:, None], block), kept, inside)
+    pdl_finish(USE_PDL, SKIP_WAIT)
+
+
+def _tile(width: int, itemsize: int, limits: DeviceLimits) -> Tile:
+    return (SM_LIMITED if limits.sm_limited else WHOLE_GPU).tile(width, itemsize, quant.GROUP)
+
+
+def quantize_blocks(
+    x: Tensor,
+    dst: Rows,
+    kind: BlockKind,
+    global_scale: Tensor | None,
+    limits: DeviceLimits,
+    skip_wait: bool = False,
+) -> None:
+    """Casts the rows of `x` into the first rows of `dst`: uint8 data, and int32 scales."""
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    tile = _tile(width, x.itemsize, limits)
+    operands = plane(x), plane(dst.data, dst), plane(dst.scales, dst), global_scale
+    form = quant.BLOCKS[kind], quant.per_byte(kind), has_e4m3(limits)
+    constants = width, *form, tile.rows, tile.cols, skip_wait
+    units = tile.units(rows, width)
+    launch(_quantize_blocks, limits, units, tile.warps, operands, (rows,), constants)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _dequantize_blocks(
+    src: Plane,
+    scales: Plane,
+    dst: Plane,
+    global_scale: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    NATIVE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    per_tensor = tensor_scale(global_scale)
+    tiles = tl.cdiv(rows, ROWS) * ((WIDTH + COLS - 1) // COLS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
+        byte = tl.multiple_of(first // PER_BYTE, COLS // PER_BYTE) + tl.arange(0, COLS // PER_BYTE)
+        source, real = locate(src, row, row < rows)
+        inside = real[:, None] & (byte < WIDTH // PER_BYTE)[None, :]
+        data = tl.load(cells(src, source, byte), inside, other=0)
+        block = (first // BLOCK + tl.arange(0, COLS // BLOCK))[None, :]
+        start, _ = locate(scales, row, real)
+        inside = real[:, None] & (block * BLOCK < WIDTH)
+        kept = tl.load(scale_cells(scales, start[:, None], block), inside, other=0)
+        if BLOCK == NVFP4:
+            pairs = data.to(tl.int32)
+            values = tl.join(_from_e2m1(pairs), _from_e2m1(pairs >> 4))
+            factor = decode(kept, NATIVE) * per_tensor
+        else:
+            values, bits = decode(data, NATIVE), kept.to(tl.int32) << 23
+            factor = _as_float(tl.where((kept == 0) | (kept == 255), bits | 1 << 22, bits))
+        values = tl.reshape(values, (ROWS, COLS // BLOCK, BLOCK)) * factor[:, :, None]
+        cols = first + tl.arange(0, COLS)
+        place, _ = locate(dst, row, real)
+        inside = real[:, None] & (cols < WIDTH)[None, :]
+        tl.store(cells(dst, place, cols), tl.reshape(values, (ROWS, COLS)), inside)
+
+
+def dequantize_blocks(
+    src: Rows, out: Tensor, kind: BlockKind, global_scale: Tensor | None, limits: DeviceLimits
+) -> None:
+    rows, width = math.prod(out.shape[:-1]), out.shape[-1]
+    tile = _tile(width, out.itemsize, limits)
+    operands = plane(src.data), plane(src.scales), plane(out), global_scale
+    form = quant.BLOCKS[kind], quant.per_byte(kind), has_e4m3(limits)
+    constants, units = (width, *form, tile.rows, tile.cols), tile.units(rows, width)
+    launch(_dequantize_blocks, limits, units, tile.warps, operands, (rows,), constants)
+
+
+@triton.jit(do_not_specialize=["groups", "rows"])
+def _tile_scales(
+    src: Plane,
+    dst: tl.tensor,
+    counts: tl.tensor,
+    groups: tl.tensor,
+    rows: tl.tensor,
+    WORDS: tl.constexpr,
+    COLS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    STRIPS: tl.constexpr = (WORDS + COLS - 1) // COLS
+    tiles = tl.cdiv(rows, TILE_ROWS)
+    place = tl.arange(0, TILE_ROWS)
+    # Groups vary fastest, since only the first tiles of each may be in use.
+    for unit in range(tl.program_id(0), tiles * STRIPS * groups, tl.num_programs(0)):
+        group, strip, tile = unit % groups, unit // groups % STRIPS, unit // groups // STRIPS
+        used = rows
+        if counts is not None:
+            used = tl.minimum(tl.load(counts + group), rows)
+        if tile * TILE_ROWS < used:
+            row = tile * TILE_ROWS + place % 4 * 32 + place // 4
+            word = strip * COLS + tl.arange(0, COLS)
+            start, real = locate(src, group * rows + row, row < used)
+            inside = (word < WORDS)[None, :]
+            values = tl.load(cells(src, start, word), real[:, None] & inside, other=0)
+            first = ((group * tiles + tile).to(tl.int64) * WORDS + word) * TILE_ROWS
+            tl.store(dst + first[None, :] + place[:, None], values, inside)
+
+
+def tile_scales(scales: Tensor, counts: Tensor | None, out: Tensor, limits: DeviceLimits) -> None:
+    """Moves int32 `[..., rows, words]` to tiles. Those past a group's count are not written."""
+    groups, (rows, words) = math.prod(scales.shape[:-2]), scales.shape[-2:]
+    cols = min(power_of_two(words), _TILE_WORDS)
+    units = groups * ceil_div(rows, quant.TILE_ROWS) * ceil_div(words, cols)
+    operands = plane(scales), out, counts
+    launch(_tile_scales, limits, units, 4, operands, (groups, rows), (words, cols))

@@ -1,0 +1,13 @@
+import pytest
+
+from moe_comm.utils.device import DeviceLimits
+
+
+@pytest.fixture(params=["whole", "sm_limited"])
+def limits(request, device):
+    return DeviceLimits.of(device)._replace(sms=3, sm_limited=request.param == "sm_limited")
+
+
+@pytest.fixture(params=["integers", pytest.param("native", marks=pytest.mark.gpu)])
+def fp8_limits(request, limits):
+    return limits if request.param == "native" else limits._replace(arch=80)
