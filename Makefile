@@ -12,7 +12,15 @@ endif
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test test-quick install-check lint format
+# They pin different versions of PyTorch, so each gets an environment of its own.
+FRAMEWORKS ?= megatron torchtitan vllm sglang
+FRAMEWORK_PYTHON ?= python3.12
+megatron := megatron-core==0.21.0
+torchtitan := torchtitan==0.4.0
+vllm := vllm==0.35.0
+sglang := sglang==1.0.1
+
+.PHONY: demo test test-quick test-frameworks install-check lint format
 
 demo: $(SETUP)
 	$(PYTHON) -m moe_comm demo $(ARGS)
@@ -22,6 +30,11 @@ test: $(SETUP)
 
 test-quick: $(SETUP)
 	$(PYTHON) -m pytest -m quick $(ARGS)
+
+test-frameworks: $(FRAMEWORKS:%=.frameworks/%/.ready)
+	for name in $(FRAMEWORKS); do \
+		.frameworks/$$name/bin/python -m pytest -n0 tests/frameworks/test_$$name.py $(ARGS) || exit; \
+	done
 
 install-check:
 	TORCH='$(TORCH)' .ci/install
@@ -45,4 +58,9 @@ format: $(SETUP)
 	if [ -n "$$cuda" ] && ! $(PYTHON) -c 'import nvidia.nvshmem' 2>/dev/null; then \
 		$(PYTHON) -m pip install --quiet "nvidia-nvshmem-cu$$cuda"; \
 	fi
+	touch $@
+
+.frameworks/%/.ready:
+	$(FRAMEWORK_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet '$($*)' hypothesis pytest pytest-xdist --editable .
 	touch $@

@@ -10,14 +10,16 @@ import torch
 from harness import Call, Record
 from torch import Tensor
 
-from moe_comm import FP8Options, dequantize_fp8, quantize_fp8, triton_kernels
+from moe_comm import QuantFormat, dequantize, quantize, triton_kernels
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.utils.device import DeviceLimits
 
 FORMS = {
-    "cast": FP8Options(),
-    "cast, column-major": FP8Options(column_major=True),
-    "cast, ue8m0": FP8Options(scale="ue8m0", column_major=True),
+    "cast": QuantFormat(),
+    "cast, column-major": QuantFormat(column_major=True),
+    "cast, ue8m0": QuantFormat(scale="ue8m0", column_major=True),
+    "cast, MXFP8": QuantFormat("mxfp8"),
+    "cast, NVFP4": QuantFormat("nvfp4"),
 }
 TOP_K = 8
 
@@ -25,9 +27,10 @@ TOP_K = 8
 def calls(x: Tensor) -> Iterator[tuple[str, Call, int]]:
     """The name, the call and the bytes read plus written, of each that gives the right result."""
     for name, form in FORMS.items():
-        data, scales = quantize_fp8(x, form)
-        harness.require_close(dequantize_fp8(data, scales), x.float(), 0.04)
-        yield name, partial(quantize_fp8, x, form), x.nbytes + data.nbytes + scales.nbytes
+        data, scales = quantize(x, form)
+        error = 0.12 if form.kind == "nvfp4" else 0.04
+        harness.require_close(dequantize(data, scales, form), x.float(), error)
+        yield name, partial(quantize, x, form), x.nbytes + data.nbytes + scales.nbytes
 
     limits, places = DeviceLimits.of(x.device), torch.randperm(len(x), device=x.device).int()
     moved = Rows(torch.empty_like(x), row_map=places)

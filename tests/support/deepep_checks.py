@@ -77,9 +77,3 @@ def check_gradients(oracle, layer):
     expected = dense, *torch.autograd.grad(dense, (dense_x, dense_weights), direction.double())
     for ours, theirs in zip(actual, expected, strict=True):
         check_close(ours, theirs)
-
-
-def compact_experts(oracle, rows, ids, weights):
-    first = sum(map(len, oracle.held[: oracle.rank]))
-    factor = torch.where(ids >= 0, weights * gain(ids + first), 0).sum(1, keepdim=True)
-    return (rows.float().sin() * factor).to(rows.dtype)

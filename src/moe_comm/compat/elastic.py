@@ -67,14 +67,15 @@ class ElasticBuffer:
         if num_bytes is None:
             num_bytes = self.get_buffer_size_hint(group, most, checks.integer("hidden", hidden, 1))
         self.group, self.rank_idx, self.num_ranks = group, ranks.rank, ranks.size
-        self.num_bytes = checks.integer("num_bytes", num_bytes, 0)
+        # Callers make a new buffer when these two are too small, so all ranks see the same.
+        num_bytes = checks.integer("num_bytes", num_bytes, 0)
+        self.num_bytes, self.num_max_tokens_per_rank = engines.largest(ranks, num_bytes, most)
         self.deterministic = deterministic
         self.allow_hybrid_mode, self.explicitly_destroy = allow_hybrid_mode, explicitly_destroy
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_allocated_qps = num_allocated_qps or 1
         self._engines = EngineCache(ranks, self.num_bytes, by_last_slot=True)
-        (self.num_max_tokens_per_rank,) = engines.largest(ranks, most)
         self.runtime: object = self._engines
         nodes = self._engines.base().nodes or (range(ranks.size),)
         self.num_rdma_ranks, self.num_nvlink_ranks = len(nodes), len(nodes[0])

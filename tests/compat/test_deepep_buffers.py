@@ -1,4 +1,4 @@
-"""How vLLM, SGLang, Megatron-LM and torchtitan call DeepEP. None of them runs here."""
+"""The uses of each kind of buffer that `tests/frameworks` does not reach."""
 
 import inspect
 import os
@@ -13,18 +13,14 @@ import torch
 import torch.distributed as dist
 from support.deepep_checks import (
     CASE,
-    MESSY,
     MIB,
     aligned,
-    check_close,
     check_compact,
     check_gradients,
     check_in_slot_order,
-    compact_experts,
     experts,
     routed,
     row_weights,
-    weighted_experts,
 )
 from support.harness import as_deep_ep, stall
 from support.oracle import assert_same, gain
@@ -42,7 +38,7 @@ def late(x):
     return copy.copy_(x)
 
 
-def vllm_high_throughput(deep_ep, oracle_of):
+def two_threads(deep_ep, oracle_of):
     assert find_spec("deep_ep") and hasattr(deep_ep, "ElasticBuffer")
     buffer = deep_ep.Buffer(
         group=dist.group.WORLD,
@@ -93,7 +89,7 @@ def vllm_high_throughput(deep_ep, oracle_of):
     assert held() is None
 
 
-def vllm_low_latency(deep_ep, oracle_of):
+def masks_and_recovery(deep_ep, oracle_of):
     oracle, ranks = oracle_of(replace(CASE, hidden=512)), dist.get_world_size()
     size = deep_ep.Buffer.get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank=32, hidden=512, num_ranks=ranks, num_experts=12
@@ -146,9 +142,19 @@ def vllm_low_latency(deep_ep, oracle_of):
     assert not any(masks())
     dist.barrier()
     step()
+    rows, _, handle, event, _ = buffer.low_latency_dispatch(
+        late(x), ids, 32, 12, use_fp8=False, async_finish=True
+    )
+    event.current_stream_wait()
+    y = late(experts(oracle, rows, "batched"))
+    out, event, _ = buffer.low_latency_combine(y, ids, weights, handle, async_finish=True)
+    event.current_stream_wait()
+    check_in_slot_order(oracle, out)
+    with pytest.raises(NotImplementedError, match="overlap"):
+        buffer.low_latency_combine(y, ids, weights, handle, overlap=True, src_signals=ids)
 
 
-def vllm_v2(deep_ep, oracle_of):
+def elastic_pairs_without_a_sync(deep_ep, oracle_of):
     buffer = deep_ep.ElasticBuffer(
         group=dist.group.WORLD,
         num_max_tokens_per_rank=64,
@@ -189,57 +195,7 @@ def vllm_v2(deep_ep, oracle_of):
     buffer.destroy()
 
 
-def sglang(deep_ep, oracle_of):
-    Buffer, Config, ranks = deep_ep.Buffer, deep_ep.Config, dist.get_world_size()
-    configs = Config(**{"num_sms": 4, "num_max_nvl_chunked_recv_tokens": 16}), Config(4, 6, 8, 6, 8)
-    nvl = max(config.get_nvl_buffer_size_hint(1024, ranks) for config in configs)
-    rdma = Buffer.get_low_latency_rdma_size_hint(32, 512, ranks, 12)
-    buffer = Buffer(
-        dist.group.WORLD, nvl, rdma, low_latency_mode=True, allow_mnnvl=True, use_fabric=False
-    )
-    assert (buffer.group_size, buffer.low_latency_mode, Buffer.num_sms) == (ranks, True, 20)
-    assert not hasattr(Buffer, "low_latency_dispatch_fp4")
-    oracle = oracle_of(replace(CASE, hidden=512))
-    x, ids, weights = oracle.inputs()
-
-    form = FP8Options(scale="ue8m0", column_major=True)
-    keywords = routed(buffer, ids, 12, previous_event=Buffer.capture(), **OVERLAPPED)
-    pair = quantize_fp8(x, form)
-    keywords |= {"expert_alignment": 128, "config": configs[0], "previous_event": Buffer.capture()}
-    rows, _, _, counts, handle, event = buffer.dispatch(
-        pair, topk_idx=ids, topk_weights=weights, **keywords
-    )
-    event.current_stream_wait()
-    assert counts == aligned(oracle, 128) and rows[1].is_contiguous()
-    for part, cast in zip(rows, quantize_fp8(oracle.x, form), strict=True):
-        oracle.check_rows(part, cast, "rank")
-    oracle.check_sum(
-        buffer.combine(experts(oracle, rows[0], "rank"), handle, config=configs[1])[0], "rank"
-    )
-
-    buffer.clean_low_latency_buffer(32, 512, 12)
-    for hooked in False, True:
-        mode = {"async_finish": not hooked, "return_recv_hook": hooked}
-        rows, _, handle, event, hook = buffer.low_latency_dispatch(
-            late(x), ids, 32, 12, use_fp8=False, **mode
-        )
-        hook() if hooked else event.current_stream_wait()
-        oracle.check_rows(rows, oracle.x, "batched")
-        y = late(experts(oracle, rows, "batched"))
-        out, event, hook = buffer.low_latency_combine(
-            x=y, topk_idx=ids, topk_weights=weights, handle=handle, overlap=False, **mode
-        )
-        hook() if hooked else event.current_stream_wait()
-        check_in_slot_order(oracle, out)
-    for signals in (
-        {"src_signals": ids, "src_signal_expect_value": 1},
-        {"comp_signal": ids, "block_m": 64},
-    ):
-        with pytest.raises(NotImplementedError, match="overlap"):
-            buffer.low_latency_combine(y, ids, weights, handle, overlap=True, **signals)
-
-
-def sglang_v2(deep_ep, oracle_of):
+def elastic_handles(deep_ep, oracle_of):
     buffer = deep_ep.ElasticBuffer(
         dist.group.WORLD, 4 * MIB, 0, 32, sl_idx=0, allow_multiple_reduction=False
     )
@@ -302,121 +258,7 @@ def sglang_v2(deep_ep, oracle_of):
     assert buffer.get_physical_domain_size() == ((3, 2) if ranks == 6 else (1, ranks))
 
 
-def compact_layer(oracle, dispatch, combine):
-    """Backward, a dispatch is a combine with weights, and a combine is a cached dispatch."""
-    handles = []
-
-    class Dispatch(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, ids, weights):
-            *results, ctx.handle = dispatch(x, ids, weights, None)
-            handles.append(ctx.handle)
-            return tuple(results)
-
-        @staticmethod
-        def backward(ctx, rows, _, weights):
-            of_x, of_weights = combine(rows, ctx.handle, weights.float())
-            return of_x, None, of_weights
-
-    class Combine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, y, handle):
-            ctx.handle = handle
-            return combine(y, handle, None)[0]
-
-        @staticmethod
-        def backward(ctx, grad):
-            return dispatch(grad, None, None, ctx.handle)[0], None
-
-    return lambda *inputs: Combine.apply(
-        compact_experts(oracle, *Dispatch.apply(*inputs)), handles.pop()
-    )
-
-
-def megatron(deep_ep, oracle_of):
-    from deep_ep.utils import EventHandle, EventOverlap
-
-    group, kept = dist.group.WORLD, []
-
-    def buffer(x):
-        """A wider tensor gets a new buffer, while the old one's handles are still in use."""
-        configs = deep_ep.Config(2, 6, 32), deep_ep.Buffer.get_combine_config(group.size())
-        nvl = configs[0].get_nvl_buffer_size_hint(x.shape[1] * 2, group.size())
-        rdma = configs[1].get_rdma_buffer_size_hint(x.shape[1] * 2, group.size())
-        if (
-            not kept
-            or kept[0].group != group
-            or kept[0].num_nvl_bytes < nvl
-            or kept[0].num_rdma_bytes < rdma
-        ):
-            kept[:] = [deep_ep.Buffer(group, nvl, rdma)]
-        return kept[0]
-
-    def dispatch(x, ids, weights, handle):
-        keywords = {"previous_event": EventOverlap(EventHandle()), **OVERLAPPED}
-        if handle is None:
-            keywords = routed(buffer(x), ids, MESSY.experts, **keywords)
-        *results, _, handle, event = buffer(x).dispatch(
-            x, handle, topk_idx=ids, topk_weights=weights, **keywords
-        )
-        event.current_stream_wait()
-        return *results, handle
-
-    def combine(y, handle, weights):
-        buffer(y.new_empty(0, 99))
-        previous = EventOverlap(EventHandle())
-        *results, event = buffer(y).combine(
-            y, handle, weights, previous_event=previous, **OVERLAPPED
-        )
-        event.current_stream_wait()
-        return results
-
-    oracle = oracle_of(MESSY)
-    check_gradients(oracle, compact_layer(oracle, dispatch, combine))
-
-
-def megatron_and_torchtitan_v2(deep_ep, oracle_of):
-    oracle, group = oracle_of(MESSY), dist.group.WORLD
-    size = deep_ep.ElasticBuffer.get_buffer_size_hint(group, 31, 72, num_topk=3)
-    buffer = deep_ep.ElasticBuffer(
-        group, num_bytes=size, num_max_tokens_per_rank=31, deterministic=True
-    )
-    assert (buffer.group, buffer.num_bytes, size % 2**21) == (group, size, 0)
-
-    def dispatch(x, ids, weights, handle):
-        sms = handle.num_sms if handle else buffer.get_theoretical_num_sms(14, 3)
-        options = {"num_sms": sms, "previous_event": buffer.capture(), **OVERLAPPED_V2}
-        if handle is None:
-            options |= {"num_experts": 14, "num_max_tokens_per_rank": len(x), "do_cpu_sync": True}
-        *results, handle, event = buffer.dispatch(x, ids, weights, handle=handle, **options)
-        event.current_stream_wait()
-        assert handle.num_recv_tokens_per_expert_list == aligned(oracle, 1)
-        return *results, handle
-
-    def combine(y, handle, weights):
-        *results, event = buffer.combine(
-            y, handle, weights, num_sms=handle.num_sms, **OVERLAPPED_V2
-        )
-        event.current_stream_wait()
-        return results
-
-    check_gradients(oracle, compact_layer(oracle, dispatch, combine))
-
-    # torchtitan's inference: inside a custom operator, expanded, and with no host sync.
-    oracle = oracle_of(CASE)
-
-    @torch.library.custom_op("caller::experts", mutates_args=())
-    def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        rows, _, weights, handle, _ = buffer.dispatch(
-            x, ids, weights, num_experts=12, do_expand=True, do_cpu_sync=False
-        )
-        assert_same(handle.psum_num_recv_tokens_per_expert, oracle.counts.cumsum(0).int())
-        return combine(weighted_experts(oracle, rows, weights), handle, None)[0]
-
-    check_close(run(*oracle.inputs()), oracle.terms("expert").sum(1))
-
-
-def megatron_and_torchtitan_hybrid(deep_ep, oracle_of):
+def hybrid_gradients_and_overflow(deep_ep, oracle_of):
     from deep_ep.hybrid_ep_buffer import indices_to_map
 
     oracle, group = oracle_of(CASE), dist.group.WORLD
@@ -502,23 +344,20 @@ def megatron_and_torchtitan_hybrid(deep_ep, oracle_of):
         assert_same(got_scales, scales[oracle.token_of_row[:rows]])
 
 
-def as_caller(backend, pattern):
+def using(backend, use):
     with as_deep_ep(backend) as adapter:
-        pattern(*adapter)
+        use(*adapter)
 
 
-PATTERNS = [
-    vllm_high_throughput,
-    vllm_low_latency,
-    vllm_v2,
-    sglang,
-    sglang_v2,
-    megatron,
-    megatron_and_torchtitan_v2,
-    megatron_and_torchtitan_hybrid,
+USES = [
+    two_threads,
+    masks_and_recovery,
+    elastic_pairs_without_a_sync,
+    elastic_handles,
+    hybrid_gradients_and_overflow,
 ]
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_caller(pattern, small_backend, on_ranks):
-    on_ranks(3, as_caller, small_backend, pattern)
+@pytest.mark.parametrize("use", USES)
+def test_use(use, small_backend, on_ranks):
+    on_ranks(3, using, small_backend, use)
