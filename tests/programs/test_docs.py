@@ -42,7 +42,8 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        anchors = (re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in headings)
+        assert anchor in ["", *anchors]
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -23,8 +23,9 @@ E2M1_MAX = tl.constexpr(quant.E2M1_MAX)
 E4M3_TINY = tl.constexpr(quant.E4M3_TINY)
 TILE_ROWS = tl.constexpr(quant.TILE_ROWS)
 INFINITY = tl.constexpr(0x7F800000)  # Its bits. Those of a NaN are above.
+_WHOLE, _WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
-SM_LIMITED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
+SM_LIMITED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
 WHOLE_GPU = Tiling(warps=8, bytes_per_thread=64, widest=1024)
 _TILE_WORDS = 8  # Of each row, that a program moves into tiles.
 
@@ -35,14 +36,19 @@ def _as_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _as_bits(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def _to_e2m1(values: tl.tensor) -> tl.tensor:
-    """float32 to four bits: to nearest even, and saturating."""
-    size = tl.minimum(tl.abs(values), E2M1_MAX)
-    # Beside this number float32 has e2m1's step, so the addition rounds. The sum's last bits count
-    # steps. With twice its exponent and the 6, they make the code, modulo 8.
-    beside = (tl.maximum(size, 1.0).to(tl.int32, bitcast=True) & INFINITY) + ((22 << 23) + 6)
-    total = (size + _as_float(beside)).to(tl.int32, bitcast=True)
-    return ((total + (total >> 22)) & 7) | ((values.to(tl.int32, bitcast=True) >> 28) & 8)
+    """float32 to the low four bits of a byte: to nearest even, and saturating."""
+    # As a function of a value's size, its code is the least of three lines and 7. Beside 2^23,
+    # float32's step is 1, so the additions do the rounding.
+    size = tl.abs(values)
+    lines = size * 2 + _WHOLE, size + (_WHOLE + 2), size * 0.5 + (_WHOLE + 4)
+    code = tl.minimum(tl.minimum(_as_bits(lines[0]), _as_bits(lines[1])), _as_bits(lines[2]))
+    return tl.minimum(code, _WHOLE_BITS + 7) | (_as_bits(values) >> 28) & 8
 
 
 @triton.jit
@@ -70,7 +76,7 @@ def cast_blocks(
     COLS: tl.constexpr = values.shape[1]
     blocks = tl.reshape(values.to(tl.float32), (ROWS, COLS // BLOCK, BLOCK))
     # As integers, so that a NaN is the largest.
-    amax = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=2)
+    amax = tl.max(_as_bits(blocks) & 0x7FFFFFFF, axis=2)
     if BLOCK == NVFP4:
         ones = tl.full(amax.shape, 1.0, tl.float32)
         wanted = tl.div_rn(tl.div_rn(_as_float(amax), ones * E2M1_MAX), ones * per_tensor)
@@ -79,7 +85,7 @@ def cast_blocks(
         factor = tl.div_rn(ones * inverse, decode(scales, NATIVE))
         codes = _to_e2m1(blocks * factor[:, :, None])
         low, high = tl.split(tl.reshape(codes, (ROWS, COLS // BLOCK, BLOCK // 2, 2)))
-        pairs = tl.where((amax > INFINITY)[:, :, None], 0, low | high << 4)
+        pairs = tl.where((amax > INFINITY)[:, :, None], 0, low + high * 16)
         data = tl.reshape(pairs.to(tl.uint8), (ROWS, COLS // 2))
     else:
         # 448 is 1.75 * 2^8, so a mantissa above 1.75 takes the next power of two.
@@ -118,6 +124,8 @@ def _quantize_blocks(
         data, kept = cast_blocks(values, per_tensor, BLOCK, NATIVE)
         # The hint survives the division, so that bytes are stored as vectors.
         byte = tl.multiple_of(first // PER_BYTE, COLS // PER_BYTE) + tl.arange(0, COLS // PER_BYTE)
+        if BLOCK == NVFP4:  # Longer stores would pass a thread's 8 values through shared memory.
+            byte = tl.max_contiguous(byte, 4)
         place, _ = locate(dst, row, real)
         inside = real[:, None] & (byte < WIDTH // PER_BYTE)[None, :]
         tl.store(place[:, None] + byte[None, :], data, inside)
