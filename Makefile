@@ -2,6 +2,8 @@
 # a machine with no network, name it:  make test PYTHON=python3
 
 TORCH ?= torch==2.13.0
+FRAMEWORKS ?= megatron torchtitan vllm sglang
+FRAMEWORK_PYTHON ?= python3.12
 CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/support/worst_network/*)
 
 ifeq ($(origin PYTHON), undefined)
@@ -11,14 +13,6 @@ endif
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
-
-# They pin different versions of PyTorch, so each gets an environment of its own.
-FRAMEWORKS ?= megatron torchtitan vllm sglang
-FRAMEWORK_PYTHON ?= python3.12
-megatron := megatron-core==0.21.0
-torchtitan := torchtitan==0.4.0
-vllm := vllm==0.35.0
-sglang := sglang==1.0.1
 
 .PHONY: demo test test-quick test-frameworks install-check lint format
 
@@ -31,36 +25,14 @@ test: $(SETUP)
 test-quick: $(SETUP)
 	$(PYTHON) -m pytest -m quick $(ARGS)
 
-test-frameworks: $(FRAMEWORKS:%=.frameworks/%/.ready)
+# Each framework gets new processes, since importing one changes PyTorch's state.
+test-frameworks: .frameworks/.ready
 	for name in $(FRAMEWORKS); do \
-		.frameworks/$$name/bin/python -m pytest -n0 tests/frameworks/test_$$name.py $(ARGS) || exit; \
+		.frameworks/bin/python -m pytest -n0 tests/frameworks/test_$$name.py $(ARGS) || exit; \
 	done
 
-install-check:
-	TORCH='$(TORCH)' .ci/install
-
-lint: $(SETUP)
-	$(PYTHON) -m ruff check .
-	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy
-	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
-	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
-
-format: $(SETUP)
-	$(PYTHON) -m ruff format .
-	$(CLANG_FORMAT) -i $(CUDA_SOURCES)
-
-# PyTorch's CUDA builds bring NVSHMEM. Beside a CPU build it is added for the compile checks.
-.venv/.ready: pyproject.toml
-	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet '$(TORCH)' --editable '.[test,lint]'
-	cuda=$$(nvcc --version 2>/dev/null | sed -n 's/.*release \(1[23]\)\..*/\1/p'); \
-	if [ -n "$$cuda" ] && ! $(PYTHON) -c 'import nvidia.nvshmem' 2>/dev/null; then \
-		$(PYTHON) -m pip install --quiet "nvidia-nvshmem-cu$$cuda"; \
-	fi
-	touch $@
-
-.frameworks/%/.ready:
-	$(FRAMEWORK_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet '$($*)' hypothesis pytest pytest-xdist --editable .
+.frameworks/.ready: tests/frameworks/requirements.txt
+	$(FRAMEWORK_PYTHON) -m venv .frameworks
+	.frameworks/bin/python -m pip install --quiet --requirement $< --editable .
+	.frameworks/bin/python -m pip install --quiet --no-deps vllm==0.35.0 sglang==1.0.1
 	touch $@
