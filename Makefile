@@ -31,6 +31,30 @@ test-frameworks: .frameworks/.ready
 		.frameworks/bin/python -m pytest -n0 tests/frameworks/test_$$name.py $(ARGS) || exit; \
 	done
 
+install-check:
+	TORCH='$(TORCH)' .ci/install
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
+	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
+
+format: $(SETUP)
+	$(PYTHON) -m ruff format .
+	$(CLANG_FORMAT) -i $(CUDA_SOURCES)
+
+# PyTorch's CUDA builds bring NVSHMEM. Beside a CPU build it is added for the compile checks.
+.venv/.ready: pyproject.toml
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet '$(TORCH)' --editable '.[test,lint]'
+	cuda=$$(nvcc --version 2>/dev/null | sed -n 's/.*release \(1[23]\)\..*/\1/p'); \
+	if [ -n "$$cuda" ] && ! $(PYTHON) -c 'import nvidia.nvshmem' 2>/dev/null; then \
+		$(PYTHON) -m pip install --quiet "nvidia-nvshmem-cu$$cuda"; \
+	fi
+	touch $@
+
 .frameworks/.ready: tests/frameworks/requirements.txt
 	$(FRAMEWORK_PYTHON) -m venv .frameworks
 	.frameworks/bin/python -m pip install --quiet --requirement $< --editable .

@@ -273,8 +273,9 @@ class LowLatency:
             size = route.tokens, config.top_k
             weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device).float()
             in_place = bool(zero_copy) and self._in_place
-            strips = list(route.strips(y, by_slot and not in_place))
-            size = route.tokens, y.shape[2]
+            size, strips = (route.tokens, y.shape[2]), [(route.engine, slice(0, config.hidden))]
+            if (size[1], y.dtype) != (config.hidden, config.dtype):
+                strips = list(route.strips(y, by_slot and not in_place))
             if out is not None:
                 out = checks.output("out", out, size, y.dtype, device)
                 y = y.clone() if len(strips) > 1 and checks.overlap(y, out) else y
