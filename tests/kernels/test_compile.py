@@ -96,7 +96,10 @@ def every_launch(limits):
         engine.combine_backward(y.clone(), y, plan, 0.5)
         for capacity in None, 5000:
             engine.row_weights(ep.dispatch(*inputs, capacity=capacity).plan)
-        plans = [*engine._launch_plans.values()]
+        adapters = engine.for_config(replace(engine.config, shares_rows=True, by_last_slot=True))
+        for given, capacity in (inputs, None), (few, None), (few, 99):
+            adapters.dispatch(adapters.dispatch_args(*given, capacity=capacity))
+        plans = [*engine._launch_plans.values(), *adapters._launch_plans.values()]
     with dispatcher("model-2x1", case, placement=range(64)) as ep:
         ep.dispatch(*few, layout="batched", fp8=True)
         plans += ep._engine._launch_plans.values()
