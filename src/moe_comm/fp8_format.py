@@ -42,13 +42,13 @@ class QuantFormat:
         if not isinstance(self.column_major, bool):
             raise TypeError(f"column_major={self.column_major!r} must be True or False.")
 
-    @property
-    def cast(self) -> Cast:
-        return self.scale if self.kind == "fp8" else self.kind
-
 
 @dataclass(frozen=True, kw_only=True)
 class FP8Options(QuantFormat):
     """`QuantFormat("fp8", ...)`, for the arguments that take FP8 alone."""
 
     kind: ClassVar[Literal["fp8"]] = "fp8"  # type: ignore[misc]
+
+
+def cast_of(quant: QuantFormat) -> Cast:
+    return quant.scale if quant.kind == "fp8" else quant.kind

@@ -19,7 +19,7 @@ from moe_comm.formats.quant import (
     row_format,
 )
 from moe_comm.formats.rows import Rows, Span, Terms
-from moe_comm.fp8_format import BlockKind, FP8Options, QuantFormat, ScaleKind
+from moe_comm.fp8_format import BlockKind, FP8Options, QuantFormat, ScaleKind, cast_of
 from moe_comm.ops.define import differentiable, is_traced, operator
 from moe_comm.runtime.quant_args import checked_format, checked_global_scale, require_nvfp4
 from moe_comm.transports.context import kernels_for
@@ -151,7 +151,7 @@ def quantize(
     x: Tensor, quant: QuantFormat, *, global_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Casts `[..., hidden]` as `dispatch` does. Returns the data and the scales."""
-    kind, traced = checked_format(quant).cast, is_traced(x)
+    kind, traced = cast_of(checked_format(quant)), is_traced(x)
     if global_scale is not None:
         require_nvfp4(kind)
     if kind in BLOCKS:
@@ -177,7 +177,7 @@ def dequantize(
         source: What `data` was cast from, or a batch's `source`. Its values are not read. It
             receives the result's gradient unchanged.
     """
-    kind = checked_format(quant).cast
+    kind = cast_of(checked_format(quant))
     if global_scale is not None:
         require_nvfp4(kind)
     if kind not in BLOCKS:

@@ -258,6 +258,9 @@ def test_size_hints_and_events():
     from deep_ep import Buffer, Config, EventHandle, EventOverlap
 
     assert Buffer.get_low_latency_rdma_size_hint(8, 2048, 4, 4) == 532_864  # As in DeepEP.
+    hints = [Buffer.get_low_latency_rdma_size_hint(128, 7168, n, 256) for n in (2, 8, 16, 32, 64)]
+    assert [size // MIB for size in hints] == [170, 108, 624, 1268, 1820]  # The manual's table.
+    assert hints[-1] == 1_908_410_496
     assert Config().get_nvl_buffer_size_hint(14336, 8) == 335_709_824
     assert Config().get_rdma_buffer_size_hint(14336, 8) == 0
     assert Config(24, 8, 512, 16, 120).get_rdma_buffer_size_hint(14336, 32) == 201_628_416

@@ -17,7 +17,7 @@ from moe_comm.transports.nvshmem import costs
 from moe_comm.utils import checks
 from moe_comm.utils.device import refuse_in_capture
 
-_TOKENS = 16384
+_TOKENS = 16384  # The most for which a heap is divided up.
 _LARGEST_ROUND = 8192  # Tokens.
 
 
@@ -114,8 +114,8 @@ class EngineCache:
             )
             # Node messages need a token's ranks in ascending order.
             by_last_slot = self._by_last_slot and len(self.base(device).nodes or ()) <= 1
-            config = EPConfig(self.group.rank, self.group.size, *shape, 1, dtype)
-            config = replace(config, shares_rows=shares_rows, by_last_slot=by_last_slot)
+            given = self.group.rank, self.group.size, *shape, 1, dtype
+            config = EPConfig(*given, shares_rows=shares_rows, by_last_slot=by_last_slot)
             config = self._in_rounds(device, config, bound, by_slot)
             self._by_config[key] = self.with_config(device, config, num_sms)
         return self._by_config[key]

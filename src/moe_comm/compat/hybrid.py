@@ -183,7 +183,7 @@ class HybridEPBuffer:
                 routing_map = payload.per_token("routing_map", routing_map, None, (torch.bool,))
                 experts, (ids, cut) = routing_map.shape[1], self._ids(routing_map, blocks)
                 topk_weights = None
-            else:  # A map has no repeats, and the caller counts its rows by one.
+            else:  # Repeats are folded, since the caller counts rows as a routing map would.
                 ids = layout.ids_of(topk_idx, payload.tokens, payload.device)
                 experts, repeats = num_of_experts or held * self.group_size, Repeats.of(ids)
                 ids, topk_weights = payload.folded(ids, topk_weights, repeats)

@@ -51,15 +51,15 @@ class Payload:
         return checks.tensor(name, value, (self.tokens, width), dtypes, self.device)
 
     def folded(
-        self, ids: Tensor, weights: object, repeats: Repeats | None
+        self, ids: Tensor, weights: Tensor | None, repeats: Repeats | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Checks a token's weights, and folds the repeats in them and in its ids."""
-        if weights is None:
-            return ids if repeats is None else repeats.fold_ids(ids), None
-        weights = self.per_token("topk_weights", weights, ids.shape[1], DTYPES)
+        """Folds any repeats in the tokens' ids and weights."""
         if repeats is None:
             return ids, weights
-        return repeats.fold_ids(ids), repeats.fold_weights(weights)
+        if weights is not None:
+            weights = self.per_token("topk_weights", weights, ids.shape[1], DTYPES)
+            weights = repeats.fold_weights(weights)
+        return repeats.fold_ids(ids), weights
 
     def dispatch(self, engine: Engine, *route: Any, **options: Any) -> Batch:
         options["fp8"] = self.fp8

@@ -13,7 +13,7 @@ from moe_comm.formats.experts import Activation
 from moe_comm.formats.placement import Replicas
 from moe_comm.formats.quant import data_dtype
 from moe_comm.formats.rows import as_bytes
-from moe_comm.fp8_format import FP8Options, QuantFormat
+from moe_comm.fp8_format import FP8Options, QuantFormat, cast_of
 from moe_comm.ops import order, plans
 from moe_comm.ops.combine import combine
 from moe_comm.ops.define import direct, is_traced, needs_grad
@@ -80,7 +80,7 @@ class Operators(NamedTuple):
                 align, capacity = args.plan_layout.spec.align, args.rows if args.fixed else None
         data, given = (x[0].detach(), x[1].detach()) if isinstance(x, tuple | list) else (x, None)
         options = fp8 if isinstance(fp8, QuantFormat) else FP8Options()
-        cast = options.cast if fp8 and given is None else ""
+        cast = cast_of(options) if fp8 and given is None else ""
         given_bytes = None if given is None else as_bytes(given)
         if global_scale is not None:
             require_nvfp4(cast)

@@ -13,7 +13,7 @@ from moe_comm.formats.config import DTYPES, MAX_ALIGN, MAX_ROWS, power_of_two
 from moe_comm.formats.plan_buffer import PlanLayout
 from moe_comm.formats.quant import data_dtype, row_format
 from moe_comm.formats.rows import RowFormat, Rows, as_bytes, row_room, row_strides
-from moe_comm.fp8_format import Cast, FP8Options, QuantFormat
+from moe_comm.fp8_format import Cast, FP8Options, QuantFormat, cast_of
 from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, make_batch
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, Tokens, autocast
 from moe_comm.runtime.quant_args import checked_global_scale, either_format
@@ -117,7 +117,7 @@ class DispatchArgs(CallArgs):
         if isinstance(fp8, bool):
             cast, by_column = fp8 and "float32", False
         elif isinstance(fp8, QuantFormat):
-            cast, by_column = fp8.cast, fp8.column_major
+            cast, by_column = cast_of(fp8), fp8.column_major
         else:
             raise TypeError(f"fp8={fp8!r} is not understood. Pass True, False or an FP8Options.")
         if isinstance(x, (tuple, list)):
@@ -153,7 +153,7 @@ class DispatchArgs(CallArgs):
         config, device = self.context.config, self.context.device
         if len(x) != 2:
             raise ValueError(f"x has {len(x)} parts. Pass a tensor, or a (data, scales) pair.")
-        if fp8 is True or (fp8 and (fp8.cast, fp8.column_major) != ("float32", True)):
+        if fp8 is True or (fp8 and (cast_of(fp8), fp8.column_major) != ("float32", True)):
             name = "quant" if type(fp8) is QuantFormat else "fp8"
             raise ValueError(
                 f"{name}={fp8} asks for a cast, but x is a pair that is quantised already. Leave "

@@ -122,7 +122,7 @@ def _quantize_blocks(
         source, real = locate(src, row, row < rows)
         values = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
         data, kept = cast_blocks(values, per_tensor, BLOCK, NATIVE)
-        # The hint survives the division, so that bytes are stored as vectors.
+        # Without this hint the division could hide the alignment that vector stores need.
         byte = tl.multiple_of(first // PER_BYTE, COLS // PER_BYTE) + tl.arange(0, COLS // PER_BYTE)
         if BLOCK == NVFP4:  # Longer stores would pass a thread's 8 values through shared memory.
             byte = tl.max_contiguous(byte, 4)
