@@ -18,6 +18,7 @@ from moe_comm.cluster.group import Group
 from moe_comm.formats import tags
 from moe_comm.formats.status import BAD_ID, OVERFLOW
 from moe_comm.runtime import dispatch
+from moe_comm.transports.collective import CollectiveTransport
 
 CASE = Case((6, 20, 3))
 
@@ -268,8 +269,8 @@ def test_a_dispatch_is_not_taken_for_a_combine(on_ranks):
     ]
 
 
-def different_plans(backend, call, capacity):
-    with dispatcher(backend, CASE) as ep:
+def different_plans(backend, call, capacity, mask=False):
+    with dispatcher(backend, CASE, mask_silent_ranks=mask) as ep:
         x, ids, _ = oracle_for(ep, CASE).inputs()
         batches = [ep.dispatch(x, (ids + shift) % 16, capacity=capacity) for shift in (0, 5)]
         for batch in batches:  # Both plans then share a launch plan.
@@ -285,6 +286,62 @@ def different_plans(backend, call, capacity):
 @pytest.mark.parametrize("call", ["combine", "dispatch"])
 def test_the_plans_of_different_dispatches_are_noticed(call, capacity, small_backend, on_ranks):
     on_ranks(3, different_plans, small_backend, call, capacity)
+
+
+@pytest.mark.parametrize("capacity", [None, 200])
+@pytest.mark.parametrize("call", ["combine", "dispatch"])
+@pytest.mark.parametrize("backend", marked("gloo", "model", "nvshmem"))
+def test_different_plans_are_noticed_under_masking(call, capacity, backend, on_ranks):
+    on_ranks(3, different_plans, backend, call, capacity, True)
+
+
+def tags_in_rows(call):
+    """NCCL's way, over gloo."""
+
+    def opened(*args):
+        transport = CollectiveTransport(*args)
+        transport.tags_in_rows = True
+        return transport
+
+    with mock.patch("moe_comm.transports.select.CollectiveTransport", opened):
+        with dispatcher("gloo", rounds := replace(CASE, tokens=(5, 0, 3), max_tokens=5)) as ep:
+            for layout in LAYOUTS:
+                round_trip(ep, rounds, layout, capacity=200)
+        different_plans("gloo", call, 200)
+
+
+@pytest.mark.parametrize("call", ["combine", "dispatch"])
+def test_a_tag_that_travels_with_the_rows(call, on_ranks):
+    on_ranks(3, tags_in_rows, call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capacity", [None, 200])
+@pytest.mark.parametrize("call", ["combine", "dispatch"])
+def test_different_plans_are_noticed_over_nccl(call, capacity, on_ranks):
+    on_ranks(3, different_plans, "nccl", call, capacity)
+
+
+def different_replays(backend):
+    with dispatcher(backend, CASE) as ep:
+        x, ids, _ = oracle_for(ep, CASE).inputs()
+        round_trip(ep, CASE, "expert", capacity=200)
+        graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
+        batches = [ep.dispatch(x, (ids + shift) % 16, capacity=200) for shift in (0, 5)]
+        for graph, batch in zip(graphs, batches, strict=True):
+            with torch.cuda.graph(graph):
+                ep.combine(batch.tokens, batch.plan)
+            graph.replay()
+            ep.check()
+        graphs[dist.get_rank() == 2].replay()
+        with pytest.raises(MoECommError, match="plan of another dispatch"):
+            ep.check()
+        dist.barrier()
+
+
+@pytest.mark.parametrize("backend", marked("nvshmem", "nccl"))
+def test_ranks_that_replay_different_graphs_are_noticed(backend, on_ranks):
+    on_ranks(3, different_replays, backend)
 
 
 def waits_too_late(backend):

@@ -120,6 +120,7 @@ def every_launch(limits):
     calls += [
         ("pack_node_messages", words, words, *sent, messages, limits),
         ("unpack_node_messages", *received, messages, limits),
+        ("compare_tags", words.view(-1)[::2], 0, words.long(), limits),
         ("dispatch_layout", inputs[1], words.byte(), words, words, limits),
         ("to_slots", inputs[1], inputs[1].byte(), choices, inputs[1], *counters, config, limits),
         ("split_batch", choices[:2], replicas, choices, config, limits),

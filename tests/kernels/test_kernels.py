@@ -227,6 +227,16 @@ def test_dispatch_layout(name, device, limits):
     )
 
 
+@pytest.mark.parametrize("odd", [None, 0, 2, 299])
+def test_compare_tags(odd, device, limits):
+    words, record = torch.full((300, 3), 2**21 + 5, dtype=torch.int32), torch.zeros(16).long()
+    words[:, :2] = -1
+    if odd is not None:
+        words[odd, 2] = 9
+    compare(device, "compare_tags", words[:, 2], 1, record, limits)
+    assert record.count_nonzero() == (odd is not None)
+
+
 def histogram(ids, config):
     if (table := new_histogram(config, len(ids))) is not None:
         reference_kernels.histogram(ids, table, config, None)

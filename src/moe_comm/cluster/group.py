@@ -109,8 +109,8 @@ class Group:
             with suppress(MoECommError):
                 self._on_store(self.all_gather.leave, 0)
 
-    def catch_up(self) -> None:
-        self._on_store(self.all_gather.catch_up, self.timeout)
+    def catch_up(self) -> int:
+        return self._on_store(self.all_gather.catch_up, self.timeout)
 
     def all_gather_partial(
         self, value: T, timeout: float | None = None, masked: Collection[int] | None = None

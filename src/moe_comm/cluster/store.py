@@ -131,6 +131,9 @@ class StoreAllGather:
                 self._store.compare_set(key, "", _ABSENT)
                 self._arrive(self._step)
 
-    def catch_up(self) -> None:
-        """Passes over the calls that the others have made without this rank."""
-        self._step = max(self._step, self._store.add(f"{self._session}/skipped/{self._rank}", 0))
+    def catch_up(self) -> int:
+        """Passes over the calls that others have made without this rank, and returns how many."""
+        theirs: int = self._store.add(f"{self._session}/skipped/{self._rank}", 0)
+        missed = max(theirs - self._step, 0)
+        self._step += missed
+        return missed

@@ -24,6 +24,10 @@ _NO_FAULTS = bytes(8 * SILENT)
 _log = logging.getLogger("moe_comm")
 
 
+def mismatch_word(rank: int, theirs: int, mine: int) -> int:
+    return ((rank + 1 << tags.BITS) + theirs << tags.BITS) + mine
+
+
 def host_words(count: int, device: torch.device) -> torch.Tensor:
     """int64 zeros in host memory that the device's kernels can write."""
     return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")

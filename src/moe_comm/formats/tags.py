@@ -13,8 +13,8 @@ FATAL_ON_TIMEOUT = 1 << 22  # The call cannot go on without a rank that it loses
 
 # The lowest two bits are the layout. Above these comes a checksum of the sizes and types.
 FIXED, WEIGHTED, REUSED, QUANTISED, ZERO_COPY, BY_SLOT, COMBINE = (1 << bit for bit in range(2, 9))
-_CHECKSUM_STEP = 1 << 9
-_CHECKSUM, SERIALS = FATAL_ON_TIMEOUT - _CHECKSUM_STEP, FATAL_ON_TIMEOUT // _CHECKSUM_STEP
+CHECKSUM_STEP = 1 << 9
+CHECKSUM, SERIALS = FATAL_ON_TIMEOUT - CHECKSUM_STEP, FATAL_ON_TIMEOUT // CHECKSUM_STEP
 
 _WORDS = {
     FIXED: ("a row count learnt on the host", "a fixed row count"),
@@ -29,15 +29,15 @@ _WORDS = {
 @cache
 def tag(config: EPConfig, layout: Layout, form: RowFormat, details: object, traits: int) -> int:
     sizes = config.experts, config.top_k, config.round_size, config.fixed_rounds, form, details
-    checksum = zlib.crc32(repr(sizes).encode()) & _CHECKSUM
+    checksum = zlib.crc32(repr(sizes).encode()) & CHECKSUM
     quantised = QUANTISED * (form.scale_dtype is not None)
     return checksum | quantised | traits | get_args(Layout).index(layout)
 
 
 def along_plan(tag: int, serial: int) -> int:
     """Adds a plan's serial number, which may be symbolic, to the checksum, modulo its size."""
-    total = (tag & _CHECKSUM) // _CHECKSUM_STEP + serial
-    return (tag & ~_CHECKSUM) + (total - total // SERIALS * SERIALS) * _CHECKSUM_STEP
+    total = (tag & CHECKSUM) // CHECKSUM_STEP + serial
+    return (tag & ~CHECKSUM) + (total - total // SERIALS * SERIALS) * CHECKSUM_STEP
 
 
 def mismatch(rank: int, mine: int, peer: int, theirs: int) -> str:

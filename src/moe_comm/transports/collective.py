@@ -1,10 +1,9 @@
 """The transport over `torch.distributed`'s all-to-all, for CPUs and where NVSHMEM cannot run.
 
 A row crosses once for each (token, rank). When the host may sync, just those rows are sent. When
-it may not, the sizes must be known in advance, and each pair of ranks exchanges M rows.
+it may not, the sizes must be known in advance, and each pair of ranks exchanges M rows. Over NCCL
+one more row then has the message's tag, since the hosts see neither the plan nor a graph's replay.
 """
-
-import itertools
 
 import torch
 from torch import Tensor
@@ -25,10 +24,12 @@ from moe_comm.transports.peers import Peers
 class _Wire:
     """How one round's rows are ordered between owners and expert ranks: by rank, then token."""
 
-    def __init__(self, context: RankContext, splits: Tensor | None) -> None:
+    def __init__(self, transport: "CollectiveTransport", splits: Tensor | None) -> None:
         """`splits` is `[2, R]`: the tokens that this rank owns and serves, by peer."""
-        self._context, self._exact = context, splits is not None
-        padded = [context.config.round_size] * context.config.ranks
+        self._context, self._exact = context, _ = transport.context, splits is not None
+        self._has_tags = transport.tags_in_rows and not self._exact
+        self._pitch = context.config.round_size + self._has_tags
+        padded = [self._pitch] * context.config.ranks
         sizes: list[list[int]] = [padded, padded] if splits is None else splits.tolist()
         self.owned, self.served = sizes
 
@@ -39,19 +40,36 @@ class _Wire:
             rows = order.argsort(stable=True).argsort().view_as(ranks)
         else:
             tokens = torch.arange(len(ranks), device=ranks.device)
-            rows = ranks * self._context.config.round_size + tokens[:, None]
+            rows = ranks * self._pitch + tokens[:, None]
         return torch.where(ranks < 0, -1, rows).int()
 
     def expert_rows(self, view: PlanView) -> Tensor:
         """int32: the row of each token that is received in this round."""
         bounds, owners, tokens, *_ = view.recv_maps()
         if not self._exact:
-            return owners * self._context.config.round_size + tokens
+            return owners * self._pitch + tokens
         items = torch.arange(len(owners), dtype=torch.int32, device=owners.device)
         return items - bounds[view.round]
 
     def buffer(self, sizes: list[int], form: RowFormat) -> Tensor:
         return torch.empty(sum(sizes), form.stride, dtype=torch.uint8, device=self._context.device)
+
+    def _tags(self, buffer: Tensor) -> Tensor:
+        """int32 `[R]`: the last word of each rank's part."""
+        return buffer.view(self._context.config.ranks, -1).view(torch.int32)[:, -1]
+
+    def write_tag(self, buffer: Tensor, tag: int, view: PlanView) -> None:
+        if self._has_tags and (serial := view.serial_word()) is not None:
+            words = self._tags(buffer)
+            torch.bitwise_xor(serial.expand_as(words), tag, out=words)
+
+    def checked(self, buffer: Tensor) -> Tensor:
+        """Returns what has arrived, and records a fault if the ranks' tags in it differ."""
+        if self._has_tags:
+            context = self._context
+            said = self._tags(buffer), context.config.rank
+            context.kernels.compare_tags(*said, context.status.words, context.limits)
+        return buffer
 
 
 class _Scatter(DispatchTransfer):
@@ -78,11 +96,12 @@ class _Scatter(DispatchTransfer):
         self._routing = self._transport.exchange(self._sent_routing, *[[1] * config.ranks] * 2)
 
     def _send_rows(self, splits: Tensor | None) -> None:
-        wire = self._wire = _Wire(self._context, splits)
+        wire = self._wire = _Wire(self._transport, splits)
         buffer = wire.buffer(wire.owned, self._form)
         ranks = self._view.of_round(self._view.send_maps().ranks)
         rows = self._form.view(buffer.view(-1))._replace(row_map=wire.owner_rows(ranks))
         self._transport.copy(self.outbox, rows, Span(len(ranks)), ranks.shape[1])
+        wire.write_tag(buffer, self._tag, self._view)
         self._payload = self._transport.exchange(buffer, wire.owned, wire.served)
 
     def send(self) -> None:
@@ -107,7 +126,7 @@ class _Scatter(DispatchTransfer):
     def rows(self) -> Rows:
         if self._routed and (splits := self._view.splits()) is not None:
             splits.copy_(self._splits)
-        rows = self._form.view(self._payload.wait())
+        rows = self._form.view(self._wire.checked(self._payload.wait()))
         return rows._replace(row_map=self._wire.expert_rows(self._view))
 
 
@@ -115,7 +134,7 @@ class _Gather(CombineTransfer):
     def __init__(self, transport: "CollectiveTransport", message: Message) -> None:
         self._transport, context = transport, transport.context
         self._form, self._tag, self._view, self._by_slot = form, _, view, by_slot = message
-        wire = self._wire = _Wire(context, view.splits())
+        wire = self._wire = _Wire(transport, view.splits())
         # By slot, each row on the wire has room for all K.
         width = form.stride * (context.config.top_k if by_slot else 1)
         self._buffer = wire.buffer(wire.served, RowFormat(torch.uint8, width))
@@ -123,10 +142,11 @@ class _Gather(CombineTransfer):
 
     def send(self) -> None:
         self._transport.peers.host_barrier(self._tag)
+        self._wire.write_tag(self._buffer, self._tag, self._view)
         self._exchange = self._transport.exchange(self._buffer, self._wire.served, self._wire.owned)
 
     def wait(self) -> None:
-        self._arrived = self._exchange.wait()
+        self._arrived = self._wire.checked(self._exchange.wait())
 
     def rows(self) -> Rows:
         ranks, _, slot_ranks, _ = map(self._view.of_round, self._view.send_maps())
@@ -147,7 +167,8 @@ class CollectiveTransport(Transport):
         self.peers = Peers(group, context)
         self.capturable, self.silent = self.peers.backend == "nccl", self.peers.silent
         self._spare: Tensor | None = None
-        self._serials = itertools.count()
+        self.tags_in_rows = self.peers.backend != "gloo" and group.size > 1
+        self._serial = self.silent.new_zeros(1, dtype=torch.int32)
         self.set_config(context)
         if self.capturable and not context.status.masking:
             # NCCL connects at its first use, which it could not do in a graph's capture.
@@ -174,18 +195,23 @@ class CollectiveTransport(Transport):
         return kind(self.peers, rows, sent, got)
 
     def _numbered(self, message: Message, routed: bool) -> Message:
-        """Writes a fixed plan's serial number, or adds it to the tag.
+        """Gives a new plan a serial number, or adds the plan's to the tag that the hosts compare.
 
-        Reading it waits for the GPU, which only gloo does anyway. Ranks that have masked each other
-        may have made different numbers of dispatches.
+        The number is that of the dispatch's barrier, on which even ranks that have masked each
+        other agree. Reading it waits for the GPU, so over NCCL it is `_Wire` that sends it. A plan
+        that was made with a sync, and without masking, has its number in the tag already.
         """
-        word = message.view.serial_word() if message.view.fixed else None
-        if word is None or self.peers.backend != "gloo" or self.context.status.masking:
+        word = message.view.serial_word()
+        if word is None or not (message.view.fixed or self.context.status.masking):
             return message
-        if routed:
-            word.fill_(next(self._serials) % tags.SERIALS)
-            return message
-        return message._replace(tag=tags.along_plan(message.tag, int(word)))
+        if self.tags_in_rows:
+            if routed:  # Counted on the device, so that each replay of a graph has its own.
+                torch.bitwise_and(self._serial.add_(tags.CHECKSUM_STEP), tags.CHECKSUM, out=word)
+        elif routed:
+            word.fill_(self.peers.barriers % tags.SERIALS)
+        elif self.peers.group.size > 1:
+            return message._replace(tag=tags.along_plan(message.tag, int(word)))
+        return message
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
         return _Scatter(self, self._numbered(message, routed), routed)
@@ -197,8 +223,7 @@ class CollectiveTransport(Transport):
         self.peers.leave()
 
     def rejoin(self) -> None:
-        if self.peers.group.size > 1:
-            self.peers.group.catch_up()
+        self.peers.rejoin()
 
     def close(self) -> None:
         self.peers.close()

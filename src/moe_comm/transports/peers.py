@@ -18,6 +18,7 @@ class Peers:
 
     def __init__(self, group: Group, context: RankContext) -> None:
         self.group, self.status = group, context.status
+        self.barriers = 0  # So far, with those that the others passed while this rank was masked.
         self.silent = torch.zeros(group.size, dtype=torch.int64, device=context.device)
         self.backend = group.backend(context.device) if group.size > 1 else "nccl"
         if self.backend is None:
@@ -45,6 +46,7 @@ class Peers:
         """Waits for every rank's host, so that no exchange starts that cannot end."""
         if self.group.size == 1 or capturing(self.silent.device):
             return
+        self.barriers += 1
         if self._barrier is None:
             self._through_store(tag, self.status.timeout)
             return
@@ -92,8 +94,7 @@ class Peers:
 
     def _compare(self, tag: int, rank: int, theirs: int) -> None:
         if theirs != tag:
-            word = ((rank + 1 << tags.BITS) + theirs << tags.BITS) + tag
-            self.status.record(status.MISMATCH, word)
+            self.status.record(status.MISMATCH, status.mismatch_word(rank, theirs, tag))
             self.status.raise_fatal()
 
     def leave(self) -> None:
@@ -102,6 +103,10 @@ class Peers:
             if self._barrier is not None:
                 self._barrier.raise_alarm()
             self.group.leave()
+
+    def rejoin(self) -> None:
+        if self.group.size > 1:
+            self.barriers += self.group.catch_up()
 
     def close(self) -> None:
         if self._barrier is not None:
