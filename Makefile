@@ -4,7 +4,7 @@
 TORCH ?= torch==2.13.0
 FRAMEWORKS ?= megatron torchtitan vllm sglang
 FRAMEWORK_PYTHON ?= python3.12
-CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/support/worst_network/*)
+CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/support/*_network/*)
 
 ifeq ($(origin PYTHON), undefined)
 PYTHON := .venv/bin/python
@@ -14,7 +14,7 @@ endif
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test test-quick test-frameworks install-check lint format
+.PHONY: demo test test-quick test-remote test-frameworks install-check lint format
 
 demo: $(SETUP)
 	$(PYTHON) -m moe_comm demo $(ARGS)
@@ -24,6 +24,9 @@ test: $(SETUP)
 
 test-quick: $(SETUP)
 	$(PYTHON) -m pytest -m quick $(ARGS)
+
+test-remote: $(SETUP)
+	MOE_COMM_TEST_REMOTE=1 $(PYTHON) -m pytest -m quick $(ARGS)
 
 # Each framework gets new processes, since importing one changes PyTorch's state.
 test-frameworks: .frameworks/.ready

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import forkserver
@@ -6,17 +7,20 @@ from multiprocessing import forkserver
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
-from support import schedule
-from support.harness import COMPILE_ONCE, GPU, NODES, WORST_NETWORK, marked, topology
+from support import remote, schedule
+from support.harness import GPU, NODES, WORST_NETWORK, Pool, marked, topology
 from support.job import jobs
 
 from moe_comm.cli.launcher.mps import private_mps
-from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.transports.nvshmem import build
 
 # The server that forks the ranks imports these for all of them, before the interpreter is on.
 os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
 forkserver.set_forkserver_preload(["hypothesis", "torch._dynamo", "torch.distributed.tensor"])
+if remote.EVERY_POOL and "PYTEST_XDIST_WORKER" not in os.environ:
+    if not GPU or build.nvshmem_version()[:2] != remote.NVSHMEM:
+        raise pytest.UsageError(f"the remote path needs a GPU and NVSHMEM {remote.NVSHMEM}")
+    os.environ["LD_PRELOAD"] = remote.build((plugin_folder := tempfile.TemporaryDirectory()).name)
 forkserver.ensure_running()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
@@ -69,15 +73,18 @@ def on_ranks():
     pools = {}
 
     def run(size, function, *args, limit=240):
+        host_size = None
         if args and (nodes := topology(args[0])):
-            size = nodes.count * nodes.size
-        pool = pools.pop(size, None)
+            size, host_size = nodes.count * nodes.size, nodes.size if remote.EVERY_POOL else None
+        pool = pools.pop((size, host_size), None)
         if pool is None or pool.closed:
             while len(pools) >= schedule.POOLS:
                 pools.pop(next(iter(pools))).close()
-            pool = RankPool(size, COMPILE_ONCE)
-        pools[size] = pool
-        return pool.run(function, *args, limit=limit)
+            pool = Pool(size, host_size)
+        pools[size, host_size] = pool
+        results = pool.run(function, *args, limit=limit)
+        assert not host_size or min(pool.run(remote.bytes_put)) >= 0, "NVSHMEM left the plugin out"
+        return results
 
     yield run
     for pool in pools.values():

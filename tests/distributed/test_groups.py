@@ -1,9 +1,12 @@
 """The caller's process group: subclasses, a store that hangs, and NVSHMEM's one world."""
 
+import gc
 import os
 import signal
 import socket
 import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from itertools import count
 from types import SimpleNamespace
@@ -12,12 +15,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.harness import dispatcher, oracle_for, round_trip
-from support.oracle import Case
+from support.harness import LAYOUTS, dispatcher, marked, oracle_for, round_trip
+from support.oracle import Case, Oracle
 
 from moe_comm import MoECommError, RankTimeoutError
 from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.cluster.group import Group
+from moe_comm.formats.rows import LINE
 from moe_comm.transports.nvshmem import bootstrap, ipc
 from moe_comm.transports.nvshmem.memory import NoRoomError, SymmetricMemory
 
@@ -85,31 +89,118 @@ def test_a_store_whose_server_is_stopped(mask):
         assert pool.run(stopped_server, mask, limit=60) == [None, ((0,), True), ((0,), True)]
 
 
-def two_worlds():
-    """Ranks keep their number and their group's size, but get another partner."""
-    rank, world = dist.get_rank(), []
+@contextmanager
+def fake_nvshmem(host_size=4):
+    """Yields a function that gives a group's nodes and heap, and the sizes that are allocated."""
+    world, sizes, cpu = [], {}, torch.device("cpu")
+
+    def allocate(size):
+        sizes[address := 2**30 + 2**20 * len(sizes)] = size
+        return address
+
+    def peer_address(address, pe):
+        own = world[0][0]
+        return address + (pe - own) * LINE if pe // host_size == own // host_size else 0
+
     native = SimpleNamespace(
         world=lambda: world[0] if world else None,
         unique_id=lambda: b"id",
         start=lambda _, number, size: world.append((number, size)),
-        allocate=lambda size: 4096,
-        peer_address=lambda address, peer: address,
-        release=lambda address: None,
+        allocate=allocate,
+        peer_address=peer_address,
+        release=sizes.pop,
     )
 
-    def join(*pairs):
-        group, _ = dist.new_subgroups_by_enumeration(pairs)
-        given = native, Group(group, 60), torch.device("cpu")
-        return bootstrap.reuse_error(*given) or bootstrap.join(*given, {})
+    def join(handle, size=1000, timeout=60):
+        given = native, (group := Group(handle, timeout)), cpu
+        if (pes := bootstrap.find_pes(*given)) is None:
+            return None
+        nodes = bootstrap.join(*given, {}) if isinstance(pes, range) else bootstrap.domains_of(pes)
+        own = next(node for node in nodes if group.rank in node)
+        return nodes, bootstrap.open_heap(*given, pes, size, own)
 
-    with mock.patch.object(bootstrap, "_state", bootstrap._State()):
-        assert join([0, 2], [1, 3]) == join([0, 2], [1, 3]) == ((0, 1),)
-        assert world == [(rank // 2, 2)]
-        assert "have used it with others" in join([0, 3], [1, 2])
+    with (
+        mock.patch.multiple(bootstrap, _state=bootstrap._State(), as_tensor=mock.Mock()),
+        mock.patch.object(SymmetricMemory, "require_room", lambda *_: None),
+        mock.patch("torch.cuda.synchronize"),
+    ):
+        yield join, sizes
+
+
+def own_of(*groups):
+    return dist.new_subgroups_by_enumeration(groups)[0]
+
+
+def two_worlds():
+    """Ranks keep their number and their group's size, but get another partner."""
+    with fake_nvshmem() as (join, _):
+        assert join(own_of([0, 2], [1, 3]))[0] == join(own_of([0, 2], [1, 3]))[0] == ((0, 1),)
+        assert join(own_of([0, 3], [1, 2])) is None and join(None) is None
 
 
 def test_nvshmems_world_is_not_reused_for_other_members(on_ranks):
     on_ranks(4, two_worlds)
+
+
+def parts_of_the_world():
+    """The hosts are ranks 0 to 2, and 3 to 5."""
+    rank, whole, parts = dist.get_rank(), own_of(range(6)), ([0, 2, 3, 5], [1, 4])
+    part, (members,) = own_of(*parts), (ranks for ranks in parts if rank in ranks)
+    with fake_nvshmem(3) as (join, sizes):
+        _, first = join(whole)
+        nodes, heap = join(part, 1000 * len(members))
+        assert nodes == (((0, 1), (2, 3)) if len(members) == 4 else ((0,), (1,)))
+        assert heap.pes == members and [*sizes.values()] == [1000, 4000]
+        assert heap.peer_lines == [[0, 2], [0], [-2, 0]][rank % 3]
+
+        if len(members) == 4:
+            with pytest.raises(
+                MoECommError, match=r"ranks \[1, 4\] of that did not come within 1 s"
+            ):
+                join(part, timeout=2)
+        dist.barrier()
+        heap.give_up()
+        assert join(part, 5000) and [*sizes.values()] == [1000, 5000]
+
+        dist.destroy_process_group(whole)
+        del whole
+        gc.collect()
+        with pytest.raises(MoECommError, match="process group has been destroyed"):
+            join(part)
+        first.give_up()
+
+
+def test_groups_that_are_parts_of_the_world_take_their_heaps_together(on_ranks):
+    on_ranks(6, parts_of_the_world)
+
+
+def in_three_groups(backend):
+    """Each rank is in the world, in a group of 2 nodes of 2, and in one of 4 nodes of 1."""
+    case = Case((6, 20, 3, 11), roundings=3)
+    relays, direct = own_of([0, 1, 4, 5], [2, 3, 6, 7]), own_of([0, 2, 4, 6], [1, 3, 5, 7])
+    wider = replace(case, hidden=256 * (1 + dist.get_rank() % 2))  # The parts' heaps differ.
+    with ExitStack() as stack:
+        world = stack.enter_context(dispatcher(backend, CASE))
+        parts = [
+            (
+                stack.enter_context(dispatcher(backend, case, group=group, ranks_per_node=size)),
+                case,
+                group,
+            )
+            for case, group, size in ((case, relays, 2), (wider, direct, 1))
+        ]
+        assert [len(ep.nodes) for ep, *_ in parts] == [2, 4]
+        for layout in LAYOUTS:
+            round_trip(world, CASE, layout)
+            for ep, case, group in parts:
+                oracle = Oracle(case, group.rank(), ep.device)
+                oracle.check_batch(batch := ep.dispatch(*oracle.inputs(), layout=layout), layout)
+                oracle.check_sum(ep.combine(oracle.experts(batch, layout), batch.plan), layout)
+
+
+@pytest.mark.parametrize("backend", marked("model-4x2", "nvshmem-4x2"))
+def test_groups_that_overlap_across_nodes(backend, on_ranks):
+    on_ranks(8, in_three_groups, backend)
 
 
 def by_ipc():

@@ -13,10 +13,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support import remote
 from support.harness import dispatcher, marked, oracle_for, round_trip
 from support.oracle import Case, Oracle
 
 from moe_comm import Dispatcher, MoECommError
+from moe_comm.transports.nvshmem import build
 
 CASE = Case((6, 20, 3))
 
@@ -77,7 +79,7 @@ def test_auto_on_a_cpu_subgroup(on_ranks):
 
 def choose_on_a_gpu():
     whole = choose("cuda"), choose("cuda", ranks_per_node=2)
-    return *whole, choose("cuda", True), choose("cuda", True, ranks_per_node=1)
+    return *whole, choose("cuda", True), choose("cuda", True, ranks_per_node=1, timeout=20)
 
 
 @pytest.mark.gpu
@@ -85,7 +87,9 @@ def test_auto_on_a_gpu_warns_once_when_it_falls_back(on_ranks):
     (fast, nodes, subgroup, apart), (_, other_rank, *_), _ = on_ranks(3, choose_on_a_gpu)
     assert fast[:2] == subgroup[:2] == ("nvshmem", logging.INFO)
     assert nodes[:2] == apart[:2] == ("collective", logging.WARNING)
-    assert "ranks_per_node=2 does not divide" in nodes[2] and "one set of ranks" in apart[2]
+    assert (
+        "ranks_per_node=2 does not divide" in nodes[2] and "ranks [2] of that did not" in apart[2]
+    )
     assert other_rank[:2] == ("collective", logging.INFO)
 
 
@@ -209,6 +213,16 @@ def test_how_processes_end(ending, backend, tmp_path):
         run_endings(ending, backend, tmp_path, {"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)})
         == ENDINGS[ending]
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", ["at_different_times", "after_a_long_run"])
+def test_how_processes_end_beside_nvshmems_proxy_thread(ending, tmp_path):
+    if build.nvshmem_version()[:2] != remote.NVSHMEM:
+        pytest.skip(f"the socket plugin is for NVSHMEM {remote.NVSHMEM}")
+    with remote.host() as variables:
+        variables["LD_PRELOAD"] = remote.build(tmp_path)
+        assert run_endings(ending, "nvshmem-3x1", tmp_path, variables) == [(0, "right")] * 3
 
 
 @pytest.mark.gpu

@@ -10,7 +10,8 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support.harness import dispatcher, oracle_for, round_trip
+from support import remote
+from support.harness import dispatcher, oracle_for, round_trip, topology
 from support.oracle import Case
 
 from moe_comm import MoECommError, RankTimeoutError
@@ -38,6 +39,29 @@ def at_different_times(backend, rank):
         closed.close()
         closed.close()
     say("right")
+
+
+def after_a_long_run(backend, rank):
+    """Over sockets, for long enough that the 4 MiB queue to NVSHMEM's proxy thread wraps around."""
+    ep = dispatcher(backend, CASE, ranks_per_node=None)
+    assert ep.nodes == ((0,), (1,), (2,)), "NVSHMEM has no pointer to a peer"
+    round_trip(ep, CASE, "expert")
+    x, ids, _ = oracle_for(ep, CASE).inputs()
+
+    def there_and_back(rows):
+        batch = ep.dispatch(rows, ids, layout="rank", capacity=99)
+        return ep.combine(batch.tokens, batch.plan)
+
+    expected, wrong, graph = there_and_back(x), x.new_zeros((), dtype=int), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for scale in 1, 2, 4:  # There are two banks, so what is left in one would show.
+            wrong += (there_and_back(x * scale) != expected * scale).sum()
+    before = remote.bytes_put()
+    for _ in range(6000):
+        graph.replay()
+    ep.check()
+    assert remote.bytes_put() - before > 18000 * x[0].nbytes
+    say("wrong" if wrong else "right")
 
 
 def killed(backend, rank):
@@ -110,4 +134,6 @@ if __name__ == "__main__":
     ending, backend, folder, rank = sys.argv[1:]
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=3)
+    if nodes := topology(backend):
+        remote.split_host(nodes.size)
     globals()[ending](backend, int(rank))

@@ -16,22 +16,44 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import heap_model
+from support import heap_model, remote
 from support.oracle import Oracle
 
 import moe_comm
+from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.runtime import validate
 from moe_comm.runtime.engine import Engine
 from moe_comm.transports.nvshmem import build
 
 GPU = torch.cuda.is_available()
-COMPILE_ONCE = {"TRITON_CACHE_MANAGER": "support.compile_once:Cache"} if GPU else {}  # For ranks.
+_FOR_GPU_RANKS = {
+    "TRITON_CACHE_MANAGER": "support.compile_once:Cache",
+    "PATH": f"{Path(__file__).parent / 'mps'}{os.pathsep}{os.environ['PATH']}",
+    # Otherwise the pools would race for one name in /dev/shm.
+    "NVSHMEM_IGNORE_CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "1",
+}
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 LAYOUTS = "expert", "rank", "batched"
 WORST_NETWORK = build.NETWORK._replace(
     name="_moe_comm_worst", headers=Path(__file__).parent / "worst_network"
 )
+
+
+class Pool(RankPool):
+    """Ranks for tests. On the remote path, each `host_size` of them are a host."""
+
+    def __init__(self, size, host_size=None):
+        self._cleanup, variables = ExitStack(), _FOR_GPU_RANKS if GPU else {}
+        if remote.EVERY_POOL:
+            variables = variables | self._cleanup.enter_context(remote.host())
+        super().__init__(size, variables)
+        if host_size:
+            self.run(remote.split_host, host_size)
+
+    def close(self, grace=20):
+        with self._cleanup:
+            super().close(grace)
 
 
 @cache
@@ -72,7 +94,8 @@ def arranged(backend):
 
     Backends: `gloo` and `model` (see `heap_model`) on the CPU; the others on a GPU. `worst` is
     `nvshmem` on the hostile network of `worst_network/network.cuh`. There and on `model`, relays
-    rewrite what arrives. A suffix such as `-2x4` makes 2 nodes of 4 ranks, with relays.
+    rewrite what arrives. A suffix such as `-2x4` makes 2 nodes of 4 ranks, with relays. On the
+    remote path (see `remote`), those are hosts, and the network is that of the sockets.
     """
     nodes = topology(backend)
     name = backend.rpartition("-")[0] if nodes else backend
@@ -95,8 +118,9 @@ def arranged(backend):
 
         if name == "model":
             patch("runtime.engine.open_transport", heap_model.open_transport)
-        if name == "worst":
+        if name == "worst" and not remote.EVERY_POOL:
             patch("transports.nvshmem.build.NETWORK", WORST_NETWORK)
+        if name == "worst":
             patch("transports.select.peers_see_puts", lambda *_: False)
         if nodes:
             patch("transports.nvshmem.costs.pipelined", pipelined)

@@ -213,12 +213,12 @@ class Network:
         )
         n, self.heap_bytes = self.n, heap_bytes
         self.ranks = [word(n.ranks, p, ctypes.c_int32).value for p in range(n.nodes * n.node_size)]
-        self.rank = self.ranks[n.local_rank]
-        self.chance = random.Random(self.rank)
+        self.pes = [word(n.pes, distance, ctypes.c_int32).value for distance in range(n.nodes)]
+        self.chance = random.Random(self.ranks[n.local_rank])
         self.heap = self.channels[0].passed  # The first region.
 
     def on(self, pe, address):
-        return address + (pe - self.rank) * self.heap_bytes
+        return address + (pe - self.pes[0]) * self.heap_bytes
 
     def put(self, to, source, size, flag, value, pe):
         if not self.heap <= source <= source + size <= self.heap + self.heap_bytes:
@@ -232,7 +232,7 @@ class Network:
             (2, to - flag),
             (3, source - flag),
             (4, size),
-            (5, self.rank),
+            (5, self.pes[0]),
             (1, value),
         ):
             word(self.on(pe, flag), index).value = field
@@ -286,8 +286,8 @@ class Network:
         value = self.flag_value(message, tag)
         origin = n.heap + word(channel.write_table, len(self.ranks)).value * LINE
         for distance in range(1, n.nodes):
-            pe, back = self.ranks[distance * n.node_size + n.local_rank], n.nodes - distance
-            if word(n.skipped, pe).value:
+            pe, back = self.pes[distance], n.nodes - distance
+            if word(n.skipped, self.ranks[distance * n.node_size + n.local_rank]).value:
                 continue
             header = header_bytes and word(header_bytes, distance, ctypes.c_int32).value
             rows = word(counts, distance, ctypes.c_int32).value * row_bytes
@@ -362,18 +362,19 @@ class Network:
 
 
 def open_transport(name, group, context, ranks_per_node, domains=None):
-    network = SimpleNamespace()
+    network, pes = SimpleNamespace(), range(group.size)[::-1]  # A rank need not be its PE.
 
     def open_heap(size, node_peers):
         with tempfile.NamedTemporaryFile() as file:
             file.truncate(size * group.size)
             path = group.gather(file.name)[0]
             heaps = torch.from_file(path, True, size * group.size, dtype=torch.uint8)
-            memory = heaps.view(group.size, -1)[group.rank]
+            memory = heaps.view(group.size, -1)[pes[group.rank]]
             memory[:] = 0xFF  # Reading what nothing wrote gives NaN or -1.
             group.gather(None)
         network.Network = partial(Network, size)
-        return Heap(memory, [(peer - group.rank) * size // LINE for peer in node_peers])
+        lines = [(pes[peer] - pes[group.rank]) * size // LINE for peer in node_peers]
+        return Heap(memory, lines, pes)
 
     nodes = nodes_of(domains or (tuple(range(group.size)),), ranks_per_node)
     context = replace(context, peers_see_puts=False)

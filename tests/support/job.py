@@ -5,9 +5,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
-from support.harness import COMPILE_ONCE, GPU
-
-from moe_comm.cli.launcher.pool import RankPool
+from support.harness import GPU, Pool
 
 
 def _join(store):
@@ -35,7 +33,7 @@ def jobs():
                 for other in pools if GPU else ():  # MPS takes 48 clients.
                     if 1 not in (size, other):
                         pools[other].close()
-                pools[size] = stack.enter_context(RankPool(size, COMPILE_ONCE))
+                pools[size] = stack.enter_context(Pool(size))
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 pools[size].run(_join, f"{folder}/store")
             return pools[size].run(function, *args, limit=240)

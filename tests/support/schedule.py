@@ -7,6 +7,7 @@ import zlib
 from contextlib import contextmanager
 
 import pytest
+from support import remote
 from support.harness import GPU, ROOT, needs_gpu, topology
 
 WORKERS = 8 if GPU else 2
@@ -51,7 +52,9 @@ def arrange(config, items):
     items.sort(key=lambda i: (places.get(i.path.stem, 0), bool(i.get_closest_marker("alone"))))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
-        if any(pattern.fullmatch(item.name) for pattern in patterns):
+        # On the remote path, direct puts run whatever relays do.
+        name = item.name.replace("8x1", "3x2") if remote.EVERY_POOL else item.name
+        if any(pattern.fullmatch(name) for pattern in patterns):
             item.add_marker("quick")
 
 

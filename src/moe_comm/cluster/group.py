@@ -54,11 +54,16 @@ def _in_thread(action: Callable[[], T], seconds: float) -> T:
 
 
 class Group:
-    """`handle` is None for a lone process outside `torch.distributed`."""
+    """`handle` is None for a lone process outside `torch.distributed`.
+
+    Objects of one `prefix` pair up across the ranks in the order of their first use.
+    """
 
     _store_is_lost = False
 
-    def __init__(self, handle: "dist.ProcessGroup | None", timeout: float = TIMEOUT) -> None:
+    def __init__(
+        self, handle: "dist.ProcessGroup | None", timeout: float = TIMEOUT, prefix: str = ""
+    ) -> None:
         if handle is ALONE:
             handle = None
         elif handle is None and dist.is_available() and dist.is_initialized():
@@ -68,7 +73,7 @@ class Group:
                 f"group={handle!r} is not a process group. Pass one that this rank belongs to, "
                 "or None for the default group."
             )
-        self.handle, self.timeout = handle, timeout
+        self.handle, self.timeout, self._prefix = handle, timeout, prefix
         self.rank = 0 if handle is None else handle.rank()
         self.size = 1 if handle is None else handle.size()
 
@@ -84,7 +89,9 @@ class Group:
 
     @cached_property
     def all_gather(self) -> StoreAllGather:
-        return StoreAllGather(self.inner.get_group_store(), self.rank, self.size)
+        store = self.inner.get_group_store()
+        store = dist.PrefixStore(self._prefix, store) if self._prefix else store
+        return StoreAllGather(store, self.rank, self.size)
 
     def _on_store(self, action: Callable[[], T], seconds: float) -> T:
         """A store's own calls have no deadline if its server is stopped but not dead."""

@@ -58,8 +58,8 @@ __device__ bool put_signal(const Network& n, const RdmaStep& step) {
   const uint64_t value = flag_value(n, message, along_plan(step.tag, serial_of(step)));
   char* origin = first_slot(n, channel, message);
   for (int distance = 1 + blockIdx.x; distance < n.nodes; distance += gridDim.x) {
-    const int pe = n.ranks[distance * n.node_size + n.local_rank], back = n.nodes - distance;
-    if (n.skipped[pe]) continue;
+    const int pe = n.pes[distance], back = n.nodes - distance;
+    if (n.skipped[n.ranks[distance * n.node_size + n.local_rank]]) continue;
     const int64_t header = step.header_bytes ? step.header_bytes[distance] : 0,
                   rows = int64_t(step.counts[distance]) * step.row_bytes;
     const auto slot = [&](int number) {

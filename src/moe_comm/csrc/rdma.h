@@ -55,7 +55,8 @@ struct Network {
   int window;  // The most messages that a channel may have sent and not received.
   int64_t zeros_line;
   char* heap;
-  const int* ranks;           // [R] by position. A rank is also NVSHMEM's PE.
+  const int* ranks;           // [R] by position.
+  const int* pes;             // [N] by distance: NVSHMEM's number for this rank's relay there.
   const int64_t* peer_lines;  // [G]: from this heap to that of each rank of this node.
   uint64_t* skipped;          // [R]: nonzero for a rank that is no longer waited for or sent to.
   uint64_t* failed_rank;      // Zero, or the tag that names a rank whose loss was fatal.

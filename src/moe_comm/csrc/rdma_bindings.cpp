@@ -17,11 +17,11 @@ Network make_network(py::dict common, py::dict dispatch, py::dict node_barrier, 
   const Fields f{common};
   const RdmaChannel out = make_channel({dispatch}), node = make_channel({node_barrier});
   const RdmaChannel back = make_channel({combine});
-  return {f["nodes"],       f["node_size"],   f["local_rank"], f["sms"],         f["use_pdl"],
-          f["window"],      f["zeros_line"],  f["heap"],       f["ranks"],       f["peer_lines"],
-          f["skipped"],     f["failed_rank"], f["failed_at"],  f["blocks_done"], f["puts"],
-          f["rewriters"],   f["front_room"],  f["rewrites"],   f["rewritten"],   f.reports(),
-          {out, node, back}};
+  return {f["nodes"],      f["node_size"],   f["local_rank"],  f["sms"],       f["use_pdl"],
+          f["window"],     f["zeros_line"],  f["heap"],        f["ranks"],     f["pes"],
+          f["peer_lines"], f["skipped"],     f["failed_rank"], f["failed_at"], f["blocks_done"],
+          f["puts"],       f["rewriters"],   f["front_room"],  f["rewrites"],  f["rewritten"],
+          f.reports(),     {out, node, back}};
 }
 
 }  // namespace

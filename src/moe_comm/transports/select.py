@@ -167,13 +167,17 @@ def _open_nvshmem(
     native, wanted = build.load(arch), networks()[group.rank].variables if expected.network else {}
     shared = private_api.symmetric_memory_backend(device) == "NVSHMEM"
     variables = bootstrap.settings(expected, wanted, host.variables(), shared)
-    if not (taken := bootstrap.reuse_error(native, group, device)):
+    pes = bootstrap.find_pes(native, group, device)
+    open_heap = partial(bootstrap.open_heap, native, group, device, pes or ())
+    if isinstance(pes, range):
         nodes = topology.nodes_of(bootstrap.join(native, group, device, variables), ranks_per_node)
     elif expected.hosts == len(nodes := expected.nodes) == 1:
         _log.info("NVSHMEM serves another group, so this one's heap is shared by CUDA IPC.")
+        open_heap = partial(ipc.open_heap, native, group, device)
+    elif pes:
+        nodes = topology.nodes_of(bootstrap.domains_of(pes), ranks_per_node)
     else:
-        raise MoECommError(taken)
-    open_heap = partial((ipc if taken else bootstrap).open_heap, native, group, device)
+        raise MoECommError(bootstrap.OTHER_RANKS)
     kind = expected.network
     context = replace(context, peers_see_puts=peers_see_puts(gpu, kind))
     transport, text = over_nodes(native, network, open_heap, nodes, context, kind)

@@ -3,13 +3,17 @@
 NVSHMEM's `free` and `finalize` are barriers with no timeout. So the world is never finalised, and
 a closed dispatcher only marks its heap. The next constructor, where all ranks are known to be
 present, frees the heaps that every rank has marked.
+
+Allocation is collective over the world too. So groups that are parts of it take their heaps
+together, as the expert-parallel groups of one model do.
 """
 
 import atexit
 import os
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +27,7 @@ from moe_comm.cluster import topology
 from moe_comm.cluster.group import Group
 from moe_comm.cluster.network import ENABLE_IBGDA
 from moe_comm.cluster.topology import Nodes, TopologyPlan
-from moe_comm.errors import MoECommError
+from moe_comm.errors import MoECommError, RankTimeoutError
 from moe_comm.formats.rows import LINE
 from moe_comm.transports.nvshmem.memory import NoRoomError, SymmetricMemory
 
@@ -35,6 +39,11 @@ _NO_NETWORK = {
     "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
     "NVSHMEM_CUMEM_GRANULARITY": str(2**23),
 }
+_MEETING_SECONDS = 30.0  # How long a part of the world waits for the rest.
+OTHER_RANKS = (
+    "NVSHMEM allows one set of ranks and one GPU in a process, and some of these ranks have used "
+    "it with others. Create the dispatcher with the most ranks first"
+)
 
 
 @dataclass
@@ -42,6 +51,8 @@ class _State:
     device: torch.device | None = None
     domains: Nodes | None = None
     world: uuid.UUID | None = None  # Tells apart two worlds in which a rank has the same number.
+    # The world's process group, until it is destroyed.
+    handle: Callable[[], "torch.distributed.ProcessGroup | None"] = field(default=lambda: None)
     memory: SymmetricMemory = field(default_factory=lambda: SymmetricMemory({}))
     heaps: int = 0
     pid: int = 0
@@ -54,8 +65,9 @@ _state = _State()
 
 
 class Heap:
-    def __init__(self, memory: Tensor, peer_lines: list[int]) -> None:
-        self.memory, self.peer_lines = memory, peer_lines
+    def __init__(self, memory: Tensor, peer_lines: list[int], pes: Sequence[int] = ()) -> None:
+        """`pes` are NVSHMEM's numbers for the ranks, for puts."""
+        self.memory, self.peer_lines, self.pes = memory, peer_lines, pes
         self._in_use: list[object] = []
 
     def keep(self, state: object) -> None:
@@ -70,9 +82,15 @@ class MarkedHeap(Heap):
     """One that other ranks use. Given up or dropped, it adds `(where, in use)` to `marks[key]`."""
 
     def __init__(
-        self, memory: Tensor, peer_lines: list[int], marks: dict[Any, Any], key: Any, where: Any
+        self,
+        memory: Tensor,
+        peer_lines: list[int],
+        marks: dict[Any, Any],
+        key: Any,
+        where: Any,
+        pes: Sequence[int] = (),
     ) -> None:
-        super().__init__(memory, peer_lines)
+        super().__init__(memory, peer_lines, pes)
         self._mark = weakref.finalize(self, marks.__setitem__, key, (where, self._in_use))
         self._mark.atexit = False
 
@@ -118,19 +136,29 @@ def _added(variables: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
-def reuse_error(native: ModuleType, group: Group, device: torch.device) -> str | None:
-    """Collective. Why a world that is already up cannot serve this group, if it cannot."""
+def find_pes(native: ModuleType, group: Group, device: torch.device) -> Sequence[int] | None:
+    """Collective. Each rank's number in the world, or None if no one world holds them all.
+
+    It is a `range` if the group is the whole world, or can start it.
+    """
     if group.size == 1:
+        return range(1)
+    said = group.gather((native.world(), _state.world, _state.device in (None, device)))
+    places, worlds, same_device = zip(*said, strict=True)
+    if len(set(worlds)) > 1 or not all(same_device):
         return None
-    world = native.world()
-    fits = world in (None, (group.rank, group.size)) and _state.device in (None, device)
-    said = set(group.gather((fits, world is None, _state.world)))
-    if fits and len(said) == 1:
-        return None
-    return (
-        "NVSHMEM allows one set of ranks and one GPU in a process, and some of these ranks have "
-        "used it with others. Create the dispatcher that spans nodes first"
-    )
+    if not any(places) or places == tuple((rank, group.size) for rank in range(group.size)):
+        return range(group.size)
+    return [pe for pe, _ in places] if _state.world else None
+
+
+def domains_of(pes: Sequence[int]) -> Nodes:
+    """The world's domains, as the ranks of a group that is part of it."""
+    domain_of = {pe: domain for domain in _state.domains or () for pe in domain}
+    ranks = defaultdict(list)
+    for rank, pe in enumerate(pes):
+        ranks[domain_of[pe][0]].append(rank)
+    return tuple(map(tuple, ranks.values()))
 
 
 def _allocate(native: ModuleType, group: Group, device: torch.device, size: int) -> int:
@@ -156,7 +184,7 @@ def join(
 ) -> Nodes:
     """Starts NVSHMEM unless it is up, and returns the domains within which it maps memory.
 
-    Call it only if there is no `reuse_error`. This and `open_heap` are collective. If they raise
+    Call it only for the whole world. This and `open_heap` are collective. If they raise
     `MoECommError`, they do so on every rank.
     """
     if group.size == 1:  # The world stays free for another group.
@@ -174,26 +202,61 @@ def join(
         _state.device, _state.domains = device, topology.domains(group.gather(reach))
         _state.world = group.gather(uuid.uuid4())[0]
         group.run_with_timeout(lambda: native.release(probe), device)
+    _state.handle = weakref.ref(group.inner)
     return _state.domains
 
 
-def open_heap(
-    native: ModuleType, group: Group, device: torch.device, size: int, node_peers: tuple[int, ...]
-) -> Heap:
-    """Allocates a heap, whose `peer_lines` lead to the copies of `node_peers`."""
-    if group.size == 1:
-        return Heap(torch.empty(size, dtype=torch.uint8, device=device), [0])
+def _take(native: ModuleType, world: Group, device: torch.device, size: int) -> int:
+    """Frees the heaps that all have given up, and returns the address of a new one."""
     marked = set(_state.given_up)
     torch.cuda.synchronize(device)
-    for number in sorted(set.intersection(*group.gather(marked))):
+    for number in sorted(set.intersection(*world.gather(marked))):
         address = _state.given_up.pop(number)[0]
-        group.run_with_timeout(partial(native.release, address), device)
+        world.run_with_timeout(partial(native.release, address), device)
         _state.memory.release(address)
-    _state.memory.require_room(group, device, size)
-    address = _allocate(native, group, device, size)
+    _state.memory.require_room(world, device, size)
+    address = _allocate(native, world, device, size)
     _state.memory.take(address, size)
     _state.heaps, _state.pid = _state.heaps + 1, os.getpid()
-    lines = [(native.peer_address(address, pe) - address) // LINE for pe in node_peers]
-    return MarkedHeap(
-        as_tensor(address, size, device), lines, _state.given_up, _state.heaps, address
-    )
+    return address
+
+
+def _take_with_the_rest(native: ModuleType, group: Group, device: torch.device, size: int) -> int:
+    """`_take` for a part of the world. Every part gets the largest size that one asks for."""
+    handle = _state.handle()
+    if not all(group.gather(handle is not None)):
+        raise MoECommError(
+            "these ranks are a part of NVSHMEM's world, whose process group has been destroyed. "
+            "Keep that group"
+        )
+    world = Group(handle, group.timeout, "moe_comm_parts")
+    patience = min(group.timeout / 2, _MEETING_SECONDS)
+    try:
+        return _take(native, world, device, max(world.gather(size, patience)))
+    except RankTimeoutError as error:
+        raise MoECommError(
+            f"NVSHMEM allocates on its whole world at once, and ranks {list(error.ranks)} of that "
+            f"did not come within {patience:g} s. Let all of its ranks create their dispatchers "
+            "that span nodes at the same time"
+        ) from None
+
+
+def open_heap(
+    native: ModuleType,
+    group: Group,
+    device: torch.device,
+    pes: Sequence[int],
+    size: int,
+    node_peers: tuple[int, ...],
+) -> Heap:
+    """Allocates a heap, whose `peer_lines` lead to the copies of `node_peers`.
+
+    `pes` are from `find_pes`.
+    """
+    if group.size == 1:
+        return Heap(torch.empty(size, dtype=torch.uint8, device=device), [0])
+    take = _take if isinstance(pes, range) else _take_with_the_rest
+    address = take(native, group, device, size)
+    lines = [(native.peer_address(address, pes[rank]) - address) // LINE for rank in node_peers]
+    memory = as_tensor(address, size, device)
+    return MarkedHeap(memory, lines, _state.given_up, _state.heaps, address, pes)

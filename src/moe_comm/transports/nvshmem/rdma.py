@@ -92,6 +92,8 @@ class RdmaChannels:
         positions = rank_map.positions.tolist()
         self.local_rank = positions[config.rank]
         self._node_peers = torch.tensor(heap.peer_lines, device=memory.device)
+        relays = rank_map.ranks[self.local_rank :: messages.node_size].tolist()
+        self._pes = rank_map.ranks.new_tensor([heap.pes[rank] for rank in relays])
         new = self._node_peers.new_zeros
         self._firsts = self._node_peers.new_tensor(_Tables.of(heap, layout, messages, positions))
         self.counters, self.silent, self._words = new(3, 2), new(config.ranks), new(3)
@@ -135,6 +137,7 @@ class RdmaChannels:
             "zeros_line": layout.zeros.end // LINE,
             "heap": memory.data_ptr(),
             "ranks": rank_map.ranks.data_ptr(),
+            "pes": self._pes.data_ptr(),
             "peer_lines": self._node_peers.data_ptr(),
             "skipped": self.silent.data_ptr(),
             "failed_rank": self._words[0].data_ptr(),
