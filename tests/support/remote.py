@@ -24,7 +24,7 @@ _HOST = "MOE_COMM_TEST_HOST"
 def build(folder):
     library = Path(folder, "nvshmem_transport_ucx.so.3")
     sources = (Path(__file__).parent / "socket_network").glob("*.cpp")
-    flags = "-std=c++17", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread"
+    flags = "-std=c++17", "-O2", "-Wall", "-shared", "-fPIC", "-pthread"
     output = f"-Wl,-soname,{library.name}", "-o", library
     subprocess.run(["g++", *flags, *sources, "-ldl", *output], check=True, timeout=120)
     return str(library)

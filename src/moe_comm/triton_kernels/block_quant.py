@@ -97,6 +97,31 @@ def cast_blocks(
     return data, scales
 
 
+@triton.jit
+def _load_whole_blocks(
+    src: Plane,
+    source: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    """Loads `[rows, COLS]` so that one thread has each of NVFP4's blocks, and finds its scale.
+
+    One load would give half a block to each of two threads, and both would make its divisions.
+    """
+    HALF: tl.constexpr = NVFP4 // 2
+    index = tl.arange(0, COLS // 2)
+    cols = tl.max_contiguous(
+        tl.multiple_of(first + index // HALF * NVFP4 + index % HALF, HALF), HALF
+    )
+    low = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+    cols += HALF
+    high = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+    halves = tl.reshape(tl.join(low, high), (source.shape[0], COLS // NVFP4, HALF, 2))
+    return tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (source.shape[0], COLS))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _quantize_blocks(
     src: Plane,
@@ -118,14 +143,18 @@ def _quantize_blocks(
     tiles = tl.cdiv(rows, ROWS) * ((WIDTH + COLS - 1) // COLS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
-        cols = first + tl.arange(0, COLS)
         source, real = locate(src, row, row < rows)
-        values = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+        if BLOCK == NVFP4:
+            values = _load_whole_blocks(src, source, real, first, WIDTH, COLS)
+        else:
+            cols = first + tl.arange(0, COLS)
+            inside = real[:, None] & (cols < WIDTH)[None, :]
+            values = tl.load(cells(src, source, cols), inside, other=0)
         data, kept = cast_blocks(values, per_tensor, BLOCK, NATIVE)
         # Without this hint the division could hide the alignment that vector stores need.
         byte = tl.multiple_of(first // PER_BYTE, COLS // PER_BYTE) + tl.arange(0, COLS // PER_BYTE)
-        if BLOCK == NVFP4:  # Longer stores would pass a thread's 8 values through shared memory.
-            byte = tl.max_contiguous(byte, 4)
+        if BLOCK == NVFP4:  # Longer stores would pass a thread's 16 values through shared memory.
+            byte = tl.max_contiguous(byte, 8)
         place, _ = locate(dst, row, real)
         inside = real[:, None] & (byte < WIDTH // PER_BYTE)[None, :]
         tl.store(place[:, None] + byte[None, :], data, inside)
