@@ -34,7 +34,7 @@ def build(folder):
 def host():
     """Yields the variables for ranks on a new host, and then removes its shared memory."""
     name = uuid.uuid4().hex[:12]
-    heap = {"NVSHMEM_HEAP_KIND": "SYSMEM", "NVSHMEM_SYMMETRIC_SIZE": "256M"}
+    heap = {"NVSHMEM_HEAP_KIND": "SYSMEM", "NVSHMEM_SYMMETRIC_SIZE": "512M"}
     try:
         yield {_HOST: name, "NVSHMEM_CUMEM_GRANULARITY": "8M", **heap}
     finally:

@@ -26,7 +26,7 @@ INFINITY = tl.constexpr(0x7F800000)  # Its bits. Those of a NaN are above.
 _WHOLE, _WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
-WHOLE_GPU = Tiling(warps=8, bytes_per_thread=64, widest=1024)
+WHOLE_GPU = Tiling(warps=4, bytes_per_thread=32, widest=1024)
 _TILE_WORDS = 8  # Of each row, that a program moves into tiles.
 
 
@@ -41,14 +41,24 @@ def _as_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _to_e2m1(values: tl.tensor) -> tl.tensor:
-    """float32 to the low four bits of a byte: to nearest even, and saturating."""
-    # As a function of a value's size, its code is the least of three lines and 7. Beside 2^23,
-    # float32's step is 1, so the additions do the rounding.
+def _e2m1_size(values: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """In the low three bits, the code of a float32's size: to nearest even, up to `largest`."""
+    # As a function of the size, the code is the least of three lines. Beside 2^23, float32's step
+    # is 1, so the additions do the rounding.
     size = tl.abs(values)
     lines = size * 2 + _WHOLE, size + (_WHOLE + 2), size * 0.5 + (_WHOLE + 4)
-    code = tl.minimum(tl.minimum(_as_bits(lines[0]), _as_bits(lines[1])), _as_bits(lines[2]))
-    return tl.minimum(code, _WHOLE_BITS + 7) | (_as_bits(values) >> 28) & 8
+    code = tl.minimum(_as_bits(lines[0]), _as_bits(lines[1]))
+    return tl.minimum(code, tl.minimum(_as_bits(lines[2]), _WHOLE_BITS + largest))
+
+
+@triton.jit
+def _to_e2m1(blocks: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """float32 `[rows, blocks, 16]` to bytes of two values. Blocks that are not wanted give 0."""
+    low, high = tl.split(tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], NVFP4 // 2, 2)))
+    largest, sign_bits = tl.where(wanted, 7, 0)[:, :, None], tl.where(wanted, 0x88, 0)[:, :, None]
+    signs = _as_bits(high) >> 28 << 4 | (low.to(tl.uint32, bitcast=True) >> 28).to(tl.int32)
+    sizes = _e2m1_size(low, largest) + _e2m1_size(high, largest) * 16
+    return (sizes | signs & sign_bits).to(tl.uint8)
 
 
 @triton.jit
@@ -75,18 +85,20 @@ def cast_blocks(
     ROWS: tl.constexpr = values.shape[0]
     COLS: tl.constexpr = values.shape[1]
     blocks = tl.reshape(values.to(tl.float32), (ROWS, COLS // BLOCK, BLOCK))
-    # As integers, so that a NaN is the largest.
-    amax = tl.max(_as_bits(blocks) & 0x7FFFFFFF, axis=2)
+    # As integers, so that a NaN is the largest. A shift drops the sign, since it can be a multiply,
+    # and logical instructions run at half the rate.
+    amax = (tl.max(blocks.to(tl.uint32, bitcast=True) << 1, axis=2) >> 1).to(tl.int32)
     if BLOCK == NVFP4:
         ones = tl.full(amax.shape, 1.0, tl.float32)
-        wanted = tl.div_rn(tl.div_rn(_as_float(amax), ones * E2M1_MAX), ones * per_tensor)
+        # Dividing a zero would take the division's slow branch.
+        sixth = tl.div_rn(tl.where(amax == 0, ones, _as_float(amax)), ones * E2M1_MAX)
+        wanted = tl.div_rn(sixth, ones * per_tensor) * (amax != 0)
         scales = encode(tl.where(wanted < E4M3_TINY, E4M3_TINY, wanted), NATIVE)
         inverse = tl.div_rn(tl.full((), 1.0, tl.float32), per_tensor)
         factor = tl.div_rn(ones * inverse, decode(scales, NATIVE))
-        codes = _to_e2m1(blocks * factor[:, :, None])
-        low, high = tl.split(tl.reshape(codes, (ROWS, COLS // BLOCK, BLOCK // 2, 2)))
-        pairs = tl.where((amax > INFINITY)[:, :, None], 0, low + high * 16)
-        data = tl.reshape(pairs.to(tl.uint8), (ROWS, COLS // 2))
+        data = tl.reshape(
+            _to_e2m1(blocks * factor[:, :, None], amax <= INFINITY), (ROWS, COLS // 2)
+        )
     else:
         # 448 is 1.75 * 2^8, so a mantissa above 1.75 takes the next power of two.
         exponent = tl.maximum(((tl.minimum(amax, INFINITY) + 0x1FFFFF) >> 23) - 8, 0)
