@@ -27,13 +27,15 @@ def _backend(item):
 def _group(item):
     if not GPU:
         return "background" if item.path.stem in BACKGROUND else "ranks"
-    if item.path.stem.endswith("_kernels"):
-        return f"kernels{zlib.crc32(item.name.encode()) % 2}"
+    folder = item.path.parent.name
+    if folder in ("kernels", "layers", "unit") and not {"on_ranks", "in_a_job"} & {
+        *item.fixturenames
+    }:
+        return f"no_ranks{zlib.crc32(item.name.encode()) % 2}"
     if nodes := topology(_backend(item)):
         return {6: "six", 8: "eight"}.get(nodes.count * nodes.size, "sizes")
     if item.path.stem in ("test_round_trip", "test_lifetime"):  # These start pools of many sizes.
         return "sizes"
-    folder = item.path.parent.name
     return folder if folder in ("compat", "layers", "programs") else "node"
 
 
