@@ -27,9 +27,11 @@ def test_links_fabric_and_siblings():
         "nvmlDeviceGetUUID": "GPU-u{}".format,
         "nvmlDeviceGetHandleByUUID": ["GPU-u0", "GPU-u1"].index,
         "nvmlDeviceGetNvLinkState": lambda _, link: link < 12,
+        "nvmlDeviceGetMaxPcieLinkWidth": lambda _: 16,
+        "nvmlDeviceGetMaxPcieLinkGeneration": lambda _: 5,
         "nvmlDeviceGetGpuFabricInfoV": fabric_info,
     }
     with mock.patch.multiple(pynvml, **driver), mock.patch("glob.glob", return_value=[__file__]):
         gpu = from_nvml(Gpu("H", "u1", 90, 132))
-    assert (gpu.nvlinks, gpu.fabric) == (12, f"00ab{'00' * 14}.7")
+    assert (gpu.nvlinks, gpu.pcie, gpu.fabric) == (12, 64, f"00ab{'00' * 14}.7")
     assert gpu.is_hidden("u2") and not gpu.is_hidden("u0")

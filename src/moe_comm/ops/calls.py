@@ -129,8 +129,8 @@ class Operators(NamedTuple):
         (_, layout, _, capacity, *_), replicated = rest, has_replicas(replicas)
         waits = capacity is None and layout != "batched"
         slots = to_slots(ids, None, replicas, [], replicated, waits, self.name)
-        rest.append(global_scale)
-        return (self.without_faults() if replicated else self).dispatch(x, slots, *rest)
+        arguments = *rest, global_scale
+        return (self.without_faults() if replicated else self).dispatch(x, slots, *arguments)
 
     def combine(self, y: Tensor, plan: Plan, fp8: bool = False) -> Tensor:
         y = autocast(self.dtype, y)
