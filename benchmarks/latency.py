@@ -141,6 +141,15 @@ def private_functions() -> Record:
     )
 
 
+def in_halves(call: Callable[..., Any]) -> Any:
+    """A whole call of DeepEP's waits on every SM, so ranks that share a GPU would deadlock."""
+    results = call(return_recv_hook=True)
+    torch.cuda.synchronize()
+    dist.barrier()
+    results[-1]()
+    return results
+
+
 def through_deep_ep(options: argparse.Namespace, name: str, api: Any) -> list[Record]:
     """The same halves through `low_latency_dispatch` and `low_latency_combine`."""
     most, experts, ranks = max(options.tokens), options.experts, dist.get_world_size()
@@ -150,9 +159,9 @@ def through_deep_ep(options: argparse.Namespace, name: str, api: Any) -> list[Re
     def timed(tokens: int) -> Record:
         x, ids, weights = new_inputs(options, tokens)
         dispatch = partial(buffer.low_latency_dispatch, x, ids, most, experts)
-        rows, _, handle, _, _ = dispatch()
+        rows, _, handle, *_ = in_halves(dispatch)
         combine = partial(buffer.low_latency_combine, dequantize_fp8(*rows), ids, weights, handle)
-        harness.require_close(combine()[0], x.float(), 0.04)
+        harness.require_close(in_halves(combine)[0], x.float(), 0.04)
         sends = [lambda call=call: call(return_recv_hook=True)[-1] for call in (dispatch, combine)]
         times = median_halves(options, *sends)
         return harness.report(

@@ -174,14 +174,16 @@ def run_dispatch(
     args.allocate(allocator(context.device), args.new)
     if args.zero_fill:
         args.clear_batch()
-    play(("barrier",) * barriers.begin_dispatch(args) + ("histogram",), args)
+    start = ("barrier",) * barriers.begin_dispatch(args) + ("histogram",)
     first, depth = 0, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     if fused and args.syncs and transport.notifies and not context.status.masking:
-        play(("route", "notify", "pack", "send_and_wait"), args)
+        play((*start, "route", "notify", "pack", "send_and_wait"), args)
         _learn_sizes(transport, args)
         play(("place", "pull"), args)
         first = 1
+    else:
+        play(start, args)
     while first < args.rounds:
         if fused and not args.syncs:
             args.round, first = first, first + 1
@@ -200,6 +202,7 @@ def run_dispatch(
             else:
                 play(("wait", "place", "pull"), args)
         first = group.stop
-    play(("zero_gaps",), args)
+    if args.plan_layout.spec.align > 1:
+        play(("zero_gaps",), args)
     barriers.end_dispatch(args)
     yield args.batch()

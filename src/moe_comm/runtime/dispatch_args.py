@@ -147,7 +147,7 @@ class DispatchArgs(CallArgs):
             global_scale is None,
             *self.describe_inputs(),
         )
-        self.new = self._send_shapes() if self.syncs else self.shapes()
+        self.new = self.send_shapes() if self.syncs else self.shapes()
 
     def _take_pair(self, x: Any, fp8: bool | QuantFormat) -> None:
         config, device = self.context.config, self.context.device
@@ -279,7 +279,7 @@ class DispatchArgs(CallArgs):
         self.out_scales = checks.output("out[1]", out[1], size, scale_dtype, device)
         return [self.out, self.out_scales]
 
-    def _send_shapes(self) -> Shapes:
+    def send_shapes(self) -> Shapes:
         """What the sending half of a new plan writes."""
         layout = self.plan_layout
         words = layout.fixed_words if self.fixed else layout.send_words(self.num_tokens)
@@ -319,7 +319,7 @@ class DispatchArgs(CallArgs):
         return new
 
     def shapes(self) -> Shapes:
-        return (self._send_shapes() if self.routed else {}) | self.batch_shapes()
+        return (self.send_shapes() if self.routed else {}) | self.batch_shapes()
 
     def for_training(self) -> "DispatchArgs":
         """With gradients on, has the spare rows zeroed: a NaN there would reach the experts'."""
@@ -362,7 +362,7 @@ def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:
 
 
 class DispatchChecker:
-    """Makes `DispatchArgs`. To save host time, a decode call copies those of an earlier call that
+    """Makes `DispatchArgs`. To save host time, a small call copies those of an earlier call that
     passed the checks, and that differed only in its addresses and its number of tokens."""
 
     def __init__(self, context: RankContext, region: Tensor) -> None:
@@ -389,6 +389,8 @@ class DispatchChecker:
             args = object.__new__(DispatchArgs)
             args.__dict__ = passed.copy()
             args.x, args.ids, args.weights, args.num_tokens = x, topk_idx, topk_weights, tokens
+            if args.syncs:
+                args.new = args.send_shapes()
             if zero_copy:
                 require_outside(x, self._region)
             if global_scale is not None:
@@ -397,6 +399,6 @@ class DispatchChecker:
         given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
         args = DispatchArgs(self._context, self._region, *given, zero_copy, first_row, global_scale)
         as_given = args.x is x and args.ids is topk_idx and args.weights is topk_weights
-        if key and as_given and args.fixed and len(self._passed) < _MOST_REMEMBERED:
+        if key and as_given and len(self._passed) < _MOST_REMEMBERED:
             self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights", "global_scale"))
         return args

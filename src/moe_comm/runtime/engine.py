@@ -238,9 +238,8 @@ class Engine:
         if not args.routed:
             self._scheduler.streams.hold(args.plan)
         scheduler = self._scheduler
-        args.unread = int(
-            len(scheduler.queues["combine"]) == WINDOW or bool(scheduler.held("combine"))
-        )
+        if combines := scheduler.queues["combine"]:
+            args.unread = int(len(combines) == WINDOW or bool(scheduler.held("combine")))
         if args.extent is not None:
             self._require_free(range(*args.extent))
         play = self._launch_plans.get(args.key) or self._player(dispatch_stages, args)
@@ -252,7 +251,8 @@ class Engine:
         if plain and self._play_at_once("dispatch", args):
             return args.batch()
         batch = self._scheduler.run("dispatch", self._dispatch(args, True))
-        if args.routed and not args.fixed:  # The host has waited, so it knows this call's faults.
+        # If the host has waited, it knows this call's faults.
+        if args.routed and not args.fixed and not self.context.status.is_clear():
             self.require_usable()
             self.context.status.raise_bad_id(self.config, args.ids)
         return batch
