@@ -129,7 +129,7 @@ class Operators(NamedTuple):
         (_, layout, _, capacity, *_), replicated = rest, has_replicas(replicas)
         waits = capacity is None and layout != "batched"
         slots = to_slots(ids, None, replicas, [], replicated, waits, self.name)
-        arguments = *rest, global_scale
+        arguments: tuple[Any, ...] = *rest, global_scale
         return (self.without_faults() if replicated else self).dispatch(x, slots, *arguments)
 
     def combine(self, y: Tensor, plan: Plan, fp8: bool = False) -> Tensor:

@@ -26,7 +26,7 @@ INFINITY = tl.constexpr(0x7F800000)  # Its bits. Those of a NaN are above.
 _WHOLE, _WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
-WHOLE_GPU = Tiling(warps=4, bytes_per_thread=32, widest=1024)
+WHOLE_GPU = Tiling(warps=4, bytes_per_thread=64, widest=1024)
 _TILE_WORDS = 8  # Of each row, that a program moves into tiles.
 
 
@@ -78,6 +78,11 @@ def tensor_scale(global_scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _larger(one: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.maximum(one, other, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def cast_blocks(
     values: tl.tensor, per_tensor: tl.tensor, BLOCK: tl.constexpr, NATIVE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -85,9 +90,10 @@ def cast_blocks(
     ROWS: tl.constexpr = values.shape[0]
     COLS: tl.constexpr = values.shape[1]
     blocks = tl.reshape(values.to(tl.float32), (ROWS, COLS // BLOCK, BLOCK))
-    # As integers, so that a NaN is the largest. A shift drops the sign, since it can be a multiply,
-    # and logical instructions run at half the rate.
-    amax = (tl.max(blocks.to(tl.uint32, bitcast=True) << 1, axis=2) >> 1).to(tl.int32)
+    if NATIVE:
+        amax = _as_bits(tl.reduce(tl.abs(blocks), 2, _larger))
+    else:  # As integers, a NaN is the largest too. Triton's interpreter is slow to call `_larger`.
+        amax = tl.max(_as_bits(blocks) & 0x7FFFFFFF, axis=2)
     if BLOCK == NVFP4:
         ones = tl.full(amax.shape, 1.0, tl.float32)
         # Dividing a zero would take the division's slow branch.
@@ -110,28 +116,33 @@ def cast_blocks(
 
 
 @triton.jit
-def _load_whole_blocks(
+def _load_tile(
     src: Plane,
-    source: tl.tensor,
-    real: tl.tensor,
-    first: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
     WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> tl.tensor:
-    """Loads `[rows, COLS]` so that one thread has each of NVFP4's blocks, and finds its scale.
-
-    One load would give half a block to each of two threads, and both would make its divisions.
-    """
-    HALF: tl.constexpr = NVFP4 // 2
-    index = tl.arange(0, COLS // 2)
-    cols = tl.max_contiguous(
-        tl.multiple_of(first + index // HALF * NVFP4 + index % HALF, HALF), HALF
-    )
-    low = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
-    cols += HALF
-    high = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
-    halves = tl.reshape(tl.join(low, high), (source.shape[0], COLS // NVFP4, HALF, 2))
-    return tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (source.shape[0], COLS))
+    """`[ROWS, COLS]`, with zeros beyond the edges."""
+    row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
+    source, real = locate(src, row, row < rows)
+    if BLOCK == NVFP4:
+        # With one load, two threads would share a block, and both would make its divisions.
+        HALF: tl.constexpr = NVFP4 // 2
+        index = tl.arange(0, COLS // 2)
+        cols = first + index // HALF * NVFP4 + index % HALF
+        cols = tl.max_contiguous(tl.multiple_of(cols, HALF), HALF)
+        low = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+        cols += HALF
+        high = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+        halves = tl.reshape(tl.join(low, high), (ROWS, COLS // NVFP4, HALF, 2))
+        values = tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (ROWS, COLS))
+    else:
+        cols = first + tl.arange(0, COLS)
+        values = tl.load(cells(src, source, cols), real[:, None] & (cols < WIDTH)[None, :], other=0)
+    return values
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -153,16 +164,14 @@ def _quantize_blocks(
     pdl_wait(USE_PDL, SKIP_WAIT)
     per_tensor = tensor_scale(global_scale)
     tiles = tl.cdiv(rows, ROWS) * ((WIDTH + COLS - 1) // COLS)
+    # Each tile is loaded while the one before it is cast, which in NVFP4 takes as long.
+    ahead = _load_tile(src, tl.program_id(0), rows, WIDTH, BLOCK, ROWS, COLS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
-        source, real = locate(src, row, row < rows)
-        if BLOCK == NVFP4:
-            values = _load_whole_blocks(src, source, real, first, WIDTH, COLS)
-        else:
-            cols = first + tl.arange(0, COLS)
-            inside = real[:, None] & (cols < WIDTH)[None, :]
-            values = tl.load(cells(src, source, cols), inside, other=0)
+        values = ahead
+        ahead = _load_tile(src, tile + tl.num_programs(0), rows, WIDTH, BLOCK, ROWS, COLS)
         data, kept = cast_blocks(values, per_tensor, BLOCK, NATIVE)
+        row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
+        real = row < rows
         # Without this hint the division could hide the alignment that vector stores need.
         byte = tl.multiple_of(first // PER_BYTE, COLS // PER_BYTE) + tl.arange(0, COLS // PER_BYTE)
         if BLOCK == NVFP4:  # Longer stores would pass a thread's 16 values through shared memory.
