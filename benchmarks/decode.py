@@ -29,11 +29,15 @@ DISPATCHES: dict[str, dict[str, Any]] = {
 Forms = Callable[[argparse.Namespace, Tensor, Tensor, Tensor], Iterator[tuple[Record, Call]]]
 
 
-def graph_time(trip: Call) -> float:
-    """Microseconds a round trip on the slowest rank, as the median of five samples."""
+def captured(trip: Call) -> torch.cuda.CUDAGraph:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(TRIPS):
             trip()
+    return graph
+
+
+def graph_time(graph: torch.cuda.CUDAGraph) -> float:
+    """Microseconds a round trip on the slowest rank, as the median of five samples."""
 
     def sample() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -93,9 +97,10 @@ def run(options: argparse.Namespace, sides: tuple[Forms, ...] = (ours,)) -> list
         ids, weights = harness.uniform_routing(tokens, options.experts, options.top_k)
         for forms in sides:
             for names, trip in forms(options, x, ids.int(), weights):
-                results.append(harness.report(tokens=tokens, **names, us=graph_time(trip)))
+                graph = captured(trip)
+                results.append(harness.report(tokens=tokens, **names, us=graph_time(graph)))
                 if options.profile:
-                    results[-1]["kernels"] = harness.show_profile(trip)
+                    results[-1]["kernels"] = harness.show_chain(graph.replay)
     return results
 
 

@@ -188,13 +188,27 @@ def time_side_by_side(call: Call, calls: int = 5) -> float:
     return total / calls
 
 
+def _name(event: Any) -> str:
+    name: str = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("<")[0]
+    return name.split("::")[-1][:40]
+
+
+def show_chain(call: Call, calls: int = 3) -> str:
+    """Each kernel that a call repeats, timed from the end of the one before, which it overlaps."""
+    times = defaultdict(list)
+    for before, event in pairwise(kernels_of(call, calls)):
+        times[_name(event)].append(event.time_range.end - before.time_range.end)
+    repeated = {name: ts for name, ts in times.items() if len(ts) > 2 * calls}
+    steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for name, ts in repeated.items())
+    say(f"    kernels, µs: {steps}")
+    return steps
+
+
 def show_profile(call: Call, calls: int = 10) -> str:
     """Each kernel of a call, with its median microseconds."""
     events, by_step = kernels_of(call, calls), defaultdict(list)
     for number, event in enumerate(events):
-        name = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("<")[0]
-        name = name.split("::")[-1][:40]
-        by_step[number % max(len(events) // calls, 1), name].append(event.device_time)
+        by_step[number % max(len(events) // calls, 1), _name(event)].append(event.device_time)
     steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for (_, name), ts in by_step.items())
     say(f"    kernels, µs: {steps}")
     return steps
