@@ -26,7 +26,8 @@ class _Wire:
 
     def __init__(self, transport: "CollectiveTransport", splits: Tensor | None) -> None:
         """`splits` is `[2, R]`: the tokens that this rank owns and serves, by peer."""
-        self._context, self._exact = context, _ = transport.context, splits is not None
+        context = self._context = transport.context
+        self._exact = splits is not None
         self._has_tags = transport.tags_in_rows and not self._exact
         self._pitch = context.config.round_size + self._has_tags
         padded = [self._pitch] * context.config.ranks
@@ -201,15 +202,15 @@ class CollectiveTransport(Transport):
         other agree. Reading it waits for the GPU, so over NCCL it is `_Wire` that sends it. A plan
         that was made with a sync, and without masking, has its number in the tag already.
         """
-        word = message.view.serial_word()
-        if word is None or not (message.view.fixed or self.context.status.masking):
+        wanted = self.peers.group.size > 1 and (message.view.fixed or self.context.status.masking)
+        if not wanted or (word := message.view.serial_word()) is None:
             return message
         if self.tags_in_rows:
             if routed:  # Counted on the device, so that each replay of a graph has its own.
                 torch.bitwise_and(self._serial.add_(tags.CHECKSUM_STEP), tags.CHECKSUM, out=word)
         elif routed:
             word.fill_(self.peers.barriers % tags.SERIALS)
-        elif self.peers.group.size > 1:
+        else:
             return message._replace(tag=tags.along_plan(message.tag, int(word)))
         return message
 
