@@ -20,8 +20,11 @@ from support.oracle import Case, Oracle
 
 from moe_comm import MoECommError, RankTimeoutError
 from moe_comm.cli.launcher.pool import RankPool
-from moe_comm.cluster.group import Group
+from moe_comm.cluster.gpus import Gpu
+from moe_comm.cluster.group import ALONE, Group
+from moe_comm.cluster.topology import TopologyPlan
 from moe_comm.formats.rows import LINE
+from moe_comm.transports import select
 from moe_comm.transports.nvshmem import bootstrap, ipc
 from moe_comm.transports.nvshmem.memory import NoRoomError, SymmetricMemory
 
@@ -91,7 +94,7 @@ def test_a_store_whose_server_is_stopped(mask):
 
 @contextmanager
 def fake_nvshmem(host_size=4):
-    """Yields a function that gives a group's nodes and heap, and the sizes that are allocated."""
+    """Yields a function for a group's nodes and heap, the sizes allocated, and the starts."""
     world, sizes, cpu = [], {}, torch.device("cpu")
 
     def allocate(size):
@@ -124,7 +127,7 @@ def fake_nvshmem(host_size=4):
         mock.patch.object(SymmetricMemory, "require_room", lambda *_: None),
         mock.patch("torch.cuda.synchronize"),
     ):
-        yield join, sizes
+        yield join, sizes, world
 
 
 def own_of(*groups):
@@ -133,8 +136,9 @@ def own_of(*groups):
 
 def two_worlds():
     """Ranks keep their number and their group's size, but get another partner."""
-    with fake_nvshmem() as (join, _):
+    with fake_nvshmem() as (join, _, world):
         assert join(own_of([0, 2], [1, 3]))[0] == join(own_of([0, 2], [1, 3]))[0] == ((0, 1),)
+        assert world == [(dist.get_rank() // 2, 2)]
         assert join(own_of([0, 3], [1, 2])) is None and join(None) is None
 
 
@@ -142,11 +146,25 @@ def test_nvshmems_world_is_not_reused_for_other_members(on_ranks):
     on_ranks(4, two_worlds)
 
 
+def test_ranks_outside_the_world_are_refused_across_nodes():
+    two_hosts = TopologyPlan(((0,), (1,)), 2, None, False)
+    gpu = Gpu("H", "u", 90, 132)
+    context = mock.Mock(device=torch.device("cuda", 0))
+    with (
+        mock.patch.multiple(select, _gpu=lambda _: gpu, replace=lambda old, **_: old),
+        mock.patch.multiple(select, build=mock.Mock(), private_api=mock.Mock()),
+        mock.patch.object(select.topology, "plan_topology", return_value=two_hosts),
+        mock.patch.object(bootstrap, "find_pes", return_value=None),
+        pytest.raises(MoECommError, match="have used it with others"),
+    ):
+        select.open_transport("nvshmem", Group(ALONE), context, None)
+
+
 def parts_of_the_world():
     """The hosts are ranks 0 to 2, and 3 to 5."""
     rank, whole, parts = dist.get_rank(), own_of(range(6)), ([0, 2, 3, 5], [1, 4])
     part, (members,) = own_of(*parts), (ranks for ranks in parts if rank in ranks)
-    with fake_nvshmem(3) as (join, sizes):
+    with fake_nvshmem(3) as (join, sizes, _):
         _, first = join(whole)
         nodes, heap = join(part, 1000 * len(members))
         assert nodes == (((0, 1), (2, 3)) if len(members) == 4 else ((0,), (1,)))

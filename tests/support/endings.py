@@ -54,7 +54,7 @@ def after_a_long_run(backend, rank):
 
     expected, wrong, graph = there_and_back(x), x.new_zeros((), dtype=int), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for scale in 1, 2, 4:  # There are two banks, so what is left in one would show.
+        for scale in 1, 2, 4:  # There are four banks, so what is left in one would show.
             wrong += (there_and_back(x * scale) != expected * scale).sum()
     before = remote.bytes_put()
     for _ in range(6000):

@@ -27,10 +27,8 @@ def _backend(item):
 def _group(item):
     if not GPU:
         return "background" if item.path.stem in BACKGROUND else "ranks"
-    folder = item.path.parent.name
-    if folder in ("kernels", "layers", "unit") and not {"on_ranks", "in_a_job"} & {
-        *item.fixturenames
-    }:
+    folder, has_pool = item.path.parent.name, {"on_ranks", "in_a_job"} & {*item.fixturenames}
+    if folder in ("kernels", "layers", "unit") and not has_pool:
         return f"no_ranks{zlib.crc32(item.name.encode()) % 2}"
     if nodes := topology(_backend(item)):
         return {6: "six", 8: "eight"}.get(nodes.count * nodes.size, "sizes")
