@@ -1,7 +1,7 @@
 """What ranks' hosts cost each other: a gather at start-up, and the collective transport's barrier.
 
-The gathers are between threads, each with its own connection to a TCP store on
-loopback. The exchanges are between processes, over gloo, or with `--nccl` between GPUs.
+The gathers are between threads, each with its own connection to a TCP store on loopback. The
+exchanges are between processes, over gloo, or with `--nccl` between GPUs.
 """
 
 import argparse
