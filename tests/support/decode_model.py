@@ -116,6 +116,8 @@ class Receive(Kernel):
     def launch(self, values, stream):
         step, _, job = unflatten(decode.Receive, values)
         self.signals.launch(step, stream)
+        if step.wait == NO_CHANNEL:
+            return
         lines = at(self.signals.s.routing_table, self.ranks, dtype=torch.int64)
         place(job, lines, 0, self.table(self.signals.channels[DISPATCH].read_table))
 
@@ -133,7 +135,7 @@ class Unpack:
 
 class Push(Kernel):
     def launch(self, values, stream):
-        job, slots, _ = unflatten(decode.Push, values)
+        job, slots, *_ = unflatten(decode.Push, values)
         items, banks = int(at(job.bounds, 2)[1]), self.table(job.dst.table)
         maps = job.num_valid, job.dst.row_map, job.dst.peers
         for item, (depth, row, owner) in enumerate(

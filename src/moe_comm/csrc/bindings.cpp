@@ -59,9 +59,9 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   launchable<Signals, Step, 7>(m, "Signals").def(py::init(&make_signals));
   launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());
   launchable<RowReduce, Sum, 44>(m, "RowReduce").def(py::init<int, bool>());
-  launchable<ReceiveKernel, Receive, 58>(m, "Receive").def(py::init<Signals, bool>());
-  launchable<UnpackKernel, Unpack, 54>(m, "Unpack").def(py::init<int, bool>());
-  launchable<PushKernel, Push, 48>(m, "Push").def(py::init<Signals, bool>());
+  launchable<ReceiveKernel, Receive, 59>(m, "Receive").def(py::init<Signals, bool>());
+  launchable<UnpackKernel, Unpack, 55>(m, "Unpack").def(py::init<int, bool>());
+  launchable<PushKernel, Push, 49>(m, "Push").def(py::init<Signals, bool>());
   launchable<CollectKernel, Collect, 67>(m, "Collect").def(py::init<Signals, bool>());
   m.def("capture_id", capture_id);
   m.attr("triton_entry") = Entry{reinterpret_cast<int64_t>(launch_triton), 0};

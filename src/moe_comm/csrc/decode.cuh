@@ -9,8 +9,6 @@
 // that goes on without such a rank needs its blocks to agree first.
 #pragma once
 
-#include <algorithm>
-
 #include "decode.h"
 #include "rows.cuh"
 #include "signals.cuh"
@@ -26,52 +24,23 @@ constexpr int kLate = 1;    // Only the patient blocks go on.
 constexpr int kDone = 2;    // The wait is over.
 constexpr int kLost = 4;    // Ranks that are `silent` have sent nothing.
 constexpr int kSpoilt = 8;  // A rank made another call, and may have written anywhere in the bank.
-constexpr int kGuessed = 16;  // This block has yet to read the outcome.
-constexpr int kOutcomeBits = 5;
+constexpr int kOutcomeBits = 4;
 
 constexpr int kPatience = 10'000;  // Nanoseconds, after which a peer is late.
 
-// A warp's pieces of items, in order.
-struct Pieces {
-  int item, piece, left;
-
-  __device__ void next(int pieces) {
-    --left;
-    if (++piece == pieces) piece = 0, ++item;
-  }
-};
-
-// Shares out pieces of items among warps. A single warp runs only a few hundred instructions in a
-// microsecond, so the host makes the divisions.
-struct Shares {
-  int pieces;        // In an item.
-  int blocks[2];     // That share the work: if every peer is on time, and if not.
-  unsigned each[2];  // A warp's part then, as a fraction of 2^32.
-
-  Shares(const Grid& grid, int pieces)
-      : pieces(pieces), blocks{grid.blocks, std::min(grid.blocks, grid.patient)} {
-    for (int late : {0, 1}) each[late] = ~0u / (blocks[late] * grid.threads / kWarp) + 1;
-  }
-
-  __device__ Pieces mine(unsigned items, bool late) const {
-    const unsigned me = blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp;
-    const uint64_t from = uint64_t(me * each[late]) * items;
-    const uint64_t to = min(from + uint64_t(each[late]) * items, uint64_t(items) << 32);
-    const int item = from >> 32, piece = __umulhi(from, pieces);
-    return {item, piece, int(((to >> 32) - item) * pieces + __umulhi(to, pieces) - piece)};
-  }
-};
+// The blocks that share the work.
+__host__ __device__ inline int working(const Grid& grid, bool late) {
+  return late ? grid.patient : grid.blocks;
+}
 
 struct Arrived {
-  uint64_t outcome;
+  unsigned outcome;  // Its low bits.
 
-  __device__ uint64_t count() const { return outcome >> kOutcomeBits; }
   __device__ bool late() const { return outcome & kLate; }
   __device__ bool lost() const { return outcome & kLost; }
 
-  // The blocks that share the work. One beyond them returns.
-  __device__ int blocks(const Shares& shares) const {
-    return outcome & kDone ? shares.blocks[late()] : 0;
+  __device__ bool works(const Grid& grid) const {
+    return outcome & kDone && blockIdx.x < working(grid, late());
   }
 
   __device__ bool from(const Signals& s, int rank) const {
@@ -125,110 +94,132 @@ __device__ inline uint64_t follow(const Signals& s, const Channel& channel, uint
   return shared;
 }
 
-// Every thread of the grid makes one before `griddep_wait`, and calls `run` after it.
+// Every thread of the grid makes one before `griddep_wait`, and after it calls `signal` and `wait`.
+// A load takes 0.4 us, and so do a hundred instructions. Whatever does not depend on the message
+// therefore belongs between those two calls, or before them.
 class Exchange {
  public:
   const Signals& s;
-  const Channel& channel;
   int64_t* lines;  // `s.peer_lines`, in shared memory.
+  int64_t bank;    // Of the message that is awaited, in lines. `signal` sets it.
 
-  __device__ Exchange(const Signals& s, int number) : s(s), channel(s.channels[number]) {
+  __device__ Exchange(const Signals& s, int number, const Step& step, const Grid& grid)
+      : s(s), channel_(s.channels[number]), step_(step), grid_(grid) {
     __shared__ int64_t shared[kMostRanks];
     lines = shared;
     if (threadIdx.x < s.ranks) lines[threadIdx.x] = s.peer_lines[threadIdx.x];
     __syncthreads();
   }
 
-  // If the step signals, block 0 first calls `before_signal`. If it waits,
-  // the blocks that share the work call `work` with an `Arrived`. Any but block 0 may do so twice.
-  template <typename BeforeSignal, typename Work>
-  __device__ void run(const Step& step, const Shares& shares, BeforeSignal before_signal,
-                      Work work) const {
-    Arrived arrived = signal_and_wait(step, shares, before_signal);
-    // Not before, or the next kernel would hold SMs for as long as a peer is late.
-    ptx::griddep_launch_dependents();
-    if (step.wait == kNoChannel) return;
-    while (true) {
-      if (blockIdx.x < arrived.blocks(shares)) work(arrived);
-      if (!(arrived.outcome & kGuessed) || blockIdx.x >= shares.blocks[true]) break;
-      if (!(arrived = {follow(s, channel, arrived.count(), true)}).late()) break;
+  // If the step signals, block 0 calls `before` and then sets the flags.
+  template <typename Before>
+  __device__ void signal(Before before) {
+    __shared__ Flag flags[kMostRanks];
+    __shared__ uint64_t number;
+    __shared__ int64_t its_bank;
+    const int peer = threadIdx.x;
+    const bool polls = peer < s.ranks, last_warp = threadIdx.x >= blockDim.x - kWarp;
+    unsigned serial = 0;
+    if (polls) {
+      sent_ = *channel_.sent, count_ = *channel_.received, silent_ = s.silent[peer];
+      combines_read_ = *s.channels[kCombine].received, published_ = *s.published;
+      serial = serial_of(step_);
     }
+    if (signals()) {
+      before();
+      // Earlier kernels' writes, and this block's, come before the flags. The fence takes longer
+      // than all else here, so the last warp makes it while the first get ready.
+      if (last_warp) ptx::fence_system();
+    }
+    if (polls) {
+      ++sent_, step_.tag = along_plan(step_.tag, serial);
+      if (signals())
+        flags[peer] = flag_for(s, channel_, sent_, step_.tag, peer, lines[peer], silent_);
+      if (peer == 0) number = count_ + 1, its_bank = bank_line(channel_, count_);
+    }
+    __syncthreads();
+    if (last_warp && signals()) {
+#pragma unroll 1
+      for (int to = threadIdx.x % kWarp; to < s.ranks; to += kWarp) flags[to].set();
+    }
+    count_ = number, bank = its_bank;
     // The count changes once every block has read it.
-    if (threadIdx.x == kWarp && atomicInc(channel.blocks_done, gridDim.x - 1) == gridDim.x - 1) {
-      *channel.received = arrived.count();
+    if (threadIdx.x == blockDim.x - 1 && waits() &&
+        atomicInc(channel_.blocks_done, gridDim.x - 1) == gridDim.x - 1) {
+      *channel_.received = count_;
     }
+  }
+
+  // If the step waits, the blocks that share the work call `work` with an `Arrived`. Any but block
+  // 0 may do so twice. `builds_plan` says that they must agree on who was lost, though the call
+  // then raises, since later kernels take addresses from their work.
+  template <typename Work>
+  __device__ void wait(bool builds_plan, Work work) const {
+    const bool leads = blockIdx.x == 0, patient = blockIdx.x < grid_.patient;
+    bool late = false;
+    uint64_t outcome = count_ << kOutcomeBits | kDone;
+    // `work` is called in two places, so that the usual one is compiled for no late or lost peer.
+    if (__syncthreads_and(poll(late))) {
+      finish(outcome);
+      if (!waits()) return;
+      work(Arrived{kDone});
+      if (leads || !guesses() || !patient || !(builds_plan || grid_.patient < grid_.blocks)) return;
+      if (!((outcome = follow(s, channel_, count_, true)) & kLate)) return;
+    } else {
+      outcome = leads ? lead(s, channel_, step_, count_, __syncthreads_or(late))
+                      : follow(s, channel_, count_, patient);
+      finish(outcome);
+    }
+    if (const Arrived arrived{unsigned(outcome)}; arrived.works(grid_)) work(arrived);
   }
 
  private:
-  // The fence takes longer than all else here, so the last warp makes it while others get ready.
-  __device__ void signal(uint64_t sent, int tag, uint64_t silent) const {
-    __shared__ Flag flags[kMostRanks];
+  const Channel& channel_;
+  Step step_;
+  const Grid& grid_;
+  uint64_t count_ = 0;
+  // Only in the threads that poll, as is the checksum of `step_.tag`.
+  uint64_t sent_ = 0, silent_ = 0, combines_read_ = 0, published_ = 0;
+
+  __device__ bool signals() const { return blockIdx.x == 0 && step_.signal != kNoChannel; }
+  __device__ bool waits() const { return step_.wait != kNoChannel; }
+  __device__ bool guesses() const { return step_.tag & kFatalOnTimeout; }
+
+  // Returns whether this thread's peer was on time.
+  __device__ bool poll(bool& late) const {
     const int peer = threadIdx.x;
-    if (peer < s.ranks) flags[peer] = flag_for(s, channel, sent, tag, peer, lines[peer], silent);
-    __syncthreads();
-    if (threadIdx.x < blockDim.x - kWarp) return;
-#pragma unroll 1
-    for (int to = threadIdx.x % kWarp; to < s.ranks; to += kWarp) flags[to].set();
+    if (peer >= s.ranks) return true;
+    const bool leads = blockIdx.x == 0, decides = leads || guesses();
+    if (leads && combines_read_ != published_) {
+      ptx::store_relaxed(moved(s.released + s.rank, lines[peer]), stamp(combines_read_));
+      if (peer == 0) *s.published = combines_read_;
+    }
+    if (!waits()) return true;
+    // Every block reads the flags, since that is what orders its loads after the peers' writes.
+    const uint64_t* flag = arrivals(s, channel_, count_) + peer;
+    const uint64_t* other = decides ? channel_.dropped + peer : channel_.outcome;
+    const uint64_t due = stamp(count_) | step_.tag, on_time = count_ << kOutcomeBits | kDone;
+    const unsigned start = ptx::nanoseconds();
+    unsigned elapsed = 0;
+    bool passed;
+    do {
+      const uint64_t word = ptx::load_relaxed(other), value = ptx::load_acquire(flag);
+      passed = value == due && (decides ? word < count_ && !silent_ : word == on_time);
+    } while (!passed && !silent_ && !(late = (elapsed = ptx::nanoseconds() - start) > kPatience));
+    if (leads && elapsed) ptx::add_relaxed(channel_.waited + peer, elapsed);
+    return passed;
   }
 
-  template <typename BeforeSignal>
-  __device__ Arrived signal_and_wait(Step step, const Shares& shares,
-                                     BeforeSignal before_signal) const {
-    const bool leads = blockIdx.x == 0, signals = leads && step.signal != kNoChannel;
-    const int peer = threadIdx.x;
-    const bool polls = peer < s.ranks, last_warp = threadIdx.x >= blockDim.x - kWarp;
-    __shared__ uint64_t number;
-    uint64_t sent = 0, count = 0, silent = 0, combines_read = 0, published = 0;
-    unsigned serial = 0;
-    if (polls) {
-      sent = *channel.sent + 1, count = *channel.received + 1, silent = s.silent[peer];
-      combines_read = *s.channels[kCombine].received, published = *s.published;
-      serial = serial_of(step);
+  // Ends the wait.
+  __device__ void finish(uint64_t outcome) const {
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+      if (waits()) ptx::store_relaxed(channel_.outcome, outcome);
+      if (waits() && step_.new_serial) *step_.new_serial = int(count_);
+      if (signals()) *channel_.sent = sent_;
+      if (signals() && sent_ + 1 - count_ > s.window) ptx::store_relaxed(s.reports.overrun, 1);
     }
-    if (signals) {
-      before_signal();
-      // Earlier kernels' writes, and this block's, come before the flags.
-      if (last_warp) ptx::fence_system();
-    }
-    step.tag = along_plan(step.tag, serial);
-    if (signals) signal(sent, step.tag, silent);
-
-    const bool guesses = !leads && step.tag & kFatalOnTimeout;
-    bool passed = true, late = false;
-    if (polls) {
-      if (peer == 0) number = count;
-      if (leads && combines_read != published) {
-        ptx::store_relaxed(moved(s.released + s.rank, lines[peer]), stamp(combines_read));
-      }
-      // Every block reads the flags, since that is what orders its loads after the peers' writes.
-      const uint64_t* flag = arrivals(s, channel, count) + peer;
-      const bool decides = leads || guesses;
-      const uint64_t* other = decides ? channel.dropped + peer : channel.outcome;
-      const uint64_t due = stamp(count) | step.tag, on_time = count << kOutcomeBits | kDone;
-      const unsigned start = ptx::nanoseconds();
-      unsigned elapsed = 0;
-      while (step.wait != kNoChannel) {
-        const uint64_t word = ptx::load_relaxed(other), value = ptx::load_acquire(flag);
-        passed = value == due && (decides ? word < count && !silent : word == on_time);
-        if (passed || silent || (late = (elapsed = ptx::nanoseconds() - start) > kPatience)) break;
-      }
-      if (leads && elapsed) ptx::add_relaxed(channel.waited + peer, elapsed);
-    }
-    passed = __syncthreads_and(passed);
-    count = number;
-    uint64_t outcome = count << kOutcomeBits | kDone | (guesses ? kGuessed : 0);
-    if (!passed) {
-      outcome = leads ? lead(s, channel, step, count, __syncthreads_or(late))
-                      : follow(s, channel, count, blockIdx.x < shares.blocks[true]);
-    }
-    if (leads && peer == 0) {
-      if (step.wait != kNoChannel) ptx::store_relaxed(channel.outcome, outcome);
-      if (step.wait != kNoChannel && step.new_serial) *step.new_serial = int(count);
-      if (signals) *channel.sent = sent;
-      if (signals && sent + 1 - count > s.window) ptx::store_relaxed(s.reports.overrun, 1);
-      *s.published = combines_read;
-    }
-    return {outcome};
+    // Not before, or the next kernel would hold SMs for as long as a peer is late.
+    ptx::griddep_launch_dependents();
   }
 };
 

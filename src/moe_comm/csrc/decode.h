@@ -11,7 +11,7 @@ namespace moe_comm {
 struct Grid {
   int blocks;
   int threads;  // At least 512 if it waits. Below 1,024, PDL has room to load the next kernel.
-  int patient;
+  int patient;  // At most `blocks`.
 };
 
 enum Layout { kExpert, kRank, kBatched };
@@ -42,7 +42,8 @@ struct Place {
   Grid grid;
   const int* routing;  // The base of the heap.
   int records_at;
-  Plane src;  // As if this rank's outbox were at the base of the heap.
+  int most_records;  // That an owner has room for.
+  Plane src;         // As if this rank's outbox were at the base of the heap.
   Plane src_scales;
   Plane dst;  // A group is an expert's rows in the batched layout. In others its stride is zero.
   Plane dst_scales;
@@ -62,7 +63,7 @@ struct Place {
   int fanout;
 };
 
-// Signals a dispatch if `step` says so, waits for it, and places it.
+// Signals a dispatch, or waits for it and places it, or both, as `step` says.
 struct Receive {
   Step step;
   const int* zeros;
@@ -83,6 +84,7 @@ struct Push {
   Sum sum;
   const int* slots;  // If there are any, no sum is made: each term goes to its slot's row.
   Grid grid;
+  int likely;  // So many tokens or fewer are shared out before their number has been read.
 };
 
 // Signals a combine, or waits for it and makes the owner's sums, or both, as `step` says.
@@ -115,6 +117,7 @@ struct UnpackKernel {
 };
 
 struct PushKernel {
+  int ranks;
   bool use_pdl;
   PushKernel(const Signals& signals, bool use_pdl);
   void run(const Push& job, cudaStream_t stream) const;

@@ -1,5 +1,9 @@
-// The expert rank's half of a decode dispatch. Each block reads the owners' counts for itself.
-// Each warp then takes a run of pieces of rows. Loops are not unrolled: most of them turn once.
+// The expert rank's half of a decode dispatch. Each block reads the owners' headers for itself, and
+// its warps then take pieces of tokens. Loops are not unrolled: most of them turn once.
+#include <algorithm>
+#include <climits>
+#include <numeric>
+
 #include "decode.cuh"
 #include "launch.cuh"
 
@@ -12,31 +16,91 @@ constexpr int kToken = 0, kDstIndex = 1, kOrigin = 2, kSlots = 3;
 
 constexpr int kVectors = 7;  // That a lane has in flight.
 
-// The owners' counts, in shared memory.
-struct Counts {
-  int* starts;      // [R + 1]: each owner's first token.
-  int* first_rows;  // [L + 1]: each expert's, in the expert layout.
-  int* rows;        // [R, L]
-  int experts;
+// Tokens go to a block's last warps first. Warp 0 polls, and these have other jobs.
+constexpr int kMetaWarp = 1, kFirstBlankingWarp = 2;
 
-  __device__ Counts(int* words, int ranks, int experts)
-      : starts(words),
-        first_rows(starts + ranks + 1),
-        rows(first_rows + experts + 1),
-        experts(experts) {}
+// One piece of the token that has this number among its owner's here, if the owner has so many.
+struct Unit {
+  int piece, owner, number;
+};
 
-  static int bytes(int ranks, int experts) {
-    return ((ranks + 1) * (experts + 1) + 1) * sizeof(int);
+// Deals units to warps in turn: by piece, then by owner, then by number. A warp thus knows its
+// first unit before the message arrives, and can read that record together with the headers.
+struct Deal {
+  int pieces, ranks;
+  int warps[2];  // That take units: if every peer is on time, and if not.
+  Unit steps[2];
+  unsigned per_header;  // One over a header's words, as a fraction of 2^32.
+
+  Deal(const Place& job, int ranks)
+      : pieces(std::max(ceil_div(job.row_bytes, kVectors * kStep), 1)),
+        ranks(ranks),
+        per_header(~0u / (kCounts + job.experts) + 1) {
+    for (int late : {0, 1}) {
+      // With no common factor, a warp meets every owner, however few of them have tokens.
+      int& n = warps[late] = working(job.grid, late) * job.grid.threads / kWarp;
+      while (std::gcd(n, pieces * ranks) > 1) --n;
+      steps[late] = unit(n);
+    }
   }
 
-  // An expert's rows from the owners below one.
-  __device__ int below(int owner, int expert) const {
+  __host__ __device__ Unit unit(unsigned n) const {
+    return {int(n % pieces), int(n / pieces % ranks), int(n / pieces / ranks)};
+  }
+
+  __device__ Unit first(const Grid& grid, bool late) const {
+    const int me =
+        (blockDim.x / kWarp - threadIdx.x / kWarp) * working(grid, late) - 1 - blockIdx.x;
+    return unsigned(me) < warps[late] ? unit(me) : Unit{0, 0, INT_MAX};
+  }
+
+  __device__ void advance(Unit& at, bool late) const {
+    at.piece += steps[late].piece, at.owner += steps[late].owner, at.number += steps[late].number;
+    if (at.piece >= pieces) at.piece -= pieces, ++at.owner;
+    if (at.owner >= ranks) at.owner -= ranks, ++at.number;
+  }
+};
+
+// The owners' headers, in shared memory.
+struct Headers {
+  int ranks, size;
+  int* words;       // [R, size]
+  int* first_rows;  // [L + 1]: each expert's, in the expert layout.
+
+  __device__ Headers(int* words, int ranks, int experts)
+      : ranks(ranks), size(kCounts + experts), words(words), first_rows(words + ranks * size) {}
+
+  static int bytes(int ranks, int experts) {
+    return (ranks * (kCounts + experts) + experts + 1) * sizeof(int);
+  }
+
+  __device__ int records(int owner) const { return words[owner * size + kRecords]; }
+
+  // The sum of one word over the owners below one.
+  __device__ int below(int owner, int word) const {
     int total = 0;
 #pragma unroll 1
-    for (const int* cell = rows + expert; owner > 0; owner -= 2, cell += 2 * experts) {
-      total += cell[0] + (owner > 1 ? cell[experts] : 0);
+    for (const int* cell = words + word; owner > 0; owner -= 2, cell += 2 * size) {
+      total += cell[0] + (owner > 1 ? cell[size] : 0);
     }
     return total;
+  }
+
+  // A whole warp calls these two.
+  __device__ int records_below(int end) const {
+    int total = 0;
+#pragma unroll 1
+    for (int owner = threadIdx.x % kWarp; owner < end; owner += kWarp) total += records(owner);
+    return __reduce_add_sync(~0u, total);
+  }
+
+  __device__ int most_records() const {
+    int most = 0;
+#pragma unroll 1
+    for (int owner = threadIdx.x % kWarp; owner < ranks; owner += kWarp) {
+      most = max(most, records(owner));
+    }
+    return __reduce_max_sync(~0u, most);
   }
 };
 
@@ -58,53 +122,46 @@ __device__ void prefix_sums(int* starts, int n, Size size_of) {
   }
 }
 
-template <typename Messages>
-__device__ void read_headers(const Place& job, const Counts& counts, int ranks,
+template <Layout kLayout, typename Messages>
+__device__ void read_headers(const Place& job, const Deal& deal, const Headers& headers,
                              const Messages& from) {
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
-  if (warp == warps - 2) {
-    prefix_sums(counts.starts, ranks, [&](int owner) { return from.header(owner)[kRecords]; });
-  }
 #pragma unroll 1
-  for (int owner = warp; owner < ranks; owner += warps) {
-    const int* header = from.header(owner);
-#pragma unroll 1
-    for (int expert = lane; expert < job.experts; expert += kWarp) {
-      counts.rows[owner * job.experts + expert] = header[kCounts + expert];
-    }
+  for (int cell = threadIdx.x; cell < headers.ranks * headers.size; cell += blockDim.x) {
+    const int owner = __umulhi(cell, deal.per_header);
+    headers.words[cell] = from.header(owner)[cell - owner * headers.size];
   }
   __syncthreads();
-  if (job.layout != kExpert) return;
-  if (warp == 0) {
-    prefix_sums(counts.first_rows, job.experts, [&](int expert) {
-      return ceil_div(counts.below(ranks, expert), job.align) * job.align;
+  if (kLayout != kExpert) return;
+  if (threadIdx.x < kWarp) {
+    prefix_sums(headers.first_rows, job.experts, [&](int expert) {
+      return ceil_div(headers.below(headers.ranks, kCounts + expert), job.align) * job.align;
     });
   }
   __syncthreads();
 }
 
 // One warp writes the counts and offsets. They stop at the capacity, so experts stay in bounds.
-__device__ void write_meta(const Place& job, const Counts& counts, int ranks) {
-  const int lane = threadIdx.x % kWarp, capacity = job.capacity, tokens = counts.starts[ranks];
-  int needed = job.layout == kExpert ? counts.first_rows[job.experts]
-               : job.layout == kRank ? tokens
-                                     : 0;
+template <Layout kLayout>
+__device__ void write_meta(const Place& job, const Headers& headers) {
+  const int lane = threadIdx.x % kWarp, capacity = job.capacity, ranks = headers.ranks;
+  const int tokens = headers.records_below(ranks);
+  int needed = kLayout == kExpert ? headers.first_rows[job.experts] : kLayout == kRank ? tokens : 0;
 #pragma unroll 1
   for (int expert = lane; expert < job.experts; expert += kWarp) {
-    const int total = counts.below(ranks, expert);
-    int room = job.layout == kRank ? total : capacity;
-    if (job.layout == kBatched) needed = max(needed, total);
-    if (job.layout == kExpert) {
-      room = max(capacity - counts.first_rows[expert], 0);
-      job.meta.offsets[expert] = min(counts.first_rows[expert + 1], capacity);
+    const int total = headers.below(ranks, kCounts + expert);
+    int room = kLayout == kRank ? total : capacity;
+    if (kLayout == kBatched) needed = max(needed, total);
+    if (kLayout == kExpert) {
+      room = max(capacity - headers.first_rows[expert], 0);
+      job.meta.offsets[expert] = min(headers.first_rows[expert + 1], capacity);
     }
     job.meta.counts[expert] = min(total, room);
     ptx::add_relaxed(job.seen + expert, total);
   }
 #pragma unroll 1
-  for (int owner = lane; job.layout == kRank && owner < ranks; owner += kWarp) {
-    const int gap = job.pitch ? owner * job.pitch - counts.starts[owner] : 0;
-    job.meta.offsets[owner] = min(counts.starts[owner + 1] + gap, capacity);
+  for (int owner = lane; kLayout == kRank && owner < ranks; owner += kWarp) {
+    const int first = job.pitch ? owner * job.pitch : headers.below(owner, kRecords);
+    job.meta.offsets[owner] = min(first + headers.records(owner), capacity);
   }
   needed = __reduce_max_sync(~0u, needed);
   if (lane != 0) return;
@@ -122,7 +179,7 @@ __device__ void write_slot(const Place& job, int64_t cell, int expert, float wei
 }
 
 // In the rank layout, rows that no token fills select no expert.
-__device__ void blank_spare_rows(const Place& job, const Counts& counts, int ranks, int blocks) {
+__device__ void blank_spare_rows(const Place& job, const Headers& headers, int blocks) {
   const auto blank = [&](int64_t first_row, int64_t end_row, int me, int threads) {
 #pragma unroll 1
     for (int64_t cell = first_row * job.top_k + me; cell < end_row * job.top_k; cell += threads) {
@@ -130,64 +187,66 @@ __device__ void blank_spare_rows(const Place& job, const Counts& counts, int ran
     }
   };
   if (!job.pitch) {
-    const int me = blockIdx.x * blockDim.x + threadIdx.x;
-    return blank(counts.starts[ranks], job.capacity, me, blocks * blockDim.x);
+    const int me = threadIdx.x / kWarp * blocks * kWarp + blockIdx.x * kWarp + threadIdx.x % kWarp;
+    return blank(headers.records_below(headers.ranks), job.capacity, me, blocks * blockDim.x);
   }
+  const int warps = blockDim.x / kWarp - kFirstBlankingWarp;
 #pragma unroll 1
-  for (int owner = threadIdx.x / kWarp; owner < ranks; owner += blockDim.x / kWarp) {
-    const int first = owner * job.pitch, used = counts.starts[owner + 1] - counts.starts[owner];
-    blank(first + used, first + job.pitch, blockIdx.x * kWarp + threadIdx.x % kWarp,
-          blocks * kWarp);
+  for (unsigned owner = threadIdx.x / kWarp - kFirstBlankingWarp; owner < headers.ranks;
+       owner += warps) {
+    const int first = owner * job.pitch;
+    blank(first + headers.records(owner), first + job.pitch,
+          blockIdx.x * kWarp + threadIdx.x % kWarp, blocks * kWarp);
   }
 }
 
-// A received token. Each lane has one of its slots.
-struct Token {
-  const int* record;
-  int owner, number;  // Its number among that owner's tokens here.
-  int source;         // Its row in the outbox or node message.
-  int expert, position;
+// A token's record. Each lane has one of its slots, and the first three a word of its head.
+struct Record {
+  int head, expert, position, weight;
 
-  template <typename Messages>
-  __device__ Token(const Place& job, const Counts& counts, int ranks, int item,
-                   const Messages& from) {
-    const int lane = threadIdx.x % kWarp, slot = min(lane, job.top_k - 1);
-    owner = 0;
-#pragma unroll 1
-    for (int first = 0; first < ranks; first += kWarp) {
-      const bool before = first + lane < ranks && counts.starts[first + lane + 1] <= item;
-      owner += __popc(__ballot_sync(~0u, before));
-    }
-    number = item - counts.starts[owner];
-    const int at = from.first_record(counts.starts[owner + 1] - counts.starts[owner]) + number;
-    record = from.routing(owner) + job.records_at + int64_t(at) * (kSlots + 3 * job.top_k);
-    source = record[kToken], position = record[kSlots + job.top_k + slot];
-    expert = lane < job.top_k ? record[kSlots + slot] : -1;
+  __device__ void read(const int* words, int top_k) {
+    const int lane = threadIdx.x % kWarp;
+    const unsigned slot = kSlots + min(lane, top_k - 1);
+    head = words[unsigned(min(lane, kSlots))], expert = words[slot];
+    position = words[slot + top_k], weight = words[slot + 2 * top_k];
   }
 
-  // This lane's row, within its expert in the batched layout; or -1.
-  __device__ int row(const Place& job, const Counts& counts, int item) const {
-    int row = -1;
-    if (job.layout == kRank) {
-      if (threadIdx.x % kWarp == 0) row = job.pitch ? owner * job.pitch + number : item;
+  __device__ int word(int which) const { return __shfl_sync(~0u, head, which); }
+};
+
+// A received token.
+template <Layout kLayout>
+struct Token {
+  int owner;
+  int item;    // Its number in the plan.
+  int expert;  // This lane's, or -1.
+  int row;     // This lane's, within its expert in the batched layout; or -1.
+
+  __device__ Token(const Place& job, const Headers& headers, const Unit& unit, const Record& record)
+      : owner(unit.owner),
+        item(headers.records_below(owner) + unit.number),
+        expert(threadIdx.x % kWarp < job.top_k ? record.expert : -1),
+        row(-1) {
+    if (kLayout == kRank) {
+      row = job.pitch ? owner * job.pitch + unit.number : item;
     } else if (expert >= 0) {
-      row = counts.below(owner, expert) + position;
-      if (job.layout == kExpert) row += counts.first_rows[expert];
+      row = headers.below(owner, kCounts + expert) + record.position;
+      if (kLayout == kExpert) row += headers.first_rows[expert];
     }
-    return row < job.capacity ? row : -1;
+    if (row >= job.capacity) row = -1;
   }
 };
 
 // Writes a token's part of the plan.
-__device__ void place(const Place& job, const Counts& counts, const Token& token, int item) {
-  const int lane = threadIdx.x % kWarp, top_k = job.top_k;
-  const int dst_index = token.record[kDstIndex], origin = token.record[kOrigin];
-  const float weight = __int_as_float(token.record[kSlots + 2 * top_k + min(lane, top_k - 1)]);
+template <Layout kLayout>
+__device__ void place(const Place& job, const Token<kLayout>& token, const Record& record) {
+  const int lane = threadIdx.x % kWarp, top_k = job.top_k, item = token.item;
+  const int source = record.head, dst_index = record.word(kDstIndex), origin = record.word(kOrigin);
+  const float weight = __int_as_float(record.weight);
   const bool here = token.expert >= 0;
   const RecvMaps& maps = job.maps;
-  int row = token.row(job, counts, item), depth = 1;
-  if (job.layout == kRank) {
-    row = __shfl_sync(~0u, row, 0);
+  int row = token.row, depth = 1;
+  if (kLayout == kRank) {
     if (lane == 0) maps.rows[item] = row, maps.slots[item] = dst_index;
     if (lane < top_k && row >= 0)
       write_slot(job, int64_t(row) * top_k + lane, token.expert, here ? weight : 0);
@@ -196,152 +255,197 @@ __device__ void place(const Place& job, const Counts& counts, const Token& token
     const unsigned used = __ballot_sync(~0u, here);
     const int before = __popc(used & ((1u << lane) - 1));
     depth = __popc(used);
-    if (job.layout == kBatched && row >= 0) row += token.expert * job.capacity;
+    if (kLayout == kBatched && row >= 0) row += token.expert * job.capacity;
     if (lane < top_k) {
       const int cell = item * top_k + (here ? before : depth + lane - before);
       maps.rows[cell] = row, maps.slots[cell] = lane;
       if (maps.weights) maps.weights[cell] = weight;
     }
   }
-  if (lane != 0) return;
-  maps.owners[item] = token.owner, maps.tokens[item] = token.source, maps.origins[item] = origin;
-  maps.inbox_rows[item] = token.source * job.fanout + dst_index, maps.num_valid[item] = depth;
+  if (lane != kToken) return;
+  maps.owners[item] = token.owner, maps.tokens[item] = source, maps.origins[item] = origin;
+  maps.inbox_rows[item] = source * job.fanout + dst_index, maps.num_valid[item] = depth;
 }
 
-// Copies one piece of a token, and a share of its scales, to each of its rows.
-__device__ void pull(const Place& job, const Counts& counts, const Token& token, int item,
-                     int64_t lines, int piece, int pieces) {
-  const int lane = threadIdx.x % kWarp, first = piece * kVectors * kStep + lane * kVector;
-  const int64_t offset = lines * kLine + token.source * job.src.row_stride;
-  const int bytes = job.row_bytes - first, col = piece * kWarp + lane;
+// One piece of a token's row, and a share of its scales.
+struct Piece {
+  int first, col;
+  int64_t offset;
   uint4 values[kVectors] = {};
-#pragma unroll
-  for (int n = 0; n < kVectors; ++n) {
-    if (n * kStep < bytes) values[n] = ptx::load_vector(job.src.base + offset + first + n * kStep);
+  int scale;
+
+  __device__ const int* scales(const Place& job) const {
+    return reinterpret_cast<const int*>(job.src_scales.base + offset);
   }
-  const int* scales = reinterpret_cast<const int*>(job.src_scales.base + offset);
-  const int scale = col < job.scale_count ? scales[col] : 0;
-  const int row = token.row(job, counts, item);
-#pragma unroll 1
-  for (unsigned left = __ballot_sync(~0u, row >= 0); left; left &= left - 1) {
-    const int to = __shfl_sync(~0u, row, __ffs(left) - 1);
-    const int expert = __shfl_sync(~0u, token.expert, __ffs(left) - 1);
-    const auto start = [&](const Plane& plane) {
-      return plane.base + expert * plane.group_stride + to * plane.row_stride;
-    };
-    char* destination = start(job.dst) + first;
+
+  __device__ void load(const Place& job, int piece, int64_t lines, unsigned source) {
+    const int lane = threadIdx.x % kWarp;
+    first = piece * kVectors * kStep + lane * kVector, col = piece * kWarp + lane;
+    offset = lines * kLine + uint64_t(source) * unsigned(job.src.row_stride);
+    const int bytes = job.row_bytes - first;
 #pragma unroll
     for (int n = 0; n < kVectors; ++n) {
-      if (n * kStep < bytes) *reinterpret_cast<uint4*>(destination + n * kStep) = values[n];
+      if (n * kStep < bytes)
+        values[n] = ptx::load_vector(job.src.base + offset + first + n * kStep);
     }
+    scale = col < job.scale_count ? scales(job)[col] : 0;
+  }
+
+  // Writes it to each of the token's rows.
+  template <Layout kLayout>
+  __device__ void store(const Place& job, const Token<kLayout>& token, int pieces) const {
+    const int bytes = job.row_bytes - first;
+    const unsigned lanes = kLayout == kRank ? 1 : ~0u;
+    const auto offset_in = [&](const Plane& plane) {
+      const int64_t group = kLayout == kBatched ? unsigned(token.expert) * plane.group_stride : 0;
+      return group + unsigned(token.row) * plane.row_stride;
+    };
+    const int64_t data_at = offset_in(job.dst), scales_at = offset_in(job.dst_scales);
+    const int64_t col_stride = job.dst_scales.col_stride;
 #pragma unroll 1
-    for (int at = col; at < job.scale_count; at += pieces * kWarp) {
-      char* cell = start(job.dst_scales) + at * job.dst_scales.col_stride;
-      *reinterpret_cast<int*>(cell) = at == col ? scale : scales[at];
+    for (unsigned left = __ballot_sync(~0u, token.row >= 0) & lanes; left; left &= left - 1) {
+      char* data = job.dst.base + __shfl_sync(~0u, data_at, __ffs(left) - 1) + first;
+      char* cells = job.dst_scales.base + __shfl_sync(~0u, scales_at, __ffs(left) - 1);
+#pragma unroll
+      for (int n = 0; n < kVectors; ++n) {
+        if (n * kStep < bytes) *reinterpret_cast<uint4*>(data + n * kStep) = values[n];
+      }
+      if (col < job.scale_count)
+        *reinterpret_cast<int*>(cells + unsigned(col) * col_stride) = scale;
+#pragma unroll 1
+      for (int at = col + pieces * kWarp; at < job.scale_count; at += pieces * kWarp) {
+        *reinterpret_cast<int*>(cells + at * col_stride) = scales(job)[at];
+      }
     }
   }
-}
+};
 
-// `from` says where each owner's header, records and rows are.
-template <typename Messages>
-__device__ void place_all(const Place& job, const Messages& from, int ranks, const Shares& shares,
+// `from` says where each owner's header, records and rows are. `unit` is this warp's first.
+template <Layout kLayout, bool kPulls, typename Messages>
+__device__ void place_all(const Place& job, const Deal& deal, const Messages& from, Unit& unit,
                           bool late) {
   extern __shared__ int words[];
-  const Counts counts(words, ranks, job.experts);
-  const int pieces = shares.pieces - 1;  // Placing a token counts as its last piece.
-  read_headers(job, counts, ranks, from);
+  const Headers headers(words, deal.ranks, job.experts);
+  Record record{};
+  const auto read = [&] {
+    const int at = from.first_record(headers, unit.owner) + unit.number;
+    record.read(from.routing(unit.owner) + job.records_at + at * (kSlots + 3 * job.top_k),
+                job.top_k);
+  };
+  // A record beyond the owner's count is an old one, and goes unused.
+  bool is_read = Messages::kFixedRecords && unit.number < job.most_records;
+  if (is_read) read();
+  read_headers<kLayout>(job, deal, headers, from);
+
+  const int most = headers.most_records();
 #pragma unroll 1
-  for (Pieces mine = shares.mine(counts.starts[ranks], late); mine.left; mine.next(shares.pieces)) {
-    const Token token(job, counts, ranks, mine.item, from);
-    if (mine.piece == pieces) {
-      place(job, counts, token, mine.item);
-    } else {
-      pull(job, counts, token, mine.item, from.lines(token.owner), mine.piece, pieces);
-    }
+  for (; unit.number < most; deal.advance(unit, late), is_read = false) {
+    if (unit.number >= headers.records(unit.owner)) continue;
+    if (!is_read) read();
+    Piece piece;
+    if (kPulls) piece.load(job, unit.piece, from.lines(unit.owner), record.word(kToken));
+    const Token<kLayout> token(job, headers, unit, record);
+    if (unit.piece == 0) place(job, token, record);
+    if (kPulls) piece.store(job, token, deal.pieces);
   }
-  // With few pieces, the first warp has none.
-  if (blockIdx.x == 0 && threadIdx.x < kWarp) write_meta(job, counts, ranks);
-  if (job.layout == kRank) blank_spare_rows(job, counts, ranks, shares.blocks[late]);
+  if (blockIdx.x == 0 && threadIdx.x / kWarp == kMetaWarp) write_meta<kLayout>(job, headers);
+  if (kLayout == kRank) blank_spare_rows(job, headers, working(job.grid, late));
 }
 
 // On one node, routing is pushed into this rank's bank, and rows stay in their owner's.
 struct Outboxes {
+  static constexpr bool kFixedRecords = true;  // Their place does not depend on their count.
   const Exchange& exchange;
   const Receive& job;
   const Arrived& arrived;
-  int64_t bank;
 
   __device__ const int* routing(int owner) const {
-    return job.place.routing + (bank + owner * job.step.routing_lines) * kLineWords;
+    const unsigned lines = owner * unsigned(job.step.routing_lines);
+    return job.place.routing + (exchange.bank + lines) * kLineWords;
   }
   __device__ const int* header(int owner) const {
     return arrived.from(exchange.s, owner) ? routing(owner) : job.zeros;
   }
-  __device__ int first_record(int) const { return 0; }
-  __device__ int64_t lines(int owner) const { return exchange.lines[owner] + bank; }
+  __device__ int first_record(const Headers&, int) const { return 0; }
+  __device__ int64_t lines(int owner) const { return exchange.lines[owner] + exchange.bank; }
 };
 
 struct NodeMessages {
+  static constexpr bool kFixedRecords = false;
   const Unpack& job;
 
   __device__ const int* routing(int owner) const {
     return job.place.routing + lines(owner) * kLineWords;
   }
   __device__ const int* header(int owner) const { return routing(owner) + job.header_at; }
-  __device__ int first_record(int records) const { return -records; }
+  __device__ int first_record(const Headers& headers, int owner) const {
+    return -headers.records(owner);
+  }
   __device__ int64_t lines(int owner) const { return job.origins[owner]; }
 };
 
+// Each layout has its own kernel, since a jump over another's code misses the instruction cache.
+template <Layout kLayout, bool kPulls>
 __global__ void __launch_bounds__(kMostThreads, 1)
     receive_kernel(const __grid_constant__ Signals s, const __grid_constant__ Receive job,
-                   const __grid_constant__ Shares shares) {
-  const Exchange exchange(s, kDispatch);
+                   const __grid_constant__ Deal deal) {
+  const Grid& grid = job.place.grid;
+  Exchange exchange(s, kDispatch, job.step, grid);
   ptx::griddep_wait();
-  exchange.run(
-      job.step, shares, [] {},
-      [&](const Arrived& arrived) {
-        const int64_t bank = bank_line(exchange.channel, arrived.count() - 1);
-        place_all(job.place, Outboxes{exchange, job, arrived, bank}, s.ranks, shares,
-                  arrived.late());
-      });
+  exchange.signal([] {});
+  Unit unit = deal.first(grid, false);
+  exchange.wait(true, [&](const Arrived& arrived) {
+    if (arrived.late()) unit = deal.first(grid, true);
+    place_all<kLayout, kPulls>(job.place, deal, Outboxes{exchange, job, arrived}, unit,
+                               arrived.late());
+  });
 }
 
+template <Layout kLayout>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    unpack_kernel(int ranks, const __grid_constant__ Unpack job,
-                  const __grid_constant__ Shares shares) {
+    unpack_kernel(const __grid_constant__ Unpack job, const __grid_constant__ Deal deal) {
+  Unit unit = deal.first(job.place.grid, false);
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
   const NodeMessages from{job};
-  place_all(job.place, from, ranks, shares, false);
-  if (blockIdx.x == 0 && threadIdx.x < ranks) {
+  place_all<kLayout, true>(job.place, deal, from, unit, false);
+  if (blockIdx.x == 0 && threadIdx.x < deal.ranks) {
     job.counts[2 + job.distances[threadIdx.x]] = from.header(threadIdx.x)[kRecords];
   }
 }
 
+// By `Layout`. The last one is for rows that the owners have pushed.
+constexpr void (*kReceiveKernels[])(Signals, Receive, Deal) = {
+    receive_kernel<kExpert, true>, receive_kernel<kRank, true>, receive_kernel<kBatched, true>,
+    receive_kernel<kRank, false>};
+constexpr void (*kUnpackKernels[])(Unpack, Deal) = {unpack_kernel<kExpert>, unpack_kernel<kRank>,
+                                                    unpack_kernel<kBatched>};
+
 template <typename Kernel, typename... Args>
 void launch_place(Kernel kernel, const Place& job, int ranks, bool use_pdl, cudaStream_t stream,
                   const Args&... args) {
-  launch(kernel, job.grid.blocks, job.grid.threads, Counts::bytes(ranks, job.experts), use_pdl,
-         stream, args..., Shares(job.grid, ceil_div(job.row_bytes, kVectors * kStep) + 1));
+  launch(kernel, job.grid.blocks, job.grid.threads, Headers::bytes(ranks, job.experts), use_pdl,
+         stream, args..., Deal(job, ranks));
 }
 
 }  // namespace
 
 ReceiveKernel::ReceiveKernel(const Signals& signals, bool use_pdl)
     : signals(signals), use_pdl(use_pdl) {
-  load(receive_kernel);
+  for (auto kernel : kReceiveKernels) load(kernel);
 }
 
 void ReceiveKernel::run(const Receive& job, cudaStream_t stream) const {
-  launch_place(receive_kernel, job.place, signals.ranks, use_pdl, stream, signals, job);
+  const auto kernel = kReceiveKernels[job.place.row_bytes ? job.place.layout : kBatched + 1];
+  launch_place(kernel, job.place, signals.ranks, use_pdl, stream, signals, job);
 }
 
 UnpackKernel::UnpackKernel(int ranks, bool use_pdl) : ranks(ranks), use_pdl(use_pdl) {
-  load(unpack_kernel);
+  for (auto kernel : kUnpackKernels) load(kernel);
 }
 
 void UnpackKernel::run(const Unpack& job, cudaStream_t stream) const {
-  launch_place(unpack_kernel, job.place, ranks, use_pdl, stream, ranks, job);
+  launch_place(kUnpackKernels[job.place.layout], job.place, ranks, use_pdl, stream, job);
 }
 
 }  // namespace moe_comm

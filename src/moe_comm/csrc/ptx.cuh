@@ -45,6 +45,13 @@ __device__ inline void add_relaxed(uint64_t* total, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(total), "l"(amount) : "memory");
 }
 
+// A load that the compiler cannot put off until it knows that the value is needed.
+__device__ inline int load_now(const int* address) {
+  int value;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
 // For data that is read once. The address is known to be global, even if it came by shared memory.
 __device__ inline uint4 load_vector(const char* address) {
   uint4 v;

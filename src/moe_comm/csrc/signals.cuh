@@ -8,7 +8,8 @@ namespace moe_comm {
 constexpr uint64_t kLeft = uint64_t{1} << 62;  // In place of a count of dropped messages.
 
 __device__ inline int64_t bank_line(const Channel& channel, uint64_t message) {
-  return channel.first_line + int64_t(message & (channel.banks - 1)) * channel.bank_lines;
+  const unsigned bank = unsigned(message) & (channel.banks - 1);
+  return channel.first_line + uint64_t(bank) * unsigned(channel.bank_lines);
 }
 
 // The flags that tell of a channel's message number `count`, counted from one.

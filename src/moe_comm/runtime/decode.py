@@ -25,9 +25,9 @@ from moe_comm.transports.nvshmem.intranode import IntranodeTransport, Signalled
 from moe_comm.transports.nvshmem.signals import Step
 
 
-def _step(transfer: object, signal: bool) -> Step:
+def _step(transfer: object, signal: bool, wait: bool) -> Step:
     assert isinstance(transfer, Signalled)
-    return transfer.step(signal, True)
+    return transfer.step(signal, wait)
 
 
 class _FusedDispatch(DispatchStages):
@@ -65,11 +65,17 @@ class DecodeDispatch(_FusedDispatch):
             dst, first_row = self._peers_batches(), self.context.config.rank * self.args.pitch
         self._route_and_pack(transfer.block, dst, DirectPuts(), first_row)
 
+    def _receive(self, signal: bool, wait: bool) -> None:
+        self._kernels.receive(_step(self._transfer(), signal, wait), self._placement())
+
+    def send(self) -> None:
+        self._receive(True, False)
+
     def wait(self) -> None:
-        self._kernels.receive(_step(self._transfer(), False), self._placement())
+        self._receive(False, True)
 
     def send_and_wait(self) -> None:
-        self._kernels.receive(_step(self._transfer(), True), self._placement())
+        self._receive(True, True)
 
 
 class DirectDispatch(_FusedDispatch):
@@ -118,13 +124,10 @@ class DecodeCombine(CombineStages):
             self._kernels.push(results, *where, terms, slots, args.num_tokens)
 
     def _collect(self, signal: bool, wait: bool) -> None:
-        args, transfer = self.args, self._transfer
-        assert isinstance(transfer, Signalled)
-        if not (wait or self._in_place):
-            return self._transfer.send()
+        args, step = self.args, _step(self._transfer, signal, wait)
         rows, terms = self._arrived(self._transfer, by_rank=True)
         sums = rows, args.out, self._fan, terms
-        self._kernels.collect(transfer.step(signal, wait), *sums, args.recv_maps(), args.first_row)
+        self._kernels.collect(step, *sums, args.recv_maps(), args.first_row)
 
     def send(self) -> None:
         self._collect(True, False)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moe_comm.formats import placement
 from moe_comm.triton_kernels.addressing import Plane, plane
+from moe_comm.triton_kernels.constants import BAD_ID
 
 CHOICES = tl.constexpr(placement.CHOICES)
 
@@ -51,6 +52,23 @@ def rank_of(expert: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def held_by(given: tl.tensor, rank: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    """Whether a rank holds an id's expert. Ids that are out of range are held by no real rank."""
+    low = first_expert(rank, E, R)
+    if given.dtype == tl.int64:
+        given = tl.where(given >> 32 == 0, given, -1).to(tl.int32)
+    return (given - low).to(tl.uint32) < (first_expert(rank + 1, E, R) - low).to(tl.uint32)
+
+
+@triton.jit
+def target_of(given: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The expert and the rank of an id; E and R for one that selects nothing."""
+    chosen = (given >= 0) & (given < E)
+    expert = tl.where(chosen, given, E).to(tl.int32)
+    return expert, tl.where(chosen, rank_of(expert, E, R), R)
+
+
+@triton.jit
 def load_slots(side: Plane, token: tl.tensor, slot: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     offset = token.to(tl.int64) * side.row_stride + slot.to(tl.int64) * side.col_stride
     return tl.load(side.base + offset, wanted, other=-1)
@@ -65,11 +83,17 @@ def targets(
     E: tl.constexpr,
     R: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The expert and the rank of each slot; E and R for a slot that selects nothing."""
-    raw = slots_of(ids, token, load_slots(ids, token, slot, wanted), E)
-    chosen = (raw >= 0) & (raw < E)
-    expert = tl.where(chosen, raw, E).to(tl.int32)
-    return expert, tl.where(chosen, rank_of(expert, E, R), R)
+    return target_of(slots_of(ids, token, load_slots(ids, token, slot, wanted), E), E, R)
+
+
+@triton.jit
+def report_bad_ids(
+    status: tl.tensor, given: tl.tensor, cell: tl.tensor, wanted: tl.tensor, E: tl.constexpr
+) -> None:
+    """Records an id that is out of range, and its place in the flattened `topk_idx`."""
+    shown = tl.minimum(tl.maximum(given.to(tl.int64), -0x80000000), 0x7FFFFFFF) & 0xFFFFFFFF
+    fault = (cell.to(tl.int64) + 1) << 32 | shown
+    tl.store(status + BAD_ID + shown * 0, fault, wanted & ((given < -1) | (given >= E)))
 
 
 @triton.jit

@@ -12,11 +12,9 @@ from torch import Tensor
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
-from moe_comm.formats.node_message import DirectPuts
 from moe_comm.formats.routing import Segments, SendRouting
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
 from moe_comm.triton_kernels.constants import (
-    BAD_ID,
     COUNTS,
     DST_INDEX,
     EARLIER,
@@ -33,6 +31,7 @@ from moe_comm.triton_kernels.ids import (
     load_slots,
     rank_of,
     read_ids,
+    report_bad_ids,
     slots_of,
     targets,
 )
@@ -58,13 +57,7 @@ def header_of(
 
 
 @triton.jit
-def message_row(distance: tl.tensor, token: tl.tensor, record: tl.tensor) -> tl.tensor:
-    """A token's row in a direct put. A rank's message to itself has a row for every token."""
-    return tl.where(distance == 0, token.to(tl.int32), record)
-
-
-@triton.jit
-def write_records(
+def _write_records(
     ids: Plane,
     weights: Plane,
     block: SendRouting,
@@ -72,9 +65,6 @@ def write_records(
     destinations: Destinations,
     status: tl.tensor,
     places: tl.tuple,
-    puts: DirectPuts,
-    records: tl.tensor,
-    M: tl.constexpr,
     E: tl.constexpr,
     R: tl.constexpr,
     K: tl.constexpr,
@@ -82,10 +72,7 @@ def write_records(
     RECORDS_AT: tl.constexpr,
     BY_LAST_SLOT: tl.constexpr,
 ) -> None:
-    """Writes the records and the `SendMaps` rows of the tokens from `first` on.
-
-    Only direct puts need M, and the number of `records` for each slot's rank.
-    """
+    """Writes the records and the `SendMaps` rows of the tokens from `first` on."""
     flat_record, flat_place, first, begin, end = places
     B: tl.constexpr = flat_place.shape[0] // KP
     S: tl.constexpr = K if K < R else R
@@ -108,22 +95,11 @@ def write_records(
     num_dst_ranks = tl.sum(is_first.to(tl.int32), 2, keep_dims=True)
 
     number = tl.reshape(flat_record, (B, KP, 1))
-    row, index, at = (token - begin).to(tl.int32), dst_index, number
     unused = real & (slot >= num_dst_ranks) & (slot < S)
-    if M:
-        distance = tl.load(puts.distances + lead_rank, leads, other=0)
-        row, index, at = message_row(distance, token, number), 0, at - tl.reshape(records, at.shape)
-        sent, returned = distance * M + row, (R - 1 + distance) * M + row
-        tl.store(puts.sent + token * S + dst_index, tl.where(distance > 0, sent, -1), leads)
-        tl.store(
-            puts.returned + token * S + dst_index, tl.where(distance > 0, returned, row), leads
-        )
-        tl.store(puts.sent + token * S + slot, -1, unused)
-        tl.store(puts.returned + token * S + slot, -1, unused)
-    record = header_of(block, lead_rank, R, 0) + RECORDS_AT + at.to(tl.int64) * (SLOTS + 3 * K)
-    tl.store(record + TOKEN, row, leads)
+    record = header_of(block, lead_rank, R, 0) + RECORDS_AT + number.to(tl.int64) * (SLOTS + 3 * K)
+    tl.store(record + TOKEN, (token - begin).to(tl.int32), leads)
     tl.store(record + ORIGIN, (token - begin).to(tl.int32), leads)
-    tl.store(record + DST_INDEX, index, leads)
+    tl.store(record + DST_INDEX, dst_index, leads)
     local = tl.where(same, expert - first_expert(rank, E, R), -1)
     tl.store(record + SLOTS + slot, local, leads & real)
     tl.store(record + SLOTS + K + slot, tl.reshape(flat_place, (B, 1, KP)), leads & real)
@@ -139,10 +115,8 @@ def write_records(
         tl.store(destinations.rows + token * S + dst_index, destinations.first_row + number, leads)
     tl.store(maps.slot_ranks + token * K + slot, tl.where(rank < R, rank, -1), real)
 
-    raw = slots_of(ids, token, load_slots(ids, token, slot, real), E).to(tl.int64)
-    shown = tl.minimum(tl.maximum(raw, -0x80000000), 0x7FFFFFFF) & 0xFFFFFFFF
-    fault = (token * K + slot + 1) << 32 | shown
-    tl.store(status + BAD_ID + raw * 0, fault, (raw < -1) | (raw >= E))
+    raw = slots_of(ids, token, load_slots(ids, token, slot, real), E)
+    report_bad_ids(status, raw, token * K + slot, real, E)
 
 
 @triton.jit
@@ -303,8 +277,8 @@ def _route(
 
         if unit < chunks:
             places = record, place, begin + unit * (MINE // KP), begin, end
-            write_records(
-                ids, weights, block, maps, destinations, status, places, None, None, 0,
+            _write_records(
+                ids, weights, block, maps, destinations, status, places,
                 E, R, K, KP, RECORDS_AT, BY_LAST_SLOT,
             )  # fmt: skip
         elif unit < chunks + RANK_UNITS:

@@ -23,8 +23,9 @@ from moe_comm.utils.symbolic import maximum, minimum
 _BLOCK_BYTES = 2**14  # The least work for which there is another block.
 _LEAST_ROW = 512  # Bytes. A warp takes as long for a shorter row.
 _WIDE_BYTES = 96 * 2**10  # The work in an SM for which a block has twice the threads.
-_PUSH_BYTES = 24 * 2**10  # For a block of the push, which waits for nobody,
-_MOST_BLOCKS = 4096  # of which there are up to so many.
+_PUSH_BYTES = 2**13, 2**15  # The least and the most work for a block of the push,
+_PUSH_BLOCKS = 16  # which gets more than the least once there are so many for each SM.
+_MOST_BLOCKS = 4096
 _LEAST_PATIENT = 16  # Blocks. Fewer would not keep NVLink busy.
 
 
@@ -38,6 +39,7 @@ class Place(NamedTuple):
     grid: Grid
     routing: Tensor
     records_at: int
+    most_records: int
     src: Plane
     src_scales: Plane
     dst: Plane
@@ -76,6 +78,7 @@ class Push(NamedTuple):
     sum: Sum
     slots: Tensor | None
     grid: Grid
+    likely: int
 
 
 class Collect(NamedTuple):
@@ -108,7 +111,7 @@ def _grid(context: RankContext, step: Step | None, most: int, likely: int, size:
         sms = 1 if step.wait == NO_CHANNEL else min(sms, share)
     blocks = maximum(minimum(ceil_div(most * size, _BLOCK_BYTES), sms), 1)
     threads = 512 * (1 + minimum(likely * size // (sms * _WIDE_BYTES), 1))
-    return Grid(blocks, threads, min(share, max(share // 4, _LEAST_PATIENT)))
+    return Grid(blocks, threads, minimum(blocks, min(share, max(share // 4, _LEAST_PATIENT))))
 
 
 class Placement(NamedTuple):
@@ -134,7 +137,7 @@ def _place(
         size = row_bytes(rows[0].data)
         scales = 0 if rows[0].scales is None else rows[0].scales.shape[-1]
     grid = _grid(context, step, config.ranks * config.max_tokens, tokens * config.fanout, size)
-    copied = received.words, received.records_at, *planes, size, scales
+    copied = received.words, received.records_at, config.round_size, *planes, size, scales
     written = maps, meta, 0 if meta.topk_idx is None else meta.topk_idx.itemsize
     totals = context.rows_seen, context.status.words[OVERFLOW:]
     layout = get_args(Layout).index(batch.layout), *batch[1:]
@@ -176,7 +179,7 @@ class DecodeKernels:
         )
 
     def receive(self, step: Step, placement: Placement) -> None:
-        """Takes the step, places the tokens, and pulls their rows."""
+        """Takes the step and, if it waits, places the tokens and pulls their rows."""
         place = _place(self._context, step, self._received, placement)
         issue(self._receive, Receive(step, self._zeros, place))
 
@@ -194,10 +197,17 @@ class DecodeKernels:
         context, size = self._context, row_bytes(src.data)
         likely = tokens * context.config.fanout
         grid = _grid(context, None, span.most, likely, size)
-        if not context.limits.sm_limited:  # Sums differ in length, and small blocks even them out.
-            blocks = minimum(maximum(2 * grid.blocks, likely * size // _PUSH_BYTES), _MOST_BLOCKS)
+        if context.limits.sm_limited:
+            likely = 0  # Every warp is needed, so they share out the true number of tokens.
+        else:  # Sums differ in length, and small blocks even them out.
+            many, few = (likely * size // part for part in _PUSH_BYTES)
+            blocks = maximum(minimum(many, _PUSH_BLOCKS * context.limits.sms), few)
+            blocks = minimum(maximum(2 * grid.blocks, blocks), _MOST_BLOCKS)
             grid = Grid(blocks, 256, blocks)
-        issue(self._push, Push(sum_of(src, dst, span, fan, terms), slots, grid))
+        issue(
+            self._push,
+            Push(sum_of(src, dst, span, fan, terms), slots, grid, minimum(likely, span.most)),
+        )
 
     def collect(
         self,
