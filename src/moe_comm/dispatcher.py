@@ -253,7 +253,8 @@ class Dispatcher:
             if self._replicas is not None and plan is None:
                 return self._operators.dispatch_placed(self._replicas, given, global_scale)
             return self._operators.dispatch(*given, global_scale)
-        args = self._dispatch_args(*given, out, zero_copy, first_row, None, global_scale)
+        check = self._engine.dispatch_args if self._replicas is None else self._dispatch_args
+        args = check(*given, out, zero_copy, first_row, None, global_scale)
         return self._engine.dispatch(args.for_training())
 
     def dispatch_send(

@@ -78,4 +78,4 @@ def needs_grad(*values: object) -> bool:
 
 def is_traced(*values: object) -> bool:
     """Whether autograd or the compiler has to see a call on these arguments."""
-    return torch.compiler.is_compiling() or needs_grad(*values)
+    return torch.compiler.is_compiling() or (torch.is_grad_enabled() and needs_grad(*values))

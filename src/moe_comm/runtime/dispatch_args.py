@@ -340,14 +340,16 @@ class DispatchArgs(CallArgs):
         return _raw(self.out, self.out_scales)
 
     def meta(self) -> BatchMeta:
-        return BatchMeta._make((self.counts, self.offsets, self.recv_ids, self.recv_weights))
+        return BatchMeta(self.counts, self.offsets, self.recv_ids, self.recv_weights)
 
     def batch(self) -> Batch:
         self.finish()
         if self.routed:
-            sizes = self.context.name, self.plan_layout.spec, self.num_tokens, self.rows
-            made = self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts
-            self.plan = Plan._make((*sizes, *made, None, None, self.extent))
+            self.plan = Plan(
+                self.context.name, self.plan_layout.spec, self.num_tokens, self.rows,
+                self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts,
+                None, None, self.extent,
+            )  # fmt: skip
         if self.extent is not None:  # The caller gets views of its own.
             scales = None if self.out_scales is None else self.out_scales.detach()
             return make_batch(self.out.detach(), scales, self.plan)
@@ -357,8 +359,10 @@ class DispatchArgs(CallArgs):
 def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:
     """All that the checks of a dispatch look at in one of its inputs."""
     rows, width = tensor.shape
-    kind = type(tensor), tensor.device, tensor.requires_grad, tensor.is_neg()
-    return kind, describe(tensor), width, rows == tokens
+    return (
+        type(tensor), tensor.device, tensor.dtype, tensor.requires_grad, tensor.is_neg(), width,
+        rows == tokens, tensor.data_ptr() % 16, tensor.is_contiguous() or describe(tensor),
+    )  # fmt: skip
 
 
 class DispatchChecker:

@@ -74,7 +74,7 @@ class Streams:
 
     def __enter__(self) -> None:
         if self._gpu is not None:
-            self._callers_gpus.append(gpu := torch.cuda.current_device())
+            self._callers_gpus.append(gpu := torch.accelerator.current_device_index())
             if gpu != self._gpu:
                 torch.cuda.set_device(self._gpu)
             if private_api.raw_stream(self._gpu) != self._steady:

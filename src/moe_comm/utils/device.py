@@ -33,9 +33,10 @@ class DeviceLimits(NamedTuple):
         """
         return self.arch >= 90 and not self.sm_limited
 
-    def stream(self) -> int:
-        """The handle of the current stream."""
-        return private_api.raw_stream(self.gpu) if self.arch else 0
+    @property
+    def stream(self) -> Callable[[], int]:
+        """A function that returns the handle of the current stream. Keep it, to save host time."""
+        return partial(private_api.raw_stream, self.gpu) if self.arch else int
 
     @staticmethod
     @cache

@@ -144,6 +144,7 @@ class IntranodeTransport(HeapTransport):
         self.signals = Signals(native, heap.memory, self.peer_lines, layout, context)
         self.waited_ns, self.silent = self.signals.waited_ns, self.signals.silent
         heap.keep(self.signals)
+        self._stream = context.limits.stream
         self.set_config(context)
 
     def set_config(self, context: RankContext) -> None:
@@ -178,7 +179,7 @@ class IntranodeTransport(HeapTransport):
         return leaves((*own, *self.signals.banks))
 
     def capture_id(self) -> int:
-        return self.extension.capture_id(self.context.limits.stream())
+        return self.extension.capture_id(self._stream())
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
         return _Pull(self, message, routed)
