@@ -205,29 +205,41 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
 }
 
+// What the plan says of one entry of a received token.
+struct Entry {
+  int owner, token, depth, row, slot;
+
+  __device__ void read(const Collect& job, int item, int entry) {
+    const RecvMaps& maps = job.maps;
+    owner = ptx::load_now(maps.owners + item), token = ptx::load_now(maps.tokens + item);
+    depth = ptx::load_now(maps.num_valid + item);
+    row = ptx::load_now(maps.rows + item * job.fan + entry);
+    slot = ptx::load_now(maps.slots + item * job.fan + entry);
+  }
+};
+
 // One block does the work of `send_row_indices`. Its first loads do not wait for the bounds.
 __device__ void send_row_indices(const Exchange& exchange, const Collect& job) {
   const RecvMaps& maps = job.maps;
   const Channel& channel = exchange.s.channels[kCombine];
   // Two threads share a token that has several entries. The first warps, which poll, come last.
   const int shared = job.fan > 1, me = blockDim.x - 1 - threadIdx.x, step = blockDim.x >> shared;
+  int item = me >> shared;
+  Entry entry{};
+  if (item < job.room) entry.read(job, item, me & shared);
   const int end = maps.bounds[1];
-  const uint64_t message = *channel.sent;
+  const int64_t bank = bank_line(channel, ptx::load_relaxed(channel.sent));
 #pragma unroll 1
-  for (int item = me >> shared; item < job.room; item += step) {
-    const int first = item * job.fan, cell = first + (me & shared);
-    const int owner = ptx::load_now(maps.owners + item), token = ptx::load_now(maps.tokens + item);
-    const int last = first + ptx::load_now(maps.num_valid + item);
-    int row = ptx::load_now(maps.rows + cell), slot = ptx::load_now(maps.slots + cell);
-    if (item >= end) break;
-    const int64_t lines = exchange.lines[owner] + bank_line(channel, message);
-    int* cells = const_cast<int*>(job.sum.src.row_map) + lines * kLineWords + token * job.sum.fan;
+  while (item < end) {
+    int* cells = const_cast<int*>(job.sum.src.row_map) + entry.token * job.sum.fan +
+                 (exchange.lines[entry.owner] + bank) * kLineWords;
+    const int first = item * job.fan, last = first + entry.depth;
 #pragma unroll 1
-    for (int next = cell + 2; next - 2 < last; next += 2) {
-      cells[slot] = row < 0 ? -1 : row + job.first_row;
-      if (next < last) row = maps.rows[next], slot = maps.slots[next];
+    for (int next = first + (me & shared) + 2; next - 2 < last; next += 2) {
+      cells[entry.slot] = entry.row < 0 ? -1 : entry.row + job.first_row;
+      if (next < last) entry.row = maps.rows[next], entry.slot = maps.slots[next];
     }
-    if (item + step >= end) break;
+    if ((item += step) < end) entry.read(job, item, me & shared);
   }
   __syncthreads();
 }

@@ -45,10 +45,10 @@ __device__ inline void add_relaxed(uint64_t* total, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(total), "l"(amount) : "memory");
 }
 
-// A load that the compiler cannot put off until it knows that the value is needed.
+// A load that ptxas cannot put off until it knows that the value is needed, as it would a weak one.
 __device__ inline int load_now(const int* address) {
   int value;
-  asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(address));
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address));
   return value;
 }
 
