@@ -183,7 +183,9 @@ def _quantize_blocks(
         start, _ = locate(scales, row, real)
         kept = tl.where(block * BLOCK < WIDTH, kept, 0)
         inside = real[:, None] & (block // 4 * (4 * BLOCK) < WIDTH)
-        tl.store(scale_cells(scales, start[:, None], block), kept, inside)
+        # In two dimensions, Triton would turn them in shared memory and store them by column.
+        places = scale_cells(scales, start[:, None], block)
+        tl.store(tl.ravel(places), tl.ravel(kept), tl.ravel(inside))
     pdl_finish(USE_PDL, SKIP_WAIT)
 
 
