@@ -24,6 +24,7 @@ from moe_comm.utils.symbolic import describe
 
 _IDS = torch.int64, torch.int32
 _MOST_REMEMBERED = 1024
+_new = tuple.__new__
 # The types of x and of the options for which equal values pass the same checks.
 _PLAIN = {
     (Tensor, str, int, capacity, fp8, bool, int)
@@ -344,12 +345,13 @@ class DispatchArgs(CallArgs):
 
     def batch(self) -> Batch:
         self.finish()
-        if self.routed:
-            self.plan = Plan(
+        if self.routed:  # A named tuple's own constructor takes twice as long.
+            meta = _new(BatchMeta, (self.counts, self.offsets, self.recv_ids, self.recv_weights))
+            self.plan = _new(Plan, (
                 self.context.name, self.plan_layout.spec, self.num_tokens, self.rows,
-                self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts,
+                self.send_buffer, self.recv_buffer, self.sizes, meta, self.expert_counts,
                 None, None, self.extent,
-            )  # fmt: skip
+            ))  # fmt: skip
         if self.extent is not None:  # The caller gets views of its own.
             scales = None if self.out_scales is None else self.out_scales.detach()
             return make_batch(self.out.detach(), scales, self.plan)
