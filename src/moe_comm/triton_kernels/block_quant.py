@@ -26,7 +26,7 @@ INFINITY = tl.constexpr(0x7F800000)  # Its bits. Those of a NaN are above.
 _WHOLE, _WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
-WHOLE_GPU = Tiling(warps=4, bytes_per_thread=64, widest=1024)
+WHOLE_GPU = Tiling(warps=4, bytes_per_thread=128, widest=128)
 _TILE_WORDS = 8  # Of each row, that a program moves into tiles.
 
 
