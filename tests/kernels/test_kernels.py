@@ -200,6 +200,8 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
         routed = ids, choices, weights, block, maps, puts, torch.zeros(4).long()
         global_scale = torch.tensor([37.3]) if name == "small-nvfp4" else None
         args = *routed, src, dst, cast, global_scale, first_row
+        if rank and not limits.sm_limited:  # A GPU with many SMs has a shape of its own.
+            limits = limits._replace(sms=132)
         compare(
             device,
             "route_and_pack",
