@@ -24,7 +24,7 @@ from moe_comm.utils.symbolic import describe
 
 _IDS = torch.int64, torch.int32
 _MOST_REMEMBERED = 1024
-_new = tuple.__new__
+_new = tuple.__new__  # Makes a named tuple in less time than its own constructor.
 # The types of x and of the options for which equal values pass the same checks.
 _PLAIN = {
     (Tensor, str, int, capacity, fp8, bool, int)
@@ -341,15 +341,14 @@ class DispatchArgs(CallArgs):
         return _raw(self.out, self.out_scales)
 
     def meta(self) -> BatchMeta:
-        return BatchMeta(self.counts, self.offsets, self.recv_ids, self.recv_weights)
+        return _new(BatchMeta, (self.counts, self.offsets, self.recv_ids, self.recv_weights))
 
     def batch(self) -> Batch:
         self.finish()
-        if self.routed:  # A named tuple's own constructor takes twice as long.
-            meta = _new(BatchMeta, (self.counts, self.offsets, self.recv_ids, self.recv_weights))
+        if self.routed:
             self.plan = _new(Plan, (
                 self.context.name, self.plan_layout.spec, self.num_tokens, self.rows,
-                self.send_buffer, self.recv_buffer, self.sizes, meta, self.expert_counts,
+                self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts,
                 None, None, self.extent,
             ))  # fmt: skip
         if self.extent is not None:  # The caller gets views of its own.
