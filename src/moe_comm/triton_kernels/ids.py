@@ -41,13 +41,29 @@ def first_expert(rank: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _quotient(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """`value // DIVISOR` by a 32-bit multiplication, for values from 0 to 2^19.
+
+    LLVM narrows a division of small values to 16 bits, and packs two of those in a register. ptxas
+    12.8 to 13.0 can then lose the constant of an `add.s16x2`.
+    """
+    if DIVISOR & (DIVISOR - 1) == 0:
+        quotient = value // DIVISOR
+    else:
+        inverse = tl.full(value.shape, 2**32 // DIVISOR + 1, tl.uint32)
+        quotient = tl.umulhi(value.to(tl.uint32), inverse).to(tl.int32)
+    return quotient
+
+
+@triton.jit
 def rank_of(expert: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     if E % R == 0:
-        rank = expert // (E // R)
+        rank = _quotient(expert, E // R)
     elif E < R:
         rank = expert
     else:
-        rank = tl.maximum(expert // (E // R + 1), (expert - E % R) // (E // R))
+        past_extras = tl.maximum(expert - E % R, 0)
+        rank = tl.maximum(_quotient(expert, E // R + 1), _quotient(past_extras, E // R))
     return rank
 
 
