@@ -14,7 +14,7 @@ endif
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test test-quick test-remote test-frameworks install-check lint format
+.PHONY: demo test test-quick test-shapes test-remote test-frameworks install-check lint format
 
 demo: $(SETUP)
 	$(PYTHON) -m moe_comm demo $(ARGS)
@@ -24,6 +24,9 @@ test: $(SETUP)
 
 test-quick: $(SETUP)
 	$(PYTHON) -m pytest -m quick $(ARGS)
+
+test-shapes: $(SETUP)
+	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) -m support.sweep $(ARGS)
 
 test-remote: $(SETUP)
 	MOE_COMM_TEST_REMOTE=1 $(PYTHON) -m pytest -m quick $(ARGS)

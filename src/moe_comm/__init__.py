@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from moe_comm.nn.data_parallel import data_parallel
     from moe_comm.nn.layer import MoELayer
     from moe_comm.nn.parallelize import parallelize
-    from moe_comm.nn.pool import close_layers
+    from moe_comm.nn.pool import check_layers, close_layers
     from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
     from moe_comm.nn.state_dict import full_state_dict
 
@@ -43,6 +43,7 @@ __all__ = [
     "SoftmaxRouter",
     "Stats",
     "Traffic",
+    "check_layers",
     "close_layers",
     "data_parallel",
     "dequantize",
@@ -64,6 +65,7 @@ _IN_NN = {
     "MoELayer": "layer",
     "SigmoidRouter": "routers",
     "SoftmaxRouter": "routers",
+    "check_layers": "pool",
     "close_layers": "pool",
     "data_parallel": "data_parallel",
     "expert_load": "balance.load",

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypedDict, Unpack, get_args
 
@@ -62,6 +62,14 @@ class Stats(NamedTuple):
     rows_per_expert: Tensor
     dispatch_wait_ns: Tensor | None
     combine_wait_ns: Tensor | None
+
+
+@dataclass
+class _Placed:
+    """A placement, which the views from `with_max_tokens` share."""
+
+    table: tuple[int, ...]
+    replicas: Replicas
 
 
 class Dispatcher:
@@ -128,9 +136,9 @@ class Dispatcher:
         refuse_in_capture(self.device, "Dispatcher()", remedy)
         config = validate.config(ranks, num_experts, hidden, top_k, max_tokens, dtype)
         self._group, self._experts = ranks, config.experts
-        self._replicas: Replicas | None = None
-        self.placement = None if placement is None else placements.checked(placement, num_experts)
-        config = replace(config, experts=len(self.placement or ()) or config.experts)
+        self._placed: _Placed | None = None
+        table = None if placement is None else placements.checked(placement, num_experts)
+        config = replace(config, experts=len(table or ()) or config.experts)
         checks.choice("transport", transport, get_args(TransportName))
         checks.choice("count_traffic", count_traffic, (False, True))
         checks.choice("mask_silent_ranks", mask_silent_ranks, (False, True))
@@ -142,52 +150,60 @@ class Dispatcher:
             count_traffic,
             mask_silent_ranks,
             None if heap_budget is None else checks.integer("heap_budget", heap_budget, 1),
-            placement=self.placement,
+            placement=table,
         )
         engine = self._engine = self._owner = Engine.open(ranks, config, self.device, settings)
         self._operators, self.transport = ops.register(engine), engine.transport_name
         self.heap_bytes, self.nodes = engine.heap_bytes, engine.nodes
         self.local_experts = range(*map(config.first_expert, (config.rank, config.rank + 1)))
 
-        if self.placement is not None:
+        if table is not None:
             engine.set_unused_experts(config.experts - self._experts)
-            self._replicas = placements.tables(engine, self.placement)
+            self._placed = _Placed(table, placements.tables(engine, table))
+
+    @property
+    def placement(self) -> tuple[int, ...] | None:
+        return None if self._placed is None else self._placed.table
 
     def set_placement(self, placement: Sequence[int] | Tensor) -> None:
         """Replaces the placement with one of as many slots, in captured graphs too.
 
         Every rank calls it, between steps. Moving the experts' weights is up to the caller.
         """
-        self._place(placement, self._replicas)
+        placed, table = self._agreed(placement)
+        placements.tables(self._engine, table, placed.replicas)
+        placed.table = table
 
     def with_placement(self, placement: Sequence[int] | Tensor) -> "Dispatcher":
         """This dispatcher with a placement of its own, as for another layer. Every rank calls it.
 
         The two share all else, as after `with_max_tokens`.
         """
-        other = copy.copy(self)
-        other._place(placement, None)
+        other, (_, table) = copy.copy(self), self._agreed(placement)
+        other._placed = _Placed(table, placements.tables(self._engine, table))
         return other
 
-    def _place(self, placement: Sequence[int] | Tensor, old: Replicas | None) -> None:
-        if self.placement is None:
+    def _agreed(self, placement: Sequence[int] | Tensor) -> tuple[_Placed, tuple[int, ...]]:
+        """Returns the present placement, and the table of a new one that all ranks have given."""
+        if self._placed is None:
             raise MoECommError("this dispatcher has no slots. Create it with a placement.")
         refuse_in_capture(self.device, "a change of placement", "Make it between replays.")
-        table = placements.checked(placement, self._experts, len(self.placement))
+        table = placements.checked(placement, self._experts, len(self._placed.table))
         validate.agree(self._group, {"placement": table})
-        self.placement, self._replicas = table, placements.tables(self._engine, table, old)
+        return self._placed, table
 
     def _dispatch_args(self, *given: Any, **options: Any) -> DispatchArgs:
-        if self._replicas is None:
-            return self._engine.dispatch_args(*given, **options)
-        return placements.dispatch_args(self._engine, self._replicas, *given, **options)
+        if self._placed is None:
+            return self._engine.dispatch_args(*given, **options).for_users()
+        replicas = self._placed.replicas
+        return placements.dispatch_args(self._engine, replicas, *given, **options).for_users()
 
     def with_max_tokens(self, max_tokens: int) -> "Dispatcher":
         """This dispatcher, for calls in which no rank has more than `max_tokens` tokens.
 
         One that is sized for prefill then decodes as if it were sized for that. The two share
-        their heap, order of calls, errors and statistics, and closing either closes both. A plan
-        goes back to the one that made it. No other rank takes part.
+        their heap, placement, order of calls, errors and statistics, and closing either closes
+        both. A plan goes back to the one that made it. No other rank takes part.
         """
         max_tokens = checks.integer("max_tokens", max_tokens, 1, self._engine.config.max_tokens)
         other = copy.copy(self)
@@ -250,12 +266,12 @@ class Dispatcher:
             and first_row == 0
             and ops.needs_op(x, topk_weights, plan)
         ):
-            if self._replicas is not None and plan is None:
-                return self._operators.dispatch_placed(self._replicas, given, global_scale)
+            if self._placed is not None and plan is None:
+                return self._operators.dispatch_placed(self._placed.replicas, given, global_scale)
             return self._operators.dispatch(*given, global_scale)
-        check = self._engine.dispatch_args if self._replicas is None else self._dispatch_args
+        check = self._engine.dispatch_args if self._placed is None else self._dispatch_args
         args = check(*given, out, zero_copy, first_row, None, global_scale)
-        return self._engine.dispatch(args.for_training())
+        return self._engine.dispatch(args.for_users())
 
     def dispatch_send(
         self,
@@ -265,8 +281,7 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """The sending half of `dispatch`; `wait()` is the other. No SM is held in between."""
-        args = self._dispatch_args(x, topk_idx, topk_weights, **options)
-        return self._engine.dispatch_send(args.for_training())
+        return self._engine.dispatch_send(self._dispatch_args(x, topk_idx, topk_weights, **options))
 
     def dispatch_async(
         self,
@@ -358,7 +373,8 @@ class Dispatcher:
     def close(self) -> None:
         """Waits for the GPU, gives up the heap, and raises any error that has not been raised.
 
-        It involves no other rank, and may be called again.
+        It involves no other rank, and may be called again. On one host, the heap's memory goes back
+        to CUDA once every rank has closed, and has dropped its zero-copy views.
         """
         self._owner.close()
 

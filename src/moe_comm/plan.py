@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Layout = Literal["expert", "rank", "batched"]
@@ -39,13 +40,19 @@ class Plan(NamedTuple):
     send_buffer: Tensor  # `formats.plan_buffer` describes these three.
     recv_buffer: Tensor
     sizes: Tensor
-    meta: BatchMeta
+    meta: BatchMeta  # The batch's, which its caller may change. The buffers have the plan's copy.
     expert_counts: tuple[int, ...] = ()  # `meta.counts`, if the host waited for them.
     # From an operator: an empty tensor that ties a combine's backward pass to its dispatch's,
     link: Tensor | None = None
     weights: Tensor | None = None  # and a copy of the weights, which the gradient flows to.
     # From a zero-copy dispatch: where its batch begins and ends in the zero-copy rows.
     extent: tuple[int, int] | None = None
+    needs: int = 0  # From an operator: bit 0 if its `x` required a gradient, bit 1 its weights.
+
+
+def id_dtype_of(plan: Plan) -> torch.dtype:
+    """That of the `topk_idx` in the plan's batch."""
+    return torch.int64 if plan.meta.topk_idx is None else plan.meta.topk_idx.dtype
 
 
 @dataclass(frozen=True)
@@ -75,11 +82,11 @@ class Batch:
     source: Tensor | None = None
 
 
-def make_batch(tokens: Tensor, scales: Tensor | None, plan: Plan) -> Batch:
-    """The batch of a plan. A frozen dataclass's own constructor takes three times as long."""
+def make_batch(tokens: Tensor, scales: Tensor | None, plan: Plan, meta: BatchMeta) -> Batch:
+    """Makes a batch. A frozen dataclass's own constructor takes three times as long."""
     batch = object.__new__(Batch)
     fields = vars(batch)
     fields["tokens"], fields["scales"] = tokens, scales
     fields["plan"], fields["source"] = plan, None
-    fields["counts"], fields["offsets"], fields["topk_idx"], fields["topk_weights"] = plan.meta
+    fields["counts"], fields["offsets"], fields["topk_idx"], fields["topk_weights"] = meta
     return batch

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from moe_comm.formats import cast_faults
 from moe_comm.formats.config import DTYPES, MAX_ROWS
 from moe_comm.formats.quant import (
     BLOCKS,
@@ -69,8 +70,9 @@ def _quantize_blocks(
         global_scale = checked_global_scale(global_scale, kind, x.device)
     rows = Rows(*empty_quantized(x.shape, cast(BlockKind, kind), column_major, x.device))
     with on_device(x.device):
-        limits = DeviceLimits.of(x.device)
-        kernels_for(x.device).quantize_blocks(x, rows, kind, global_scale, limits)
+        limits, status = DeviceLimits.of(x.device), cast_faults.words(x.device)
+        kernels_for(x.device).quantize_blocks(x, rows, kind, global_scale, status, limits)
+    cast_faults.raise_any()
     return rows.data, cast(Tensor, rows.scales)
 
 
@@ -95,8 +97,9 @@ def _dequantize_blocks(
     if global_scale is not None:
         global_scale = checked_global_scale(global_scale, kind, device)
     with on_device(device):
-        limits = DeviceLimits.of(device)
-        kernels_for(device).dequantize_blocks(rows, out, kind, global_scale, limits)
+        limits, status = DeviceLimits.of(device), cast_faults.words(device)
+        kernels_for(device).dequantize_blocks(rows, out, kind, global_scale, status, limits)
+    cast_faults.raise_any()
     return out
 
 

@@ -181,15 +181,18 @@ def low_latency(backend):
     oracle = oracle_of(MESSY).sharing_rows()
     (x, ids, weights), ranks = oracle.inputs(), dist.get_world_size()
     seen, waited = torch.ones_like(oracle.counts).int(), ids.new_zeros(2, ranks)
-    buffer.low_latency_dispatch(x, ids, 32, 14, use_fp8=False)
+    buffer.low_latency_dispatch(x, ids, 32, 14, seen * 0, waited[0] * 0, False)
+    x.cpu()
     dist.barrier()
-    stall(oracle.x, 0.3 * (oracle.rank == 2))
+    stall(x, 0.3 * (oracle.rank == 2))
     rows, counts, handle, _, hook = buffer.low_latency_dispatch(
         x, ids, 32, 14, seen, waited[0], False
     )
     oracle.check_rows(rows, oracle.x, "batched")
     assert hook is None and handle[2:] == (32, 72, 14) and torch.equal(seen, oracle.counts + 1)
     assert backend == "gloo" or oracle.rank == 2 or waited[0].argmax() == 2
+    if x.is_cuda and oracle.rank != 2:  # The stall is of 4.5e8 cycles, which are fewer ns.
+        assert waited[0, 2] > 3.9e8
     assert_same(counts, oracle.counts.int())
     ends = torch.tensor(oracle.ends).to(ids)
     for expert, (sources, runs) in enumerate(zip(handle[0], handle[1], strict=True)):

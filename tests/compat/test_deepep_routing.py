@@ -156,3 +156,34 @@ def elastic_sums(backend):
 @pytest.mark.parametrize("backend", marked("gloo", "model", "nvshmem"))
 def test_elastic_adds_ranks_in_the_order_of_their_last_slots(backend, on_ranks):
     on_ranks(4, elastic_sums, backend)
+
+
+def changed_ids(backend):
+    with as_deep_ep(backend) as (deep_ep, oracle_of):
+        buffer = deep_ep.Buffer(dist.group.WORLD, 0, 8 * MIB, True)
+    oracle = oracle_of(CASE)
+    x, ids, weights = oracle.inputs()
+    with torch.inference_mode():
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            x, ids, 20, 12, torch.zeros_like(oracle.local), use_fp8=False, return_recv_hook=True
+        )
+    hook()
+    # Expert 5's slots are taken out, and so are others. Its rows must not be read.
+    y = (rows.float() * gain(oracle.local)[:, None, None]).bfloat16()
+    y[oracle.local == 5] = torch.nan
+    oracle.ids[oracle.ids == 5], oracle.ids[::2, 1] = -1, -1
+    ids, weights = oracle.inputs()[1], weights.where(ids != 5, torch.nan)
+    for zero_copy, order in (False, [0, 1, 2, 3]), (True, [0, 1, 2, 3]), (False, [2, 0, 3, 1]):
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(y)
+        slots = ids[:, order].int(), weights[:, order]
+        check_in_slot_order(
+            oracle, buffer.low_latency_combine(y, *slots, handle, zero_copy=zero_copy)[0]
+        )
+    ids[0, 1] = next(e for e in range(12) if e not in oracle_of(CASE).inputs()[1][0])
+    buffer.low_latency_combine(y, ids, weights, handle)
+    with pytest.raises(ValueError, match=r"topk_idx\[0, 1\] was .* only those that the token was"):
+        buffer.destroy()
+
+
+def test_a_low_latency_combine_follows_its_own_ids(small_backend, on_ranks):
+    on_ranks(3, changed_ids, small_backend)

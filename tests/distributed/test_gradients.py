@@ -132,10 +132,11 @@ def opcheck(backend):
         # opcheck wants the same plan from each run. But its unused entries are not written, and
         # its serial number counts the dispatches.
         unchanging = property(lambda _: 0, lambda *_: None)
+        elsewhere = torch.zeros(2, dtype=torch.int32) if backend == "gloo" else None
         with (
             poisoned(),
             mock.patch.object(HostCounts, "taken", unchanging, create=True),
-            mock.patch.object(PlanView, "serial_word", lambda _: None),
+            mock.patch.object(PlanView, "serial_words", lambda _: elsewhere),
         ):
             ep._engine._launch_plans.clear()
             for operator, args in seen.calls:
@@ -154,7 +155,7 @@ def test_opcheck(backend, on_ranks):
     names = (
         "dispatch redispatch dispatch_backward combine combine_backward quantize_fp8 dequantize_fp8"
     )
-    assert on_ranks(2, opcheck, backend)[0] == {*names.split()}
+    assert on_ranks(2, opcheck, backend)[0] == {*names.split(), "batch_meta"}
 
 
 def row_weights(backend):

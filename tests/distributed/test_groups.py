@@ -8,7 +8,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from itertools import count
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,8 +24,8 @@ from moe_comm.cluster.group import ALONE, Group
 from moe_comm.cluster.topology import TopologyPlan
 from moe_comm.formats.rows import LINE
 from moe_comm.transports import select
-from moe_comm.transports.nvshmem import bootstrap, ipc
-from moe_comm.transports.nvshmem.memory import NoRoomError, SymmetricMemory
+from moe_comm.transports.nvshmem import bootstrap
+from moe_comm.transports.nvshmem.memory import SymmetricMemory
 
 CASE = Case((6, 20, 3))
 WIDE = Case((6, 20, 3), hidden=2**14)
@@ -123,7 +122,7 @@ def fake_nvshmem(host_size=4):
         return nodes, bootstrap.open_heap(*given, pes, size, own)
 
     with (
-        mock.patch.multiple(bootstrap, _state=bootstrap._State(), as_tensor=mock.Mock()),
+        mock.patch.multiple(bootstrap, _state=bootstrap._State(), DeviceMemory=mock.Mock()),
         mock.patch.object(SymmetricMemory, "require_room", lambda *_: None),
         mock.patch("torch.cuda.synchronize"),
     ):
@@ -221,47 +220,6 @@ def test_groups_that_overlap_across_nodes(backend, on_ranks):
     on_ranks(8, in_three_groups, backend)
 
 
-def by_ipc():
-    """Rank 1 is in two groups. The stand-in for CUDA has room for two heaps."""
-    rank, own, opened, addresses = dist.get_rank(), set(), set(), count(2**21, 2**21)
-    groups = [dist.new_group(ranks) for ranks in ([0, 1], [1, 2])]
-
-    def new(kind):
-        kind.add(address := next(addresses))
-        return address
-
-    native = SimpleNamespace(
-        ipc_allocate=lambda size: new(own) if len(own) < 2 else 0,
-        ipc_release=lambda address: address and own.remove(address),
-        ipc_handle=lambda address: b"handle",
-        ipc_open=lambda handle: new(opened),
-        ipc_close=opened.remove,
-    )
-
-    def heap(number):
-        if rank in (number, number + 1):
-            return ipc.open_heap(native, Group(groups[number], 60), torch.device("cpu"), 9, (0, 1))
-
-    with (
-        mock.patch.multiple(ipc, as_tensor=mock.Mock(), _given_up={}),
-        mock.patch("torch.cuda.synchronize"),
-    ):
-        first, second = heap(0), heap(1)
-        assert first is None or first.peer_lines == [[0, 2**14], [2**14, 0]][rank]
-        if rank < 2:
-            if rank == 1:
-                first.give_up()  # That frees nothing while rank 0 keeps its part.
-            with pytest.raises(NoRoomError, match=r"ranks \[1\] have no room"):
-                heap(0)
-            del first
-        held = heap(0), second
-        return len(own), len(opened), len([kept for kept in held if kept])
-
-
-def test_a_heap_shared_by_ipc_is_freed_once_all_its_ranks_have_given_it_up(on_ranks):
-    assert on_ranks(3, by_ipc) == [(1, 1, 1), (2, 2, 2), (1, 1, 1)]
-
-
 @pytest.mark.parametrize(("text", "step"), [("8M", 2**23), ("2097152", 2**21), ("", 2**29)])
 def test_a_heap_needs_new_memory_unless_a_freed_one_has_room(text, step):
     memory, mib = SymmetricMemory({"NVSHMEM_CUMEM_GRANULARITY": text}), 2**20
@@ -295,7 +253,7 @@ def test_ranks_agree_on_free_memory(on_ranks):
 def too_large():
     with dispatcher("nvshmem", CASE) as ep:
         for transport in "nvshmem", "auto":
-            with pytest.raises(MoECommError, match=r"no room .* needs \d+ MiB and has \d+ MiB"):
+            with pytest.raises(MoECommError, match=r"no room for a heap of \d+ MiB"):
                 dispatcher("nvshmem", WIDE, zero_copy_rows=2**23, transport=transport)
         round_trip(ep, CASE, "expert")
 

@@ -44,17 +44,18 @@ def test_results_outlive_the_dispatcher(backend, on_ranks):
 
 
 def dropped_heaps_are_reused():
-    addresses = set()
+    addresses, case = set(), replace(CASE, max_tokens=2**15)
     for _ in range(4):
-        ep = dispatcher("nvshmem", replace(CASE, max_tokens=2**15), zero_copy_rows=99)
-        addresses.add(ep.combine_buffer(round_trip(ep, CASE, "rank")[0].plan).data_ptr())
+        ep = dispatcher("nvshmem", case, ranks_per_node=1)
+        round_trip(ep, CASE, "rank")
+        addresses.add(ep._engine._transport._heap.memory.data_ptr())
+        torch.cuda.synchronize()
         del ep
     assert len(addresses) == 1
 
 
 @pytest.mark.gpu
-@pytest.mark.alone
-def test_dropped_dispatchers_return_their_heaps(on_ranks):
+def test_dispatchers_across_nodes_leave_their_heaps_to_the_next(on_ranks):
     on_ranks(3, dropped_heaps_are_reused)
 
 
@@ -78,6 +79,7 @@ def test_auto_on_a_cpu_subgroup(on_ranks):
 
 
 def choose_on_a_gpu():
+    choose("cuda", ranks_per_node=1)  # It makes all three ranks NVSHMEM's world.
     whole = choose("cuda"), choose("cuda", ranks_per_node=2)
     return *whole, choose("cuda", True), choose("cuda", True, ranks_per_node=1, timeout=20)
 
@@ -126,15 +128,13 @@ def cycles(backend):
         torch.cuda.empty_cache()
         return tensors, torch.cuda.memory_allocated()
 
-    addresses = set()
     for cycle in range(52):
         with dispatcher(
             backend,
             replace(CASE, max_tokens=2**15 if backend == "nvshmem" else 32),
             zero_copy_rows=99,
         ) as ep:
-            plan = round_trip(ep, CASE, "rank", capacity=99)[0].plan
-            addresses.add(ep.combine_buffer(plan).data_ptr())
+            ep.combine_buffer(round_trip(ep, CASE, "rank", capacity=99)[0].plan)
         if cycle == 1:
             before = used()
     # gloo's threads let go of an exchange's tensors some time after its `wait()` has returned.
@@ -142,7 +142,6 @@ def cycles(backend):
     while (after := used())[0] > before[0] and time.monotonic() < deadline:
         time.sleep(0.1)
     assert after[0] <= before[0] and after[1] == before[1], f"{before} became {after}"
-    assert backend != "nvshmem" or len(addresses) == 1, "each heap takes the place of the last"
 
 
 @pytest.mark.parametrize("backend", marked("gloo", "nvshmem"))
@@ -228,4 +227,5 @@ def test_how_processes_end_beside_nvshmems_proxy_thread(ending, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("ending", ["after_pytorchs_nvshmem", "before_pytorchs_nvshmem"])
 def test_beside_pytorchs_nvshmem(ending, tmp_path):
+    """On one host only ranks that act as several nodes use NVSHMEM's heap."""
     assert run_endings(ending, "nvshmem", tmp_path, {}) == [(0, "right")] * 3

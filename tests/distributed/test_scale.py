@@ -108,7 +108,7 @@ def long_lived(backend):
             if topology(backend)
             else transport.signals.counters[:4]
         )
-        assert 2**32 < counters.min() < 2**63 >> tags.BITS
+        assert 2**32 < counters.min() < 2**63 >> tags.COUNT_SHIFT
 
 
 @pytest.mark.parametrize("backend", marked("model", "model-3x2", "nvshmem", "worst-3x2"))

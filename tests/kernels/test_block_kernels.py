@@ -7,6 +7,7 @@ from support.oracle import assert_same, bits, spread
 
 from moe_comm.formats.quant import empty_quantized, empty_tiles
 from moe_comm.formats.rows import Rows
+from moe_comm.formats.status import SILENT
 
 CASTS = [("mxfp8", None), ("nvfp4", None), ("nvfp4", 3.0), ("nvfp4", 2688 / 17.375)]
 
@@ -15,9 +16,13 @@ def torchao(module):
     return pytest.importorskip(f"torchao.prototype.mx_formats.{module}")
 
 
+def status():
+    return torch.zeros(SILENT, dtype=torch.int64)
+
+
 def cast(x, kind, global_scale, device, limits, column_major=False):
     rows = unwritten(Rows(*empty_quantized(x.shape, kind, column_major, "cpu")))
-    compare(device, "quantize_blocks", x, rows, kind, global_scale, limits)
+    compare(device, "quantize_blocks", x, rows, kind, global_scale, status(), limits)
     return rows
 
 
@@ -48,7 +53,8 @@ def test_bits_equal_torchaos(kind, scale, device, fp8_limits):
     require_speed(fp8_limits._replace(arch=90 * (device.type == "cuda")), True)
     x, global_scale = hard_blocks(16 if kind == "nvfp4" else 32), scale and torch.tensor([scale])
     rows, out = cast(x, kind, global_scale, device, fp8_limits), torch.empty_like(x)
-    compare(device, "dequantize_blocks", rows, out, kind, global_scale, fp8_limits, same=same)
+    back = rows, out, kind, global_scale, status(), fp8_limits
+    compare(device, "dequantize_blocks", *back, same=same)
     if kind == "mxfp8":
         mx, mode = torchao("mx_tensor"), torchao("config").ScaleCalculationMode.RCEIL
         scales, data = mx.to_mx(x, torch.float8_e4m3fn, 32, mode)
@@ -74,7 +80,8 @@ def test_any_shape_and_strides(size, dtype, kind, scale, device, fp8_limits):
     x, global_scale = spread(x) if dtype == torch.float16 else x, scale and torch.tensor([scale])
     rows = cast(x, kind, global_scale, device, fp8_limits, column_major=size[-1] > 100)
     out = torch.zeros(size)
-    compare(device, "dequantize_blocks", rows, out, kind, global_scale, fp8_limits, same=same)
+    back = rows, out, kind, global_scale, status(), fp8_limits
+    compare(device, "dequantize_blocks", *back, same=same)
     block = 16 if kind == "nvfp4" else 32
     spoilt = torch.zeros(size, dtype=torch.bool)
     spoilt[..., 2, :block] = True

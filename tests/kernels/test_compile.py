@@ -16,7 +16,7 @@ from support.oracle import Case
 import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
-from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
+from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps, SendMaps
 from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.placement import Replicas
 from moe_comm.formats.routing import RecvRouting
@@ -27,6 +27,7 @@ from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel, recording, report_compile
 from moe_comm.utils.symbolic import evaluate, term_of
 
+SWITCH = "MOE_COMM_CHECK_KERNELS"  # A check needs a GPU.
 ARCHS = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most KiB of shared memory for a block.
 SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
 
@@ -34,7 +35,7 @@ SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
 @pytest.fixture(scope="module")
 def compiler():
     """Two processes in which Triton compiles, whether or not it interprets in this one."""
-    with RankPool(2, {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}) as pool:
+    with RankPool(2, {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", SWITCH: "0"}) as pool:
         yield pool
 
 
@@ -120,7 +121,17 @@ def every_launch(limits):
     calls += [
         ("pack_node_messages", words, words, *sent, messages, limits),
         ("unpack_node_messages", *received, messages, limits),
-        ("compare_tags", words.view(-1)[::2], 0, words.long(), limits),
+        ("compare_tags", words.view(-1)[::2], 0, False, words.long(), limits),
+        (
+            "match_slots",
+            *inputs[1:],
+            SendMaps(*[words] * 5),
+            words,
+            inputs[2],
+            counters[0],
+            config,
+            limits,
+        ),
         ("dispatch_layout", inputs[1], words.byte(), words, words, limits),
         ("to_slots", inputs[1], inputs[1].byte(), choices, inputs[1], *counters, config, limits),
         ("split_batch", choices[:2], replicas, choices, config, limits),
@@ -134,6 +145,7 @@ def every_launch(limits):
                 inputs[0],
                 kind,
                 None,
+                words.long(),
                 limits,
             ),
             ("tile_scales", scales, words, words, limits),
@@ -168,6 +180,10 @@ def every_launch(limits):
 
 
 def compile_every_stage(arch):
+    from support.sweep import PACKED_INTEGERS
+
+    from moe_comm.triton_kernels.variants import Variant
+
     # One rank compiles the launch shapes for a few SMs, and the other those for a whole GPU.
     rank, seen = torch.distributed.get_rank(), set()
     limits, largest = (
@@ -188,9 +204,7 @@ def compile_every_stage(arch):
                 continue
             seen.add(name)
             if gemm:  # No launch plan has one.
-                compiled = kernel.function.warmup(
-                    *operands, *kernel.constants, grid=(1,), **kernel._options()
-                )
+                compiled = Variant(kernel, operands, numbers).compile()
                 assert compiled.metadata.shared <= 1024 * ARCHS[arch], kernel.constants
                 continue
             _, (compiled, _, _, shared, _, count, *values) = kernel.lower(blocks, operands, numbers)
@@ -204,6 +218,7 @@ def compile_every_stage(arch):
             assert shared <= SHARED_MEMORY and compiled.metadata.enable_fp_fusion, name
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
+            assert not PACKED_INTEGERS.search(ptx), name
             if name.startswith("_quantize"):  # A cast by way of float16 would round twice.
                 assert ("e4m3x2.f32" in ptx) == (arch >= 90) and "e4m3x2.f16x2" not in ptx
     return seen
@@ -221,8 +236,10 @@ def test_triton(arch, compiler):
 def notices(cache, widths):
     """The warnings of a process that has said nothing yet, and needs kernels for these widths."""
     from moe_comm import triton_kernels
+    from moe_comm.triton_kernels import launch
 
     report_compile.cache_clear()
+    launch._compiled.clear()
     with (
         compiling_for(90),
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{cache}/{torch.distributed.get_rank()}"),
@@ -240,3 +257,60 @@ def test_compiling_is_announced_once_and_a_cached_kernel_is_not(compiler, tmp_pa
     (notice,), _ = compiler.run(notices, tmp_path, (3, 5))
     assert "is compiling its Triton kernels" in notice
     assert compiler.run(notices, tmp_path, (3, 5)) == [[], []]
+
+
+def packed_integers():
+    from support.shapes import ONCE_WRONG, calls_for
+    from support.sweep import PACKED_INTEGERS
+
+    from moe_comm.triton_kernels.variants import Variant
+
+    seeds = range(torch.distributed.get_rank(), len(ONCE_WRONG), 2)
+    routes = [calls_for(seed, DeviceLimits(132, False, 90))[0] for seed in seeds]
+    with compiling_for(90):
+        binaries = [variant.compile() for route in routes for variant in Variant.all_of(route)]
+    return [(binary.name, PACKED_INTEGERS.findall(binary.asm["ptx"])) for binary in binaries]
+
+
+def test_uneven_splits_compile_to_no_packed_integers(compiler):
+    assert compiler.run(packed_integers) == [[("_route", [])] * 2] * 2
+
+
+def start_up(cache, faults):
+    """What a new process makes of one kernel, if its checks find these faults in turn."""
+    from moe_comm import triton_kernels
+    from moe_comm.triton_kernels import launch, verify
+
+    launch._compiled.clear()
+    rows, folder = Rows(torch.zeros(2, 7)), f"{cache}/{torch.distributed.get_rank()}"
+    args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
+    with (
+        compiling_for(90),
+        mock.patch.dict(os.environ, {"TRITON_CACHE_DIR": folder, SWITCH: "1"}),
+        mock.patch("torch.cuda.get_device_name", lambda _: "H200"),
+        mock.patch.object(verify, "find_fault", side_effect=faults) as checks,
+        mock.patch.object(logging.getLogger("moe_comm"), "warning") as warning,
+    ):
+        ((kernel, values),) = launches_of(triton_kernels.permute, *args)
+        kernel.function.device_caches.clear()
+        try:
+            build = [kernel.lower(*values)[1][0].metadata.ptx_options for _ in range(2)]
+        except moe_comm.MoECommError as error:
+            build = str(error)
+    return build, checks.call_count, sum("slower" in c.args[0] for c in warning.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("faults", "build", "warnings"),
+    [([None], [None] * 2, 0), (["3 values differ", None], ["--opt-level=0"] * 2, 1)],
+)
+def test_a_verdict_is_reached_once_and_then_read(faults, build, warnings, compiler, tmp_path):
+    assert compiler.run(start_up, tmp_path, faults)[0] == (build, len(faults), warnings)
+    assert compiler.run(start_up, tmp_path, [])[0] == (build, 0, warnings)
+
+
+def test_a_kernel_that_is_wrong_in_every_build_is_refused(compiler, tmp_path):
+    for faults in ["3 values differ"] * 2, []:
+        (message, checks, _), _ = compiler.run(start_up, tmp_path, faults)
+        assert "made a wrong permute kernel" in message and "3 values differ" in message
+        assert checks == len(faults)

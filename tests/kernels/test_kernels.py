@@ -14,6 +14,7 @@ from moe_comm.formats.maps import (
     NOWHERE,
     BatchLayout,
     Destinations,
+    KeptMeta,
     NodeRecvMaps,
     NodeSendMaps,
     RecvMaps,
@@ -107,12 +108,11 @@ def forgetting_unused_places(kernel):
 
 
 @pytest.mark.parametrize("name", [*ROUTINGS, "small-deepep", "rounds-deepep", "pipelined-deepep"])
-def test_histogram_and_route(name, device, limits, monkeypatch):
+def test_histogram_and_route(name, device, limits):
     case, conventions = ROUTINGS[name.removesuffix("-deepep")], conventions_of(name)
     require_speed(limits, name in ("segments", "widest"))
     ours = forgetting_unused_places(triton_kernels.route)
     reference = forgetting_unused_places(reference_kernels.route)
-    monkeypatch.setattr(reference_kernels, "route", reference)
     for rank in range(min(len(case.tokens), 2)):
         config, (ids, weights) = config_of(case, rank, **conventions), routing_inputs(case, rank)
         if len(ids):
@@ -125,7 +125,7 @@ def test_histogram_and_route(name, device, limits, monkeypatch):
             if pushed and config.rounds(len(ids)) == 1:
                 to = Destinations(40, new(len(ids), config.fanout))
             args = ids, weights, histogram, round_, block, maps, torch.zeros(4, dtype=torch.int64)
-            compare(device, "route", *args, config, limits, to, kernel=ours)
+            compare(device, "route", *args, config, limits, to, kernel=ours, reference=reference)
 
 
 # The dtype and width of rows, their cast or the dtype of their scales, and whether owners push.
@@ -145,7 +145,7 @@ PACKED = {
 
 @pytest.mark.parametrize("name", PACKED)
 @pytest.mark.parametrize("direct", [False, True], ids=["", "direct"])
-def test_route_and_pack(name, direct, device, limits, monkeypatch):
+def test_route_and_pack(name, direct, device, limits):
     case, (dtype, width, scales, pushes) = (
         ROUTINGS[re.sub("-(deepep|mxfp8|nvfp4)", "", name)],
         PACKED[name],
@@ -159,9 +159,6 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(
-        reference_kernels, "route_and_pack", forgetting(reference_kernels.route_and_pack)
-    )
     for rank in range(min(len(case.tokens), 2)):
         config, inputs = config_of(case, rank, **conventions_of(name)), routing_inputs(case, rank)
         ids, weights = (
@@ -209,6 +206,7 @@ def test_route_and_pack(name, direct, device, limits, monkeypatch):
             config,
             limits,
             kernel=forgetting(triton_kernels.route_and_pack),
+            reference=forgetting(reference_kernels.route_and_pack),
         )
 
 
@@ -235,7 +233,7 @@ def test_compare_tags(odd, device, limits):
     words[:, :2] = -1
     if odd is not None:
         words[odd, 2] = 9
-    compare(device, "compare_tags", words[:, 2], 1, record, limits)
+    compare(device, "compare_tags", words[:, 2], 1, False, record, limits)
     assert record.count_nonzero() == (odd is not None)
 
 
@@ -285,6 +283,10 @@ def test_receiving_maps(name, layout, device, limits):
     for rank, rows, pitch in batches:
         config = config_of(case, rank)
         maps, meta = recv_maps(case, config, layout, rows)
+        copies = [part if part is None else new(*part.shape, dtype=part.dtype) for part in meta]
+        kept = KeptMeta(*copies, new(1))._replace(
+            topk_idx=new(rows, case.top_k) if layout == "rank" else None
+        )
         seen, status = torch.ones(config.local_experts).long(), torch.zeros(4).long()
         for round_ in range(len(maps.bounds) - 1):
             span = Span(sum(case.tokens), maps.bounds, round_)
@@ -301,6 +303,7 @@ def test_receiving_maps(name, layout, device, limits):
             written = (
                 maps,
                 meta,
+                kept,
                 BatchLayout(layout, align, rows, pitch),
                 span._replace(bounds=None),
             )

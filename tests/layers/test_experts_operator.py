@@ -8,7 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import dense_layer
-from support.dense_layer import HIDDEN, TOP_K, WIDTH, check, close, device, inputs, make_layer
+from support.dense_layer import (
+    HIDDEN,
+    TOP_K,
+    WIDTH,
+    check,
+    close,
+    device,
+    inputs,
+    make_layer,
+    whole,
+)
 from support.models import small
 from torch import nn
 from torch.utils.checkpoint import (
@@ -235,3 +245,20 @@ def in_a_graph(dtype, halves):
 @pytest.mark.parametrize(("dtype", "halves"), [(torch.float16, False), (torch.float32, True)])
 def test_any_dtype_decodes_in_a_graph(dtype, halves, on_ranks):
     on_ranks(3, in_a_graph, dtype, halves)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [1023, 1024, 4096])
+def test_more_experts_than_pytorchs_grouped_gemm_takes(experts):
+    layer = make_layer(experts=experts, dtype=torch.bfloat16)
+    x = inputs([33 * experts], dtype=torch.bfloat16)[0].requires_grad_()
+    layer(x).float().square().sum().backward()
+    ids, weights, _ = layer.router(x)
+    for expert in 0, experts - 1:  # Only an expert's own tokens reach its gradients.
+        token = (ids == expert).any(1)
+        state = [whole(p).double().requires_grad_() for p in layer.experts.parameters()]
+        gate, up = torch.einsum("th,tkih->tki", x[token].double(), state[0][ids[token]]).chunk(2, 2)
+        rows = torch.einsum("tki,tkhi->tkh", gate * gate.sigmoid() * up, state[1][ids[token]])
+        (rows * weights[token, :, None].detach()).sum(1).square().sum().backward()
+        for own, dense in zip(layer.experts.parameters(), state, strict=True):
+            close(own.grad[expert], dense.grad[expert], 0.03, "gradient")

@@ -130,7 +130,7 @@ def test_pickles_on_several_ranks(on_ranks):
 
 
 def overflow_in_a_step(micro_batches, recompute):
-    """Only rank 0 overflows. It repeats the call that raised, and the ranks stay in step."""
+    """Only rank 0 overflows. Each rank repeats the call that raised, and they stay in step."""
     layer = make_layer(capacity=(2, 200)[dist.get_rank()], micro_batches=micro_batches)
     x, raised = inputs(TOKENS)[dist.get_rank()].requires_grad_(), []
     run = (lambda x: checkpoint(layer, x, use_reentrant=False)) if recompute else layer
@@ -153,7 +153,7 @@ def overflow_in_a_step(micro_batches, recompute):
 
 @pytest.mark.parametrize(("micro_batches", "recompute"), [(1, False), (2, False), (1, True)])
 def test_an_overflow_is_raised_where_the_call_can_be_repeated(micro_batches, recompute, on_ranks):
-    assert on_ranks(2, overflow_in_a_step, micro_batches, recompute) == [[1, 2, "close"], []]
+    assert on_ranks(2, overflow_in_a_step, micro_batches, recompute) == [[1, 2, "close"]] * 2
 
 
 def recovery(how):

@@ -10,7 +10,7 @@ from support.harness import arranged, marked, stall
 from support.programs import torchrun
 
 from moe_comm import Dispatcher
-from moe_comm.cli import links, selftest
+from moe_comm.cli import links, main, selftest
 from moe_comm.cluster.gpus import Gpu
 from moe_comm.cluster.host import Port
 from moe_comm.runtime.engine import Engine
@@ -87,3 +87,21 @@ def test_nominal_rates():
     ranks = [*((first, n) for n in range(4)), (second, 4)]
     found = [links._between(ranks, own, peer, peer == 4) for own, peer in ((0, 1), (2, 3), (0, 4))]
     assert found == [("NVLink", 1, 450), ("PCIe", 3, 64), ("network", 4, 50)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "error"),
+    [
+        ("--experts 7 --top-k 5 --hidden 34 --id-dtype int32 --dtype float16", None),
+        ("--experts 3 --top-k 5", "--top-k=5 is out of range"),
+    ],
+)
+def test_the_users_own_shape(shape, error, tmp_path):
+    flags = f"--ranks 2 --seconds 1 --max-tokens 20 --json {tmp_path / 'report'} {shape}"
+    assert main(["selftest", *flags.split()]) == bool(error)
+    report = json.loads((tmp_path / "report").read_text())
+    if error:
+        assert error in report["error"]
+    else:
+        assert [*report["shape"].values()] == [7, 5, 34, "torch.float16", "torch.int32"]
+        assert max(case["max_tokens"] for case in report["cases"]) == 20

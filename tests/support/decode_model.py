@@ -9,7 +9,7 @@ import torch
 
 from moe_comm import reference_kernels
 from moe_comm.formats.config import DTYPES
-from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.maps import BatchLayout, KeptMeta, RecvMaps
 from moe_comm.formats.routing import RECORDS, RecvRouting
 from moe_comm.formats.rows import LINE, Span
 from moe_comm.formats.status import OVERFLOW
@@ -78,16 +78,22 @@ def place(job, lines, header_at, banks):
     maps = recv_maps(job.maps, room, 1 if layout == "rank" else job.top_k)
     slots = job.capacity, job.top_k
     ids = torch.int32 if job.id_bytes == 4 else torch.int64
-    meta = BatchMeta(
-        at(job.meta.counts, job.experts),
-        None if layout == "batched" else at(job.meta.offsets, ranks if job.layout else job.experts),
-        at(job.meta.topk_idx, *slots, dtype=ids) if layout == "rank" else None,
-        at(job.meta.topk_weights, *slots, dtype=torch.float32) if job.meta.topk_weights else None,
-    )
+
+    def meta_at(where, id_dtype):
+        return (
+            at(where.counts, job.experts),
+            None
+            if layout == "batched"
+            else at(where.offsets, ranks if job.layout else job.experts),
+            at(where.topk_idx, *slots, dtype=id_dtype) if layout == "rank" else None,
+            at(where.topk_weights, *slots, dtype=torch.float32) if where.topk_weights else None,
+        )
+
     reference_kernels.build_recv_maps(
         RecvRouting(words, lines, header_at, job.records_at, job.fanout),
         maps,
-        meta,
+        BatchMeta(*meta_at(job.meta, ids)),
+        KeptMeta(*meta_at(job.kept, torch.int32), at(job.kept.overflowed, 1)),
         BatchLayout(layout, job.align, job.capacity, job.pitch),
         Span(room),
         at(job.seen, job.experts, dtype=torch.int64),

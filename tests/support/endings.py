@@ -113,10 +113,10 @@ def with_pytorchs_nvshmem(backend, first):
     from torch.distributed import _symmetric_memory as symmetric
 
     symmetric.set_backend("NVSHMEM")
-    ep = dispatcher(backend, CASE) if first else None
+    ep = dispatcher(backend, CASE, ranks_per_node=1) if first else None
     theirs = symmetric.empty(2**20, device="cuda").fill_(7)
     for _ in range(2):
-        with ep or dispatcher(backend, CASE) as ep:
+        with ep or dispatcher(backend, CASE, ranks_per_node=1) as ep:
             round_trip(ep, CASE, "expert")
         ep = None
     say("right" if (theirs == 7).all() else "wrong")

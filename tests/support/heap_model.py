@@ -20,7 +20,7 @@ from support.decode_model import Collect, Push, Receive, Unpack  # noqa: F401
 from moe_comm.cluster.topology import nodes_of
 from moe_comm.formats import tags
 from moe_comm.formats.rows import LINE
-from moe_comm.formats.status import DIFFERS, MASKED
+from moe_comm.formats.status import DIFFERS, MASKED, mismatch_word
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.heap import FLAG_BANKS
 from moe_comm.transports.nvshmem.signals import (
@@ -38,18 +38,29 @@ def word(address, index=0, kind=ctypes.c_int64):
 
 
 def stamp(count):
-    return count << tags.BITS
+    return count << tags.COUNT_SHIFT
 
 
 def differs(reports, flag, count, tag, rank):
-    if flag >> tags.BITS != count or flag % stamp(1) == tag:
+    if flag >> tags.COUNT_SHIFT != count or flag % tags.OVERFLOWED == tag:
         return False
-    word(reports.report_mismatch).value = stamp(stamp(rank + 1) + flag % stamp(1)) + tag
+    word(reports.report_mismatch).value = mismatch_word(rank, flag % tags.OVERFLOWED, tag)
     return True
 
 
-def along_plan(tag, serial):
-    return tags.along_plan(tag, word(serial, 0, ctypes.c_uint32).value) if serial else tag
+def overflowed(reports, flag, own):
+    backward = bool(flag & tags.BACKWARD)
+    if flag & tags.OVERFLOWED and (backward or not own):
+        word(reports.report_overflowed, backward).value = 1
+    return flag & tags.OVERFLOWED
+
+
+def marked(tag, serial, scale, count):
+    """The tag of a message, and what its flags have beside it."""
+    number, mark = (word(serial, i, ctypes.c_uint32).value if serial else 0 for i in (0, 1))
+    bits = word(scale, 0, ctypes.c_uint32).value - 0x3F800000 if scale else 0
+    hashed = bits * (2 * count + 1) * 0x9E3779B1 % 2**32 >> 19
+    return tags.along_plan(tag, number + hashed), tags.OVERFLOWED * bool(mark)
 
 
 def capture_id(stream):
@@ -100,6 +111,7 @@ class Signals:
             self.failed = True
             return False
         if flag >= stamp(count) and not dropped:
+            overflowed(s, flag * message, peer == s.rank)
             return True
         word(s.silent, peer).value = MASKED
         if not word(s.failed_at).value:
@@ -119,8 +131,9 @@ class Signals:
             word(s.routing_table, peer).value = s.zeros_line if lost else bank + peer * lines
 
     def launch(self, values, stream):
-        signal, barrier, wait, tag, routing_lines, serial, new_serial = values
-        tag = along_plan(tag, serial)
+        signal, barrier, wait, tag, routing_lines, serial, new_serial, scale = values
+        done = self.channels[max(signal, 0)].sent if wait < 0 else self.channels[wait].received
+        tag, mark = marked(tag, serial, scale, word(done).value + 1)
         s, combine, start = self.s, self.channels[COMBINE], time.monotonic_ns()
         if barrier == Barrier.LEAVE:
             for channel in self.channels:
@@ -135,7 +148,7 @@ class Signals:
                 if word(s.silent, peer).value == MASKED:
                     self.tell(out.dropped, sent, [peer])
                 else:
-                    self.tell(self.arrivals(out, sent), stamp(sent) | tag, [peer])
+                    self.tell(self.arrivals(out, sent), stamp(sent) | tag | mark, [peer])
                 word(out.write_table, peer).value = self.bank(out, peer, sent)
         if barrier == Barrier.WAIT_COUNTS:
             out = self.channels[DISPATCH]
@@ -256,16 +269,19 @@ class Network:
         return stamp(message + 1) | (word(self.n.failed_rank).value or tag)
 
     def launch(self, values, stream):
-        put, wait, which, tag, serial, new_serial, *sizes, head_words, record_words = values
+        put, wait, which, tag, serial, new_serial, scale, *sizes, head_words, record_words = values
+        channel = self.channels[which]
         if put:
-            self.put_signal(which, along_plan(tag, serial), *sizes)
+            self.put_signal(
+                which, sum(marked(tag, serial, scale, word(channel.sent).value)), *sizes
+            )
         if not wait:
             return
-        self.wait_signal(which, along_plan(tag, serial))
+        self.wait_signal(which, *marked(tag, serial, scale, word(channel.received).value), serial)
         if head_words:
-            self.count_rewritten(self.channels[which], sizes[0], sizes[2], head_words, record_words)
+            self.count_rewritten(channel, sizes[0], sizes[2], head_words, record_words)
         if new_serial:
-            word(new_serial, 0, ctypes.c_uint32).value = word(self.channels[which].received).value
+            word(new_serial, 0, ctypes.c_uint32).value = word(channel.received).value
 
     def count_rewritten(self, channel, counts, row_bytes, head_words, record_words):
         """rewrite.cuh changes no byte, so this only adds up how many it takes."""
@@ -320,10 +336,10 @@ class Network:
             if fatal:
                 word(n.failed_rank).value = self.ALARM | cause << 16 | rank
 
-    def wait_signal(self, which, tag):
+    def wait_signal(self, which, tag, mark, serial):
         n, channel = self.n, self.channels[which]
         message = word(channel.received).value
-        due, own = stamp(message + 1), self.flag_value(message, tag)
+        due, own = stamp(message + 1), self.flag_value(message, tag | mark)
         self.point(channel, channel.first_read, channel.read_table, message)
         if not channel.arrived:
             self.point(channel, channel.first_written, channel.write_table, message + 1)
@@ -346,6 +362,8 @@ class Network:
                 elif value >= due:
                     if usable and differs(n, value, message + 1, tag, rank):
                         usable = self.blame(rank, DIFFERS, True)
+                    if usable and overflowed(n, value, position == n.local_rank) and serial:
+                        word(serial, 1, ctypes.c_uint32).value = 1
                 elif not skipped:
                     word(channel.waited, rank).value += 0 if hidden else now - before
                     if not deadline_passed(n, channel.timeout_ns, start):

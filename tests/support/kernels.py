@@ -34,11 +34,11 @@ def tensors(value):
     return [t for part in value for t in tensors(part)] if isinstance(value, tuple) else []
 
 
-def compare(device, name, *args, kernel=None, same=assert_same):
+def compare(device, name, *args, kernel=None, reference=None, same=assert_same):
     """Runs both on copies of the arguments. The reference's writes stay in `args`."""
     theirs = on(device, args)
     actual = (kernel or getattr(triton_kernels, name))(*theirs)
-    expected = getattr(reference_kernels, name)(*args)
+    expected = (reference or getattr(reference_kernels, name))(*args)
     for got, wanted in zip(tensors((theirs, actual)), tensors((args, expected)), strict=True):
         same(got, wanted)
     return expected

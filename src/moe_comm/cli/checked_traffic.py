@@ -17,7 +17,8 @@ from moe_comm import Batch, Dispatcher
 from moe_comm.cluster.group import Group
 from moe_comm.utils import private_api
 
-_MODULUS = 13  # Rows hold integers below it, so that sums are exact in bfloat16.
+LEAST_HIDDEN = 3  # Two seeds, and what follows from them.
+_EXACT = 256  # Up to here, bfloat16 has every integer.
 _BURST = 8  # Steps between two looks at the clock.
 _MOST_DELAY = 5e-4  # Seconds.
 
@@ -40,8 +41,12 @@ def _pause(device: torch.device, seconds: float) -> None:
 
 
 class _Traffic:
-    def __init__(self, ep: Dispatcher, shape: dict[str, int], group: Group) -> None:
-        self._ep, self._shape, self._ranks = ep, shape, group.size
+    def __init__(
+        self, ep: Dispatcher, shape: dict[str, Any], id_dtype: torch.dtype, group: Group
+    ) -> None:
+        self._ep, self._shape, self._id_dtype, self._ranks = ep, shape, id_dtype, group.size
+        # Rows hold integers below it, so that their sums are exact.
+        self._modulus = min(_EXACT // (2 * shape["top_k"]) + 1, 13)
         self._chance = random.Random(group.rank)
         self._columns = torch.arange(shape["hidden"], dtype=torch.int32, device=ep.device)
         self._step = self._columns.new_zeros(())
@@ -52,8 +57,8 @@ class _Traffic:
 
     def _rows(self, seeds: Tensor, step: Tensor) -> Tensor:
         """Each begins with two seeds, from which and the step the rest follows."""
-        rest = (seeds[..., :1] * self._columns + seeds[..., 1:] + step) % _MODULUS
-        return torch.cat([seeds, rest[..., 2:]], -1).bfloat16()
+        rest = (seeds[..., :1] * self._columns + seeds[..., 1:] + step) % self._modulus
+        return torch.cat([seeds, rest[..., 2:]], -1).to(self._shape["dtype"])
 
     def _delay(self) -> None:
         if self._chance.random() < 0.3:
@@ -64,7 +69,8 @@ class _Traffic:
         if case.layout == "zero-copy":
             first = number * zero_copy_rows(self._ranks, most) // 2
             return {"layout": "rank", "zero_copy": True, "first_row": first}
-        mean = most * top_k / (len(self._ep.local_experts) if case.layout == "batched" else 1)
+        mean = self._ranks * most * top_k / len(self._gains)  # For each expert.
+        mean *= 1 if case.layout == "batched" else len(self._ep.local_experts)
         waits = case.form == "whole" and case.layout != "batched"
         return {"layout": case.layout, "capacity": None if waits else int(1.5 * mean) + 64}
 
@@ -74,6 +80,8 @@ class _Traffic:
         if batch.topk_idx is not None:
             times = (batch.topk_idx >= 0).sum(1, keepdim=True)
             used = times[:, 0] > 0
+            if batch.topk_weights is not None:
+                times = batch.topk_weights.sum(1, keepdim=True).int()
         else:
             used = numbers < (batch.counts[:, None] if rows.dim() == 3 else batch.counts.sum())
         wrong += (used & (rows != self._rows(rows[..., :2].int(), step)).any(-1)).sum()
@@ -85,13 +93,16 @@ class _Traffic:
         tokens = (
             most if case.form == "graph" else self._chance.choice((0, 1, most // 3, most, most))
         )
-        seeds = torch.randint(_MODULUS, (tokens, 2), dtype=torch.int32, device=ep.device)
+        seeds = torch.randint(self._modulus, (tokens, 2), dtype=torch.int32, device=ep.device)
         x = self._rows(seeds, step := self._step.add_(1).clone())
         scores = torch.rand(tokens, len(self._gains), device=ep.device)
         ids, options = scores.topk(self._shape["top_k"]).indices, self._options(case, number)
+        # The second trip has weights of 0 or 1.
+        counted = scores[:, : ids.shape[1]] >= 0.25 * number
+        routing = ids.to(self._id_dtype), counted.float() if number else None
 
         self._delay()
-        call: Any = (ep.dispatch_send if split else ep.dispatch)(x, ids, **options)
+        call: Any = (ep.dispatch_send if split else ep.dispatch)(x, *routing, **options)
         yield
         self._delay()
         batch = call.wait() if split else call
@@ -102,7 +113,7 @@ class _Traffic:
         yield
         self._delay()
         out = call.wait() if split else call
-        wrong[1] += (out != x * self._gains[ids].sum(1, keepdim=True)).any(1).sum()
+        wrong[1] += (out != x * (self._gains[ids] * counted).sum(1, keepdim=True)).any(1).sum()
 
     def stepper(self, case: _Case, wrong: Tensor) -> Callable[[], None]:
         """A function that makes two round trips."""
@@ -128,12 +139,14 @@ class _Traffic:
 
 
 @torch.no_grad()
-def run(ep: Dispatcher, shape: dict[str, int], decodes: bool, seconds: float) -> list[Any]:
+def run(
+    ep: Dispatcher, shape: dict[str, Any], id_dtype: torch.dtype, decodes: bool, seconds: float
+) -> list[Any]:
     """Collective. For each case, returns the ranks that saw wrong rows or sums, with counts."""
     group = Group(None)
     forms = "whole", "split", *["graph"] * (ep.transport == "nvshmem" and ep.device.type == "cuda")
     layouts = "expert", "rank", "batched", *["zero-copy"] * decodes
-    traffic, cases, results = _Traffic(ep, shape, group), [*product(forms, layouts)], []
+    traffic, cases, results = _Traffic(ep, shape, id_dtype, group), [*product(forms, layouts)], []
     for case in map(_Case._make, cases):
         wrong, trips = torch.zeros(2, dtype=torch.int64, device=ep.device), 2
         step, end = traffic.stepper(case, wrong), time.monotonic() + seconds / len(cases)

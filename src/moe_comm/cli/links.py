@@ -91,7 +91,7 @@ def slow_ranks(waits: list[list[float]], call: float) -> dict[int, float]:
 @torch.no_grad()
 def measure(
     ep: Dispatcher,
-    shape: dict[str, int],
+    shape: dict[str, Any],
     decodes: bool,
     machines: list[tuple[Machine, int]],
     report: dict[str, Any],
@@ -99,7 +99,7 @@ def measure(
     """Collective. Adds to the report a one-token dispatch's time, or else a large one's rate."""
     group, tokens = Group(None), 1 if decodes else shape["max_tokens"]
     firsts = group.gather(ep.local_experts.start)
-    x = torch.ones(tokens, shape["hidden"], dtype=torch.bfloat16, device=ep.device)
+    x = torch.ones(tokens, shape["hidden"], dtype=shape["dtype"], device=ep.device)
     ids = torch.full((tokens, shape["top_k"]), -1, device=ep.device)
     for number, link in enumerate(_links(ep, machines, group.rank)):
         ids[:, 0], everyones = firsts[link.peer], group.gather(link)

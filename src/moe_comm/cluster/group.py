@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 TIMEOUT = 300.0
 GRACE = 2.0  # Seconds for ranks that have just met the same fault to say so.
+# The tag of our sends and receives. With PyTorch's default, they would pair up with the caller's.
+P2P_TAG = 0x6D6F6563
 # In place of a group: this process alone, though there may be a default group.
 ALONE: Any = object()
 

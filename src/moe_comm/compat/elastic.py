@@ -16,7 +16,7 @@ from moe_comm.compat.handles import handle_of
 from moe_comm.compat.repeats import Repeats
 from moe_comm.compat.route import Payload, Route
 from moe_comm.formats.config import DTYPES, MAX_ALIGN
-from moe_comm.plan import Batch
+from moe_comm.plan import Batch, id_dtype_of
 from moe_comm.runtime.args import Tokens
 from moe_comm.utils import checks
 from moe_comm.utils.device import DeviceLimits
@@ -231,10 +231,14 @@ class ElasticBuffer:
         if weights is not None:
             size = handle.topk_idx.shape
             weights = checks.tensor("topk_weights", weights, size, DTYPES, payload.device)
-        received, ids = route.dispatch(payload), route.plan.meta.topk_idx
+        received, ids = route.dispatch(payload), route.view.kept_meta().topk_idx
         if weights is not None:
             weights = route.weights_by_row(weights) if expand else route.forward(weights.float())
-        return received, None if ids is None else ids.clone(), weights
+        return (
+            received,
+            None if ids is None else ids.to(id_dtype_of(route.plan), copy=True),
+            weights,
+        )
 
     def combine(
         self,
@@ -254,7 +258,8 @@ class ElasticBuffer:
         inputs, weights = (x, topk_weights, bias, route.plan), None
         with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
             route.rows("x", x)
-            if topk_weights is not None and (ids := route.plan.meta.topk_idx) is not None:
+            if topk_weights is not None and (ids := route.view.kept_meta().topk_idx) is not None:
+                route.wait_dispatch()
                 weights = checks.tensor("topk_weights", topk_weights, ids.shape, DTYPES, ids.device)
                 weights = route.combine(weights.float().where(ids >= 0, 0))
             elif topk_weights is not None:

@@ -118,7 +118,9 @@ class EngineCache:
             config = EPConfig(*given, shares_rows=shares_rows, by_last_slot=by_last_slot)
             config = self._in_rounds(device, config, bound, by_slot)
             self._by_config[key] = self.with_config(device, config, num_sms)
-        return self._by_config[key]
+        engine = self._by_config[key]
+        engine.context.status.routed = engine.config
+        return engine
 
     def _in_rounds(
         self, device: torch.device, config: EPConfig, bound: int | None, by_slot: bool

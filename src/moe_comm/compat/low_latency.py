@@ -26,6 +26,7 @@ from moe_comm.runtime.args import Tokens, autocast
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks
+from moe_comm.utils.device import inference_mode_of
 
 Hook = Callable[[], None]
 
@@ -72,11 +73,18 @@ def _refuse(**options: object) -> None:
             )
 
 
+@cache
+def _clock_khz(device: torch.device) -> int:
+    """The SMs' peak clock. A CPU counts nanoseconds."""
+    return torch.cuda.get_device_properties(device).clock_rate if device.type == "cuda" else 10**6
+
+
 class _Waits:
-    """Adds the nanoseconds that one call waits for each rank to the caller's totals."""
+    """Adds the time that one call waits for each rank to the caller's totals, in SM cycles."""
 
     def __init__(self, engine: Engine, call: str, totals: Tensor | None) -> None:
         self._parts: tuple[Tensor, Tensor, Tensor] | None = None
+        self._inference = totals is not None and totals.is_inference()
         if totals is not None:
             name, size = f"{call}_wait_recv_cost_stats", (engine.config.ranks,)
             totals = checks.tensor(name, totals, size, (torch.int64,), engine.device)
@@ -87,7 +95,9 @@ class _Waits:
     def end(self) -> None:
         parts, self._parts = self._parts, None
         if parts is not None:
-            parts[0].add_(parts[1] - parts[2])
+            totals, now, before = parts
+            with torch.inference_mode(self._inference):
+                totals.add_((now - before) * _clock_khz(totals.device) // 10**6)
 
 
 def _cast(
@@ -178,7 +188,7 @@ class LowLatency:
                 name = "cumulative_local_expert_recv_stats"
                 seen = checks.tensor(name, seen, (held,), layout.IDS, x.device)
             waits = _Waits(engine, "dispatch", dispatch_wait_recv_cost_stats)
-            routes: list[Route] = []
+            routes, inference = list[Route](), torch.is_inference_mode_enabled()
 
             def received(batch: Batch) -> None:
                 routes.append(Route(self._engines, engine, batch.plan, None))
@@ -190,7 +200,8 @@ class LowLatency:
 
             def route() -> Route:
                 if not routes:
-                    received(call.wait())
+                    with inference_mode_of(inference):
+                        received(call.wait())
                 return routes[0]
 
             scale = None
@@ -257,11 +268,11 @@ class LowLatency:
         threshold: int = 0,
         num_sms: int = 3,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """`topk_idx` is not read: the handle has it. The keywords after `overlap` are unused."""
+        """`topk_idx` may drop or reorder the dispatch's. Keywords after `overlap` are unused."""
         _refuse(overlap=bool(overlap))
         route = handle_of(handle, LowLatencyHandle).route
         config, device, by_slot = route.engine.config, route.engine.device, route.engine.by_slot
-        inputs = x, topk_weights, out, route.plan, combine_wait_recv_cost_stats
+        inputs = x, topk_idx, topk_weights, out, route.plan, combine_wait_recv_cost_stats
         if zero_copy and self._filled is None:
             raise ValueError(
                 "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."
@@ -271,7 +282,8 @@ class LowLatency:
             y = autocast(config.dtype, self._filled if zero_copy else x)
             y = checks.tensor("x", y, (config.local_experts, route.plan.rows, None), DTYPES, device)
             size = route.tokens, config.top_k
-            weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device).float()
+            weights = checks.tensor("topk_weights", topk_weights, size, DTYPES, device)
+            ids = checks.tensor("topk_idx", layout.ids_of(topk_idx, route.tokens, device), size)
             in_place = bool(zero_copy) and self._in_place
             size, strips = (route.tokens, y.shape[2]), [(route.engine, slice(0, config.hidden))]
             if (size[1], y.dtype) != (config.hidden, config.dtype):
@@ -282,9 +294,9 @@ class LowLatency:
             elif len(strips) > 1:
                 out = y.new_empty(size)
             waits = _Waits(route.engine, "combine", combine_wait_recv_cost_stats)
-            how: dict[str, Any] = {"mode": _BY_SLOT, "slot_weights": weights.contiguous()}
+            how: dict[str, Any] = {"mode": _BY_SLOT, "slots": (ids, weights)}
             if not by_slot:  # Between nodes the sums are made on the experts' ranks.
-                how = {"row_weights": route.weights_by_entry(weights)}
+                how = {"entries": route.entries_for(ids, weights)}
             hook = None
             for engine, cols in strips:
                 part, into = y, out

@@ -31,8 +31,8 @@ def _matrix(name: str, value: object) -> Tensor:
 class Payload:
     """A tensor of any dtype, or a quantised pair, as an engine takes it."""
 
-    def __init__(self, x: object, by_column: bool = False) -> None:
-        self.by_column = by_column
+    def __init__(self, x: object, by_column: bool = False, reports_faults: bool = True) -> None:
+        self.by_column, self.reports_faults = by_column, reports_faults
         if isinstance(x, tuple | list) and len(x) == 2:
             data, scales = _matrix("x[0]", x[0]), _matrix("x[1]", x[1])
             form = RowFormat(data.dtype, data.shape[1], scales.dtype, scales.shape[1])
@@ -62,8 +62,9 @@ class Payload:
         return repeats.fold_ids(ids), weights
 
     def dispatch(self, engine: Engine, *route: Any, **options: Any) -> Batch:
-        options["fp8"] = self.fp8
-        return engine.dispatch(engine.dispatch_args(self.rows, *route, **options))
+        args = engine.dispatch_args(self.rows, *route, **options | {"fp8": self.fp8})
+        args.reports_faults = self.reports_faults
+        return engine.dispatch(args)
 
     def received(self, batch: Batch) -> Tokens:
         if batch.scales is not None:
@@ -140,11 +141,14 @@ class Route:
         out = self._new_rows(payload.rows)
         for engine, cols in self.strips(payload.rows):
             part, plan = payload.rows[:, cols], self.plan_for(engine)
-            batch = engine.dispatch(engine.dispatch_args(part, plan=plan, out=out[..., cols]))
+            args = engine.dispatch_args(part, plan=plan, out=out[..., cols])
+            args.reports_faults = payload.reports_faults and not cols.start
+            batch = engine.dispatch(args)
         return payload.received(replace(batch, tokens=out))
 
     def forward(self, rows: Tensor) -> Tensor:
-        received = self.dispatch(Payload(rows))
+        """For a part of a larger call, which could not be repeated after an earlier one's fault."""
+        received = self.dispatch(Payload(rows, reports_faults=False))
         assert isinstance(received, Tensor)
         return received
 
@@ -206,13 +210,20 @@ class Route:
         picked = self.forward(weights.float()).gather(-1, slots.clamp(min=0)[..., None])
         return torch.where(slots >= 0, picked.squeeze(-1), 0)
 
-    def weights_by_entry(self, weights: Tensor) -> Tensor | None:
-        """Sends the owners' `[T, K]` to the experts' ranks, to stand for `RecvMaps.weights`."""
-        by_row, incoming = self.forward(weights).flatten(0, -2), self.maps
+    def entries_for(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Sends the owners' `[T, K]` to the experts' ranks, to stand for their rows and weights."""
+        context, top_k = self.engine.context, ids.shape[1]
+        ranks, matched = ids.new_empty(2, *ids.shape, dtype=torch.int32)
+        written = ranks, matched.view(torch.float32), context.status.words
+        with self.engine.in_order():
+            given = ids, weights, self.view.send_maps()
+            context.kernels.match_slots(*given, *written, context.config, context.limits)
+        by_row, incoming = self.forward(torch.cat([ranks, matched], 1)).flatten(0, -2), self.maps
         if not len(by_row):
             return None
-        rows, slots = incoming.rows.clamp(0, len(by_row) - 1), incoming.slots
-        return by_row[rows, slots.clamp(0, by_row.shape[1] - 1)]
+        rows, slots = incoming.rows.clamp(0, len(by_row) - 1), incoming.slots.clamp(0, top_k - 1)
+        kept = incoming.rows.where(by_row[rows, slots] >= 0, -1)
+        return kept, by_row[rows, slots + top_k].view(torch.float32)
 
     def weights_by_slot(self, name: str, weights: object) -> Tensor:
         """Sends a float32 for each row back to its owner, which gets `[T, K]`."""

@@ -50,19 +50,18 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.def("allocate", allocate, Blocks());
   m.def("release", release, Blocks());
   m.def("peer_address", peer_address);
-  m.def("ipc_allocate", ipc::allocate);
-  m.def("ipc_release", ipc::release);
-  m.def("ipc_handle", [](uintptr_t address) { return py::bytes(ipc::handle(address)); });
-  m.def("ipc_open", ipc::open);
-  m.def("ipc_close", ipc::close);
+  m.def("ipc_page_size", ipc::page_size);
+  m.def("ipc_create", ipc::create);
+  m.def("ipc_map", ipc::map);
+  m.def("ipc_unmap", ipc::unmap, Blocks());
 
-  launchable<Signals, Step, 7>(m, "Signals").def(py::init(&make_signals));
+  launchable<Signals, Step, 8>(m, "Signals").def(py::init(&make_signals));
   launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());
   launchable<RowReduce, Sum, 44>(m, "RowReduce").def(py::init<int, bool>());
-  launchable<ReceiveKernel, Receive, 59>(m, "Receive").def(py::init<Signals, bool>());
-  launchable<UnpackKernel, Unpack, 55>(m, "Unpack").def(py::init<int, bool>());
+  launchable<ReceiveKernel, Receive, 65>(m, "Receive").def(py::init<Signals, bool>());
+  launchable<UnpackKernel, Unpack, 60>(m, "Unpack").def(py::init<int, bool>());
   launchable<PushKernel, Push, 49>(m, "Push").def(py::init<Signals, bool>());
-  launchable<CollectKernel, Collect, 67>(m, "Collect").def(py::init<Signals, bool>());
+  launchable<CollectKernel, Collect, 68>(m, "Collect").def(py::init<Signals, bool>());
   m.def("capture_id", capture_id);
   m.attr("triton_entry") = Entry{reinterpret_cast<int64_t>(launch_triton), 0};
   using Plan = LaunchPlan;

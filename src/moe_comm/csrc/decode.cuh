@@ -119,11 +119,11 @@ class Exchange {
     __shared__ int64_t its_bank;
     const int peer = threadIdx.x;
     const bool polls = peer < s.ranks, last_warp = threadIdx.x >= blockDim.x - kWarp;
-    unsigned serial = 0;
+    Marks marks;
     if (polls) {
       sent_ = *channel_.sent, count_ = *channel_.received, silent_ = s.silent[peer];
       combines_read_ = *s.channels[kCombine].received, published_ = *s.published;
-      serial = serial_of(step_);
+      marks = Marks(step_);
     }
     if (signals()) {
       before();
@@ -132,9 +132,9 @@ class Exchange {
       if (last_warp) ptx::fence_system();
     }
     if (polls) {
-      ++sent_, step_.tag = along_plan(step_.tag, serial);
-      if (signals())
-        flags[peer] = flag_for(s, channel_, sent_, step_.tag, peer, lines[peer], silent_);
+      ++sent_, step_.tag = marks.tag(step_.tag, waits() ? count_ + 1 : sent_);
+      const int said = step_.tag | marks.beside_tag();
+      if (signals()) flags[peer] = flag_for(s, channel_, sent_, said, peer, lines[peer], silent_);
       if (peer == 0) number = count_ + 1, its_bank = bank_line(channel_, count_);
     }
     __syncthreads();

@@ -36,6 +36,14 @@ struct BatchMeta {
   float* topk_weights;
 };
 
+struct KeptMeta {
+  int* counts;
+  int* offsets;
+  int* topk_idx;
+  float* topk_weights;
+  int* overflowed;
+};
+
 // The work of `build_recv_maps`, and the pull. Rows are aligned to 16 bytes, scales have 4 bytes,
 // and K is at most 32.
 struct Place {
@@ -51,6 +59,7 @@ struct Place {
   int scale_count;
   RecvMaps maps;
   BatchMeta meta;
+  KeptMeta kept;
   int id_bytes;
   uint64_t* seen;
   uint64_t* overflow;

@@ -153,19 +153,22 @@ __device__ void write_meta(const Place& job, const Headers& headers) {
     if (kLayout == kBatched) needed = max(needed, total);
     if (kLayout == kExpert) {
       room = max(capacity - headers.first_rows[expert], 0);
-      job.meta.offsets[expert] = min(headers.first_rows[expert + 1], capacity);
+      job.kept.offsets[expert] = job.meta.offsets[expert] =
+          min(headers.first_rows[expert + 1], capacity);
     }
-    job.meta.counts[expert] = min(total, room);
+    job.kept.counts[expert] = job.meta.counts[expert] = min(total, room);
     ptx::add_relaxed(job.seen + expert, total);
   }
 #pragma unroll 1
   for (int owner = lane; kLayout == kRank && owner < ranks; owner += kWarp) {
     const int first = job.pitch ? owner * job.pitch : headers.below(owner, kRecords);
-    job.meta.offsets[owner] = min(first + headers.records(owner), capacity);
+    job.kept.offsets[owner] = job.meta.offsets[owner] =
+        min(first + headers.records(owner), capacity);
   }
   needed = __reduce_max_sync(~0u, needed);
   if (lane != 0) return;
   job.maps.bounds[0] = 0, job.maps.bounds[1] = tokens;
+  *job.kept.overflowed = needed > capacity;
   if (needed > capacity) ptx::store_relaxed(job.overflow, uint64_t(needed) << 32 | capacity);
 }
 
@@ -175,7 +178,8 @@ __device__ void write_slot(const Place& job, int64_t cell, int expert, float wei
   } else {
     reinterpret_cast<int64_t*>(job.meta.topk_idx)[cell] = expert;
   }
-  if (job.meta.topk_weights) job.meta.topk_weights[cell] = weight;
+  job.kept.topk_idx[cell] = expert;
+  if (job.meta.topk_weights) job.kept.topk_weights[cell] = job.meta.topk_weights[cell] = weight;
 }
 
 // In the rank layout, rows that no token fills select no expert.

@@ -31,8 +31,8 @@ struct Fields {
   Value operator[](const char* name) const { return {values[name].cast<int64_t>()}; }
   Reports reports() const {
     const Fields& f = *this;
-    return {f["report_abandon"], f["report_overrun"], f["report_mismatch"], f["report_timeout"],
-            f["report_silent"]};
+    return {f["report_abandon"], f["report_overrun"], f["report_mismatch"],
+            f["report_timeout"], f["report_silent"],  f["report_overflowed"]};
   }
 };
 

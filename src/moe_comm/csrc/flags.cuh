@@ -6,27 +6,41 @@
 
 namespace moe_comm {
 
-// A flag counts messages in its high bits. The low ones hold the last tag (formats/tags.py).
-constexpr int kTagBits = 24;
+// A flag counts messages in its high bits. The low ones hold the last tag (formats/tags.py), and
+// the one between them says that the message's plan has left out rows.
+constexpr int kTagBits = 24, kOverflowed = 1 << kTagBits, kCountShift = kTagBits + 1;
 constexpr int kFatalOnTimeout = 1 << 22;  // In a tag: the call fails if it loses a rank.
+constexpr int kBackward = 1 << 3;         // In the tag of a call that follows a plan.
 
 constexpr int kChecksumStep = 1 << 9, kChecksum = kFatalOnTimeout - kChecksumStep;
 
-// The serial number of the plan that a step follows, or zero.
-template <typename Step>
-__device__ unsigned serial_of(const Step& step) {
-  return step.serial ? *step.serial : 0;
-}
+// What a step's flags say that only the device knows.
+struct Marks {
+  static constexpr unsigned kOne = 0x3F800000;  // The bits of the default global scale.
+  unsigned serial = 0, overflowed = 0, scale = kOne;
 
-// Adds it to a tag's checksum.
-__device__ inline int along_plan(int tag, unsigned serial) {
-  return (tag & ~kChecksum) | ((tag + serial * kChecksumStep) & kChecksum);
-}
+  Marks() = default;
+
+  template <typename Step>
+  __device__ explicit Marks(const Step& step) {
+    if (step.serial) serial = step.serial[0], overflowed = step.serial[1];
+    if (step.global_scale) scale = *step.global_scale;
+  }
+
+  // The tag of message number `count`. The scale's hash changes with that number, so that no two
+  // scales collide for long.
+  __device__ int tag(int given, uint64_t count) const {
+    const unsigned hash = (scale - kOne) * (2 * unsigned(count) + 1) * 0x9E3779B1u >> 19;
+    return (given & ~kChecksum) | ((given + (serial + hash) * kChecksumStep) & kChecksum);
+  }
+
+  __device__ int beside_tag() const { return overflowed ? kOverflowed : 0; }
+};
 
 // Why a rank is no longer waited for.
 constexpr int kMasked = 1, kDiffers = 2;
 
-__device__ inline uint64_t stamp(uint64_t messages) { return messages << kTagBits; }
+__device__ inline uint64_t stamp(uint64_t messages) { return messages << kCountShift; }
 
 __device__ inline int tag_of(uint64_t flag) { return flag % (1 << kTagBits); }
 
@@ -37,9 +51,18 @@ __device__ inline uint64_t* moved(uint64_t* flag, int64_t lines) {
 // Reports a flag that belongs to this very message, but to another kind of call.
 __device__ inline bool differs(const Reports& reports, uint64_t flag, uint64_t messages, int tag,
                                int rank) {
-  if (flag >> kTagBits != messages || tag_of(flag) == tag) return false;
+  if (flag >> kCountShift != messages || tag_of(flag) == tag) return false;
   const uint64_t tags = uint64_t(tag_of(flag)) << kTagBits | tag;
   ptx::store_relaxed(reports.mismatch, uint64_t(rank + 1) << 2 * kTagBits | tags);
+  return true;
+}
+
+// Reports a message's flag that is marked `kOverflowed`, and returns whether it is. A rank's `own`
+// overflow is on record already, except as that of a backward pass.
+__device__ inline bool overflowed(const Reports& reports, uint64_t flag, bool own) {
+  if (!(flag & kOverflowed)) return false;
+  const bool backward = flag & kBackward;
+  if (backward || !own) ptx::store_relaxed(reports.overflowed + backward, 1);
   return true;
 }
 

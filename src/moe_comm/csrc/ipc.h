@@ -1,16 +1,19 @@
-// GPU memory that the processes of one host share by CUDA IPC, with no NVSHMEM.
+// GPU memory that the processes of one host share through file descriptors, with no NVSHMEM.
+//
+// The driver counts its descriptors and its mappings, and frees it when the last one goes.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <string>
 
 namespace moe_comm::ipc {
 
-uintptr_t allocate(size_t bytes);  // Zero if there is no room.
-void release(uintptr_t address);   // Only once every other process has closed it.
+size_t page_size(int gpu);  // Sizes are multiples of it. Zero if this GPU cannot share memory so.
 
-std::string handle(uintptr_t address);
-uintptr_t open(const std::string& handle);
-void close(uintptr_t address);
+int create(int gpu, size_t bytes);  // A file descriptor, or -1 if there is no room.
+
+// Gives `gpu` access to the memory behind a descriptor, which may be closed afterwards.
+uintptr_t map(int gpu, int descriptor, size_t bytes);
+void unmap(uintptr_t address, size_t bytes);  // Only once no kernel of this process uses it.
 
 }  // namespace moe_comm::ipc

@@ -1,24 +1,13 @@
 #include "launch_plan.h"
 
-#include <cuda.h>
-#include <dlfcn.h>
-
 #include <algorithm>
 
-#include "check.h"
+#include "driver.h"
 
 namespace moe_comm {
 namespace {
 
 constexpr int kMostValues = 96;
-
-// The driver is not linked, so that the module loads where there is none.
-decltype(&cuLaunchKernelEx) find_launch() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  void* symbol = driver ? dlsym(driver, "cuLaunchKernelEx") : nullptr;
-  if (!symbol) throw std::runtime_error("the CUDA driver has no cuLaunchKernelEx");
-  return reinterpret_cast<decltype(&cuLaunchKernelEx)>(symbol);
-}
 
 // Unlike the runtime, the driver does not give a new thread a context.
 bool bind_context() {
@@ -51,7 +40,7 @@ int64_t apply(int operation, int64_t left, int64_t right) {
 }  // namespace
 
 void launch_triton(const void*, const int64_t* values, cudaStream_t stream) {
-  static const auto launch = find_launch();
+  static const auto launch = MOE_COMM_DRIVER(cuLaunchKernelEx);
   [[maybe_unused]] thread_local const bool bound = bind_context();
   if (values[1] == 0) return;
   CUlaunchAttribute pdl{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};

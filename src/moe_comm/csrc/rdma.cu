@@ -55,7 +55,8 @@ __device__ bool is_last_block(const Network& n) {
 __device__ bool put_signal(const Network& n, const RdmaStep& step) {
   const RdmaChannel& channel = n.channels[step.channel];
   const uint64_t message = *channel.sent;
-  const uint64_t value = flag_value(n, message, along_plan(step.tag, serial_of(step)));
+  const Marks marks(step);
+  const uint64_t value = flag_value(n, message, marks.tag(step.tag, message) | marks.beside_tag());
   char* origin = first_slot(n, channel, message);
   for (int distance = 1 + blockIdx.x; distance < n.nodes; distance += gridDim.x) {
     const int pe = n.pes[distance], back = n.nodes - distance;
@@ -117,9 +118,10 @@ __device__ uint64_t poll(const Network& n, const RdmaChannel& channel, uint64_t 
 // Each thread polls its flags in turn, so a late rank never delays the passing on of another's.
 __device__ void wait_signal(const Network& n, const RdmaStep& step) {
   const RdmaChannel& channel = n.channels[step.channel];
-  const int tag = along_plan(step.tag, serial_of(step));
+  const Marks marks(step);
   const uint64_t message = *channel.received, due = stamp(message + 1);
-  const uint64_t own = flag_value(n, message, tag);
+  const int tag = marks.tag(step.tag, message);
+  const uint64_t own = flag_value(n, message, tag | marks.beside_tag());
   point(n, channel, channel.first_read, channel.read_table, message);
   if (!channel.arrived) point(n, channel, channel.first_written, channel.write_table, message + 1);
   __syncthreads();
@@ -151,6 +153,10 @@ __device__ void wait_signal(const Network& n, const RdmaStep& step) {
         if (usable && !deadline.draining && differs(n.reports, value, message + 1, tag, rank)) {
           blame(n, rank, kDiffers, true);
           usable = false, failed = true;
+        }
+        // A relay's sums lack what its node's ranks have left out, so it passes their mark on.
+        if (usable && overflowed(n.reports, value, position == n.local_rank) && step.serial) {
+          step.serial[1] = 1;
         }
       } else if (!skipped) {
         if (!hidden && now != before) ptx::add_relaxed(channel.waited + rank, now - before);

@@ -37,8 +37,9 @@ struct RdmaStep {
   bool wait;
   int channel;
   int tag;
-  const int* serial;  // These two as in `Step`.
+  int* serial;  // These three as in `Step`.
   int* new_serial;
+  const unsigned* global_scale;
   const int* counts;
   const int* header_bytes;
   int row_bytes;

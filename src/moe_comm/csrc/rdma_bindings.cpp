@@ -30,7 +30,7 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.attr("arch") = MOE_COMM_ARCH;
   m.def("attach", attach);
   m.def("uses_ibgda", uses_ibgda);
-  launchable<Network, RdmaStep, 11>(m, "Network").def(py::init(&make_network));
+  launchable<Network, RdmaStep, 12>(m, "Network").def(py::init(&make_network));
 }
 
 }  // namespace moe_comm

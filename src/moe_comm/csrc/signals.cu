@@ -12,10 +12,11 @@ __global__ void __launch_bounds__(1024) step_kernel(const __grid_constant__ Sign
   const Channel& in = s.channels[max(wait, 0)];
   const Channel& combine = s.channels[kCombine];
   ptx::griddep_wait();
-  const int tag = step.tag = along_plan(step.tag, serial_of(step));
+  const Marks marks(step);
   const uint64_t sent = *out.sent + 1;
   const uint64_t unanswered = sent - *out.received;
   const uint64_t received = *in.received + 1;
+  const int tag = step.tag = marks.tag(step.tag, wait == kNoChannel ? sent : received);
   const uint64_t combines_sent = *combine.sent + (signal == kCombine);
   // A combine's rows are read by the kernel that follows its wait, which is over by now.
   const uint64_t combines_read = *combine.received;
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(1024) step_kernel(const __grid_constant__ Sign
         ptx::store_relaxed(moved(s.routed + s.rank, lines), stamp(sent) | tag);
       if (signal == kNoChannel) continue;
       const uint64_t silent = peer == threadIdx.x ? first_silent : s.silent[peer];
-      flag_for(s, out, sent, tag, peer, lines, silent).set();
+      flag_for(s, out, sent, tag | marks.beside_tag(), peer, lines, silent).set();
     }
   }
   // Every flag is out before any thread waits, and the counters are read before they change.

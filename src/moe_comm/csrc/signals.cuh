@@ -67,7 +67,10 @@ __device__ inline bool await(const Signals& s, const Step& step, const Wait& wai
     failed = true;
     return false;
   }
-  if (flag >= stamp(wait.count) && !dropped) return true;
+  if (flag >= stamp(wait.count) && !dropped) {
+    if (wait.message) overflowed(s.reports, flag, peer == s.rank);
+    return true;
+  }
   const bool fatal = step.tag & kFatalOnTimeout;
   failed |= fatal;
   s.silent[peer] = kMasked;

@@ -46,7 +46,8 @@ struct Reports {
   uint64_t* overrun;
   uint64_t* mismatch;
   uint64_t* timeout;
-  uint64_t* silent;  // [R]
+  uint64_t* silent;      // [R]
+  uint64_t* overflowed;  // [2]: in a forward pass, and in a backward pass.
 };
 
 // Signals a message on one channel, passes a barrier, and then awaits a message on one channel.
@@ -56,8 +57,10 @@ struct Step {
   int wait;
   int tag;
   int64_t routing_lines;  // Between owners' routing, in a dispatch's bank.
-  const int* serial;      // If the call follows a plan: its serial number, which joins the tag.
-  int* new_serial;        // If it makes one: where the wait leaves the message's number.
+  // If the call follows a plan: its serial number, which joins the tag, and whether it overflowed.
+  int* serial;
+  int* new_serial;               // If it makes one: where the wait leaves the message's number.
+  const unsigned* global_scale;  // Of a cast to NVFP4. Its bits join the tag too.
 };
 
 struct Signals {

@@ -15,6 +15,7 @@ class SendMaps(NamedTuple):
     num_dst_ranks: Tensor  # int32 [T]: how many they are
     slot_ranks: Tensor  # int32 [T, K]: each slot's rank, or -1
     slot_weights: Tensor | None  # float32 [T, K]
+    slot_ids: Tensor | None = None  # int32 [T, K]: each slot's expert, or E. With `shares_rows`.
 
 
 class Destinations(NamedTuple):
@@ -43,6 +44,16 @@ class RecvMaps(NamedTuple):
     rows: Tensor  # int32 [I, F]: rows of the batch; -1 if unused or over capacity
     slots: Tensor  # int32 [I, F]: columns of topk_idx; in the rank layout, of `SendMaps.ranks`
     weights: Tensor | None  # float32 [I, F]
+
+
+class KeptMeta(NamedTuple):
+    """A plan's own copy of `BatchMeta`, which no change to the batch's tensors reaches."""
+
+    counts: Tensor
+    offsets: Tensor | None
+    topk_idx: Tensor | None  # int32, whatever the batch has.
+    topk_weights: Tensor | None
+    overflowed: Tensor  # int32 [1]: 1 if the dispatch has left out rows, else 0.
 
 
 class NodeSendMaps(NamedTuple):

@@ -1,9 +1,9 @@
 """Where a plan's maps lie in its int32 buffers.
 
-The send buffer has a serial number and the maps that an owner writes, and the receive buffer the
-rest. A dispatch that syncs with the host allocates the second once it knows its size. `Plan.sizes`,
-on the CPU, then has the tokens received, the rounds, the host's own serial number, and the
-collective transport's splits.
+The send buffer has a serial number, `KeptMeta.overflowed` and the maps that an owner writes. The
+receive buffer has the rest, and a dispatch that syncs with the host allocates it once it knows its
+size. `Plan.sizes`, on the CPU, then has the tokens received, the rounds, the host's own serial
+number, and the collective transport's splits.
 
 A *fixed* plan comes from a call with no host sync. It has room for M tokens from every rank, all of
 its maps are in the send buffer, and the other two tensors are empty.
@@ -16,10 +16,17 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats.config import EPConfig, ceil_div, round_up
-from moe_comm.formats.maps import BatchLayout, NodeRecvMaps, NodeSendMaps, RecvMaps, SendMaps
+from moe_comm.formats.maps import (
+    BatchLayout,
+    KeptMeta,
+    NodeRecvMaps,
+    NodeSendMaps,
+    RecvMaps,
+    SendMaps,
+)
 from moe_comm.formats.node_message import NodeMessageLayout
 from moe_comm.formats.rows import Span
-from moe_comm.plan import Plan, PlanSpec
+from moe_comm.plan import BatchMeta, Plan, PlanSpec
 from moe_comm.utils.symbolic import minimum
 
 _ALIGN = 4  # Words. Kernels are compiled again for a map that is not aligned to 16 bytes.
@@ -54,6 +61,7 @@ class PlanLayout:
         self.fan, ranks, slots = 1 if by_rank else config.top_k, (config.fanout,), (config.top_k,)
         weights = slots if spec.weighted else None
         self.per_sent_token: Sizes = [ranks, (), slots, weights]
+        self.per_sent_token.append(slots if config.shares_rows else None)
         entries = [(self.fan,), (self.fan,), None if by_rank else weights]
         self.per_received_token: Sizes = [(), (), (), (), (), *entries]
         self.per_sent_round: Sizes = []
@@ -68,7 +76,24 @@ class PlanLayout:
         self._sent = _words(self.per_sent_token, _ALIGN), _words(self.per_sent_round)
         self._received = _words(self.per_received_token, _ALIGN), _words(self.per_received_round)
         self.fixed_sizes = config.ranks * config.max_tokens, config.fixed_rounds
-        self.fixed_words = self.send_words(config.max_tokens) + self.recv_words(*self.fixed_sizes)
+        self._fixed_maps = self.send_words(config.max_tokens) + self.recv_words(*self.fixed_sizes)
+        self._meta_without_rows = _words(self.meta_sizes(0))
+        self._meta_per_row = config.top_k * (1 + spec.weighted) * by_rank
+
+    def meta_sizes(self, rows: int) -> Sizes:
+        """The shapes of the fields of `BatchMeta`."""
+        config, (layout, _, weighted) = self.config, self.spec
+        experts, slots = (config.local_experts,), (rows, config.top_k)
+        if layout == "rank":
+            return [experts, (config.ranks,), slots, slots if weighted else None]
+        return [experts, experts if layout == "expert" else None, None, None]
+
+    def meta_words(self, rows: int) -> int:
+        """The room for `KeptMeta`, which follows the maps of received tokens."""
+        return self._meta_without_rows + round_up(rows, _ALIGN) * self._meta_per_row
+
+    def fixed_words(self, rows: int) -> int:
+        return self._fixed_maps + self.meta_words(rows)
 
     def send_words(self, tokens: int, rounds: int | None = None) -> int:
         """The words for so many tokens and rounds. The rounds after the last token share a part."""
@@ -89,8 +114,9 @@ class PlanView:
     rows: int
     room: int  # For received tokens.
     rounds: int
-    serial = 0  # Counts the dispatches that sync with the host. Others have only `serial_word`.
+    serial = 0  # Counts the dispatches that sync with the host. Others have only `serial_words`.
     pitch = 0  # As in `BatchLayout`, for a dispatch that makes a plan.
+    global_scale: Tensor | None = None  # float32 [1], for a dispatch that casts to NVFP4.
     round = 0  # The one that the maps of a single round are for.
     send_buffer: Tensor
     recv_buffer: Tensor
@@ -107,9 +133,9 @@ class PlanView:
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(*self.plan_layout.spec[:2], self.rows, self.pitch)
 
-    def serial_word(self) -> Tensor | None:
-        """Where the transport keeps the number of the plan's dispatch."""
-        return self.send_buffer[0:1]
+    def serial_words(self) -> Tensor:
+        """Where the transport keeps the number of the plan's dispatch, and then `overflowed`."""
+        return self.send_buffer[0:2]
 
     def round_tokens(self) -> int:
         """How many of this rank's tokens travel in this round."""
@@ -146,8 +172,8 @@ class PlanView:
         return self.recv_buffer, 0
 
     def send_maps(self) -> SendMaps:
-        ranks, counts, slot_ranks, weights, *_ = self._per_sent_token()
-        return SendMaps(ranks, counts, slot_ranks, _floats(weights))
+        ranks, counts, slot_ranks, weights, ids, *_ = self._per_sent_token()
+        return SendMaps(ranks, counts, slot_ranks, _floats(weights), ids)
 
     def recv_maps(self) -> RecvMaps:
         layout, (buffer, at), room = self.plan_layout, self._received(), round_up(self.room, _ALIGN)
@@ -156,10 +182,26 @@ class PlanView:
         *maps, weights = _views(buffer, at, layout.per_received_token, (self.room,), room)
         return RecvMaps._make((*bounds, *maps, _floats(weights)))
 
+    def kept_meta(self) -> KeptMeta:
+        layout, (buffer, at) = self.plan_layout, self._received()
+        at += layout.recv_words(self.room, self.rounds)
+        counts, offsets, ids, weights = _views(buffer, at, layout.meta_sizes(self.rows))
+        return KeptMeta(counts, offsets, ids, _floats(weights), self.send_buffer[1:2])
+
+    def copy_meta(self, id_dtype: torch.dtype) -> BatchMeta:
+        """New tensors with what the plan's dispatch gave its batch."""
+        counts, offsets, ids, weights, _ = self.kept_meta()
+        return BatchMeta(
+            counts.clone(),
+            None if offsets is None else offsets.clone(),
+            None if ids is None else ids.to(id_dtype, copy=True),
+            None if weights is None else weights.clone(),
+        )
+
     def node_send_maps(self) -> NodeSendMaps:
         layout, room = self.plan_layout, self._token_room()
         at = layout.send_words(room, minimum(self.round, ceil_div(room, layout.config.round_size)))
-        rows = map(self.of_round, self._per_sent_token()[4:])
+        rows = map(self.of_round, self._per_sent_token()[5:])
         return NodeSendMaps._make((*_views(self.send_buffer, at, layout.per_sent_round), *rows))
 
     def node_recv_maps(self) -> NodeRecvMaps:

@@ -13,6 +13,7 @@ E4M3_MAX = 448.0
 E4M3_TINY = 2.0**-6  # Its smallest normal value.
 E2M1_MAX = 6.0
 SMALLEST_AMAX = 1e-4
+GLOBAL_SCALES = 2.0**-126, 2.0**126  # NVFP4's least and greatest, whose inverses are normal too.
 TILE_ROWS = 128  # A GEMM reads block scales in tiles of so many rows and one int32.
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import struct
 
 import torch
 
@@ -12,14 +13,17 @@ from moe_comm.formats.config import EPConfig
 # The int64 words of the record. Each fault is one store, so that racing threads cannot tear it.
 BAD_ID = 0  # (position in topk_idx + 1) << 32 | the id, clamped to int32
 OVERFLOW = 1  # rows needed << 32 | capacity
-OVERRUN = 2  # Nonzero: a third send came before the first one's receive.
-MISMATCH = 3  # (rank + 1) << 48 | its tag << 24 | this rank's tag
-TIMED_OUT = 4  # Nonzero: a rank was lost that a call could not do without.
-ABANDON = 5  # Set by the host: waits end at once.
-SILENT = 6  # From here, one word a rank: nonzero if it is no longer waited for.
+BAD_SCALE = 2  # 1 << 32 | the bits of a global scale that is out of range
+OVERRUN = 3  # Nonzero: a third send came before the first one's receive.
+MISMATCH = 4  # (rank + 1) << 48 | its tag << 24 | this rank's tag
+TIMED_OUT = 5  # Nonzero: a rank was lost that a call could not do without.
+ABANDON = 6  # Set by the host: waits end at once.
+PEER_OVERFLOW = 7  # Nonzero: a combine lacked rows that another rank had left out.
+BACKWARD_OVERFLOW = 8  # Nonzero: a backward pass lacked rows. No dispatch raises this one.
+SILENT = 9  # From here, one word a rank: nonzero if it is no longer waited for.
 MASKED, DIFFERS = 1, 2  # The values of those words: it timed out, or made another call.
 
-_NO_FAULTS = bytes(8 * SILENT)
+_NO_FAULTS = bytes(8 * BACKWARD_OVERFLOW)
 
 _log = logging.getLogger("moe_comm")
 
@@ -33,6 +37,22 @@ def host_words(count: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
+def overflow_word(tag: int, own: bool) -> int | None:
+    """Where to record that a message with this tag is marked `OVERFLOWED`.
+
+    A rank's `own` overflow is on record already.
+    """
+    return BACKWARD_OVERFLOW if tags.is_backward(tag) else None if own else PEER_OVERFLOW
+
+
+def bad_scale_error(word: int) -> ValueError:
+    (value,) = struct.unpack("f", struct.pack("I", word % 2**32))
+    return ValueError(
+        f"global_scale was {value:g} in a cast to or from nvfp4, which made its rows NaN. Pass a "
+        "positive, finite scale, such as 448 * 6 / amax."
+    )
+
+
 class Status:
     """The record lives in host memory, so reading it needs no sync with the GPU.
 
@@ -40,6 +60,7 @@ class Status:
         masking: Whether calls go on without a rank that has timed out.
         drops_rows: Whether rows may be left out for want of capacity, with no error.
         unused_experts: The last ids, which a layer skips by adding this to any id from theirs on.
+        routed: Where engines of several shapes share it, the shape that took ids last.
     """
 
     def __init__(
@@ -48,6 +69,7 @@ class Status:
         self._rank, self.timeout, self.masking = rank, timeout, masking
         self.fatal_raised = self.drops_rows = False
         self.unused_experts = 0
+        self.routed: EPConfig | None = None
         self.words = host_words(SILENT + ranks, device)
         self._host = (ctypes.c_int64 * len(self.words)).from_address(self.words.data_ptr())
         self._silent = memoryview(self._host).cast("B")[8 * SILENT :]
@@ -62,6 +84,7 @@ class Status:
             "timeout": TIMED_OUT,
             "silent": SILENT,
             "abandon": ABANDON,
+            "overflowed": PEER_OVERFLOW,
         }
         return {f"report_{name}": self.words[word].data_ptr() for name, word in words.items()}
 
@@ -109,7 +132,7 @@ class Status:
         word = self._host[BAD_ID]
         if not word or (ids is not None and not ((ids < -1) | (ids >= config.experts)).any()):
             return
-        self._host[BAD_ID] = 0
+        self._host[BAD_ID], config = 0, self.routed or config
         token, slot = divmod((word >> 32) - 1, config.top_k)
         value = ctypes.c_int32(word).value
         beyond = " or beyond" if value in (-(2**31), 2**31 - 1) else ""
@@ -119,19 +142,55 @@ class Status:
             if ids is None
             else "This dispatch was sent, so every rank must leave out its combine."
         )
+        remedy = f"Use ids from 0 to {config.experts - self.unused_experts - 1}"
+        if config.shares_rows:  # Its combine takes ids too.
+            remedy += ", and in a combine only those that the token was dispatched to"
         raise ValueError(
-            f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. Use ids from 0 "
-            f"to {config.experts - self.unused_experts - 1}, or -1 for no expert. {state}"
+            f"topk_idx[{token}, {slot}] was {value}{beyond} and selected nothing. {remedy}, or -1 "
+            f"for no expert. {state}"
         )
+
+    def _take(self, word: int) -> int:
+        if value := self._host[word]:
+            self._host[word] = 0
+        return int(value)
+
+    def raise_bad_scale(self) -> None:
+        """Raises a global scale that is out of range, and forgets it."""
+        if word := self._take(BAD_SCALE):
+            raise bad_scale_error(word)
+
+    def _raise_overflow(self, consequence: str) -> None:
+        word, elsewhere = self._take(OVERFLOW), self._take(PEER_OVERFLOW)
+        if word and not self.drops_rows:
+            needed, capacity = divmod(word, 2**32)
+            raise CapacityError(
+                f"a dispatch on rank {self._rank} needed {needed} rows but had capacity="
+                f"{capacity}, and left out the rest. Pass capacity={needed} or more.{consequence}"
+            )
+        if (elsewhere or consequence) and not self.drops_rows:
+            raise CapacityError(
+                "a dispatch had more rows for a rank than its capacity, and left out the rest. "
+                f"Pass a larger capacity; that rank's error says how large.{consequence}"
+            )
 
     def raise_recoverable(self, config: EPConfig) -> None:
         """Raises a fault that spoiled an earlier call, and forgets it."""
         self.raise_bad_id(config)
-        if word := self._host[OVERFLOW]:
-            self._host[OVERFLOW] = 0
-        if word and not self.drops_rows:
-            needed, capacity = divmod(word, 2**32)
-            raise CapacityError(
-                f"a dispatch on rank {self._rank} needed {needed} rows but had "
-                f"capacity={capacity}, and left out the rest. Pass capacity={needed} or more."
+        self.raise_bad_scale()
+        self._raise_overflow("")
+
+    def raise_spoilt_gradients(self) -> None:
+        """Raises an overflow that a backward pass has met, and forgets it. All ranks have it."""
+        if self._take(BACKWARD_OVERFLOW):
+            self._raise_overflow(
+                " The gradients lack those rows: on every rank, call zero_grad() and repeat or "
+                "skip this step."
             )
+
+    def raise_unseen(self, config: EPConfig) -> None:
+        """Raises any fault that has not been raised yet."""
+        if not self.fatal_raised:
+            self.raise_fatal()
+            self.raise_spoilt_gradients()
+            self.raise_recoverable(config)

@@ -2,7 +2,7 @@
 
 from functools import partial
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,35 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_comm.cluster.group import Group
 from moe_comm.nn.sharding import local, sharding_of
+from moe_comm.ops import step_guard
 from moe_comm.utils import private_api
+
+# Every `MoELayer`, with the group of the DDP around it if `data_parallel` made one.
+_layers: "WeakKeyDictionary[nn.Module, dist.ProcessGroup | None]" = WeakKeyDictionary()
+
+
+def watch_copies(layer: nn.Module) -> None:
+    """Has an overflow of a layer's capacity stop the step on all ranks that have copies of it."""
+    _layers[layer] = None
+
+
+def _copies_elsewhere(optimizer: torch.optim.Optimizer) -> step_guard.Sharers:
+    """The groups that reach beyond a layer's own ranks, in one order on every rank."""
+    capped = (layer for layer in list(_layers) if getattr(layer, "capacity", None) is not None)
+    owners = {id(value): layer for layer in capped for value in layer.parameters()}
+    found = {}
+    for value in (v for group in optimizer.param_groups for v in group["params"]) if owners else ():
+        if (layer := owners.get(id(value))) is not None:
+            sharding = next(filter(None, map(sharding_of, layer.modules())))
+            own = dist.get_process_group_ranks(sharding.group) if sharding.mesh else []
+            groups = value.device_mesh.get_all_groups() if isinstance(value, DTensor) else []
+            for group in filter(None, (*groups, _layers[layer])):
+                if group.size() > 1 and not {*dist.get_process_group_ranks(group)} <= {*own}:
+                    found[group] = value.device
+    return [*found.items()]
+
+
+step_guard.find_sharers.append(_copies_elsewhere)
 
 
 def _average(
@@ -69,6 +97,7 @@ def data_parallel(
             )
     experts = leave_out_experts(model)
     wrapper = DistributedDataParallel(model, **options)
+    _layers.update({m: wrapper.process_group for m in model.modules() if m in _layers})
     if replicas is not None and copies > 1:
         keep_equal(experts, replicas, wrapper)
     return wrapper

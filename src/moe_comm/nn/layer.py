@@ -14,7 +14,8 @@ from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
 from moe_comm.formats.experts import Activation
 from moe_comm.fp8_format import FP8Options
 from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
-from moe_comm.nn.balance.slots import Options, Slots, has_slots, slots_of
+from moe_comm.nn.balance.slots import Options, Slots, has_slots, require_saving_hook, slots_of
+from moe_comm.nn.data_parallel import watch_copies
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
 from moe_comm.nn.grouped_mm import require_aligned
 from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
@@ -156,6 +157,7 @@ class MoELayer(nn.Module):
             width = checks.integer("shared_experts", shared_experts, 1)
             shared_experts = SharedExperts(self.hidden, width, dtype, place)
         self.shared_experts = None if shared_experts is None else moved(shared_experts, place)
+        watch_copies(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -163,6 +165,16 @@ class MoELayer(nn.Module):
             sharding, device = sharding_of(self.experts), validate.device(None)
             assert sharding is not None
             Slots(sharding, self._pool, Options(), device, True).attach(self.experts)
+        for module in filter(has_slots, self.experts.modules()):
+            require_saving_hook(module)
+        watch_copies(self)
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises any fault that no call has raised yet.
+
+        Layers that share a dispatcher share their faults.
+        """
+        self._pool.check()
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, num_experts={self.num_experts}, local={self.local_experts}"

@@ -1,24 +1,29 @@
 """The dispatchers behind layers. Layers that are alike share one, and so one heap."""
 
+import itertools
 from contextlib import ExitStack
 from typing import Any, Self, TypedDict
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from moe_comm.cluster.group import ALONE
+from moe_comm.cluster.group import ALONE, TIMEOUT, Group
 from moe_comm.dispatcher import Dispatcher
 from moe_comm.nn.sharding import Sharding, pickled_group
-from moe_comm.ops import Operators
+from moe_comm.ops import Operators, step_guard
+from moe_comm.runtime import validate
 from moe_comm.runtime.engine import Engine
 from moe_comm.transports.select import TransportName
+from moe_comm.utils.device import refuse_in_capture
 
 MAX_TOKENS = 4096
 
-# Pools are never dropped: ranks would collect one at different times, and then disagree on whether
-# a new layer has to make a dispatcher.
-_by_settings: dict[tuple[Any, ...], "Pool"] = {}
-_by_name: dict[str, "Pool"] = {}
+# Only layers hold pools, and only pools hold dispatchers, so a heap goes with its last layer.
+_by_name: "WeakValueDictionary[str, Pool]" = WeakValueDictionary()
+_unused_pools: "WeakValueDictionary[tuple[Any, ...], Pool]" = WeakValueDictionary()  # By settings.
+_latest: "WeakValueDictionary[tuple[Any, ...], Dispatcher]" = WeakValueDictionary()
+_numbers = itertools.count()
 
 
 class DispatcherOptions(TypedDict, total=False):
@@ -43,7 +48,12 @@ def _open_any(pool: str, device: torch.device) -> str:
 
 
 class Pool:
-    """A dispatcher is made at first use, once autocast and `.to()` have settled its kind."""
+    """The dispatchers of layers that are alike, and were made before any of them was called.
+
+    A dispatcher is found at first use, once autocast and `.to()` have settled its kind. Ranks
+    collect deleted layers at different times, so a pool shares an earlier pool's dispatcher only
+    if all ranks say that they still have it.
+    """
 
     _unused = 0  # How many more slots there are than experts.
 
@@ -55,8 +65,9 @@ class Pool:
 
     def _rename(self) -> None:
         """Compiled code is guarded by the name, so it then looks for its dispatcher again."""
-        self.name = f"pool {len(_by_name)}"
+        self.name = f"pool {next(_numbers)}"
         _by_name[self.name] = self
+        step_guard.install()
 
     @staticmethod
     def of(sharding: Sharding, width: int, options: DispatcherOptions) -> "Pool":
@@ -79,24 +90,43 @@ class Pool:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def close(self, only_broken: bool = False) -> None:
+    def close(self) -> None:
         """Closes its dispatchers. An error that one of them holds is raised at the end."""
         with ExitStack() as closing:
-            for key, dispatcher in list(self.dispatchers.items()):
-                if not only_broken or dispatcher._engine.is_broken():
-                    closing.callback(self.dispatchers.pop(key).close)
-                    self._rename()
+            for key in list(self.dispatchers):
+                closing.callback(self.dispatchers.pop(key).close)
+                self._rename()
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises any fault that its dispatchers have not raised yet."""
+        for dispatcher in self.dispatchers.values():
+            refuse_in_capture(dispatcher.device, "a check for faults", "Make it after the replay.")
+            dispatcher._engine.raise_unseen_faults()
 
     def dispatcher(
         self, hidden: int, top_k: int, dtype: torch.dtype, device: torch.device
     ) -> Dispatcher:
         key = hidden, top_k, dtype, device
         if key not in self.dispatchers:
-            kind: Any = dict(zip(("hidden", "top_k", "dtype", "device"), key, strict=True))
-            group = ALONE if self._group is None else self._group
-            self.dispatchers[key] = Dispatcher(group, **self._settings | kind)
-            self.dispatchers[key]._engine.set_unused_experts(self._unused)
+            self.dispatchers[key] = self._share_or_make(key)
         return self.dispatchers[key]
+
+    def _share_or_make(self, key: tuple[Any, ...]) -> Dispatcher:
+        """Collective. A new layer gets no dispatcher that has failed."""
+        own = _key(self._group, self._settings, self._unused)
+        if _unused_pools.get(own) is self:
+            del _unused_pools[own]
+        group, found = ALONE if self._group is None else self._group, _latest.get((own, key))
+        found = None if found is None or found._engine.is_broken() else found
+        if found is not None and found.masked_ranks():  # Those could not answer.
+            return found
+        timeout = validate.timeout(self._settings.get("timeout", TIMEOUT))
+        if all(Group(group, timeout).gather(found is not None)) and found is not None:
+            return found
+        kind: Any = dict(zip(("hidden", "top_k", "dtype", "device"), key, strict=True))
+        made = _latest[own, key] = Dispatcher(group, **self._settings | kind)
+        made._engine.set_unused_experts(self._unused)
+        return made
 
     def last_was_empty(self, *kind: Any) -> bool:
         """Whether no rank had a token in the last call. It takes `dispatcher`'s arguments."""
@@ -116,23 +146,37 @@ class Pool:
         return Operators(name, x.dtype, self._ranks == 1, 1 / divisor, pad)
 
 
+def _key(group: Any, settings: dict[str, Any], unused: int) -> tuple[Any, ...]:
+    return group, unused, *sorted(settings.items())
+
+
 def _shared(group: Any, settings: dict[str, Any], unused: int) -> Pool:
-    """The pool for these settings. A new layer gets no dispatcher that has failed."""
-    key = group, unused, *sorted(settings.items())
-    if key not in _by_settings:
-        _by_settings[key] = Pool(group, settings, unused)
-    _by_settings[key].close(only_broken=True)
-    return _by_settings[key]
+    """The pool for a new layer with these settings."""
+    key = _key(group, settings, unused)
+    return _unused_pools.get(key) or _unused_pools.setdefault(key, Pool(group, settings, unused))
+
+
+def _pools() -> list[Pool]:
+    return [*dict.fromkeys(_by_name.values())]
+
+
+def check_layers() -> None:
+    """Waits for the GPU, and raises any fault of an `MoELayer` or a parallelized model.
+
+    It raises only those that no call has raised yet, and involves no other rank.
+    """
+    for pool in _pools():
+        pool.check()
 
 
 def close_layers() -> None:
     """Closes the dispatchers of every `MoELayer` and parallelized model in this process.
 
-    That gives up their heaps, and is the way to recover from a `RankTimeoutError`. Call it on every
+    That frees their heaps, and is the way to recover from a `RankTimeoutError`. Call it on every
     rank, between steps. The layers stay usable, and make new dispatchers at their next call.
     """
     with ExitStack() as closing:
-        for pool in dict.fromkeys(_by_name.values()):
+        for pool in _pools():
             closing.callback(pool.close)
 
 

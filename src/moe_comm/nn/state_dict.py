@@ -8,20 +8,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from moe_comm.cluster.group import Group
+from moe_comm.cluster.group import P2P_TAG, Group
 from moe_comm.errors import MoECommError, RankTimeoutError
+from moe_comm.nn.pool import check_layers
 
 
 def require_every_rank(call: str) -> Group:
-    """Returns the default group, once all of its ranks have come to this call."""
-    world = Group(None)
+    """Returns the default group, once all of its ranks have come to this call with no fault."""
+    world, fault = Group(None), None
     try:
-        world.gather(None)
+        check_layers()
+    except (MoECommError, ValueError) as error:
+        fault = error
+    try:
+        faults = world.gather(None if fault is None else str(fault))
     except RankTimeoutError as error:
         raise MoECommError(
             f"{call} gathers the experts from all ranks, and ranks {list(error.ranks)} did not "
             f"call it within {error.timeout:g} s. Call it on every rank."
-        ) from None
+        ) from fault
+    if fault is not None:
+        raise fault
+    for rank, text in enumerate(faults):
+        if text is not None:
+            raise MoECommError(f"{call} has saved nothing, since on rank {rank} {text}")
     return world
 
 
@@ -39,7 +49,7 @@ def on_first_rank(value: DTensor) -> Tensor | None:
     device = "cpu" if Group(group).backend(torch.device("cpu")) else part.device
     if not first:
         if part.numel():
-            dist.send(part.view(torch.uint8).to(device), 0, group)
+            dist.send(part.view(torch.uint8).to(device), 0, group, P2P_TAG)
         return None
     # One rank's part at a time, so that no GPU needs room for the whole.
     whole = torch.empty(value.shape, dtype=value.dtype, device="cpu")
@@ -48,7 +58,7 @@ def on_first_rank(value: DTensor) -> Tensor | None:
             place.copy_(part)
         elif place.numel():
             received = place.view(torch.uint8).to(device)
-            dist.recv(received, rank, group)
+            dist.recv(received, rank, group, P2P_TAG)
             place.view(torch.uint8).copy_(received)
     return whole
 

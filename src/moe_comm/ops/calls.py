@@ -14,13 +14,13 @@ from moe_comm.formats.placement import Replicas
 from moe_comm.formats.quant import data_dtype
 from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options, QuantFormat, cast_of
-from moe_comm.ops import order, plans
+from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.combine import combine
 from moe_comm.ops.define import direct, is_traced, needs_grad
-from moe_comm.ops.dispatch import dispatch, padded_capacity, redispatch
+from moe_comm.ops.dispatch import batch_meta, dispatch, padded_capacity, redispatch
 from moe_comm.ops.experts import experts, run_experts
 from moe_comm.ops.placement import to_slots
-from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec
+from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, id_dtype_of
 from moe_comm.runtime.args import autocast, own_plan
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.forward import Weights
@@ -39,6 +39,14 @@ def _is_eager_inference() -> bool:
 
 def _are_tensors(*values: object) -> bool:
     return all(isinstance(value, Tensor) and not value.is_meta for value in values)
+
+
+def _present(spec: PlanSpec, parts: Any) -> BatchMeta:
+    """From an operator's results, of which those that the layout does not have are empty."""
+    by_rank = spec.layout == "rank"
+    present = True, spec.layout != "batched", by_rank, by_rank and spec.weighted
+    fields: Any = [part if has else None for part, has in zip(parts, present, strict=True)]
+    return BatchMeta(*fields)
 
 
 class Operators(NamedTuple):
@@ -68,7 +76,7 @@ class Operators(NamedTuple):
             if _is_eager_inference():
                 rows = padded_capacity(engine.config, x.shape[0]) if pad else capacity
                 args = engine.dispatch_args(*routing, rows, fp8, plan, global_scale=global_scale)
-                args.reports_faults = self.reports_faults
+                args.reports_faults, args.own_meta = self.reports_faults, plan is not None
                 return engine.dispatch(args)
             types = type(layout), type(align), int if capacity is None else type(capacity)
             usual = types == (str, int, int) and isinstance(fp8, bool | QuantFormat)
@@ -92,24 +100,29 @@ class Operators(NamedTuple):
             link, tokens, scales, source, sent, received, sizes, *rest = dispatch(
                 *payload, ids, weights, layout, align, capacity, pad, self.reports_faults, *common
             )
-            spec, by_rank = PlanSpec(layout, align, weights is not None), layout == "rank"
-            present = True, layout != "batched", by_rank, by_rank and spec.weighted
-            parts: Any = [part if has else None for part, has in zip(rest, present, strict=True)]
-            made = data.shape[0], link.shape[-2], sent, received, sizes, BatchMeta(*parts)
+            spec = PlanSpec(layout, align, weights is not None)
+            meta = _present(spec, rest)
+            made = data.shape[0], link.shape[-2], sent, received, sizes, meta
             # The gradient belongs to the weights as they are now, whatever the caller does to them.
             kept = None
-            if weights is not None and weights.requires_grad and not by_rank:
+            if weights is not None and weights.requires_grad and layout != "rank":
                 kept = weights.clone()
-            plan = Plan(self.name, spec, *made, (), link, kept)
+            needs = int(needs_grad(data)) + 2 * int(needs_grad(weights))
+            plan = Plan(self.name, spec, *made, (), link, kept, None, needs)
         else:
-            link, tokens, scales, source = redispatch(*payload, *plans.operands(plan), *common)
-            plan = Plan(*plan[:9], link, plan.weights, plan.extent)
+            operands = plans.operands(plan)
+            link, tokens, scales, source = redispatch(*payload, *operands, *common)
+            copies = batch_meta(operands[0].detach(), *operands[1:], id_dtype_of(plan), self.name)
+            meta, needs = _present(plan.spec, copies), plan.needs | int(needs_grad(data))
+            plan = Plan(*plan[:9], link, plan.weights, plan.extent, needs)
         order.end(link, self.alone)
+        if (with_grad := plan.meta.topk_weights) is not None and needs_grad(with_grad):
+            meta = BatchMeta(*meta[:3], with_grad.clone())  # The plan's stay as they are.
         if cast:
-            return Batch(tokens.view(data_dtype(cast)), scales, *plan.meta, plan, source)
+            return Batch(tokens.view(data_dtype(cast)), scales, *meta, plan, source)
         if given is None:
-            return Batch(tokens, None, *plan.meta, plan)
-        return Batch(tokens.view(data.dtype), scales.view(given.dtype), *plan.meta, plan)
+            return Batch(tokens, None, *meta, plan)
+        return Batch(tokens.view(data.dtype), scales.view(given.dtype), *meta, plan)
 
     def without_faults(self) -> "Operators":
         return Operators(self.name, self.dtype, self.alone, self.scale, self.allow_padding, False)
@@ -180,4 +193,5 @@ class Operators(NamedTuple):
 
 def register(engine: Engine) -> Operators:
     plans.engines[engine.name] = engine
+    step_guard.install()
     return Operators(engine.name, engine.config.dtype, engine.config.ranks == 1)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_comm.ops import order, plans
+from moe_comm.formats import tags
+from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, operator
 from moe_comm.ops.plans import engines
 
@@ -27,7 +28,8 @@ def _combine(
 ) -> Tensor:
     """The plan has its own copy of `topk_weights`, which is here for its gradient."""
     engine, plan = engines[name], plans.restore(name, link, maps, layout, numbers)
-    return engine.combine(engine.combine_args(y, plan, fp8))
+    with order.numbered(engine, after):
+        return engine.combine(engine.combine_args(y, plan, fp8))
 
 
 def _fake_combine(y: Tensor, topk_weights: Tensor | None, *plan: Any) -> Tensor:
@@ -50,8 +52,10 @@ def _combine_backward(
     engine, plan = engines[name], plans.restore(name, link, maps, layout, numbers)
     args = engine.dispatch_args(grad, plan=plan)
     args.zero_fill = clear and args.fixed
-    grads = engine.dispatch(args).tokens
-    of_weights = engine.combine_backward(grads, y, plan, scale)
+    with engine.labelled(tags.label(2 * plan.needs + (y is not None), True)):
+        grads = engine.dispatch(args).tokens
+        of_weights = engine.combine_backward(grads, y, plan, scale)
+    step_guard.after_backward(engine, plan)
     return grads, link.new_empty(0) if of_weights is None else of_weights
 
 

@@ -1,4 +1,4 @@
-"""The operators `dispatch`, `redispatch` and `dispatch_backward`, with their rules.
+"""The operators `dispatch`, `redispatch`, `batch_meta` and `dispatch_backward`, with their rules.
 
 Rows come as `x`, any `scales`, the `cast` or "", and `by_column`. With a cast, `scales` is the
 global scale. `clear` zeroes a fixed batch's spare rows: NaN in them could otherwise reach the
@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_comm.formats import tags
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import BatchLayout
 from moe_comm.formats.quant import BLOCKS, empty_quantized
 from moe_comm.formats.rows import as_bytes, empty_rows
 from moe_comm.fp8_format import FP8Options, QuantFormat
-from moe_comm.ops import order, plans
+from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, operator
 from moe_comm.ops.plans import engines
 from moe_comm.plan import Batch, PlanSpec
 from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.engine import Engine
 
 
 def padded_capacity(config: EPConfig, tokens: int) -> int | None:
@@ -27,7 +29,14 @@ def padded_capacity(config: EPConfig, tokens: int) -> int | None:
     return tokens * config.top_k if config.ranks == 1 and tokens <= config.max_tokens else None
 
 
-def _run(name: str, rows: tuple[Any, ...], clear: bool, report: bool = True, **route: Any) -> Batch:
+def _run(
+    name: str,
+    after: Tensor | None,
+    rows: tuple[Any, ...],
+    clear: bool,
+    report: bool = True,
+    **route: Any,
+) -> Batch:
     engine, (x, scales, cast, by_column) = engines[name], rows
     if cast in BLOCKS:
         route |= {"quant": QuantFormat(cast, column_major=by_column), "global_scale": scales}
@@ -35,7 +44,8 @@ def _run(name: str, rows: tuple[Any, ...], clear: bool, report: bool = True, **r
         route["fp8"] = FP8Options(scale=cast or "float32", column_major=by_column)
     args = engine.dispatch_args(x if cast or scales is None else (x, scales), **route)
     args.zero_fill, args.reports_faults = clear and args.fixed, report
-    return engine.dispatch(args)
+    with order.numbered(engine, after):
+        return engine.dispatch(args)
 
 
 def _rows(x: Tensor, cast: str, tokens: Tensor, scales: Tensor | None) -> Any:
@@ -80,28 +90,28 @@ def _dispatch(
     """
     rows = padded_capacity(engines[name].config, x.shape[0]) if pad else capacity
     route = {"topk_idx": topk_idx, "topk_weights": topk_weights, "layout": layout, "align": align}
-    batch = _run(name, (x, scales, cast, by_column), clear, report, **route, capacity=rows)
+    batch = _run(name, after, (x, scales, cast, by_column), clear, report, **route, capacity=rows)
     plan = *plans.buffers(batch.plan, pad), *or_empty(batch.counts, *batch.plan.meta)
     return _rows(x, cast, batch.tokens, batch.scales) + plan
 
 
+def _fake_meta(
+    engine: Engine, spec: PlanSpec, rows: int, id_dtype: torch.dtype, like: Tensor
+) -> list[Tensor]:
+    dtypes = torch.int32, torch.int32, id_dtype, torch.float32
+    return [
+        like.new_empty(0, dtype=torch.int32) if size is None else like.new_empty(size, dtype=dtype)
+        for size, dtype in zip(engine.plan_layout(spec).meta_sizes(rows), dtypes, strict=True)
+    ]
+
+
 def _fake_dispatch(x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *rest: Any) -> Any:
     topk_idx, topk_weights, layout, align, capacity, _, _, _, name, *_ = rest
-    config, weighted = engines[name].config, topk_weights is not None
-    spec = PlanSpec(layout, int(align), weighted)
-    rows, buffers = plans.fake_buffers(engines[name], spec, capacity, x)
-
-    def new(*size: Any, dtype: torch.dtype = torch.int32) -> Tensor:
-        return x.new_empty(size, dtype=dtype)
-
-    counts, offsets, ids, weights = new(config.local_experts), None, None, None
-    if layout == "expert":
-        offsets = new(config.local_experts)
-    elif layout == "rank":
-        offsets, ids = new(config.ranks), new(rows, config.top_k, dtype=topk_idx.dtype)
-        weights = new(rows, config.top_k, dtype=torch.float32) if weighted else None
-    batch = fake_rows(x, scales, cast, by_column, BatchLayout(layout, align, rows).shape(config))
-    return *batch, *buffers, *or_empty(counts, counts, offsets, ids, weights)
+    engine, spec = engines[name], PlanSpec(layout, int(align), topk_weights is not None)
+    rows, buffers = plans.fake_buffers(engine, spec, capacity, x)
+    size = BatchLayout(layout, align, rows).shape(engine.config)
+    batch = fake_rows(x, scales, cast, by_column, size)
+    return *batch, *buffers, *_fake_meta(engine, spec, rows, topk_idx.dtype, x)
 
 
 def _redispatch(
@@ -120,12 +130,30 @@ def _redispatch(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A dispatch along an earlier plan. Returns `_rows`."""
     plan = plans.restore(name, link, maps, layout, numbers)
-    batch = _run(name, (x, scales, cast, by_column), clear, plan=plan)
+    batch = _run(name, after, (x, scales, cast, by_column), clear, plan=plan)
     return _rows(x, cast, batch.tokens, batch.scales)
 
 
 def _fake_redispatch(x: Tensor, scales: Any, cast: str, by_column: bool, *plan: Any) -> Any:
     return fake_rows(x, scales, cast, by_column, plan[0].shape[:-1])
+
+
+def _batch_meta(
+    link: Tensor,
+    maps: list[Tensor],
+    layout: str,
+    numbers: list[int],
+    id_dtype: torch.dtype,
+    name: str,
+) -> list[Tensor]:
+    """Copies the plan's `BatchMeta`, for a batch that follows it."""
+    view = engines[name].view(plans.restore(name, link, maps, layout, numbers))
+    return or_empty(maps[0], *view.copy_meta(id_dtype))
+
+
+def _fake_batch_meta(link: Tensor, maps: Any, layout: Any, numbers: Any, *rest: Any) -> Any:
+    (id_dtype, name), spec = rest, PlanSpec(layout, int(numbers[1]), bool(numbers[2]))
+    return _fake_meta(engines[name], spec, link.shape[-2], id_dtype, maps[0])
 
 
 def _dispatch_backward(
@@ -141,7 +169,10 @@ def _dispatch_backward(
     """For each token, the sum of its rows of `grads`, which may have any width."""
     engine, plan = engines[name], plans.restore(name, link, maps, layout, numbers)
     mode = CombineMode(weighted=False, scale=1 / scale, any_width=True)
-    return engine.combine(engine.combine_args(grads, plan, mode=mode))
+    with engine.labelled(tags.label(plan.needs, True)):
+        sums = engine.combine(engine.combine_args(grads, plan, mode=mode))
+    step_guard.after_backward(engine, plan)
+    return sums
 
 
 def _fake_dispatch_backward(grads: Tensor, *plan: Any) -> Tensor:
@@ -160,7 +191,8 @@ def _keep(ctx: Any, inputs: Any, output: Any, plan: Any = None, ids: Tensor | No
 
 def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
     x, (weights, layout, align) = inputs[0], inputs[5:8]
-    plan = output[0], output[4:9], layout, [x.shape[0], align, int(weights is not None)]
+    needs = ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[5]
+    plan = output[0], output[4:7], layout, [x.shape[0], align, int(weights is not None), needs]
     _keep(ctx, inputs, output, plan, output[9])
 
 
@@ -178,6 +210,7 @@ def _grads(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     return tuple(of_inputs)
 
 
+batch_meta = operator("batch_meta", _batch_meta, _fake_batch_meta)
 dispatch_backward = operator("dispatch_backward", _dispatch_backward, _fake_dispatch_backward)
 dispatch = differentiable("dispatch", _dispatch, _fake_dispatch, _keep_dispatch, _grads)
 redispatch = differentiable("redispatch", _redispatch, _fake_redispatch, _keep, _grads)

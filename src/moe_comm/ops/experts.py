@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_comm.formats import tags
 from moe_comm.formats.experts import Activation
 from moe_comm.formats.rows import as_bytes
 from moe_comm.fp8_format import FP8Options
-from moe_comm.ops import order, plans
+from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.dispatch import fake_rows, or_empty, padded_capacity
 from moe_comm.ops.plans import engines
@@ -60,7 +61,7 @@ def run_experts(
     engine, sizes = engines[name], _sizes(x.shape[0], parts)
     capacities = [padded_capacity(engine.config, size) if pad else capacity for size in sizes]
     given = (x, topk_idx, topk_weights), Weights(gate_up, down, gate_up_bias, down_bias)
-    with on_device(engine.device), torch.no_grad():
+    with on_device(engine.device), torch.no_grad(), order.numbered(engine, after):
         options = _options(activation, transposed, cast)
         out, kept = forward(engine, *given, options, capacities, keep, keep_tokens, report)
     results = [out]
@@ -106,8 +107,11 @@ def _experts_backward(
         parts.append(Kept(plan, both, tokens, scales if cast else None))
     names = [name for name, asked in zip(INPUTS, wanted, strict=True) if asked]
     given = Weights(gate_up, down, gate_up_bias, down_bias), _options(activation, transposed, cast)
-    with on_device(engine.device), torch.no_grad():
+    label = tags.label(wanted[0] + 2 * wanted[1] + 4 * (x is not None), True)  # What is sent.
+    with on_device(engine.device), torch.no_grad(), engine.labelled(label):
         found = backward(engine, grad, x, *given, parts, {*names}, scale)
+    for part in parts:
+        step_guard.after_backward(engine, part.plan)
     return [found[name] for name in names]
 
 

@@ -3,14 +3,21 @@
 Inductor cannot lower an effectful operator whose sizes depend on data. So an operator that
 communicates has no effect of its own. It takes the result of one ordered effect, `begin`, and hands
 a result to another, `end`. A rank that is `alone` in its group needs neither.
+
+An effect cannot be recomputed, so a call under activation checkpointing has only its data to hold
+it in place. There `begin` gives it a number instead, its place in the traced program, which joins
+its messages' tags. Ranks whose compilers order such calls differently then raise.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moe_comm.formats import tags
 from moe_comm.ops.define import library, operator
+from moe_comm.runtime.engine import Engine
 from moe_comm.utils import private_api
 
 
@@ -26,10 +33,10 @@ _begin, _end = operator("order_begin", _empty, _empty), operator("order_end", _n
 
 
 @private_api.assume_constant_result
-def _may_begin(in_dynamo: bool) -> bool:
-    """Runs while the compiler traces. An effect cannot be recomputed, so not in a checkpoint."""
+def _number(in_dynamo: bool) -> int:
+    """Runs while the compiler traces. Numbers the calls in checkpoints, and gives others 0."""
     private_api.order_operators(library, _begin.name(), _end.name())
-    return not (in_dynamo and private_api.tracing_checkpoint())
+    return private_api.count_in_graph() if in_dynamo and private_api.tracing_checkpoint() else 0
 
 
 def _is_tracing(tensor: Tensor) -> bool:
@@ -38,9 +45,18 @@ def _is_tracing(tensor: Tensor) -> bool:
 
 
 def begin(like: Tensor, alone: bool) -> Tensor | None:
-    if alone or not _is_tracing(like) or not _may_begin(torch.compiler.is_dynamo_compiling()):
+    """Returns an operator's `after`, an empty tensor whose length is the call's number."""
+    if alone or not _is_tracing(like):
         return None
-    return _begin(like.device)
+    number = _number(torch.compiler.is_dynamo_compiling())
+    return torch.empty(number, 0, device=like.device) if number else _begin(like.device)
+
+
+def numbered(engine: Engine, after: Tensor | None) -> AbstractContextManager[None]:
+    """The scope of a forward operator's calls."""
+    if after is None or not after.shape[0]:
+        return nullcontext()
+    return engine.labelled(tags.label(after.shape[0], False))
 
 
 def end(result: Tensor, alone: bool) -> None:

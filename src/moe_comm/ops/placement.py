@@ -34,7 +34,8 @@ def _to_slots(
         engine.raise_earlier_fault()
     by_counts = replicated and placement.counts_first(engine, waits_on_host)
     totals = (counters[0], counters[1]) if counted else (None, None)
-    return placement.to_slots(engine, ids, Replicas(*tables), by_counts, keep, totals)
+    with order.numbered(engine, after):
+        return placement.to_slots(engine, ids, Replicas(*tables), by_counts, keep, totals)
 
 
 def _like_ids(ids: Tensor, *_: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """A plan as four arguments of an operator, which can take neither a `Plan` nor an `Engine`.
 
 They are `link`, an empty tensor `[*rows, 0]` that has the batch's shape; `maps`, the plan's three
-buffers and its counts and offsets; `layout`; and `numbers`: tokens sent, align and weighted.
+buffers; `layout`; and `numbers`: tokens sent, align, weighted and `Plan.needs`.
 """
 
 import weakref
@@ -33,11 +33,8 @@ def fake_buffers(engine: Engine, spec: PlanSpec, capacity: int | None, like: Ten
     """For the compiler, the rows of a new plan's batch, and its `buffers`."""
     maps, new = engine.plan_layout(spec), partial(like.new_empty, dtype=torch.int32)
     if spec.layout == "batched" or capacity is not None:
-        return maps.fixed_sizes[0] if capacity is None else capacity, (
-            new(maps.fixed_words),
-            new(0),
-            new(0),
-        )
+        fixed = maps.fixed_sizes[0] if capacity is None else capacity
+        return fixed, (new(maps.fixed_words(fixed)), new(0), new(0))
     rows, sent, received, sizes = (torch.library.get_ctx().new_dynamic_size() for _ in range(4))
     return rows, (new(sent), new(received), new(sizes, device="cpu"))
 
@@ -54,19 +51,19 @@ def _is_spent(link: Tensor) -> bool:
 
 def operands(plan: Plan) -> tuple[Tensor, list[Tensor], str, list[int]]:
     (layout, align, weighted), link = plan.spec, plan.link
-    counts, offsets = plan.meta.counts, plan.meta.offsets
+    counts = plan.meta.counts
     if link is None or _is_spent(link):
         rows = [counts.shape[0], plan.rows] if layout == "batched" else [plan.rows]
         link = new_link(counts, rows)
-    ends = counts if offsets is None else offsets
-    maps = [plan.send_buffer, plan.recv_buffer, plan.sizes, counts, ends]
-    return link, maps, layout, [plan.num_tokens, align, int(weighted)]
+    maps = [plan.send_buffer, plan.recv_buffer, plan.sizes]
+    return link, maps, layout, [plan.num_tokens, align, int(weighted), plan.needs]
 
 
 def restore(name: str, link: Tensor, maps: list[Tensor], layout: Any, numbers: list[int]) -> Plan:
-    (tokens, align, weighted), (sent, received, sizes, *meta) = numbers, maps
-    spec = PlanSpec(layout, align, bool(weighted))
-    return Plan(name, spec, tokens, link.shape[-2], sent, received, sizes, BatchMeta(*meta))
+    """Its `meta` is empty."""
+    (tokens, align, weighted, needs), (sent, received, sizes) = numbers, maps
+    spec, meta = PlanSpec(layout, align, bool(weighted)), BatchMeta(link, None)
+    return Plan(name, spec, tokens, link.shape[-2], sent, received, sizes, meta, needs=needs)
 
 
 def save(ctx: Any, plan: Any, name: str, scale: float, extra: Tensor | None = None) -> None:

@@ -27,7 +27,7 @@ def grouped_gemm(
 ) -> None:
     out = x.new_empty(x.shape[0], weight.shape[2]) if out is None else out
     for expert, rows in _rows(ends):
-        product = x[rows].to(out.dtype) @ weight[expert].to(out.dtype)
+        product = x[rows].float() @ weight[expert].float()
         out[rows] = product if bias is None else product + bias[expert]
     if activated is not None:
         activate(out, activated.out, ends, activated.activation, limits)
@@ -37,7 +37,10 @@ def grouped_gemm(
 def grouped_outer(
     parts: tuple[tuple[Tensor, Tensor, Tensor], ...], out: Tensor, limits: DeviceLimits
 ) -> None:
-    out.zero_()
+    products: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for left, right, ends in parts:
         for expert, rows in _rows(ends):
-            out[expert] += left[rows].T @ right[rows]
+            products.setdefault(expert, []).append((left[rows], right[rows]))
+    out.zero_()
+    for expert, pairs in products.items():
+        out[expert] = sum(left.T.float() @ right.float() for left, right in pairs)

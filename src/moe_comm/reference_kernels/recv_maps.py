@@ -3,7 +3,7 @@ from torch import Tensor
 
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
-from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.maps import BatchLayout, KeptMeta, RecvMaps
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Span
 from moe_comm.formats.status import OVERFLOW
@@ -42,13 +42,12 @@ def recv_counts(
 
 
 def _write_meta(
-    meta: BatchMeta, batch: BatchLayout, per_expert: Tensor, per_owner: Tensor, status: Tensor
-) -> None:
+    meta: BatchMeta | KeptMeta, batch: BatchLayout, per_expert: Tensor, per_owner: Tensor
+) -> int:
+    """Returns the rows that are needed."""
     layout, align, capacity, pitch = batch
     sizes = per_owner if layout == "rank" else _padded(per_expert, align)
     needed = max(sizes.tolist(), default=0) if layout == "batched" else int(sizes.sum())
-    if needed > capacity:
-        status[OVERFLOW] = needed << 32 | capacity
     if meta.offsets is not None:
         meta.offsets[:] = (_starts(sizes, pitch) + sizes).clamp(max=capacity)
     if layout == "expert":
@@ -61,12 +60,14 @@ def _write_meta(
         meta.topk_idx[spare] = -1
     if meta.topk_weights is not None:
         meta.topk_weights[spare] = 0
+    return needed
 
 
 def build_recv_maps(
     received: RecvRouting,
     maps: RecvMaps,
     meta: BatchMeta,
+    kept: KeptMeta,
     batch: BatchLayout,
     span: Span,
     seen: Tensor,
@@ -80,7 +81,11 @@ def build_recv_maps(
     if round_ == 0:
         maps.bounds[0] = 0
         seen += counts.sum(0)
-        _write_meta(meta, batch, counts.sum(0), per_owner, status)
+        for copy in meta, kept:
+            needed = _write_meta(copy, batch, counts.sum(0), per_owner)
+        kept.overflowed[0] = needed > capacity
+        if needed > capacity:
+            status[OVERFLOW] = needed << 32 | capacity
 
     runs = headers[:, [routing.START, routing.RECORDS]].tolist()
     base = received.records_at
@@ -96,7 +101,7 @@ def build_recv_maps(
     maps.origins[items] = records[:, routing.ORIGIN]
     maps.inbox_rows[items] = token * received.fanout + records[:, routing.DST_INDEX]
 
-    if meta.topk_idx is not None:
+    if layout == "rank":
         firsts = _starts(per_owner, pitch) + headers[:, routing.EARLIER]
         number = torch.arange(len(owner), device=owner.device) - torch.searchsorted(owner, owner)
         row = firsts[owner] + number
@@ -104,9 +109,11 @@ def build_recv_maps(
         maps.num_valid[items] = 1
         maps.rows[items, 0] = torch.where(fits, row, -1)
         maps.slots[items, 0] = records[:, routing.DST_INDEX]
-        meta.topk_idx[row[fits]] = expert[fits].to(meta.topk_idx.dtype)
-        if meta.topk_weights is not None:
-            meta.topk_weights[row[fits]] = torch.where(here, weight, 0.0)[fits]
+        for copy in meta, kept:
+            assert copy.topk_idx is not None
+            copy.topk_idx[row[fits]] = expert[fits].to(copy.topk_idx.dtype)
+            if copy.topk_weights is not None:
+                copy.topk_weights[row[fits]] = torch.where(here, weight, 0.0)[fits]
         return
 
     firsts = counts.cumsum(0) - counts

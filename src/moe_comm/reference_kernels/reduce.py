@@ -28,7 +28,7 @@ def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: Dev
             weights = torch.where(found, terms.weights.flatten()[positions], 0.0)
             values = weights.double()[:, None] * values
         elif terms.scale != 1:
-            values = torch.tensor(terms.scale).item() * values.double()
+            values = torch.tensor(terms.scale, dtype=torch.float32).item() * values.double()
         total[which] += values
     if dst.scales is None:
         write(dst.data, dst, items, total.to(dst.data.dtype))

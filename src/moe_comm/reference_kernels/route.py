@@ -60,7 +60,7 @@ def histogram(ids: Tensor, table: Tensor, config: EPConfig, limits: DeviceLimits
     table[:] = _histogram(ids, segment + 1, segments.total + 1, config).cumsum(0)
 
 
-def _places(experts: Tensor) -> Tensor:
+def places_of(experts: Tensor) -> Tensor:
     """For each id, how many equal ids come before it."""
     ordered, order = experts.flatten().sort(stable=True)
     places = torch.empty_like(order)
@@ -81,6 +81,12 @@ def _write(
         else:
             words_at(block.words, block.table[rank], 0, len(header)).copy_(header)
             words_at(block.words, block.table[rank], at, run.numel()).copy_(run.flatten())
+
+
+def record_id(status: Tensor, ids: Tensor, bad: Tensor, first_token: int) -> None:
+    for row, slot in bad.nonzero()[:1].tolist():
+        shown = min(max(int(ids[row, slot]), -(2**31)), 2**31 - 1) & 0xFFFFFFFF
+        status[BAD_ID] = ((first_token + row) * ids.shape[1] + slot + 1) << 32 | shown
 
 
 def route(
@@ -118,7 +124,7 @@ def route(
     records[:, routing.ORIGIN] = token
     local, place, weight = records[:, routing.SLOTS :].split(K, dim=1)
     local[:] = torch.where(ranks[token] == peer[:, None], experts[token] - firsts[peer, None], -1)
-    places = _places(_with_rows(experts, config)).gather(1, _first_slots(experts, config))
+    places = places_of(_with_rows(experts, config)).gather(1, _first_slots(experts, config))
     place[:] = (F.pad(earlier[:E], (0, 1))[experts] + places)[token]
     if weights is not None and maps.slot_weights is not None:
         maps.slot_weights[part] = weights[part]
@@ -132,6 +138,6 @@ def route(
     maps.ranks[part][token, dst_index] = peer.int()
     maps.num_dst_ranks[part] = in_rank.sum(1)
     maps.slot_ranks[part] = torch.where(ranks < R, ranks, -1)
-    for row, slot in ((ids[part] < -1) | (ids[part] >= E)).nonzero()[:1].tolist():
-        shown = min(max(int(ids[part][row, slot]), -(2**31)), 2**31 - 1) & 0xFFFFFFFF
-        status[BAD_ID] = ((part.start + row) * K + slot + 1) << 32 | shown
+    if maps.slot_ids is not None:
+        maps.slot_ids[part] = experts
+    record_id(status, ids[part], (ids[part] < -1) | (ids[part] >= E), part.start)

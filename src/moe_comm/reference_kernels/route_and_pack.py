@@ -73,7 +73,7 @@ def route_and_pack(
         dst = dst._replace(row_map=places, peers=maps.ranks)
     if len(ids):
         if cast in ("mxfp8", "nvfp4"):
-            src = Rows(*encode_blocks(src.data, cast, global_scale))
+            src = Rows(*encode_blocks(src.data, cast, global_scale, status))
         elif cast:
             src = Rows(*encode(src.data, cast))
         permute(src, dst, Span(len(ids)), 1 if first_row is None else config.fanout, limits)

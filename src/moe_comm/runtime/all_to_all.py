@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,23 @@ from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, round_up
 from moe_comm.runtime.engine import Engine
+from moe_comm.utils.aside import run_aside
+from moe_comm.utils.device import capturing
 
 
-@lru_cache(4096)
-def _ids(ranks: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+def _new_ids(ranks: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         to = torch.tensor(ranks, dtype=torch.int32, device="cpu")
         return to.repeat_interleave(rows)[:, None].to(device)
+
+
+_eager_ids = lru_cache(4096)(_new_ids)
+
+
+@cache
+def _captured_ids(ranks: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+    """A graph cannot hold their copy to the GPU, and reads them for as long as it lives."""
+    return run_aside(device.index, partial(_new_ids, ranks, rows, device))
 
 
 @torch.no_grad()
@@ -39,7 +49,8 @@ def all_to_all(
     carrier = engine.for_config(own.in_rounds_of(config.round_size, config.pipeline_depth))
     # With a capacity, the collective transport would send every rank `most` parts.
     fixed = engine.transport_name == "nvshmem" or most == config.ranks
-    x, ids = data.view(-1).view(config.dtype).view(-1, width), _ids(ranks, rows, engine.device)
+    x = data.view(-1).view(config.dtype).view(-1, width)
+    ids = (_captured_ids if capturing(engine.device) else _eager_ids)(ranks, rows, engine.device)
     args = carrier.dispatch_args(x, ids, layout="rank", capacity=arriving * rows if fixed else None)
     args.reports_faults, args.zero_fill = False, fixed and engine.context.status.masking
     arrived = carrier.dispatch(args).tokens.view(torch.uint8).view(arriving, size + padding)

@@ -46,6 +46,7 @@ class CallArgs(PlanView):
     key: tuple[Any, ...]
     routed = False  # Whether the call makes a new plan.
     unread = 0  # 1 if a combine in flight forbids leaving out a barrier. It joins a dispatch's tag.
+    label = 0  # From `tags.label`.
     written: tuple[Tensor, ...] = ()  # The caller's `out`.
     new: Shapes  # What the call allocates before its first launch.
 
@@ -80,7 +81,7 @@ class CallArgs(PlanView):
 
     def symbolic(self) -> Self:
         """Returns a copy that stands for every call with this key."""
-        numbers, call = ["num_tokens", "rows", "unread"], copy.copy(self)
+        numbers, call = ["num_tokens", "rows", "unread", "label"], copy.copy(self)
         if not self.fixed or self.rounds > 1:
             numbers += ["round"] if self.fixed else ["round", "room", "rounds"]
         if not (self.fixed or self.routed):

@@ -13,7 +13,6 @@ from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.launch_plan import Player, Stages
 from moe_comm.transports.base import CombineTransfer, Message, Transport
-from moe_comm.utils.device import allocator
 
 COMBINE = "push", "send_and_wait", "sum"  # A round that has no pause.
 
@@ -46,7 +45,7 @@ class CombineStages(Stages):
         tag = tags.tag(
             self.context.config, layout, form, None, bits | tags.COMBINE | tags.FIXED * args.fixed
         )
-        tag = tags.along_plan(tag | self.context.fatal, args.serial)
+        tag = tags.along_plan(tag | self.context.fatal, args.serial, args.label)
         self._message = Message(form, tag, args, bool(bits & tags.BY_SLOT))
 
     def _row_indices(self, inboxes: Rows) -> Tensor:
@@ -59,13 +58,27 @@ class CombineStages(Stages):
         args, mode, maps = self.args, self.args.mode, self.args.recv_maps()
         weights = maps.weights if args.row_weights is None else args.row_weights
         terms = Terms(maps.num_valid, weights if mode.weighted else None, scale=mode.scale)
-        return Rows(args.y, row_map=None if mode.per_token else maps.rows), terms
+        rows = maps.rows if args.row_map is None else args.row_map
+        return Rows(args.y, row_map=None if mode.per_token else rows), terms
+
+    def _match(self, beside_push: bool) -> None:
+        """Applies the caller's own ids and weights, if there are any, to the plan's slots."""
+        if (args := self.args).slot_ids is not None:
+            context, given = self.context, (args.slot_ids, args.slot_weights, args.send_maps())
+            written = *args.matched_slots(), context.status.words
+            context.kernels.match_slots(
+                *given, *written, context.config, context.limits, beside_push
+            )
 
     def barrier(self) -> None:
         if self.transport.has_barriers:
             self.transport.combine(self._message).barrier()
 
     def push(self) -> None:
+        self._push()
+        self._match(beside_push=self.transport.has_launch_plans)
+
+    def _push(self) -> None:
         args, mode, transport, context = self.args, self.args.mode, self.transport, self.context
         transfer = self._transfers[args.round] = transport.combine(self._message)
         maps, inboxes, span = args.recv_maps(), transfer.inboxes, args.span()
@@ -98,14 +111,14 @@ class CombineStages(Stages):
     def _arrived(self, transfer: CombineTransfer, by_rank: bool) -> tuple[Rows, Terms]:
         """What an owner adds up. `by_rank` asks for each term's rank, needed or not."""
         args, transport, maps, own = self.args, self.transport, self.args.send_maps(), self._own
-        ranks = args.of_round(maps.slot_ranks if self._by_slot else maps.ranks)
+        slot_ranks, weights = maps.slot_ranks, maps.slot_weights if args.mode.weighted else None
+        if args.slot_ids is not None:
+            slot_ranks, weights = args.matched_slots()
+        ranks = args.of_round(slot_ranks if self._by_slot else maps.ranks)
         rows = transfer.rows()
         if self._in_place:
             lookups = self._row_indices(transfer.inboxes), transport.peer_lines, ranks, rows.table
             rows = Rows(transport.expert_rows, None, *lookups)
-        weights = args.slot_weights
-        if weights is None and args.mode.weighted:
-            weights = maps.slot_weights
         silent = transport.silent if self.context.status.masking else None
         terms = Terms(
             None if self._by_slot else args.of_round(maps.num_dst_ranks),
@@ -130,7 +143,6 @@ def run_combine(
     transport: Transport, args: CombineArgs, play: Player, barriers: Barriers, whole: bool
 ) -> Iterator[Tensor | None]:
     """Yields the sums. Unless it is `whole`, it first yields None after each group of sends."""
-    args.allocate(allocator(transport.context.device), args.new)
     depth, rounds = transport.context.config.pipeline_depth, range(args.rounds)
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     for first in rounds[::depth]:

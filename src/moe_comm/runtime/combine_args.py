@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from moe_comm.plan import Plan
@@ -32,15 +33,16 @@ class CombineArgs(CallArgs):
 
     Args:
         biases: Up to two of `[T, H]`, with which a sum begins.
-        slot_weights: float32 `[T, K]`, in place of the plan's weights, by slot or with zero-copy.
-        row_weights: float32, in place of `RecvMaps.weights`.
+        slots: Ids and weights `[T, K]` for `match_slots`, by slot or with zero-copy.
+        entries: In place of `RecvMaps.rows` and `RecvMaps.weights`.
     """
 
     INPUTS: ClassVar = {
-        **dict.fromkeys(("out", "bias", "second_bias", "slot_weights"), "num_tokens"),
-        **{"y": "y_rows", "row_weights": "room"},
+        **dict.fromkeys(("out", "bias", "second_bias", "slot_ids", "slot_weights"), "num_tokens"),
+        **{"y": "y_rows", "row_map": "room", "row_weights": "room"},
     }
-    out = bias = second_bias = slot_weights = row_weights = ABSENT
+    out = bias = second_bias = slot_ids = slot_weights = row_map = row_weights = ABSENT
+    matched = ABSENT  # int32 [2 T, K], for `matched_slots`.
     first_row = 0  # Where `y` begins in the zero-copy region.
 
     def __init__(
@@ -54,8 +56,8 @@ class CombineArgs(CallArgs):
         out: Tensor | None = None,
         mode: CombineMode = _PLAIN,
         biases: tuple[Tensor, ...] = (),
-        slot_weights: Tensor | None = None,
-        row_weights: Tensor | None = None,
+        slots: tuple[Tensor, Tensor] | None = None,
+        entries: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         CallArgs.__init__(self, context, plan)
         config, device = context.config, context.device
@@ -79,7 +81,10 @@ class CombineArgs(CallArgs):
         if zero_copy and self.y.numel():
             self.first_row = results_row(self.y, plan, region)
         self.bias, self.second_bias = (*biases, None, None)[:2]
-        self.slot_weights, self.row_weights = slot_weights, row_weights
+        if slots is not None:
+            self.slot_ids, self.slot_weights = slots
+        if entries is not None:
+            self.row_map, self.row_weights = entries
         if out is not None:
             if zero_copy and checks.overlap(self.y, out):
                 raise ValueError(
@@ -87,7 +92,7 @@ class CombineArgs(CallArgs):
                     "another out, or none."
                 )
             self.write_into(out)
-        plain = out is None and not biases and slot_weights is None and row_weights is None
+        plain = out is None and not biases and slots is None and entries is None
         tensors = describe(self.y) if plain else (*self.describe_inputs(),)  # Saves decode 1 µs.
         self.small = self.fixed and self.num_tokens <= config.most_direct_tokens
         self.key = mode, self.plan_layout, self.fixed, self.small, fp8, zero_copy, width, tensors
@@ -99,7 +104,16 @@ class CombineArgs(CallArgs):
 
     def shapes(self) -> Shapes:
         width, dtype = self.y.shape[-1], self.y.dtype
-        return {} if self.written else {"out": ((self.num_tokens, width), (width, 1), dtype)}
+        new: Shapes = {} if self.written else {"out": ((self.num_tokens, width), (width, 1), dtype)}
+        if self.slot_ids is not None:
+            top_k = self.plan_layout.config.top_k
+            new["matched"] = (2 * self.num_tokens, top_k), (top_k, 1), torch.int32
+        return new
+
+    def matched_slots(self) -> tuple[Tensor, Tensor]:
+        """The ranks and the weights that `match_slots` writes."""
+        tokens = self.num_tokens
+        return self.matched[0:tokens], self.matched[tokens : 2 * tokens].view(torch.float32)
 
     @property
     def y_rows(self) -> int:

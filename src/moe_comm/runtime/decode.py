@@ -48,7 +48,8 @@ class _FusedDispatch(DispatchStages):
     def _placement(self) -> Placement:
         args = self.args
         rows = None if self._pushes else (self._transfer().outbox, args.rows_received())
-        return Placement(args.recv_maps(), args.meta(), args.batch_layout(), rows, args.num_tokens)
+        written = args.recv_maps(), args.meta(), args.kept_meta()
+        return Placement(*written, args.batch_layout(), rows, args.num_tokens)
 
 
 class DecodeDispatch(_FusedDispatch):
@@ -122,6 +123,7 @@ class DecodeCombine(CombineStages):
             results, terms = self._results()
             where = self._transfer.inboxes, args.span(), args.plan_layout.fan
             self._kernels.push(results, *where, terms, slots, args.num_tokens)
+        self._match(beside_push=not self._in_place)
 
     def _collect(self, signal: bool, wait: bool) -> None:
         args, step = self.args, _step(self._transfer, signal, wait)

@@ -63,10 +63,12 @@ class DispatchStages(Stages):
                     (details, args.wire.column_major, args.extent),
                 )
             tag = tags.tag(context.config, layout, args.wire.form, details, bits)
-            tag = tags.along_plan(tag, args.serial + args.unread * self.transport.has_barriers)
+            serial = args.serial + args.unread * self.transport.has_barriers
+            tag = tags.along_plan(tag, serial, args.label)
             # A new plan's later rounds need every rank that was counted in the first.
             later = tags.FATAL_ON_TIMEOUT * minimum(args.round, 1) * args.routed
-            message = Message(args.wire.form, tag + (context.fatal or later), args)
+            tag, nvfp4 = tag + (context.fatal or later), args.wire.cast == "nvfp4"
+            message = Message(args.wire.form, tag, args, nvfp4=nvfp4)
             self._transfers[args.round] = self.transport.dispatch(message, args.routed)
         return self._transfers[args.round]
 
@@ -96,7 +98,7 @@ class DispatchStages(Stages):
         rows, span = Rows(*map(args.of_round, args.rows_given()[:2])), Span(args.round_tokens())
         skip_wait = args.routed and args.fixed  # It follows `route`, and needs nothing from it.
         if args.wire.cast in BLOCKS:
-            cast = args.wire.cast, args.global_scale
+            cast = args.wire.cast, args.global_scale, context.status.words
             context.kernels.quantize_blocks(rows.data, outbox, *cast, context.limits, skip_wait)
         elif args.wire.cast:
             context.kernels.quantize(rows.data, outbox, args.wire.cast, context.limits, skip_wait)
@@ -127,7 +129,7 @@ class DispatchStages(Stages):
 
     def place(self) -> None:
         args, context = self.args, self.context
-        plan = args.recv_maps(), args.meta(), args.batch_layout(), args.span()
+        plan = args.recv_maps(), args.meta(), args.kept_meta(), args.batch_layout(), args.span()
         shared = context.rows_seen, context.status.words, context.config, context.limits
         context.kernels.build_recv_maps(self._transfer().received, *plan, *shared)
 
@@ -140,9 +142,10 @@ class DispatchStages(Stages):
 
     def zero_gaps(self) -> None:
         args, context, align = self.args, self.context, self.args.plan_layout.spec.align
+        counts, ends, *_ = args.kept_meta()
         for plane in args.rows_received()[:2]:
             if plane is not None:
-                context.kernels.zero_gaps(plane, args.counts, args.offsets, align, context.limits)
+                context.kernels.zero_gaps(plane, counts, ends, align, context.limits)
 
 
 def _learn_sizes(transport: Transport, args: DispatchArgs) -> None:
@@ -171,9 +174,6 @@ def run_dispatch(
 ) -> Iterator[Batch | None]:
     """Yields the batch. Unless it is `whole`, it first yields None after each group of sends."""
     context = transport.context
-    args.allocate(allocator(context.device), args.new)
-    if args.zero_fill:
-        args.clear_batch()
     start = ("barrier",) * barriers.begin_dispatch(args) + ("histogram",)
     first, depth = 0, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.

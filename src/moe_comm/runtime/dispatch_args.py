@@ -14,7 +14,7 @@ from moe_comm.formats.plan_buffer import PlanLayout
 from moe_comm.formats.quant import data_dtype, row_format
 from moe_comm.formats.rows import RowFormat, Rows, as_bytes, row_room, row_strides
 from moe_comm.fp8_format import Cast, FP8Options, QuantFormat, cast_of
-from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, make_batch
+from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, id_dtype_of, make_batch
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, Tokens, autocast
 from moe_comm.runtime.quant_args import checked_global_scale, either_format
 from moe_comm.runtime.zero_copy import batch_in, require_outside
@@ -92,7 +92,7 @@ class DispatchArgs(CallArgs):
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
-    global_scale = ABSENT  # float32 [1]
+    own_meta = False  # Whether a batch that follows a plan gets new counts, offsets and ids.
     choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
 
@@ -263,7 +263,6 @@ class DispatchArgs(CallArgs):
                 f"x has {self.x.shape[0]} tokens, but plan was made for {self.num_tokens}. Pass as "
                 "many, or dispatch with topk_idx."
             )
-        self.counts, self.offsets = self.plan.meta[:2]
 
     def _take_out(self, out: Any) -> list[Tensor]:
         if self.syncs:
@@ -283,7 +282,7 @@ class DispatchArgs(CallArgs):
     def send_shapes(self) -> Shapes:
         """What the sending half of a new plan writes."""
         layout = self.plan_layout
-        words = layout.fixed_words if self.fixed else layout.send_words(self.num_tokens)
+        words = layout.fixed_words(self.rows) if self.fixed else layout.send_words(self.num_tokens)
         new: Shapes = {"send_buffer": ((words,), (1,), torch.int32)}
         if self.large:
             size = routing.histogram_shape(layout.config, self.num_tokens)
@@ -300,7 +299,7 @@ class DispatchArgs(CallArgs):
         if self.routed:
             if not self.fixed:
                 words = self.plan_layout.recv_words(self.room, self.rounds)
-                new["recv_buffer"] = (words,), (1,), torch.int32
+                new["recv_buffer"] = (words + self.plan_layout.meta_words(rows),), (1,), torch.int32
             new["counts"] = (config.local_experts,), (1,), torch.int32
             if layout != "batched":
                 ends = config.ranks if layout == "rank" else config.local_experts
@@ -322,8 +321,13 @@ class DispatchArgs(CallArgs):
     def shapes(self) -> Shapes:
         return (self.send_shapes() if self.routed else {}) | self.batch_shapes()
 
-    def for_training(self) -> "DispatchArgs":
-        """With gradients on, has the spare rows zeroed: a NaN there would reach the experts'."""
+    def for_users(self) -> "DispatchArgs":
+        """Prepares a public call.
+
+        With gradients on, its spare rows are zeroed: a NaN there would reach the experts'.
+        """
+        if not self.routed:
+            self.own_meta = True
         if self.fixed and not self.written and torch.is_grad_enabled():
             self.zero_fill = True
             _report_zeroing()
@@ -349,12 +353,13 @@ class DispatchArgs(CallArgs):
             self.plan = _new(Plan, (
                 self.context.name, self.plan_layout.spec, self.num_tokens, self.rows,
                 self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts,
-                None, None, self.extent,
+                None, None, self.extent, 0,
             ))  # fmt: skip
+        meta = self.copy_meta(id_dtype_of(self.plan)) if self.own_meta else self.plan.meta
         if self.extent is not None:  # The caller gets views of its own.
             scales = None if self.out_scales is None else self.out_scales.detach()
-            return make_batch(self.out.detach(), scales, self.plan)
-        return make_batch(self.out, self.out_scales, self.plan)
+            return make_batch(self.out.detach(), scales, self.plan, meta)
+        return make_batch(self.out, self.out_scales, self.plan, meta)
 
 
 def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:

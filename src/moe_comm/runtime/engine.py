@@ -1,13 +1,10 @@
 """The engine runs calls on one transport. `Dispatcher`, the operators and the adapter drive it."""
 
-import atexit
 import itertools
 import math
-import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, get_args
@@ -20,14 +17,14 @@ from torch.utils.module_tracker import ModuleTracker
 import moe_comm
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
-from moe_comm.formats import status
+from moe_comm.formats import cast_faults, status
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.experts import RowWeights
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.status import Status
 from moe_comm.plan import Batch, Plan
-from moe_comm.runtime import validate
+from moe_comm.runtime import lifetime, validate
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages, RowWeightsArgs, RowWeightsStages
 from moe_comm.runtime.combine import COMBINE, run_combine
@@ -44,13 +41,13 @@ from moe_comm.transports.context import RankContext, kernels_for
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName, open_transport
 from moe_comm.utils import checks, private_api
+from moe_comm.utils.aside import run_waiting
 from moe_comm.utils.device import DeviceLimits, allocator, on_device, refuse_in_capture
 
 # The stages of a whole call, without its barrier and with it.
 _DISPATCHES, _COMBINES = ((stages, ("barrier", *stages)) for stages in (DISPATCH, COMBINE))
 
 _numbers = itertools.count()
-_opened: "weakref.WeakKeyDictionary[Engine, int]" = weakref.WeakKeyDictionary()
 
 
 class Settings(NamedTuple):
@@ -81,9 +78,24 @@ def _own(config: EPConfig, device: torch.device) -> dict[str, Any]:
 class Engine:
     """`dispatch_args` and `combine_args` check a call's arguments, for the methods that run it."""
 
-    def __init__(self, transport: Transport, scheduler: Scheduler) -> None:
+    def __init__(self, transport: Transport, beside: "Engine | None" = None) -> None:
+        """`beside` is an engine on the same heap."""
         context = self.context = transport.context
-        self._transport, self._scheduler = transport, scheduler
+        self._transport = transport
+        if beside is None:
+            scheduler = Scheduler(Streams(context.device), transport)
+            self._unwatch, self._family = (
+                lifetime.watch(scheduler, transport),
+                weakref.WeakSet[Engine](),
+            )
+        else:
+            scheduler, self._unwatch, self._family = (
+                beside._scheduler,
+                beside._unwatch,
+                beside._family,
+            )
+        self._scheduler: Scheduler = scheduler
+        self._family.add(self)
         self._launch_plans: dict[tuple[Any, ...], Player] = {}
         self.dispatch_args: Callable[..., Any] = DispatchChecker(
             context, transport.expert_rows
@@ -101,6 +113,7 @@ class Engine:
     @staticmethod
     def open(group: Group, config: EPConfig, device: torch.device, settings: Settings) -> "Engine":
         """Creates an engine and its heap. Collective."""
+        run_waiting()  # Dropped dispatchers' heaps make room.
         # State made under inference mode could not be updated outside it.
         with on_device(device), torch.inference_mode(False):
             shared = {
@@ -129,13 +142,11 @@ class Engine:
                 shared_heap=settings.shared_heap,
             )
             opened = open_transport(settings.transport, group, context, settings.ranks_per_node)
-        engine = Engine(opened, Scheduler(Streams(device), opened))
-        _opened[engine] = os.getpid()
-        return engine
+        return Engine(opened)
 
     def _sibling(self, context: RankContext) -> "Engine":
         with on_device(self.device), torch.inference_mode(False):
-            return Engine(self._ready().with_config(context), self._scheduler)
+            return Engine(self._ready().with_config(context), self)
 
     def with_config(self, config: EPConfig, num_sms: int | None, zero_copy_rows: int) -> "Engine":
         """Another engine on this heap, for a config that it `holds`. No other rank takes part."""
@@ -184,6 +195,22 @@ class Engine:
         """A scope in which work on the current stream comes after the calls made so far."""
         return self._scheduler.streams
 
+    @contextmanager
+    def labelled(self, label: int) -> Iterator[None]:
+        """Calls that begin within it have this `tags.label`, and so must those of other ranks."""
+        scheduler = self._scheduler
+        before, scheduler.label = scheduler.label, label
+        try:
+            yield
+        finally:
+            scheduler.label = before
+
+    def _allocate(self, args: CallArgs) -> None:
+        """Comes before anything is sent, so that running out of memory leaves the engine usable."""
+        args.label = self._scheduler.label
+        with on_device(self.device):
+            args.allocate(allocator(self.device), args.new)
+
     def _player(self, kind: StagesOf, args: CallArgs) -> Player:
         """Builds a call's launch plan, if its transport has them."""
         if not self._transport.has_launch_plans:
@@ -201,9 +228,11 @@ class Engine:
             return False
         if not args.routed:
             scheduler.streams.hold(args.plan)
+        args.label, allocated = scheduler.label, False
         try:
             with scheduler.streams:
                 args.allocate(allocator(self.device), args.new)
+                allocated = True
                 (barriers := scheduler.barriers).notice_graphs()
                 if kind == "dispatch":
                     play(_DISPATCHES[barriers.begin_dispatch(args)], args)
@@ -212,7 +241,8 @@ class Engine:
                     play(_COMBINES[barriers.begin_combine(args)], args)
                     barriers.end_combine(args)
         except BaseException as error:
-            scheduler.broke_off(error)
+            if allocated:
+                scheduler.broke_off(error)
             raise
         return True
 
@@ -244,6 +274,9 @@ class Engine:
             self._require_free(range(*args.extent))
         play = self._launch_plans.get(args.key) or self._player(dispatch_stages, args)
         whole = whole and not scheduler.queues["dispatch"]
+        self._allocate(args)
+        if args.zero_fill:
+            args.clear_batch()
         return run_dispatch(transport, args, play, scheduler.barriers, whole)
 
     def dispatch(self, args: DispatchArgs) -> Batch:
@@ -262,13 +295,12 @@ class Engine:
         return self._scheduler.send("dispatch", self._dispatch(args, False), held)
 
     def dispatch_async(
-        self, *given: Any, after: Event | None, check: Any = None, **options: Any
+        self, *given: Any, after: Event | None, check: Callable[..., DispatchArgs], **options: Any
     ) -> Pending[Batch]:
-        """Takes the arguments of `dispatch_args`, or of a function to `check` them in its place."""
+        """Takes the arguments of `check`, which does what `dispatch_args` does."""
 
         def make_call() -> Iterator[Batch | None]:
-            args = (check or self.dispatch_args)(*given, **options)
-            return self._dispatch(args.for_training(), True)
+            return self._dispatch(check(*given, **options), True)
 
         return self._scheduler.overlap("dispatch", make_call, after, [given, *options.values()])
 
@@ -277,6 +309,7 @@ class Engine:
         self._scheduler.streams.hold(args.plan)
         play = self._launch_plans.get(args.key) or self._player(combine_stages, args)
         whole = whole and not self._scheduler.queues["combine"]
+        self._allocate(args)
         return run_combine(transport, args, play, self._scheduler.barriers, whole)
 
     def combine(self, args: CombineArgs) -> Tensor:
@@ -416,10 +449,23 @@ class Engine:
     def check(self) -> None:
         refuse_in_capture(self.device, "check()", "Call it after the replay.")
         if not self._scheduler.closed:
-            self._scheduler.streams.drain()
+            self.raise_unseen_faults()
             self._raise_fatal()
-            self.context.status.raise_recoverable(self.config)
         self._scheduler.require_running()
+
+    def raise_unseen_faults(self) -> None:
+        """Waits for the GPU, and raises any fault that has not been raised yet."""
+        self._scheduler.streams.drain()
+        if not self.context.status.fatal_raised:
+            self._raise_fatal()
+        self.context.status.raise_unseen(self.config)
+        cast_faults.raise_any()
+
+    def raise_spoilt_gradients(self) -> None:
+        """Raises a fault of the backward passes that the GPU has finished."""
+        if not (self._scheduler.closed or self.context.status.fatal_raised):
+            self._raise_fatal()
+            self.context.status.raise_spoilt_gradients()
 
     def close(self, error: BaseException | None = None) -> None:
         """Closes every engine on this heap. `error` is one that is on its way to the caller."""
@@ -431,24 +477,13 @@ class Engine:
             self._scheduler.leave(error)
         self._scheduler.streams.drain()
         self._scheduler.close()
+        self._unwatch()
         self._transport.close()
-        self._launch_plans.clear()
-        self._siblings.clear()
-        # These held views of the heap.
-        self.dispatch_args = self.combine_args = self._scheduler.require_running
-        del self._transport
-        if error is None and not self.context.status.fatal_raised:
-            self.context.status.raise_fatal()
-            self.context.status.raise_recoverable(self.config)
-
-
-@atexit.register
-def _finish() -> None:
-    """Waits for queued work, which other ranks may need. It involves none of their hosts."""
-    error = getattr(sys, "last_value", None)
-    for engine, pid in list(_opened.items()):
-        if pid == os.getpid() and not engine._scheduler.closed:
-            with suppress(RuntimeError):
-                if error is not None:
-                    engine._scheduler.leave(error)
-                engine._scheduler.streams.drain()
+        for engine in list(self._family):  # All of this holds views of the heap.
+            engine._launch_plans.clear()
+            engine._siblings.clear()
+            engine.dispatch_args = engine.combine_args = self._scheduler.require_running
+            del engine._transport
+        run_waiting()
+        if error is None:
+            self.context.status.raise_unseen(self.config)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -116,10 +117,11 @@ def assemble(extension: Any, launches: Iterable[tuple[Any, list[Any]]]) -> Any:
 class LaunchPlan:
     def __init__(self, kind: StagesOf, transport: Transport, args: CallArgs) -> None:
         """Traces every stage, and on a GPU compiles and loads their kernels."""
-        stages, context = kind(transport, args.symbolic()), transport.context
-        own = [context.rows_seen, context.status.words, context.host_counts.words]
-        own += transport.tensors()
-        self.launches = {name: _trace(stages, name, own) for name in stages.names}
+        with torch.inference_mode(False):  # It keeps views for later calls.
+            stages, context = kind(transport, args.symbolic()), transport.context
+            own = [context.rows_seen, context.status.words, context.host_counts.words]
+            own += transport.tensors()
+            self.launches = {name: _trace(stages, name, own) for name in stages.names}
         self._ranges, self._stream = stages.RANGES, context.limits.stream
         self._extension = transport.extension if context.device.type == "cuda" else None
         self._players: dict[tuple[str, ...], Callable[[Any, int], None]] = {}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
+import torch
 from torch import Tensor
 from torch.cuda import Event
 
@@ -17,7 +18,7 @@ from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.streams import Streams, gpu_tensors
 from moe_comm.transports.base import WINDOW, Transport
 from moe_comm.utils import private_api
-from moe_comm.utils.device import capturing, profiler_ranges
+from moe_comm.utils.device import capturing, inference_mode_of, profiler_ranges
 
 T = TypeVar("T")
 Kind = Literal["dispatch", "combine"]
@@ -35,7 +36,9 @@ class Pending(Generic[T]):
         self._scheduler, self._kind, self._call = scheduler, kind, call
         self._stream = scheduler.streams.current()
         self._captured = capturing(scheduler.streams.device)
+        self._inference = torch.is_inference_mode_enabled()
         self._held: Tensor | None = None
+        self._failed = False  # Whether it ran out of memory, and left the dispatcher usable.
         self._result: T
 
     def wait(self) -> T:
@@ -46,6 +49,8 @@ class Pending(Generic[T]):
         """
         if self._call is not None:
             self._scheduler.finish(self)
+        if self._failed:
+            raise MoECommError(f"this {self._kind} ran out of memory. Make the call again.")
         streams = self._scheduler.streams
         current = streams.current()
         if current is None or self._stream is None or current is self._stream:
@@ -63,6 +68,7 @@ class Scheduler:
         self._transport: Transport | None = transport
         self._left, self.closed = False, False
         self.stopped = ""  # Why no more calls can be made.
+        self.label = 0  # For the calls that begin now.
         # A call is in its queue while it has a message sent and not received.
         self.queues: dict[Kind, deque[Pending[Any]]] = {"dispatch": deque(), "combine": deque()}
 
@@ -95,8 +101,13 @@ class Scheduler:
             if not capturing(self.streams.device):
                 transport.leave()
 
-    def _advance(self, kind: Kind, call: Iterator[T | None]) -> Any:
-        """Runs a call to its next pause and returns None, or to its end and returns the result."""
+    def _advance(self, kind: Kind, call: Iterator[T | None], begins: bool) -> Any:
+        """Runs a call to its next pause and returns None, or to its end and returns the result.
+
+        A call that runs out of memory before a peer has seen any of it can be made again.
+        """
+        assert self._transport is not None
+        begun = self._transport.messages_begun() if begins else None
         try:
             with self.streams:
                 self.barriers.notice_graphs()
@@ -104,6 +115,11 @@ class Scheduler:
                     with profiler_ranges(kind):
                         return next(call)
                 return next(call)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            unseen = begun is not None and begun == self._transport.messages_begun()
+            if not (unseen or self._transport.context.config.ranks == 1):
+                self.broke_off(error)
+            raise
         except BaseException as error:
             self.broke_off(error)
             raise
@@ -129,7 +145,7 @@ class Scheduler:
                 f"{WINDOW} {kind} calls are in flight already, and that is the most. Call wait() "
                 "on one of them first."
             )
-        self._advance(kind, call)
+        self._advance(kind, call, True)
         self.queues[kind].append(pending := Pending(self, kind, call))
         pending._held = held
         return pending
@@ -144,8 +160,13 @@ class Scheduler:
             assert head._call is not None
             if head._captured and not self.streams.can_follow(head._stream, True):
                 head._stream = self.streams.current()  # It was sent in another graph.
-            with self.streams.using(head._stream):
-                head._result = self._advance(head._kind, head._call)
+            try:
+                with self.streams.using(head._stream), inference_mode_of(head._inference):
+                    head._result = self._advance(head._kind, head._call, False)
+            except BaseException:
+                if not self.stopped:
+                    head._call, head._failed = None, True
+                raise
             if head._result is None:
                 queue.append(head)
             else:
@@ -154,7 +175,7 @@ class Scheduler:
     def run(self, kind: Kind, call: Iterator[T | None]) -> T:
         """Runs a whole call. It has pauses only if others of its kind are in flight."""
         if not self.queues[kind]:
-            return self._advance(kind, call)
+            return self._advance(kind, call, True)
         self.finish(pending := self.send(kind, call))
         return pending._result
 

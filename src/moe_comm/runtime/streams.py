@@ -39,7 +39,7 @@ class Streams:
         if device.type == "cuda":
             self.communication, self._done = Stream(device, priority=-1), Event()
             self._by_handle[self.communication.cuda_stream] = self.communication
-        self._last_eager: Stream | None = None
+        self.last_eager: Stream | None = None
         self._last_captured: Stream | None = None
         self._steady: int | None = None  # The handle of a stream that has nothing to wait for.
         self._used: set[int] = set()  # The handles of the streams that calls have run on,
@@ -82,7 +82,7 @@ class Streams:
 
     def __exit__(self, *_: object) -> None:
         if self._marks_left and not capturing(self.device):
-            self._done.record(self._last_eager)
+            self._done.record(self.last_eager)
             self._marks_left -= 1
         if self._gpu is not None and (gpu := self._callers_gpus.pop()) != self._gpu:
             torch.cuda.set_device(gpu)
@@ -98,12 +98,12 @@ class Streams:
         self._only = stream.cuda_stream if len(self._used) == 1 else None
         if capturing(self.device):
             # Calls on the steady stream do not come here, though it may be capturing too.
-            last = self._last_captured if self._steady is None else self._last_eager
+            last = self._last_captured if self._steady is None else self.last_eager
             self._last_captured, self._steady = stream, None
             if last is not None and last is not stream and self._in_capture(last):
                 stream.wait_stream(last)
             return
-        last, self._last_eager, self._steady = self._last_eager, stream, stream.cuda_stream
+        last, self.last_eager, self._steady = self.last_eager, stream, stream.cuda_stream
         if last is not None and last is not stream:
             if not self._marks_left:
                 self._done.record(last)
@@ -114,7 +114,7 @@ class Streams:
         """Waits for the GPU."""
         if self._gpu is not None:
             with torch.cuda.device(self.device):
-                for stream in self._last_eager, self.current():
+                for stream in self.last_eager, self.current():
                     if stream is not None:
                         wait_for(stream.record_event())
                 torch.cuda.synchronize()

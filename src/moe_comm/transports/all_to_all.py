@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_comm.cluster.group import P2P_TAG
 from moe_comm.errors import MoECommError
 from moe_comm.transports.peers import Peers
 from moe_comm.utils.device import capturing
@@ -67,7 +68,9 @@ class MaskedAllToAll:
                 self._works[rank] = None
                 with suppress(RuntimeError):
                     pairs = (group.handle.send, ours), (group.handle.recv, theirs)
-                    self._works[rank] = [go([part], rank, 0) for go, part in pairs if len(part)]
+                    self._works[rank] = [
+                        go([part], rank, P2P_TAG) for go, part in pairs if len(part)
+                    ]
 
     def _succeeds(self, works: list[Any] | None) -> bool:
         with suppress(RuntimeError):

@@ -28,8 +28,9 @@ class Stamp(NamedTuple):
     """What a kernel needs to tell calls apart, with one of the two places of a serial number."""
 
     tag: int
-    serial: Tensor | None = None  # That of the plan which the call follows. It joins the tag.
-    new_serial: Tensor | None = None  # That of a new plan, which the wait writes.
+    serial: Tensor | None = None  # The `serial_words` of the plan which the call follows.
+    new_serial: Tensor | None = None  # Those of a new plan, whose number the wait writes.
+    global_scale: Tensor | None = None  # Like that number, it joins the tag.
 
 
 class Message(NamedTuple):
@@ -39,10 +40,13 @@ class Message(NamedTuple):
     tag: int
     view: PlanView  # Whenever the transfer is used, `view.round` is its round.
     by_slot: bool = False  # Whether a combine sends a row for each slot.
+    nvfp4: bool = False  # Whether a dispatch casts to it, and so has a global scale, if only of 1.
 
     def stamp(self, routed: bool) -> Stamp:
-        word = self.view.serial_word()
-        return Stamp(self.tag, None, word) if routed else Stamp(self.tag, word)
+        words, scale = self.view.serial_words(), self.view.global_scale
+        return (
+            Stamp(self.tag, None, words, scale) if routed else Stamp(self.tag, words, None, scale)
+        )
 
 
 class Transfer(ABC):
@@ -130,6 +134,10 @@ class Transport(ABC):
     @abstractmethod
     def spare_memory(self) -> Tensor:
         """uint8 memory that holds nothing of value while no rank has a call in flight."""
+
+    def messages_begun(self) -> int | None:
+        """A count that rises before a peer sees anything of a message. None if it keeps none."""
+        return None
 
     def capture_id(self) -> int:
         """Names the graph capture that the current stream is in, if it `has_barriers`; else 0."""

@@ -21,6 +21,12 @@ from moe_comm.transports.nvshmem.heap import HeapLayout
 from moe_comm.transports.peers import Peers
 
 
+def _compare(said: Tensor, tag: int, context: RankContext) -> None:
+    """`said` has each rank's tag, and this rank's is `tag`."""
+    own, backward = context.config.rank, tags.is_backward(tag)
+    context.kernels.compare_tags(said, own, backward, context.status.words, context.limits)
+
+
 class _Wire:
     """How one round's rows are ordered between owners and expert ranks: by rank, then token."""
 
@@ -60,16 +66,16 @@ class _Wire:
         return buffer.view(self._context.config.ranks, -1).view(torch.int32)[:, -1]
 
     def write_tag(self, buffer: Tensor, tag: int, view: PlanView) -> None:
-        if self._has_tags and (serial := view.serial_word()) is not None:
-            words = self._tags(buffer)
+        if self._has_tags:
+            words, (serial, overflowed) = self._tags(buffer), view.serial_words()
             torch.bitwise_xor(serial.expand_as(words), tag, out=words)
+            if tag & (tags.REUSED | tags.COMBINE):
+                words.add_(overflowed, alpha=tags.OVERFLOWED)
 
-    def checked(self, buffer: Tensor) -> Tensor:
+    def checked(self, buffer: Tensor, tag: int) -> Tensor:
         """Returns what has arrived, and records a fault if the ranks' tags in it differ."""
         if self._has_tags:
-            context = self._context
-            said = self._tags(buffer), context.config.rank
-            context.kernels.compare_tags(*said, context.status.words, context.limits)
+            _compare(self._tags(buffer), tag, self._context)
         return buffer
 
 
@@ -82,6 +88,7 @@ class _Scatter(DispatchTransfer):
         self.outbox = form.view(memory)
         words = routing.block_words(self._context.config, max(tokens, 1)) if routed else 0
         self.block = SendRouting(memory.new_empty(words, dtype=torch.int32))
+        self._has_scale = message.nvfp4 and self._context.config.ranks > 1
 
     def _send_routing(self) -> None:
         """Each rank gets its header and M records, of which the header says how many count."""
@@ -106,7 +113,12 @@ class _Scatter(DispatchTransfer):
         self._payload = self._transport.exchange(buffer, wire.owned, wire.served)
 
     def send(self) -> None:
-        self._transport.peers.host_barrier(self._tag)
+        transport, scale = self._transport, self._view.global_scale
+        self._tag = transport.begin(self._tag, self._view, self._routed)
+        if self._has_scale:
+            ones = [1] * self._context.config.ranks
+            bits = transport.default_scale if scale is None else scale.view(torch.int32)
+            self._scales = transport.exchange(bits.repeat(len(ones), 1), ones, ones)
         if self._routed:
             self._send_routing()
         if self._view.fixed or not self._routed:
@@ -124,17 +136,24 @@ class _Scatter(DispatchTransfer):
         table = torch.arange(config.ranks, device=words.device) * lines
         self.received = RecvRouting(words, table, 0, routing.header_words(config), config.fanout)
 
+    def _compare_scales(self, bits: Tensor) -> None:
+        """A rank with another global scale counts as having another tag. A masked one has none."""
+        differs = (bits != bits[self._context.config.rank]) & (self._transport.silent == 0)
+        _compare(differs.int() * tags.CHECKSUM_STEP ^ self._tag, self._tag, self._context)
+
     def rows(self) -> Rows:
         if self._routed and (splits := self._view.splits()) is not None:
             splits.copy_(self._splits)
-        rows = self._form.view(self._wire.checked(self._payload.wait()))
+        if self._has_scale:
+            self._compare_scales(self._scales.wait())
+        rows = self._form.view(self._wire.checked(self._payload.wait(), self._tag))
         return rows._replace(row_map=self._wire.expert_rows(self._view))
 
 
 class _Gather(CombineTransfer):
     def __init__(self, transport: "CollectiveTransport", message: Message) -> None:
         self._transport, context = transport, transport.context
-        self._form, self._tag, self._view, self._by_slot = form, _, view, by_slot = message
+        self._form, self._tag, self._view, self._by_slot = form, _, view, by_slot = message[:4]
         wire = self._wire = _Wire(transport, view.splits())
         # By slot, each row on the wire has room for all K.
         width = form.stride * (context.config.top_k if by_slot else 1)
@@ -142,15 +161,15 @@ class _Gather(CombineTransfer):
         self.inboxes = form.view(self._buffer.view(-1))._replace(row_map=wire.expert_rows(view))
 
     def send(self) -> None:
-        self._transport.peers.host_barrier(self._tag)
+        self._tag = self._transport.begin(self._tag, self._view, False)
         self._wire.write_tag(self._buffer, self._tag, self._view)
         self._exchange = self._transport.exchange(self._buffer, self._wire.served, self._wire.owned)
 
     def wait(self) -> None:
-        self._arrived = self._wire.checked(self._exchange.wait())
+        self._arrived = self._wire.checked(self._exchange.wait(), self._tag)
 
     def rows(self) -> Rows:
-        ranks, _, slot_ranks, _ = map(self._view.of_round, self._view.send_maps())
+        ranks, _, slot_ranks = map(self._view.of_round, self._view.send_maps()[:3])
         row_map = self._wire.owner_rows(ranks)
         if self._by_slot:
             matches = slot_ranks[:, :, None] == ranks[:, None, :]
@@ -170,6 +189,7 @@ class CollectiveTransport(Transport):
         self._spare: Tensor | None = None
         self.tags_in_rows = self.peers.backend != "gloo" and group.size > 1
         self._serial = self.silent.new_zeros(1, dtype=torch.int32)
+        self.default_scale = self.silent.new_ones(1, dtype=torch.float32).view(torch.int32)
         self.set_config(context)
         if self.capturable and not context.status.masking:
             # NCCL connects at its first use, which it could not do in a graph's capture.
@@ -195,30 +215,38 @@ class CollectiveTransport(Transport):
         kind = MaskedAllToAll if self.context.status.masking else AllToAll
         return kind(self.peers, rows, sent, got)
 
-    def _numbered(self, message: Message, routed: bool) -> Message:
-        """Gives a new plan a serial number, or adds the plan's to the tag that the hosts compare.
+    def begin(self, tag: int, view: PlanView, routed: bool) -> int:
+        """Passes a message's host barrier, and returns the tag that the hosts have compared.
 
-        The number is that of the dispatch's barrier, on which even ranks that have masked each
-        other agree. Reading it waits for the GPU, so over NCCL it is `_Wire` that sends it. A plan
-        that was made with a sync, and without masking, has its number in the tag already.
+        A new plan gets a serial number, and any other's joins the tag. It is that of the dispatch's
+        barrier, on which even ranks that have masked each other agree. Reading it waits for the
+        GPU, so over NCCL it is `_Wire` that sends it. A plan that was made with a sync, and without
+        masking, has its number in the tag already, and cannot have overflowed.
         """
-        wanted = self.peers.group.size > 1 and (message.view.fixed or self.context.status.masking)
-        if not wanted or (word := message.view.serial_word()) is None:
-            return message
-        if self.tags_in_rows:
-            if routed:  # Counted on the device, so that each replay of a graph has its own.
-                torch.bitwise_and(self._serial.add_(tags.CHECKSUM_STEP), tags.CHECKSUM, out=word)
-        elif routed:
-            word.fill_(self.peers.barriers % tags.SERIALS)
-        else:
-            return message._replace(tag=tags.along_plan(message.tag, int(word)))
-        return message
+        words, overflowed = view.serial_words(), 0
+        if self.peers.group.size == 1:
+            if view.fixed and tags.is_backward(tag):
+                _compare(words[1:] * tags.OVERFLOWED, tag, self.context)
+        elif view.fixed or self.context.status.masking:
+            if routed and self.tags_in_rows:  # On the device, so that each replay has its own.
+                self._serial.add_(tags.CHECKSUM_STEP)
+                torch.bitwise_and(self._serial, tags.CHECKSUM, out=words[:1])
+            elif routed:
+                words[:1].fill_(self.peers.barriers % tags.SERIALS)
+            elif not self.tags_in_rows:
+                serial, overflowed = words.tolist()
+                tag = tags.along_plan(tag, serial)
+        self.peers.host_barrier(tag, bool(overflowed))
+        return tag
+
+    def messages_begun(self) -> int:
+        return self.peers.barriers
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:
-        return _Scatter(self, self._numbered(message, routed), routed)
+        return _Scatter(self, message, routed)
 
     def combine(self, message: Message) -> CombineTransfer:
-        return _Gather(self, self._numbered(message, False))
+        return _Gather(self, message)
 
     def leave(self) -> None:
         self.peers.leave()

@@ -42,18 +42,23 @@ class Peers:
             self.status.record(status.TIMED_OUT, 1)
         self.status.raise_fatal()
 
-    def host_barrier(self, tag: int) -> None:
-        """Waits for every rank's host, so that no exchange starts that cannot end."""
+    def host_barrier(self, tag: int, overflowed: bool) -> None:
+        """Waits for every rank's host, so that no exchange starts that cannot end.
+
+        `overflowed` tells them that the message's plan has left out rows on this rank.
+        """
         if self.group.size == 1 or capturing(self.silent.device):
             return
-        self.barriers += 1
+        self.barriers, tag = self.barriers + 1, tag | tags.OVERFLOWED * overflowed
         if self._barrier is None:
             self._through_store(tag, self.status.timeout)
             return
         start = time.monotonic()
-        if extremes := self._barrier.wait(tag, self.status.timeout):
+        # With the mark as the lowest bit, the extremes show any other tag, and else any mark.
+        value = 2 * (tag % tags.OVERFLOWED) + overflowed
+        if extremes := self._barrier.wait(value, self.status.timeout):
             for theirs, rank in extremes:
-                self._compare(tag, rank, theirs)
+                self._compare(tag, rank, theirs // 2 + theirs % 2 * tags.OVERFLOWED)
             return
         waits = self.find_failure(tag, start)
         if max(waits.values()) >= self.status.timeout:  # The last rank came just too late.
@@ -93,9 +98,12 @@ class Peers:
         return {rank: said[2] for rank, said in present.items()}
 
     def _compare(self, tag: int, rank: int, theirs: int) -> None:
+        (overflowed, theirs), tag = divmod(theirs, tags.OVERFLOWED), tag % tags.OVERFLOWED
         if theirs != tag:
             self.status.record(status.MISMATCH, status.mismatch_word(rank, theirs, tag))
             self.status.raise_fatal()
+        if overflowed and (word := status.overflow_word(tag, rank == self.group.rank)):
+            self.status.record(word, 1)
 
     def leave(self) -> None:
         """Tells the other ranks not to wait for this one's next message."""

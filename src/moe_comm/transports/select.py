@@ -89,7 +89,6 @@ def over_nodes(
         least = layout.zeros.end + (context.shared_heap or 0)
         heap = open_heap(max(layout.size, least), node_peers)
         heap.memory[: layout.zeros.end].zero_()
-        heap.keep(context.status)
         return heap
 
     if len(nodes) == 1:
@@ -164,23 +163,39 @@ def _open_nvshmem(
         return build.load_network(arch, build.NETWORK)
 
     group.run_on_all(prepare)
-    native, wanted = build.load(arch), networks()[group.rank].variables if expected.network else {}
-    shared = private_api.symmetric_memory_backend(device) == "NVSHMEM"
-    variables = bootstrap.settings(expected, wanted, host.variables(), shared)
-    pes = bootstrap.find_pes(native, group, device)
-    open_heap = partial(bootstrap.open_heap, native, group, device, pes or ())
-    if isinstance(pes, range):
-        nodes = topology.nodes_of(bootstrap.join(native, group, device, variables), ranks_per_node)
-    elif expected.hosts == len(nodes := expected.nodes) == 1:
-        _log.info("NVSHMEM serves another group, so this one's heap is shared by CUDA IPC.")
-        open_heap = partial(ipc.open_heap, native, group, device)
-    elif pes:
-        nodes = topology.nodes_of(bootstrap.domains_of(pes), ranks_per_node)
-    else:
-        raise MoECommError(bootstrap.OTHER_RANKS)
-    kind = expected.network
+    native, kind = build.load(arch), expected.network
     context = replace(context, peers_see_puts=peers_see_puts(gpu, kind))
-    transport, text = over_nodes(native, network, open_heap, nodes, context, kind)
+
+    def through_nvshmem() -> tuple[Transport, str]:
+        wanted = networks()[group.rank].variables if kind else {}
+        shared = private_api.symmetric_memory_backend(device) == "NVSHMEM"
+        variables = bootstrap.settings(expected, wanted, host.variables(), shared)
+        if isinstance(pes := bootstrap.find_pes(native, group, device), range):
+            domains = bootstrap.join(native, group, device, variables)
+        elif pes:
+            domains = bootstrap.domains_of(pes)
+        else:
+            raise MoECommError(bootstrap.OTHER_RANKS)
+        open_heap = partial(bootstrap.open_heap, native, group, device, pes)
+        nodes = topology.nodes_of(domains, ranks_per_node)
+        return over_nodes(native, network, open_heap, nodes, context, kind)
+
+    def on_one_host() -> tuple[Transport, str]:
+        try:
+            open_heap = partial(ipc.open_heap, native, group, device)
+            return over_nodes(native, network, open_heap, expected.nodes, context)
+        except ipc.NoSharingError as error:
+            _warn_once(
+                f"the ranks cannot share a heap by themselves: {error}. NVSHMEM allocates it "
+                "instead, and does not return its memory to CUDA."
+            )
+        return through_nvshmem()
+
+    # Only NVSHMEM can put a heap in host memory, if the user asks it to.
+    one_host = expected.hosts == len(expected.nodes) == 1 < group.size
+    one_host = one_host and not any(group.gather("NVSHMEM_HEAP_KIND" in host.variables()))
+    transport, text = on_one_host() if one_host else through_nvshmem()
+    nodes = transport.nodes or ()
     torch.cuda.synchronize(device)
     lacks_ibgda = len(nodes) > 1 and not build.load_network(arch, build.NETWORK).uses_ibgda()
     # No rank signals before every rank has cleared its flags.

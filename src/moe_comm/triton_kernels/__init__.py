@@ -7,6 +7,7 @@ from moe_comm.triton_kernels.compare_tags import compare_tags
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
 from moe_comm.triton_kernels.grouped_gemm import grouped_gemm, grouped_outer
 from moe_comm.triton_kernels.histogram import histogram
+from moe_comm.triton_kernels.match_slots import match_slots
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.triton_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
 from moe_comm.triton_kernels.placement import split_batch, to_slots

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Activation, RowWeights
 from moe_comm.formats.maps import RecvMaps
-from moe_comm.triton_kernels.launch import Tile, launch, pdl_wait
+from moe_comm.triton_kernels.launch import Tile, checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 TILE = Tile(rows=4, cols=256, warps=4)
@@ -104,6 +104,7 @@ def _activate(
             tl.store(out + rows * WIDTH + cols, values, (rows < end) & (cols < WIDTH))
 
 
+@checked
 def activate(
     both: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
 ) -> None:
@@ -162,6 +163,7 @@ def _activate_backward(
         tl.store(routing.grads + tl.load(routing.places + rows, real), dots, real)
 
 
+@checked
 def activate_backward(
     both: Tensor,
     grads: Tensor,
@@ -206,6 +208,7 @@ def _row_weights(
         tl.store(out.grads + cell, 0.0, cell < end)
 
 
+@checked
 def row_weights(maps: RecvMaps, out: RowWeights, limits: DeviceLimits) -> None:
     """Fills `out` from the maps of a weighted plan in the expert layout, and zeroes its `grads`."""
     (items, top_k), rounds = maps.rows.shape, maps.bounds.shape[0] - 1

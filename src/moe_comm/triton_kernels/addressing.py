@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_comm.formats import rows
+from moe_comm.utils.symbolic import same
 
 LINE_BITS = tl.constexpr(rows.LINE * 8)
 
@@ -33,7 +34,10 @@ def plane(tensor: Tensor | None, maps: rows.Rows | None = None) -> Plane:
     groups = rows.grouping(tensor) or (None, None)
     lookups = maps[2:] if maps else (None,) * 4
     limit = None if lookups[-1] is None else tensor.shape[0]
-    return Plane._make((tensor, *tensor.stride()[-2:], *groups, *lookups, limit))
+    row_stride, col_stride = tensor.stride()[-2:]
+    if same(row_stride, 1) and same(col_stride, 1) and same(tensor.shape[-2], 1):
+        row_stride = tensor.shape[-1]  # A lone row's stride may be 1. More rows would overlap.
+    return Plane._make((tensor, row_stride, col_stride, *groups, *lookups, limit))
 
 
 @triton.jit

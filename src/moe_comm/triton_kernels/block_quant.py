@@ -14,7 +14,8 @@ from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.rows import Rows
 from moe_comm.fp8_format import BlockKind
 from moe_comm.triton_kernels.addressing import Plane, cells, locate, plane, tile_of
-from moe_comm.triton_kernels.launch import Tile, Tiling, launch, pdl_finish, pdl_wait
+from moe_comm.triton_kernels.constants import BAD_SCALE
+from moe_comm.triton_kernels.launch import Tile, Tiling, checked, launch, pdl_finish, pdl_wait
 from moe_comm.triton_kernels.quant import decode, encode, has_e4m3, scale_cells
 from moe_comm.utils.device import DeviceLimits
 
@@ -22,6 +23,7 @@ NVFP4 = tl.constexpr(quant.BLOCKS["nvfp4"])  # A kernel tells the formats apart 
 E2M1_MAX = tl.constexpr(quant.E2M1_MAX)
 E4M3_TINY = tl.constexpr(quant.E4M3_TINY)
 TILE_ROWS = tl.constexpr(quant.TILE_ROWS)
+LEAST_SCALE, GREATEST_SCALE = map(tl.constexpr, quant.GLOBAL_SCALES)
 INFINITY = tl.constexpr(0x7F800000)  # Its bits. Those of a NaN are above.
 _WHOLE, _WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
@@ -69,11 +71,18 @@ def _from_e2m1(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tensor_scale(global_scale: tl.tensor) -> tl.tensor:
-    """What NVFP4's block scales are relative to: the inverse of the global scale."""
+def tensor_scale(global_scale: tl.tensor, status: tl.tensor) -> tl.tensor:
+    """What NVFP4's block scales are relative to: the inverse of the global scale.
+
+    For a scale that is out of range it records a fault, and returns NaN.
+    """
     one = tl.full((), 1.0, tl.float32)
     if global_scale is not None:
-        one = tl.div_rn(one, tl.load(global_scale))
+        given = tl.load(global_scale)
+        usable = (given >= LEAST_SCALE) & (given <= GREATEST_SCALE)
+        fault = given.to(tl.uint32, bitcast=True).to(tl.int64) + 2**32
+        tl.store(status + BAD_SCALE, fault, ~usable)
+        one = tl.div_rn(one, _as_float(tl.where(usable, _as_bits(given), INFINITY + 1)))
     return one
 
 
@@ -151,6 +160,7 @@ def _quantize_blocks(
     dst: Plane,
     scales: Plane,
     global_scale: tl.tensor,
+    status: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -162,7 +172,7 @@ def _quantize_blocks(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL, SKIP_WAIT)
-    per_tensor = tensor_scale(global_scale)
+    per_tensor = tensor_scale(global_scale, status)
     tiles = tl.cdiv(rows, ROWS) * ((WIDTH + COLS - 1) // COLS)
     # Each tile is loaded while the one before it is cast, which in NVFP4 takes as long.
     ahead = _load_tile(src, tl.program_id(0), rows, WIDTH, BLOCK, ROWS, COLS)
@@ -193,18 +203,20 @@ def _tile(width: int, itemsize: int, limits: DeviceLimits) -> Tile:
     return (SM_LIMITED if limits.sm_limited else WHOLE_GPU).tile(width, itemsize, quant.GROUP)
 
 
+@checked
 def quantize_blocks(
     x: Tensor,
     dst: Rows,
     kind: BlockKind,
     global_scale: Tensor | None,
+    status: Tensor,
     limits: DeviceLimits,
     skip_wait: bool = False,
 ) -> None:
     """Casts the rows of `x` into the first rows of `dst`: uint8 data, and int32 scales."""
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     tile = _tile(width, x.itemsize, limits)
-    operands = plane(x), plane(dst.data, dst), plane(dst.scales, dst), global_scale
+    operands = plane(x), plane(dst.data, dst), plane(dst.scales, dst), global_scale, status
     form = quant.BLOCKS[kind], quant.per_byte(kind), has_e4m3(limits)
     constants = width, *form, tile.rows, tile.cols, skip_wait
     units = tile.units(rows, width)
@@ -217,6 +229,7 @@ def _dequantize_blocks(
     scales: Plane,
     dst: Plane,
     global_scale: tl.tensor,
+    status: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -227,7 +240,7 @@ def _dequantize_blocks(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
-    per_tensor = tensor_scale(global_scale)
+    per_tensor = tensor_scale(global_scale, status)
     tiles = tl.cdiv(rows, ROWS) * ((WIDTH + COLS - 1) // COLS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row, first = tile_of(tile, 0, WIDTH, ROWS, COLS)
@@ -253,12 +266,18 @@ def _dequantize_blocks(
         tl.store(cells(dst, place, cols), tl.reshape(values, (ROWS, COLS)), inside)
 
 
+@checked
 def dequantize_blocks(
-    src: Rows, out: Tensor, kind: BlockKind, global_scale: Tensor | None, limits: DeviceLimits
+    src: Rows,
+    out: Tensor,
+    kind: BlockKind,
+    global_scale: Tensor | None,
+    status: Tensor,
+    limits: DeviceLimits,
 ) -> None:
     rows, width = math.prod(out.shape[:-1]), out.shape[-1]
     tile = _tile(width, out.itemsize, limits)
-    operands = plane(src.data), plane(src.scales), plane(out), global_scale
+    operands = plane(src.data), plane(src.scales), plane(out), global_scale, status
     form = quant.BLOCKS[kind], quant.per_byte(kind), has_e4m3(limits)
     constants, units = (width, *form, tile.rows, tile.cols), tile.units(rows, width)
     launch(_dequantize_blocks, limits, units, tile.warps, operands, (rows,), constants)
@@ -295,6 +314,7 @@ def _tile_scales(
             tl.store(dst + first[None, :] + place[:, None], values, inside)
 
 
+@checked
 def tile_scales(scales: Tensor, counts: Tensor | None, out: Tensor, limits: DeviceLimits) -> None:
     """Moves int32 `[..., rows, words]` to tiles. Those past a group's count are not written."""
     groups, (rows, words) = math.prod(scales.shape[:-2]), scales.shape[-2:]

@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.triton_kernels.addressing import Plane, cells, locate, plane
-from moe_comm.triton_kernels.launch import Tiling, launch, pdl_wait
+from moe_comm.triton_kernels.launch import Tiling, checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=32, widest=1024)
@@ -73,6 +73,7 @@ def _combine_backward(
                 _store_dots(dots, tl.zeros((ROWS,), tl.float32), maps, items, entry, end, K)
 
 
+@checked
 def combine_backward(
     grads: Tensor,
     y: Tensor | None,

@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.triton_kernels.addressing import Plane, plane
 from moe_comm.triton_kernels.ids import targets
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _WARPS = 16
@@ -47,6 +47,7 @@ def _dispatch_layout(
     tl.atomic_add(per_expert + tl.arange(0, BINS), counts, counts > 0, sem="relaxed")
 
 
+@checked
 def dispatch_layout(
     ids: Tensor, in_rank: Tensor, per_rank: Tensor, per_expert: Tensor, limits: DeviceLimits
 ) -> None:

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moe_comm.formats.config import MAX_ROWS, ceil_div, power_of_two
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.triton_kernels.activation import gated, store_pairs
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _BAND = tl.constexpr(8)  # Tiles of rows that run together, and so share the weights in L2.
@@ -213,6 +213,7 @@ def _descriptors(x: Tensor, weight: Tensor, tile: GemmTile, parts: int) -> tuple
     return rows, TensorDescriptor(weight, shape, strides, block)
 
 
+@checked
 def grouped_gemm(
     x: Tensor,
     weight: Tensor,
@@ -229,7 +230,7 @@ def grouped_gemm(
     `rows_each` is a guess of an expert's rows, which only the speed depends on. `shares_gpu` keeps
     blocks short, so that another stream's kernels need not wait for the whole GEMM.
     """
-    (experts, depth, width), rows = weight.shape, x.shape[0]
+    experts, (depth, width), rows = ends.shape[0], weight.shape[1:], x.shape[0]
     tile = _fitted(
         _tile_for(rows_each, x.itemsize, limits.arch), MAX_ROWS, width, depth, x.itemsize
     )
@@ -239,17 +240,17 @@ def grouped_gemm(
         described = _descriptors(x, weight, tile, 1 if second is None or form.interleaved else 2)
     if described and not shares_gpu:
         units = min(units, limits.sms)
-    sizes = *weight.shape, *weight.stride(), power_of_two(experts)
+    sizes = experts, depth, width, *weight.stride(), power_of_two(experts)
     constants = *sizes, *tile[:3], described is not None, _precision(x), *form
     operands = *(described or (x, weight)), bias, out, second, ends
     launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["experts"])
 def _grouped_outer(
     parts: tl.tuple,
     out: tl.tensor,
-    EXPERTS: tl.constexpr,
+    experts: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -261,7 +262,7 @@ def _grouped_outer(
     pdl_wait(USE_PDL)
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     TILES: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS * ACROSS
-    for unit in range(tl.program_id(0), EXPERTS * TILES, tl.num_programs(0)):
+    for unit in range(tl.program_id(0), experts * TILES, tl.num_programs(0)):
         expert, steps = unit // TILES, tl.arange(0, STEP)
         rows = (unit % TILES // ACROSS * ROWS + tl.arange(0, ROWS))[:, None]
         cols = (unit % ACROSS * COLS + tl.arange(0, COLS))[None, :]
@@ -281,6 +282,7 @@ def _grouped_outer(
         tl.store(cell, total, (rows < HEIGHT) & (cols < WIDTH))
 
 
+@checked
 def grouped_outer(
     parts: tuple[tuple[Tensor, Tensor, Tensor], ...], out: Tensor, limits: DeviceLimits
 ) -> None:
@@ -292,5 +294,5 @@ def grouped_outer(
     tile = _tile_for(MAX_ROWS, like.itemsize, limits.arch)
     tile = _fitted(tile, height, width, MAX_ROWS, like.itemsize)
     units = experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols)
-    constants = *out.shape, *tile[:3], _precision(like)
-    launch(_grouped_outer, limits, units, tile.warps, (parts, out), (), constants, tile.stages)
+    operands, constants = (parts, out), (height, width, *tile[:3], _precision(like))
+    launch(_grouped_outer, limits, units, tile.warps, operands, (experts,), constants, tile.stages)

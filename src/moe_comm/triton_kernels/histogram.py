@@ -8,7 +8,7 @@ from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.routing import Segments
 from moe_comm.triton_kernels.addressing import Plane, my_share, plane
 from moe_comm.triton_kernels.ids import read_ids
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _WARPS = 32
@@ -75,6 +75,7 @@ def _accumulate(
             carry += tl.sum(counts, axis=0, keep_dims=True)
 
 
+@checked
 def histogram(ids: Tensor, table: Tensor, config: EPConfig, limits: DeviceLimits) -> None:
     """Fills a table of `histogram_shape` with prefix sums, over segments, of the ids' counts."""
     segments, bins = Segments.of(config, ids.shape[0]), table.shape[1]

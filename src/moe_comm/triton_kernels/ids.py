@@ -42,25 +42,21 @@ def first_expert(rank: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _quotient(value: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
-    """`value // DIVISOR` by a 32-bit multiplication, for values from 0 to 2^19.
+    """`value // DIVISOR` by a 32-bit multiplication, for values from 0 to 2^18.
 
     LLVM narrows a division of small values to 16 bits, and packs two of those in a register. ptxas
     12.8 to 13.0 can then lose the constant of an `add.s16x2`.
     """
-    if DIVISOR & (DIVISOR - 1) == 0:
-        quotient = value // DIVISOR
-    else:
-        inverse = tl.full(value.shape, 2**32 // DIVISOR + 1, tl.uint32)
-        quotient = tl.umulhi(value.to(tl.uint32), inverse).to(tl.int32)
-    return quotient
+    inverse = tl.full(value.shape, 2**31 // DIVISOR + 1, tl.uint32)
+    return tl.umulhi(value.to(tl.uint32) * 2, inverse).to(tl.int32)
 
 
 @triton.jit
 def rank_of(expert: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
-    if E % R == 0:
-        rank = _quotient(expert, E // R)
-    elif E < R:
+    if E <= R:
         rank = expert
+    elif E % R == 0:
+        rank = _quotient(expert, E // R)
     else:
         past_extras = tl.maximum(expert - E % R, 0)
         rank = tl.maximum(_quotient(expert, E // R + 1), _quotient(past_extras, E // R))
@@ -103,13 +99,18 @@ def targets(
 
 
 @triton.jit
+def record_id(status: tl.tensor, given: tl.tensor, cell: tl.tensor, bad: tl.tensor) -> None:
+    """Records a `bad` id, and its place in the flattened `topk_idx`."""
+    shown = tl.minimum(tl.maximum(given.to(tl.int64), -0x80000000), 0x7FFFFFFF) & 0xFFFFFFFF
+    fault = (cell.to(tl.int64) + 1) << 32 | shown
+    tl.store(status + BAD_ID + shown * 0, fault, bad)
+
+
+@triton.jit
 def report_bad_ids(
     status: tl.tensor, given: tl.tensor, cell: tl.tensor, wanted: tl.tensor, E: tl.constexpr
 ) -> None:
-    """Records an id that is out of range, and its place in the flattened `topk_idx`."""
-    shown = tl.minimum(tl.maximum(given.to(tl.int64), -0x80000000), 0x7FFFFFFF) & 0xFFFFFFFF
-    fault = (cell.to(tl.int64) + 1) << 32 | shown
-    tl.store(status + BAD_ID + shown * 0, fault, wanted & ((given < -1) | (given >= E)))
+    record_id(status, given, cell, wanted & ((given < -1) | (given >= E)))
 
 
 @triton.jit

@@ -1,24 +1,30 @@
 """Launches Triton kernels, with programmatic dependent launch (PDL) where the GPU has it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_comm.formats.config import ceil_div, power_of_two
+from moe_comm.triton_kernels.variants import Origin, example, key_of
+from moe_comm.triton_kernels.verify import build_checked
 from moe_comm.utils import private_api
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import as_number, issue, map_leaves, report_compile
-from moe_comm.utils.symbolic import Arg, Scalar, minimum
+from moe_comm.utils.launch import as_number, issue, map_leaves
+from moe_comm.utils.symbolic import minimum
 
 _WARPS_PER_SM = 256  # Four times what fits, so that SMs finish at about the same time.
 
+_INTERPRETED = triton.knobs.runtime.interpret
+
+P = ParamSpec("P")
+
 _compiled: dict[tuple[Any, ...], Any] = {}
+_origin: ContextVar[Origin] = ContextVar("origin")
 
 
 @triton.jit
@@ -67,24 +73,6 @@ class Tiling(NamedTuple):
         return Tile(min(elements // cols, self.warps * 32), cols, self.warps)
 
 
-def _specialisation(operand: Any) -> Any:
-    """All that Triton compiles a kernel for, in one operand."""
-    if type(operand) is int:
-        return operand == 1, operand % 16 == 0, operand < 2**31
-    if type(operand) is TensorDescriptor:  # Its block's shape follows from the constants.
-        return operand.base.dtype
-    if isinstance(operand, tuple):
-        return tuple(map(_specialisation, operand))
-    return None if operand is None else (operand.dtype, operand.data_ptr() % 16 == 0)
-
-
-def _example(value: Any) -> Any:
-    """A real value for which Triton compiles a kernel that suits every value of a symbol."""
-    if isinstance(value, Arg):
-        return torch.empty(2, dtype=value.dtype, device="cpu")[value.data_ptr().divisor % 16 > 0 :]
-    return (3 if value.divisor % 16 else 16) if isinstance(value, Scalar) else value
-
-
 def _parameters(args: tuple[Any, ...], types: tuple[Any, ...]) -> Iterator[Any]:
     """The arguments that were not compiled in."""
     for arg, kind in zip(args, types, strict=True):
@@ -94,61 +82,50 @@ def _parameters(args: tuple[Any, ...], types: tuple[Any, ...]) -> Iterator[Any]:
             yield as_number(arg)
 
 
-@contextmanager
-def _reporting_compiles() -> Iterator[None]:
-    settings, other = triton.knobs.compilation, triton.knobs.compilation.listener
-
-    def listen(**event: Any) -> None:
-        if not event["cache_hit"]:
-            report_compile("its Triton kernels for this shape")
-        if other is not None:
-            other(**event)
-
-    settings.listener = listen
-    try:
-        yield
-    finally:
-        settings.listener = other
-
-
 class TritonKernel(NamedTuple):
     function: Any
     limits: DeviceLimits
     warps: int
     constants: tuple[Any, ...]
     stages: int  # Of the pipeline that feeds a loop's matrix products.
+    origin: Origin
 
-    def _options(self) -> dict[str, Any]:
-        # Without fused multiply-adds, which are not every Triton's default, sums have other bits.
-        return {
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "launch_pdl": self.limits.use_pdl,
-            "enable_fp_fusion": True,
-        }
+    def _binary(self, operands: tuple[Any, ...]) -> Any:
+        """After the first time, Triton's slower lookup is left out."""
+        if (key := key_of(self, operands)) not in _compiled:
+            _compiled.update(build_checked(self.origin))
+        return _compiled[key]
 
     def __call__(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> None:
-        """Launches it. After the first time, Triton's slower lookup is left out."""
         if not blocks:
             return
-        key = id(self.function), *self[1:], *map(_specialisation, operands)
         grid, args = (blocks, 1, 1), (*operands, *numbers, *self.constants)
-        if (compiled := _compiled.get(key)) is not None:
-            return compiled[grid](*args, stream=self.limits.stream())
-        with _reporting_compiles():
-            _compiled[key] = self.function[grid](*args, **self._options())
+        if _INTERPRETED:
+            return self.function[grid](*args)
+        self._binary(operands)[grid](*args, stream=self.limits.stream())
 
     def lower(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> Any:
         """Compiles and loads it, and returns the values of `launch_triton` (launch_plan.h)."""
-        args = *operands, *numbers, *self.constants
-        with _reporting_compiles():
-            compiled = self.function.warmup(
-                *map_leaves(_example, args), grid=(1,), **self._options()
-            )
+        compiled = self._binary(map_leaves(example, operands))
         compiled[1, 1, 1]  # Loads it, and launches nothing.
         handle, threads, shared, types = private_api.triton_abi(compiled)
+        args = *operands, *numbers, *self.constants
         values = *_parameters(args, types), *[0] * private_api.TRITON_SCRATCH
         return None, [handle, blocks, threads, shared, self.limits.use_pdl, len(values), *values]
+
+
+def checked(wrapper: Callable[P, None]) -> Callable[P, None]:
+    """For a function that calls `launch`. Its name must be that of a reference and of a sample."""
+
+    @wraps(wrapper)
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        token = _origin.set((call, args, kwargs))
+        try:
+            wrapper(*args, **kwargs)
+        finally:
+            _origin.reset(token)
+
+    return call
 
 
 def launch(
@@ -168,5 +145,7 @@ def launch(
     """
     # The GPU spreads programs over SMs, so a bound on SMs is a bound on programs.
     most = limits.sms if limits.sm_limited else limits.sms * (_WARPS_PER_SM // warps)
-    kernel = TritonKernel(function, limits, warps, (*constants, limits.use_pdl), stages)
+    kernel = TritonKernel(
+        function, limits, warps, (*constants, limits.use_pdl), stages, _origin.get()
+    )
     issue(kernel, minimum(units, most), operands, numbers)

@@ -22,7 +22,7 @@ from moe_comm.triton_kernels.constants import (
     START,
     TOKEN,
 )
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _WARPS = 8
@@ -115,6 +115,7 @@ def _pack_node_messages(
         tl.store(maps.counts, 0)
 
 
+@checked
 def pack_node_messages(
     dst_ranks: Tensor,
     block: Tensor,
@@ -173,6 +174,7 @@ def _unpack_node_messages(
                 tl.store(cells, place * FANOUT + term, real & (term < FANOUT))
 
 
+@checked
 def unpack_node_messages(
     received: RecvRouting,
     owners: Tensor,

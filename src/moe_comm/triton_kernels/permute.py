@@ -18,7 +18,7 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.launch import Tile, Tiling, launch, pdl_finish, pdl_wait
+from moe_comm.triton_kernels.launch import Tile, Tiling, checked, launch, pdl_finish, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 SM_LIMITED = Tiling(warps=32, bytes_per_thread=64, widest=1024)
@@ -58,6 +58,7 @@ def _permute(
     pdl_finish(USE_PDL, SKIP_WAIT)
 
 
+@checked
 def permute(
     src: Rows, dst: Rows, span: Span, fan: int, limits: DeviceLimits, skip_wait: bool = False
 ) -> None:
@@ -103,6 +104,7 @@ def _scatter_by_topk(
             tl.store(cells(dst, place + slot * PITCH, cols), values, used[:, None] & inside)
 
 
+@checked
 def scatter_by_topk(y: Tensor, dst: Rows, maps: RecvMaps, span: Span, limits: DeviceLimits) -> None:
     """Copies each of an item's rows of `y` to row `K * row_map[item] + slot` of `dst`."""
     fan, width, tile = maps.rows.shape[1], y.shape[-1], _tile(y, limits)
@@ -138,6 +140,7 @@ def _zero_gaps(
         tl.store(cells(dst, place, cols), 0, writable[:, None] & (cols < WIDTH)[None, :])
 
 
+@checked
 def zero_gaps(rows: Tensor, counts: Tensor, ends: Tensor, align: int, limits: DeviceLimits) -> None:
     """Zeroes the padding after each expert's rows."""
     experts, width, tile = counts.shape[0], rows.shape[-1], _tile(rows, limits)
@@ -177,6 +180,7 @@ def _send_row_indices(
         tl.store(place, tl.where(row >= 0, row + first_row, -1), used)
 
 
+@checked
 def send_row_indices(
     maps: RecvMaps, first_row: int, inbox: Tensor, table: Tensor, span: Span, limits: DeviceLimits
 ) -> None:

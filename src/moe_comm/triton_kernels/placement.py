@@ -9,7 +9,7 @@ from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.placement import Replicas
 from moe_comm.triton_kernels.addressing import Plane, plane
 from moe_comm.triton_kernels.ids import CHOICES, id_plane, load_slots, slots_of
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _IDS = 1024  # In a unit of work.
@@ -53,6 +53,7 @@ def _to_slots(
             tl.atomic_add(per_slot + slot, 1, known & (slot >= 0), "relaxed")
 
 
+@checked
 def to_slots(
     ids: Tensor,
     keep: Tensor | None,
@@ -149,6 +150,7 @@ def _split_batch(
         tl.store(choices + row * E + expert, slot, real & (start <= point) & (point < end))
 
 
+@checked
 def split_batch(
     counts: Tensor, replicas: Replicas, choices: Tensor, config: EPConfig, limits: DeviceLimits
 ) -> None:

@@ -11,7 +11,7 @@ from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.rows import Rows
 from moe_comm.fp8_format import ScaleKind
 from moe_comm.triton_kernels.addressing import Plane, locate, plane
-from moe_comm.triton_kernels.launch import launch, pdl_finish, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_finish, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 GROUP = tl.constexpr(quant.GROUP)
@@ -137,6 +137,7 @@ def _quantize(
     pdl_finish(USE_PDL, SKIP_WAIT)
 
 
+@checked
 def quantize(
     x: Tensor, dst: Rows, kind: ScaleKind, limits: DeviceLimits, skip_wait: bool = False
 ) -> None:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
-from moe_comm.formats.maps import BatchLayout, RecvMaps
+from moe_comm.formats.maps import BatchLayout, KeptMeta, RecvMaps
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Span
 from moe_comm.plan import BatchMeta
@@ -26,7 +26,7 @@ from moe_comm.triton_kernels.constants import (
     TOKENS,
     TOTAL,
 )
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 # By whether SMs are bounded: warps, and slots placed in a step.
@@ -80,6 +80,7 @@ def _padded_sizes(config: EPConfig) -> tuple[int, int, int]:
     return config.ranks, power_of_two(config.ranks), power_of_two(config.most_local_experts)
 
 
+@checked
 def recv_counts(
     received: RecvRouting, align: int, sizes: Tensor, config: EPConfig, limits: DeviceLimits
 ) -> None:
@@ -90,8 +91,18 @@ def recv_counts(
 
 
 @triton.jit
+def _store_twice(
+    one: tl.tensor, other: tl.tensor, cell: tl.tensor, values: tl.tensor, wanted: tl.tensor
+) -> None:
+    if one is not None:
+        tl.store(one + cell, values, wanted)
+        tl.store(other + cell, values, wanted)
+
+
+@triton.jit
 def _write_meta(
     meta: BatchMeta,
+    kept: KeptMeta,
     seen: tl.tensor,
     status: tl.tensor,
     totals: tl.tuple,
@@ -106,18 +117,20 @@ def _write_meta(
     expert = tl.arange(0, per_expert.shape[0])
     if LAYOUT == "rank":
         needed = tl.sum(per_owner)
-        kept = per_expert
+        counts = per_expert
         owner = tl.arange(0, per_owner.shape[0])
         ends = owner * PITCH + per_owner if PITCH else tl.cumsum(per_owner)
-        tl.store(meta.offsets + owner, tl.minimum(ends, capacity), owner < R)
+        _store_twice(meta.offsets, kept.offsets, owner, tl.minimum(ends, capacity), owner < R)
     elif LAYOUT == "expert":
         needed = tl.sum(padded)
-        kept = tl.minimum(per_expert, tl.maximum(capacity - starts, 0))
-        tl.store(meta.offsets + expert, tl.minimum(starts + padded, capacity), expert < local)
+        counts = tl.minimum(per_expert, tl.maximum(capacity - starts, 0))
+        ends = tl.minimum(starts + padded, capacity)
+        _store_twice(meta.offsets, kept.offsets, expert, ends, expert < local)
     else:
         needed = tl.max(per_expert)
-        kept = tl.minimum(per_expert, capacity)
-    tl.store(meta.counts + expert, kept, expert < local)
+        counts = tl.minimum(per_expert, capacity)
+    _store_twice(meta.counts, kept.counts, expert, counts, expert < local)
+    tl.store(kept.overflowed, (needed > capacity).to(tl.int32))
     tl.atomic_add(seen + expert, per_expert.to(tl.int64), expert < local, sem="relaxed")
     tl.store(status + OVERFLOW, needed.to(tl.int64) << 32 | capacity, needed > capacity)
 
@@ -128,6 +141,7 @@ def _build_recv_maps(
     table: tl.tensor,
     maps: RecvMaps,
     meta: BatchMeta,
+    kept: KeptMeta,
     seen: tl.tensor,
     status: tl.tensor,
     header_at: tl.tensor,
@@ -166,7 +180,7 @@ def _build_recv_maps(
         if round_ == 0:
             tl.store(maps.bounds, 0)
             totals = per_expert, starts, padded, per_owner
-            _write_meta(meta, seen, status, totals, local, capacity, R, LAYOUT, PITCH)
+            _write_meta(meta, kept, seen, status, totals, local, capacity, R, LAYOUT, PITCH)
 
     slot = tl.arange(0, KP)[None, :]
     tiles = tl.cdiv(tl.max(this_round), B)
@@ -197,11 +211,10 @@ def _build_recv_maps(
             tl.store(maps.num_valid + item, 1, real)
             tl.store(maps.rows + item, tl.where(row < capacity, row, -1), real)
             tl.store(maps.slots + item, dst_index, real)
-            cell = row.to(tl.int64) * K + slot
-            tl.store(meta.topk_idx + cell, expert, inside & (row < capacity))
-            if meta.topk_weights is not None:
-                kept = tl.where(here, weight, 0.0)
-                tl.store(meta.topk_weights + cell, kept, inside & (row < capacity))
+            cell, fits = row.to(tl.int64) * K + slot, inside & (row < capacity)
+            _store_twice(meta.topk_idx, kept.topk_idx, cell, expert, fits)
+            weight = tl.where(here, weight, 0.0)
+            _store_twice(meta.topk_weights, kept.topk_weights, cell, weight, fits)
         else:
             firsts = starts + tl.sum(tl.where(owners[:, None] < owner, counts, 0), axis=0)
             first = tl.gather(firsts, tl.reshape(tl.maximum(expert, 0), (B * KP,)), 0)
@@ -228,15 +241,16 @@ def _build_recv_maps(
             if PITCH:
                 source = tl.minimum((start + tl.arange(0, B)) // PITCH, RP - 1)
                 blank &= unused % PITCH >= tl.gather(per_owner, source, 0)[:, None]
-            tl.store(meta.topk_idx + unused * K + slot, -1, blank)
-            if meta.topk_weights is not None:
-                tl.store(meta.topk_weights + unused * K + slot, 0.0, blank)
+            _store_twice(meta.topk_idx, kept.topk_idx, unused * K + slot, -1, blank)
+            _store_twice(meta.topk_weights, kept.topk_weights, unused * K + slot, 0.0, blank)
 
 
+@checked
 def build_recv_maps(
     received: RecvRouting,
     maps: RecvMaps,
     meta: BatchMeta,
+    kept: KeptMeta,
     batch: BatchLayout,
     span: Span,
     seen: Tensor,
@@ -244,14 +258,14 @@ def build_recv_maps(
     config: EPConfig,
     limits: DeviceLimits,
 ) -> None:
-    """Fills one round's part of `maps`. Round 0 also fills `meta`, and adds to `seen`."""
+    """Fills one round's part of `maps`. Round 0 also fills the counts, and adds to `seen`."""
     slots, (warps, tile) = power_of_two(config.top_k), TILES[limits.sm_limited]
     most, sizes = config.ranks * config.round_size, _padded_sizes(config)
     if not limits.sm_limited and most * slots <= _FEW_SLOTS and sizes[1] * sizes[2] <= _FEW_COUNTS:
         warps, tile = 1, max(32, slots)
     units = ceil_div(span.most, tile // slots) + config.ranks + 1
     layout, align, rows, pitch = batch
-    operands = received.words, received.table, maps, meta, seen, status
+    operands = received.words, received.table, maps, meta, kept, seen, status
     numbers = received.header_at, received.records_at, config.local_experts, align, rows, span.round
     constants = *sizes, config.top_k, slots, received.fanout, layout, pitch, tile // slots
     launch(_build_recv_maps, limits, units, warps, operands, numbers, constants)

@@ -16,7 +16,7 @@ from moe_comm.triton_kernels.addressing import (
     span_limits,
     tile_of,
 )
-from moe_comm.triton_kernels.launch import Tiling, launch, pdl_wait
+from moe_comm.triton_kernels.launch import Tiling, checked, launch, pdl_wait
 from moe_comm.triton_kernels.quant import (
     GROUP,
     choose_scales,
@@ -156,6 +156,7 @@ def _reduce(
         tl.store(cells(dst, place, cols), result, inside)
 
 
+@checked
 def reduce(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: DeviceLimits) -> None:
     """Writes to each item's row of `dst` the sum of its rows of `src`.
 

@@ -35,7 +35,7 @@ from moe_comm.triton_kernels.ids import (
     slots_of,
     targets,
 )
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 # By whether SMs are bounded: warps, and slots placed in a step.
@@ -114,6 +114,8 @@ def _write_records(
     if destinations.rows is not None:
         tl.store(destinations.rows + token * S + dst_index, destinations.first_row + number, leads)
     tl.store(maps.slot_ranks + token * K + slot, tl.where(rank < R, rank, -1), real)
+    if maps.slot_ids is not None:
+        tl.store(maps.slot_ids + token * K + slot, expert, real)
 
     raw = slots_of(ids, token, load_slots(ids, token, slot, real), E)
     report_bad_ids(status, raw, token * K + slot, real, E)
@@ -305,6 +307,7 @@ def _route(
             tl.store(cell, place, counted < E)
 
 
+@checked
 def route(
     ids: Tensor,
     weights: Tensor | None,

@@ -19,7 +19,7 @@ from moe_comm.fp8_format import Cast
 from moe_comm.triton_kernels.addressing import Plane, moved, plane
 from moe_comm.triton_kernels.block_quant import cast_blocks, tensor_scale
 from moe_comm.triton_kernels.ids import id_plane
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.triton_kernels.quant import (
     GROUP,
     choose_scales,
@@ -70,6 +70,7 @@ def _pack(
     dst: Plane,
     scales: Plane,
     global_scale: tl.tensor,
+    status: tl.tensor,
     ids: Plane,
     puts: DirectPuts,
     at: tl.tuple,
@@ -91,7 +92,7 @@ def _pack(
     else:
         rows, lines, wanted = token, tl.load(dst.table), token < tokens
     if P.BLOCK:
-        per_tensor = tensor_scale(global_scale)
+        per_tensor = tensor_scale(global_scale, status)
         data, kept = cast_blocks(tl.reshape(values, (N.B, COLS)), per_tensor, P.BLOCK, P.NATIVE)
         values = data[:, None, :]
         block = (strip * (COLS // P.BLOCK) + tl.arange(0, COLS // P.BLOCK))[None, None, :]
@@ -159,15 +160,16 @@ def _route_and_pack(
                 write_records(ids, weights, block, maps, puts, status, first, tokens, N)
             elif part < STRIPS:
                 at = first, tokens, part, first_row
-                _pack(src, dst, cast_scales, global_scale, ids, puts, at, N, P, WIDTH, COLS)
+                _pack(src, dst, cast_scales, global_scale, status, ids, puts, at, N, P, WIDTH, COLS)
             elif given_scales.base is not None:
                 on = first, tokens, part - STRIPS, first_row
                 _pack(
-                    given_scales, copied_scales, nothing, None, ids, puts, on,
+                    given_scales, copied_scales, nothing, None, status, ids, puts, on,
                     N, P, SCALE_WIDTH, SCALE_COLS,
                 )  # fmt: skip
 
 
+@checked
 def route_and_pack(
     ids: Tensor,
     choices: Tensor | None,

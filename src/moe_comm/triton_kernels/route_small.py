@@ -237,4 +237,6 @@ def write_records(
     tl.store(maps.ranks + unused_at, -1, unused)
     tl.store(maps.num_dst_ranks + token, num_dst_ranks, per_slot & (slot == 0))
     tl.store(maps.slot_ranks + cell, tl.where(its_rank < N.R, its_rank, -1), per_slot)
+    if maps.slot_ids is not None:
+        tl.store(maps.slot_ids + cell, its_expert, per_slot)
     report_bad_ids(status, raw, cell, per_slot, N.E)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.experts import Scoring
-from moe_comm.triton_kernels.launch import launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _TAKEN, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
@@ -121,6 +121,7 @@ def _tile(cols: int) -> tuple[int, int]:
     return max(512 // cols, 1), max(min(cols // 512, 8), 1 if cols > 128 else 4)
 
 
+@checked
 def top_k(
     logits: Tensor,
     bias: Tensor | None,
@@ -184,6 +185,7 @@ def _top_k_backward(
         tl.store(of_logits + cells, grad, inside)
 
 
+@checked
 def top_k_backward(
     logits: Tensor,
     ids: Tensor,

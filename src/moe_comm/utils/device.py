@@ -61,6 +61,12 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if other else nullcontext()
 
 
+def inference_mode_of(enabled: bool) -> AbstractContextManager[object]:
+    """For the second half of a call, which writes tensors that the first made in this mode."""
+    same = enabled == torch.is_inference_mode_enabled()
+    return nullcontext() if same else torch.inference_mode(enabled)
+
+
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 

@@ -101,6 +101,15 @@ def tracing_checkpoint() -> bool:
         return tracer is not None
 
 
+def count_in_graph() -> int:
+    """1 at its first call while Dynamo traces a graph, 2 at the second, and so on."""
+    with needed_for("torch.compile"):
+        translator = resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator")
+        graph = vars(translator.current_tx().output)
+    graph["moe_comm_count"] = graph.get("moe_comm_count", 0) + 1
+    return int(graph["moe_comm_count"])
+
+
 def assume_constant_result(function: Any) -> Any:
     """`torch.compiler`'s function of this name, without its 1.5 s of imports."""
     function._dynamo_marked_constant = True
@@ -124,6 +133,11 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
         return dtensor._local_tensor
 
 
+def can_skip_steps(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it leaves all as it is when its attribute `found_inf` holds 1, as fused ones do."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
 def is_fully_sharded(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
@@ -133,6 +147,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
     backward = len(module._backward_pre_hooks) + len(module._backward_hooks)
     return forward + backward > 2 * hasattr(module, "_get_fsdp_state")
+
+
+def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._state_dict_hooks.values()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

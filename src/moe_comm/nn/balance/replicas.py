@@ -45,7 +45,8 @@ def _with_replicas(
     own: Tensor, table: Tensor, spares: int, name: str, after: Tensor | None
 ) -> Tensor:
     engine, slots = engines[name], torch.cat([own, own.new_zeros(spares, *own.shape[1:])])
-    fill_spares(engine, Table.from_tensor(table, engine.config.ranks), slots)
+    with order.numbered(engine, after):
+        fill_spares(engine, Table.from_tensor(table, engine.config.ranks), slots)
     return slots.contiguous()
 
 

@@ -21,6 +21,7 @@ from moe_comm.ops.placement import to_slots
 from moe_comm.runtime import placement, validate
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks, private_api
+from moe_comm.utils.device import capturing
 
 _ATTRIBUTE = "_moe_comm_slots"
 
@@ -94,6 +95,7 @@ class Slots:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no counts."""
+        self.before_saving()
         tensors = "tables", "asked", "routed", "local_ids", "at_reset", "at_update"
         kept = {name: value for name, value in vars(self).items() if name not in tensors}
         return kept | {"_stamps": {}, "on_gpu": self.routed.is_cuda}
@@ -102,10 +104,15 @@ class Slots:
         vars(self).update(state)
         self._start(self.table, validate.device(None if vars(self).pop("on_gpu") else "cpu"))
 
+    def before_saving(self) -> None:
+        """Raises any fault that has spoilt a pass, so that its results reach no checkpoint."""
+        if not (torch.compiler.is_compiling() or capturing(self.routed.device)):
+            self.pool.check()
+
     def attach(self, module: nn.Module) -> None:
         setattr(module, _ATTRIBUTE, self)
+        module.register_state_dict_post_hook(_save_in_order)
         if self.sharding.mesh is not None:
-            module.register_state_dict_post_hook(_save_in_order)
             module.register_load_state_dict_pre_hook(_load_in_place)
             module.register_load_state_dict_post_hook(_after_loading)
 
@@ -215,6 +222,12 @@ def _stamp(value: Tensor) -> tuple[Any, ...]:
     return *map(private_api.version_of, (value, own)), own.untyped_storage().data_ptr()
 
 
+def require_saving_hook(module: nn.Module) -> None:
+    """A layer of one rank was pickled without it in format 2."""
+    if not private_api.has_state_dict_hook(module, _save_in_order):
+        module.register_state_dict_post_hook(_save_in_order)
+
+
 def has_slots(module: nn.Module) -> bool:
     return _ATTRIBUTE in vars(module)
 
@@ -235,6 +248,7 @@ def _convert(module: nn.Module, state: dict[str, Any], prefix: str, saving: bool
 
 
 def _save_in_order(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    slots_of(module).before_saving()
     _convert(module, state, prefix, True)
 
 

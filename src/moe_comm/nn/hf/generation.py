@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_comm.errors import MoECommError
+from moe_comm.nn.pool import check_layers
 from moe_comm.nn.sharding import sharded_experts
 
 
@@ -91,7 +92,9 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own `generate`, after which this rank serves its experts until all have ended."""
     own = partial(type(model).generate, model, *args)
     if any(isinstance(module, FSDPModule) for module in model.modules()):
-        return own(**{"synced_gpus": True} | kwargs)  # Every rank must run all of each pass.
+        result = own(**{"synced_gpus": True} | kwargs)  # Every rank must run all of each pass.
+        check_layers()
+        return result
     order = _Order([*dict.fromkeys((model, kwargs.get("assistant_model") or model))])
     if not order.modules or order.modules[0][0].forward.turn is not None:
         return own(**kwargs)  # As the assistant in another call.
@@ -108,6 +111,7 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         raise
     else:
         order.finish(model)
+        check_layers()
         return result
     finally:
         for experts, _ in order.modules:

@@ -90,8 +90,12 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     _, *named = call.arguments.items()
     options = dict(named)
     options |= options.pop("kwargs", {})
+    if private_api.saves_adapters(model):
+        return own(model, *args, **kwargs)
+    # The ranks meet first, since `state_dict` would raise a rank's fault on that rank alone.
+    world = require_every_rank("save_pretrained") if options["state_dict"] is None else None
     state, metadata = _state(model, options["state_dict"])
-    if private_api.saves_adapters(model) or not any(isinstance(v, DTensor) for v in state.values()):
+    if not any(isinstance(value, DTensor) for value in state.values()):
         return own(model, *args, **kwargs)
     for name in "push_to_hub", "distributed_checkpoint":
         if options.get(name):
@@ -99,7 +103,8 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
                 f"{name}=True is not supported with sharded experts. Leave it out. Then upload the "
                 "folder from rank 0, or use torch.distributed.checkpoint."
             )
-    world, writer = require_every_rank("save_pretrained"), _Writer(model, options, metadata)
+    world = world or require_every_rank("save_pretrained")
+    writer = _Writer(model, options, metadata)
     world.timeout = _WRITE_SECONDS
 
     shardings, layers = sharded_experts(model), defaultdict[str, dict[str, Any]](dict)

@@ -16,11 +16,19 @@ from moe_comm.utils.device import DeviceLimits, allocator, capturing
 # Elsewhere, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
 _ONE_KERNEL = 90, 100, 103
 _MANY_ROWS = 96  # For each expert.
+_MOST_GROUPS = 1023  # That PyTorch's takes.
 
 
 def _new(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """With as many rows as `like`."""
     return allocator(like.device)((like.shape[0], width), (width, 1), dtype or like.dtype)
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    """Whether PyTorch's takes it: by rows or by columns, which start at multiples of 16 bytes."""
+    *between, one, other = matrix.stride()
+    steps = (step * matrix.itemsize for step in (*between, max(one, other)))
+    return min(one, other) == 1 and not any(n % 16 for n in (matrix.data_ptr(), *steps))
 
 
 class Rows(NamedTuple):
@@ -41,14 +49,20 @@ class Rows(NamedTuple):
     def _each(self) -> int:
         return self.most // max(self.ends.shape[0], 1)
 
-    def suits_pytorch(self, x: Tensor, for_weights: bool = False) -> bool:
-        """`for_weights` asks about `outer`."""
-        arch = DeviceLimits.of(x.device).arch
-        if not (arch and self.ends.shape[0]) or self._each <= _MANY_ROWS or self.shares_gpu:
+    def suits_pytorch(self, x: Tensor, other: Tensor, for_weights: bool = False) -> bool:
+        """For the product of these two. `for_weights` asks about `outer`."""
+        arch, experts = DeviceLimits.of(x.device).arch, self.ends.shape[0]
+        if (
+            not (arch and 0 < experts <= _MOST_GROUPS)
+            or self._each <= _MANY_ROWS
+            or self.shares_gpu
+        ):
             return False
         if arch == 90 and x.itemsize == 2:
-            return for_weights and x.dtype == torch.bfloat16
-        return (x.dtype == torch.bfloat16 and arch in _ONE_KERNEL) or not capturing(x.device)
+            suits = for_weights and x.dtype == torch.bfloat16
+        else:
+            suits = (x.dtype == torch.bfloat16 and arch in _ONE_KERNEL) or not capturing(x.device)
+        return suits and _is_aligned(x) and _is_aligned(other)
 
     def _ours(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, *outs: Tensor | Activated | None
@@ -66,7 +80,7 @@ class Rows(NamedTuple):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Contiguous `[rows, in]` times `[L, in, out]`, plus `[L, out]`."""
-        if bias is dtype is None and self.suits_pytorch(x):
+        if bias is dtype is None and self.suits_pytorch(x, weight):
             return F.grouped_mm(x, weight, offs=self.ends)
         out = _new(x, weight.shape[2], dtype)
         self._ours(x, weight, bias, out, None)
@@ -79,7 +93,7 @@ class Rows(NamedTuple):
         out = _new(x, weight.shape[2] // 2)
         # TMA cannot take one tile from two distant parts of the weights' rows.
         apart = weight.stride(2) == 1 and not form.interleaved and self._each > _MANY_ROWS
-        if self.ends.shape[0] and (apart or (bias is None and self.suits_pytorch(x))):
+        if self.ends.shape[0] and (apart or (bias is None and self.suits_pytorch(x, weight))):
             both = self.product(x, weight, bias)
             kernels_for(x.device).activate(both, out, self.ends, form, DeviceLimits.of(x.device))
             return out, both if keep else None
@@ -92,7 +106,7 @@ def outer(batches: list[Rows], lefts: list[Tensor], rights: list[Tensor]) -> Ten
     """For each expert, its rows of `lefts`, transposed, times its rows of `rights`, summed."""
     rows, left, right, limits = batches[0], lefts[0], rights[0], DeviceLimits.of(lefts[0].device)
     size = rows.ends.shape[0], left.shape[1], right.shape[1]
-    if len(batches) == 1 and size[1] > 1 and rows.suits_pytorch(left, True):
+    if len(batches) == 1 and size[1] > 1 and rows.suits_pytorch(left, right, True):
         out, ends = F.grouped_mm(left.T, right, offs=rows.ends), rows.ends
         if limits.arch != 90:  # Only there is it known to write zeros for an expert with no rows.
             out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)

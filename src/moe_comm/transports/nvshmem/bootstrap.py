@@ -1,4 +1,4 @@
-"""NVSHMEM's world, of which a process has one, and the heaps that are taken from it.
+"""NVSHMEM's world, of which a process has one, and the heaps that groups of several nodes take.
 
 NVSHMEM's `free` and `finalize` are barriers with no timeout. So the world is never finalised, and
 a closed dispatcher only marks its heap. The next constructor, where all ranks are known to be
@@ -8,17 +8,15 @@ Allocation is collective over the world too. So groups that are parts of it take
 together, as the expert-parallel groups of one model do.
 """
 
-import atexit
 import os
 import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -55,10 +53,8 @@ class _State:
     handle: Callable[[], "torch.distributed.ProcessGroup | None"] = field(default=lambda: None)
     memory: SymmetricMemory = field(default_factory=lambda: SymmetricMemory({}))
     heaps: int = 0
-    pid: int = 0
-    # By the heap's number, which is the same on all ranks: its address, and what its kernels
-    # may still be using if the dispatcher was dropped while they were queued.
-    given_up: dict[int, tuple[int, object]] = field(default_factory=dict)
+    # The address of each heap that was closed, by its number, which is the same on all ranks.
+    given_up: dict[int, int] = field(default_factory=dict)
 
 
 _state = _State()
@@ -68,39 +64,32 @@ class Heap:
     def __init__(self, memory: Tensor, peer_lines: list[int], pes: Sequence[int] = ()) -> None:
         """`pes` are NVSHMEM's numbers for the ranks, for puts."""
         self.memory, self.peer_lines, self.pes = memory, peer_lines, pes
-        self._in_use: list[object] = []
-
-    def keep(self, state: object) -> None:
-        """Keeps `state` alive for as long as queued kernels may use the heap."""
-        self._in_use.append(state)
 
     def give_up(self) -> None:
-        """Marks the heap to be freed. Plain memory needs no mark: its last reference frees it."""
+        """Lets it be freed. No kernel of this rank may still use it."""
 
 
-class MarkedHeap(Heap):
-    """One that other ranks use. Given up or dropped, it adds `(where, in use)` to `marks[key]`."""
+class _SymmetricHeap(Heap):
+    """Given up or dropped, it is marked for the next constructor to free."""
 
-    def __init__(
-        self,
-        memory: Tensor,
-        peer_lines: list[int],
-        marks: dict[Any, Any],
-        key: Any,
-        where: Any,
-        pes: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, memory: Tensor, peer_lines: list[int], pes: Sequence[int], at: int) -> None:
         super().__init__(memory, peer_lines, pes)
-        self._mark = weakref.finalize(self, marks.__setitem__, key, (where, self._in_use))
+        self._mark = weakref.finalize(self, _state.given_up.__setitem__, _state.heaps, at)
         self._mark.atexit = False
 
     def give_up(self) -> None:
         self._mark()
 
 
-def as_tensor(address: int, size: int, device: torch.device) -> Tensor:
-    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+class DeviceMemory:
+    """Bytes on a GPU that PyTorch did not allocate. A tensor made from it keeps it alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+        self.__cuda_array_interface__ = interface
+
+    def as_tensor(self, device: torch.device) -> Tensor:
+        return torch.as_tensor(self, device=device)
 
 
 def settings(
@@ -171,14 +160,6 @@ def _allocate(native: ModuleType, group: Group, device: torch.device, size: int)
     return int(addresses[group.rank])
 
 
-@atexit.register
-def _outlast_kernels() -> None:
-    """A dispatcher that was dropped may have work queued that other ranks need."""
-    if _state.given_up and _state.pid == os.getpid():
-        with suppress(RuntimeError):
-            torch.cuda.synchronize(_state.device)
-
-
 def join(
     native: ModuleType, group: Group, device: torch.device, variables: dict[str, str]
 ) -> Nodes:
@@ -211,13 +192,13 @@ def _take(native: ModuleType, world: Group, device: torch.device, size: int) -> 
     marked = set(_state.given_up)
     torch.cuda.synchronize(device)
     for number in sorted(set.intersection(*world.gather(marked))):
-        address = _state.given_up.pop(number)[0]
+        address = _state.given_up.pop(number)
         world.run_with_timeout(partial(native.release, address), device)
         _state.memory.release(address)
     _state.memory.require_room(world, device, size)
     address = _allocate(native, world, device, size)
     _state.memory.take(address, size)
-    _state.heaps, _state.pid = _state.heaps + 1, os.getpid()
+    _state.heaps += 1
     return address
 
 
@@ -258,5 +239,4 @@ def open_heap(
     take = _take if isinstance(pes, range) else _take_with_the_rest
     address = take(native, group, device, size)
     lines = [(native.peer_address(address, pes[rank]) - address) // LINE for rank in node_peers]
-    memory = as_tensor(address, size, device)
-    return MarkedHeap(memory, lines, _state.given_up, _state.heaps, address, pes)
+    return _SymmetricHeap(DeviceMemory(address, size).as_tensor(device), lines, pes, address)

@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 from torch import Tensor
 
 from moe_comm.formats.config import DTYPES, ceil_div
-from moe_comm.formats.maps import BatchLayout, NodeRecvMaps, RecvMaps
+from moe_comm.formats.maps import BatchLayout, KeptMeta, NodeRecvMaps, RecvMaps
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.formats.status import OVERFLOW
@@ -48,6 +48,7 @@ class Place(NamedTuple):
     scale_count: int
     maps: RecvMaps
     meta: BatchMeta
+    kept: KeptMeta
     id_bytes: int
     seen: Tensor
     overflow: Tensor
@@ -119,6 +120,7 @@ class Placement(NamedTuple):
 
     maps: RecvMaps
     meta: BatchMeta
+    kept: KeptMeta
     batch: BatchLayout
     rows: tuple[Rows, Rows] | None  # The outbox and the batch, unless the rows were pushed.
     tokens: int  # Of this rank. The others are likely to have about as many.
@@ -127,7 +129,7 @@ class Placement(NamedTuple):
 def _place(
     context: RankContext, step: Step | None, received: RecvRouting, placement: Placement
 ) -> Place:
-    config, (maps, meta, batch, rows, tokens) = context.config, placement
+    config, (maps, meta, kept, batch, rows, tokens) = context.config, placement
     planes, size, scales = [Plane()] * 4, 0, 0
     if rows is not None:
         planes = [plane(part) for side in rows for part in side[:2]]
@@ -138,7 +140,7 @@ def _place(
         scales = 0 if rows[0].scales is None else rows[0].scales.shape[-1]
     grid = _grid(context, step, config.ranks * config.max_tokens, tokens * config.fanout, size)
     copied = received.words, received.records_at, config.round_size, *planes, size, scales
-    written = maps, meta, 0 if meta.topk_idx is None else meta.topk_idx.itemsize
+    written = maps, meta, kept, 0 if meta.topk_idx is None else meta.topk_idx.itemsize
     totals = context.rows_seen, context.status.words[OVERFLOW:]
     layout = get_args(Layout).index(batch.layout), *batch[1:]
     sizes = config.local_experts, config.top_k, received.fanout

@@ -42,7 +42,11 @@ class Outbound(DispatchTransfer):
 
     def _gather(self) -> None:
         """Copies each token from the outbox into its nodes' messages."""
-        transport, (form, _, view, _), table = self._transport, self._message, self._banks.own_write
+        transport, (form, _, view, *_), table = (
+            self._transport,
+            self._message,
+            self._banks.own_write,
+        )
         counts, _, sent, _ = maps = view.node_send_maps()
         if self._routed:
             transport.pack_node_messages(view.of_round(view.send_maps().ranks), maps)
@@ -68,7 +72,7 @@ class Outbound(DispatchTransfer):
             self.wait()
 
     def wait(self) -> None:
-        transport, (form, _, view, _) = self._transport, self._message
+        transport, (form, _, view, *_) = self._transport, self._message
         stamp = self._message.stamp(self._routed)
         if not transport.rewrites:
             return transport.channels.wait_signal(DISPATCH, stamp)
@@ -86,7 +90,7 @@ class Outbound(DispatchTransfer):
 class _Back(CombineTransfer):
     def __init__(self, transport: "InternodeTransport", message: Message) -> None:
         self._transport, config = transport, transport.context.config
-        (form, _, view, _), self._stamp = message, message.stamp(False)
+        (form, _, view, *_), self._stamp = message, message.stamp(False)
         self._form, self._view = form, view
         # Parts of a sum stay exact within the node, so that FP8 rounds once.
         self._parts = form if form.scale_dtype is None else RowFormat(config.dtype, config.hidden)
@@ -171,7 +175,6 @@ class InternodeTransport(HeapTransport):
             own = next(node for node in nodes if config.rank in node)
             self.meter.puts = self.channels.puts
             self.meter.near = torch.isin(self._owners, self._owners.new_tensor(own))
-        heap.keep(self.channels)
         self.set_config(context)
 
     def set_config(self, context: RankContext) -> None:

@@ -38,8 +38,8 @@ class Signalled(Transfer):
     barrier_kind: int
 
     def __init__(self, transport: "IntranodeTransport", message: Message, routed: bool) -> None:
-        self._signals, (tag, *serials) = transport.signals, message.stamp(routed)
-        self._step = Step(NO_CHANNEL, 0, NO_CHANNEL, tag, transport.routing_lines, *serials)
+        self._signals, (tag, *words) = transport.signals, message.stamp(routed)
+        self._step = Step(NO_CHANNEL, 0, NO_CHANNEL, tag, transport.routing_lines, *words)
 
     def step(self, signal: bool, wait: bool) -> Step:
         out, back = (self.channel if wanted else NO_CHANNEL for wanted in (signal, wait))
@@ -143,7 +143,6 @@ class IntranodeTransport(HeapTransport):
         self.peer_lines = torch.tensor(heap.peer_lines, device=context.device)
         self.signals = Signals(native, heap.memory, self.peer_lines, layout, context)
         self.waited_ns, self.silent = self.signals.waited_ns, self.signals.silent
-        heap.keep(self.signals)
         self._stream = context.limits.stream
         self.set_config(context)
 

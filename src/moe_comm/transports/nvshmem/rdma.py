@@ -36,6 +36,7 @@ class RdmaStep(NamedTuple):
     tag: int
     serial: Tensor | None = None
     new_serial: Tensor | None = None
+    global_scale: Tensor | None = None
     counts: Tensor | None = None
     header_bytes: Tensor | None = None
     row_bytes: int = 0

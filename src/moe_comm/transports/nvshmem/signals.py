@@ -28,6 +28,7 @@ class Step(NamedTuple):
     routing_lines: int = 0
     serial: Tensor | None = None
     new_serial: Tensor | None = None
+    global_scale: Tensor | None = None
 
 
 class Banks(NamedTuple):

@@ -1,0 +1,168 @@
+"""Samples for the routers' and the experts' kernels."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.kernel_samples.draw import (
+    Draw,
+    blank,
+    blank_like,
+    filled,
+    misalignment,
+    rows_for,
+    strided,
+)
+from moe_comm.kernel_samples.sample import Sample
+from moe_comm.reference_kernels.top_k import choose
+
+__all__ = [
+    "activate",
+    "activate_backward",
+    "grouped_gemm",
+    "grouped_outer",
+    "top_k",
+    "top_k_backward",
+]
+
+_WEIGHTS = 2**22  # Elements, unless two experts have more.
+_PRODUCTS = 2**32  # Multiplications, unless a tile and a half of rows take more.
+
+
+def _ends(draw: Draw, experts: int, used: int, rows: int) -> Tensor:
+    """Where the experts' rows end, if up to a dozen of the first `used` have any."""
+    owners = draw.order(used)[:12]
+    weights = draw.ints(0, len(owners), rows).minimum(draw.ints(0, len(owners), rows))
+    return filled(owners[weights].bincount(minlength=experts).cumsum(0), torch.int32)
+
+
+def _matrix(tensor: Any, rows: int) -> Tensor:
+    """Contiguous, with that tensor's width and alignment."""
+    width = tensor.shape[1]
+    return strided(tensor.dtype, (rows, width), (width, 1), misalignment(tensor))
+
+
+def _normal_like(draw: Draw, tensor: Any, *size: int) -> Any:
+    return None if tensor is None else filled(draw.normal(*size), tensor.dtype)
+
+
+def activate(
+    draw: Draw, both: Any, activated: Any, ends: Any, form: Activation, limits: Any
+) -> Iterator[Sample]:
+    rows, experts = rows_for(both.shape[1]), ends.shape[0]
+    given = draw.fill(_matrix(both, rows + 2), -40, 41, 0.25), _matrix(activated, rows + 2)
+    yield Sample((*given, _ends(draw, experts, experts, rows), form, limits), rounds=True)
+
+
+def activate_backward(
+    draw: Draw,
+    both: Any,
+    grads: Any,
+    of_both: Any,
+    _routing: Any,
+    more: Any,
+    ends: Any,
+    scale: float,
+    form: Activation,
+    limits: Any,
+) -> Iterator[Sample]:
+    """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
+    rows, experts = rows_for(both.shape[1]) + 2, ends.shape[0]
+    given = draw.fill(_matrix(both, rows), -3, 41, 0.25), draw.fill(_matrix(grads, rows), 1, 5)
+    places = filled(draw.order(2 * rows)[:rows], torch.int64)
+    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
+    extra = None if more is None else filled(draw.quarters(rows, 1))
+    rest = _ends(draw, experts, experts, rows - 2), scale, form, limits
+    yield Sample((*given, _matrix(of_both, rows), routing, extra, *rest), rounds=True)
+
+
+def _sizes(experts: int, each: int) -> tuple[int, int]:
+    """How many experts of `each` elements a GEMM's sample has, and how many rows."""
+    return min(experts, max(_WEIGHTS // each, 2)), min(max(_PRODUCTS // each, 200), 1500)
+
+
+def grouped_gemm(
+    draw: Draw,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    out: Any,
+    activated: Activated | None,
+    ends: Any,
+    *rest: Any,
+) -> Iterator[Sample]:
+    """Sums are exact. Only the first experts have rows, so the others need no weights."""
+    _, depth, width = weight.shape
+    used, rows = _sizes(experts := ends.shape[0], max(depth * width, weight.stride(0)))
+    weights = strided(weight.dtype, (used, depth, width), weight.stride(), misalignment(weight))
+    tokens = draw.fill(_matrix(x, rows + 2), -1, 2, 2.0 ** -round(math.log2(depth) / 2))
+    biases = None if bias is None else filled(draw.quarters(used, width), bias.dtype)
+    written = None if out is None else _matrix(out, rows + 2)
+    if activated is not None:
+        activated = activated._replace(out=_matrix(activated.out, rows + 2))
+    given = tokens, draw.fill(weights, -1, 2), biases, written, activated
+    yield Sample((*given, _ends(draw, experts, used, rows), *rest), rounds=True)
+
+
+def grouped_outer(draw: Draw, parts: Any, out: Any, limits: Any) -> Iterator[Sample]:
+    experts, height, width = out.shape
+    used, rows = _sizes(experts, height * width)
+    batches = tuple(
+        (
+            *(draw.fill(_matrix(side, rows + 2), -1, 2) for side in part[:2]),
+            _ends(draw, used, used, rows),
+        )
+        for part in parts
+    )
+    yield Sample((batches, blank_like(out, used, height, width), limits), rounds=True)
+
+
+def _logits(draw: Draw, given: Any, bias: Tensor | None, form: Scoring) -> Tensor:
+    """Rows whose choice of experts no rounding can change."""
+    experts = given.shape[1]
+    places = draw.normal(rows_for(4 * experts) + 30, experts).argsort(1)
+    logits = (3 - places.float() / 32).clamp(min=-4)  # These are exact in every dtype.
+    noise = draw.normal(*logits.shape) * 1e-3
+    ids, *others = (choose(logits + sign * noise, bias, form)[0] for sign in (0, 1, -1))
+    stable = ((ids == others[0]) & (ids == others[1])).all(1)
+    # With no stable row, every choice is among equal scores, and the first expert wins.
+    return filled(logits[stable] if stable.any() else logits[:1], given.dtype)
+
+
+def top_k(
+    draw: Draw,
+    logits: Any,
+    bias: Any,
+    _ids: Any,
+    _weights: Any,
+    _probabilities: Any,
+    form: Scoring,
+    limits: Any,
+) -> Iterator[Sample]:
+    biases = None if bias is None else filled(draw.normal(logits.shape[1]) / 8, bias.dtype)
+    own = _logits(draw, logits, biases, form)
+    chosen = (blank(dtype, len(own), form.top_k) for dtype in (torch.int64, torch.float32))
+    yield Sample(
+        (own, biases, *chosen, blank(torch.float32, *own.shape), form, limits), rounds=True
+    )
+
+
+def top_k_backward(
+    draw: Draw,
+    logits: Any,
+    _ids: Any,
+    of_weights: Any,
+    of_probabilities: Any,
+    of_logits: Any,
+    form: Scoring,
+    limits: Any,
+) -> Iterator[Sample]:
+    size = rows_for(4 * logits.shape[1]), logits.shape[1]
+    own = filled(draw.normal(*size), logits.dtype)
+    ids = filled(own.float().topk(form.top_k).indices)
+    grads = _normal_like(draw, of_weights, *ids.shape), _normal_like(draw, of_probabilities, *size)
+    yield Sample((own, ids, *grads, blank_like(of_logits, *size), form, limits), rounds=True)

@@ -1,0 +1,297 @@
+"""Seeded shapes, and the calls of Triton kernels that a dispatcher and a layer make for each.
+
+A rank's launch plans are traced on a stand-in for the extension, so any number of ranks needs one
+process, and no tensor is ever read.
+"""
+
+import random
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from moe_comm import FP8Options, QuantFormat, triton_kernels
+from moe_comm.formats.config import EPConfig, ceil_div
+from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.formats.placement import CHOICES, Replicas
+from moe_comm.formats.quant import empty_quantized, empty_tiles
+from moe_comm.formats.recv_counts import HostCounts
+from moe_comm.formats.rows import Rows, Span, Terms
+from moe_comm.formats.status import Status
+from moe_comm.runtime.backward import BackwardArgs, BackwardStages, RowWeightsArgs, RowWeightsStages
+from moe_comm.runtime.combine_args import CombineArgs, CombineMode
+from moe_comm.runtime.decode import combine_stages, dispatch_stages
+from moe_comm.runtime.dispatch_args import DispatchChecker
+from moe_comm.runtime.launch_plan import LaunchPlan
+from moe_comm.transports.context import RankContext
+from moe_comm.transports.nvshmem.bootstrap import Heap
+from moe_comm.transports.select import over_nodes
+from moe_comm.triton_kernels.launch import TritonKernel
+from moe_comm.utils.device import DeviceLimits, allocator
+
+CPU = torch.device("cpu")
+
+# Experts, top-k, hidden size, an expert's width, and the router's groups and top groups.
+MODELS = {
+    "Mixtral-8x7B": (8, 2, 4096, 14336, 1, 1),
+    "DBRX": (16, 4, 6144, 10752, 1, 1),
+    "Llama-4-Scout": (16, 1, 5120, 8192, 1, 1),
+    "Granite-3.1-1B": (32, 8, 1024, 512, 1, 1),
+    "GPT-OSS-20B": (32, 4, 2880, 2880, 1, 1),
+    "Granite-3.1-3B": (40, 8, 1536, 512, 1, 1),
+    "Qwen1.5-MoE": (60, 4, 2048, 1408, 1, 1),
+    "DeepSeek-V2-Lite": (64, 6, 2048, 1408, 1, 1),
+    "OLMoE": (64, 8, 2048, 1024, 1, 1),
+    "Granite-4.0-H-Small": (72, 10, 4096, 768, 1, 1),
+    "Qwen3-30B-A3B": (128, 8, 2048, 768, 1, 1),
+    "GPT-OSS-120B": (128, 4, 2880, 2880, 1, 1),
+    "DeepSeek-V2": (160, 6, 5120, 1536, 8, 3),
+    "GLM-4.5": (160, 8, 5120, 1536, 1, 1),
+    "DeepSeek-V3": (256, 8, 7168, 2048, 8, 4),
+    "Kimi-K2": (384, 8, 7168, 2048, 1, 1),
+    "Qwen3-Next": (512, 10, 2048, 512, 1, 1),
+}
+# Ranks, experts and top-k with which ptxas 12.8 has miscompiled a division, or might have.
+ONCE_WRONG = (3, 11, 5), (2, 7, 5), (2, 15, 6), (8, 60, 4)
+_CASTS = (
+    *(True, FP8Options(scale="pow2", column_major=True), FP8Options(scale="ue8m0")),
+    *(QuantFormat("mxfp8", column_major=True), QuantFormat("nvfp4")),
+)
+
+
+class Shape(NamedTuple):
+    name: str
+    ranks: int
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    groups: int = 1
+    top_groups: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    id_dtype: torch.dtype = torch.int32
+    strides: str = "dense"  # Of the caller's tensors: or "sliced", or "transposed".
+    sm_limited: bool = False
+
+    @staticmethod
+    def of(seed):
+        """The first are `ONCE_WRONG`. Of the rest, two in three are a published model's."""
+        chance = random.Random(seed)
+        if seed < len(ONCE_WRONG):
+            return Shape("once wrong", *ONCE_WRONG[seed], 128, 64)
+        if seed % 3:
+            name, sizes = [*MODELS.items()][(seed - seed // 3) % len(MODELS)]
+            ranks = chance.choice([1, 2, 4, 8, 16, 32, 64, 72, *chance.sample(range(1, 73), 8)])
+        else:
+            name, ranks = "uneven", chance.randint(1, 12)
+            experts = chance.choice(
+                [chance.randint(1, 40), chance.randint(1, 300), 4096 - seed % 2]
+            )
+            top_k = chance.choice([*range(1, 13), 17, 33, 64])
+            sizes = (
+                experts,
+                top_k,
+                chance.choice([2, 34, 130, 1000, 4200]),
+                8 * chance.randint(1, 40),
+            )
+        return Shape(name, ranks, *sizes)._replace(
+            dtype=chance.choice([torch.bfloat16] * 3 + [torch.float16, torch.float32]),
+            id_dtype=chance.choice([torch.int32, torch.int64]),
+            strides=chance.choice(["dense", "dense", "sliced", "transposed"]),
+            sm_limited=chance.random() < 0.5,
+        )
+
+    def tensor(self, dtype, *size, device=CPU):
+        """One of the caller's."""
+        if self.strides == "transposed":
+            return torch.empty(size[::-1], dtype=dtype, device=device).permute(
+                *range(len(size))[::-1]
+            )
+        spare = 3 * (self.strides == "sliced")
+        return torch.empty(*size[:-1], size[-1] + spare, dtype=dtype, device=device)[..., spare:]
+
+
+class _Rank:
+    """Rank 0's transport. Its methods trace a call, and keep the kernels' calls in `origins`."""
+
+    def __init__(self, shape, limits, max_tokens, node_size=None, **conventions):
+        self.shape, self.origins, ranks = shape, [], shape.ranks
+        sizes = shape.experts, shape.hidden, shape.top_k, max_tokens, shape.dtype
+        config = EPConfig(0, ranks, *sizes, **conventions)
+        record = Status(0, ranks, CPU, 1, False), torch.zeros(config.local_experts).long()
+        rest = *record, torch.empty(0).int(), HostCounts(CPU)
+        rows = max(16 * ranks, 3 * config.local_experts)  # For the zero-copy calls below.
+        context = RankContext("", config, rows, False, CPU, limits, triton_kernels, *rest)
+        size = node_size or ranks
+        nodes = tuple(tuple(range(first, first + size)) for first in range(0, ranks, size))
+
+        def open_heap(size, peers):
+            return Heap(torch.empty(size, dtype=torch.uint8), [0] * len(peers), range(ranks))
+
+        with mock.patch("moe_comm.transports.nvshmem.costs.goes_direct", lambda *_: False):
+            self.transport, _ = over_nodes(mock.Mock(), mock.Mock, open_heap, nodes, context)
+        self.context = self.transport.context
+        self._check = DispatchChecker(self.context, self.transport.expert_rows).check
+
+    def trace(self, kind, args):
+        for stage in LaunchPlan(kind, self.transport, args).launches.values():
+            self.origins += [k.origin for k, _ in stage if isinstance(k, TritonKernel)]
+
+    def dispatch(self, tokens, weighted=True, choices=None, **options):
+        """Returns the batch, if the call does not wait for its size."""
+        shape, slots = self.shape, (tokens, self.shape.top_k)
+        x, ids = (
+            shape.tensor(shape.dtype, tokens, shape.hidden),
+            shape.tensor(shape.id_dtype, *slots),
+        )
+        args = self._check(
+            x, ids, shape.tensor(torch.float32, *slots) if weighted else None, **options
+        )
+        args.choices = choices
+        self.trace(dispatch_stages, args)
+        if not args.syncs:
+            args.allocate(allocator(CPU), args.new)
+            return args.batch()
+
+    def results(self, batch):
+        return self.shape.tensor(self.shape.dtype, *batch.tokens.shape[:-1], self.shape.hidden)
+
+    def combine(self, batch, y=None, **options):
+        y, region = self.results(batch) if y is None else y, self.transport.expert_rows
+        self.trace(combine_stages, CombineArgs(self.context, region, y, batch.plan, **options))
+
+
+def _cast(chance):
+    cast = chance.choice(_CASTS)
+    scale = torch.ones(1).float() if cast is _CASTS[-1] else None
+    return {"fp8": cast, "global_scale": scale}
+
+
+def _training(shape, limits, chance):
+    rank = _Rank(shape, limits, 2048 // shape.top_k + 40)
+    large = rank.context.config.max_tokens
+    rank.dispatch(min(40, rank.context.config.most_direct_tokens))
+    batch = rank.dispatch(large, capacity=99, align=chance.choice([1, 128]))
+    rank.combine(batch, fp8=chance.random() < 0.3)
+    y = rank.results(batch)
+    rank.trace(
+        BackwardStages, BackwardArgs(rank.context, batch.tokens, y, batch.plan, 1 / shape.ranks)
+    )
+    with mock.patch.object(DeviceLimits, "of", lambda _: limits):  # The rank's device is the CPU.
+        rank.trace(RowWeightsStages, RowWeightsArgs(rank.context, batch.plan))
+    batch = rank.dispatch(large, layout="rank", capacity=99, **_cast(chance))
+    biases = (shape.tensor(shape.dtype, large, shape.hidden),) * chance.randint(0, 2)
+    rank.combine(batch, biases=biases)
+    return rank.origins
+
+
+def _decoding(shape, limits, chance):
+    rank, choices = _Rank(shape, limits, 16), None
+    if shape.experts > 2 and shape.top_k <= 32 and shape.hidden % 8 == 0 and chance.random() < 0.3:
+        choices = torch.empty(CHOICES * (shape.experts - 2), dtype=torch.int32)
+    rank.dispatch(8, chance.random() < 0.5, choices, layout="batched", capacity=4, **_cast(chance))
+    batch = rank.dispatch(8, layout="rank", zero_copy=True)
+    rank.combine(batch, rank.transport.expert_rows[: len(batch.tokens)], zero_copy=True)
+    return rank.origins
+
+
+def _deepep(shape, limits, chance):
+    most = 2048 // shape.top_k + 40
+    rank = _Rank(shape, limits, most, shares_rows=True, by_last_slot=chance.random() < 0.5)
+    tokens, top_k = chance.choice([8, most]), shape.top_k
+    batch = rank.dispatch(tokens, False, layout="batched", capacity=3)
+    slots = shape.tensor(shape.id_dtype, tokens, top_k), shape.tensor(shape.dtype, tokens, top_k)
+    rank.combine(batch, mode=CombineMode(by_slot=True), slots=slots)
+    y = rank.transport.expert_rows[: batch.tokens.shape[:2].numel()]
+    rank.combine(batch, y.view_as(batch.tokens), zero_copy=True, slots=slots)
+    return rank.origins
+
+
+def _between_nodes(shape, limits, chance):
+    sizes = [size for size in range(1, min(shape.ranks, 9)) if shape.ranks % size == 0]
+    if not sizes:
+        return []
+    rank = _Rank(shape, limits, chance.choice([8, 32]), chance.choice([sizes[-1], *sizes]))
+    rank.combine(rank.dispatch(8, capacity=99))
+    return rank.origins
+
+
+def _without_plans(shape, limits, chance):
+    """The casts on their own, placements, and the adapter's and the collective transport's."""
+    new, calls = partial(torch.empty, device="meta"), []
+    ints, words = partial(new, dtype=torch.int32), new(16, dtype=torch.int64)
+    ids = shape.tensor(shape.id_dtype, 9, shape.top_k, device="meta")
+    calls += [("dispatch_layout", ids, ids.byte(), ints(shape.ranks), ints(shape.experts))]
+    calls += [("compare_tags", ints(9, chance.choice([1, 7, 32]))[:, 0], 0, False, words)]
+    slots = min(shape.experts + chance.randint(0, 2) * shape.ranks, 4096)
+    config = EPConfig(
+        chance.randrange(shape.ranks), shape.ranks, slots, 1, shape.top_k, 1, shape.dtype
+    )
+    choices, keep = ints(CHOICES, shape.experts), chance.choice([None, ids.byte()])
+    calls += [("to_slots", ids, keep, choices, ids.contiguous(), words, words, config)]
+    calls += [("split_batch", ints(9, 9), Replicas(choices, choices, choices), choices, config)]
+
+    size = *chance.choice([(9,), (3, 16)]), shape.hidden
+    x, out = shape.tensor(shape.dtype, *size, device="meta"), new(size, dtype=shape.dtype)
+    kind = chance.choice(["float32", "pow2", "ue8m0", "mxfp8", "nvfp4"])
+    rows = Rows(*empty_quantized(size, kind, chance.random() < 0.5, x.device))
+    if kind in ("mxfp8", "nvfp4"):
+        rest = kind, new(1, dtype=torch.float32) if kind == "nvfp4" else None, words
+        calls += [("quantize_blocks", x, rows, *rest), ("dequantize_blocks", rows, out, *rest)]
+        counts = ints(3) if len(size) == 3 else None
+        calls += [("tile_scales", rows.scales, counts, empty_tiles(rows.scales))]
+    else:
+        calls += [("quantize", x, rows, kind), ("reduce", rows, Rows(out), Span(9), 1, Terms())]
+    return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
+
+
+def _layer(shape, limits, chance):
+    """The router, and one of the experts' GEMMs of each kind."""
+    new = partial(torch.empty, device="meta", dtype=shape.dtype)
+    held, hidden = ceil_div(shape.experts, shape.ranks), 8 * ceil_div(shape.hidden, 8)
+    width = min(shape.width, 2048)  # A wider expert only has more tiles, and takes long to check.
+    floats, ends = new(9, 1, dtype=torch.float32), new(held, dtype=torch.int32)
+    top_k, sigmoid = min(shape.top_k, shape.experts), shape.groups > 1 or chance.random() < 0.3
+    scoring = Scoring(sigmoid, top_k, chance.random() < 0.7, 2.5**sigmoid, *shape[6:8])
+    logits, ids, bias = new(9, shape.experts), floats.long(), floats if sigmoid else None
+    calls = [("top_k", logits, bias, ids, floats, floats, scoring)]
+    calls += [
+        ("top_k_backward", logits, ids, floats, chance.choice([None, floats]), logits, scoring)
+    ]
+
+    form = chance.choice([Activation(), Activation(), Activation(1.702, 1.0, 7.0, True)])
+    x, both, inner = new(999, hidden), new(999, 2 * width), new(999, width)
+    routing, more = RowWeights(floats, ids, floats), floats if form.interleaved else None
+    gate_up = new(held, hidden, 2 * width) if form.interleaved else new(held, 2 * width, hidden).mT
+    first = x, gate_up, new(held, 2 * width) if form.interleaved else None
+    gemms = [
+        (*first, chance.choice([None, both]), Activated(form, inner)),
+        (inner, new(held, hidden, width).mT, None, x, None),
+        (x, new(held, hidden, width), None, inner, None),
+    ]
+    each = chance.choice([1, 50, 999])
+    calls += chance.sample(
+        [
+            ("activate", both, inner, ends, form),
+            ("activate_backward", both, inner, both, routing, more, ends, 1 / shape.ranks, form),
+            ("grouped_gemm", *chance.choice(gemms), ends, each, chance.random() < 0.3),
+            ("grouped_outer", ((x, inner, ends),) * chance.randint(1, 2), new(held, hidden, width)),
+        ],
+        2,
+    )
+    return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
+
+
+def calls_for(seed, gpu):
+    """Each is a function of `triton_kernels`, its arguments and its keywords.
+
+    `gpu` has the limits of the whole device.
+    """
+    shape, chance = Shape.of(seed), random.Random(-seed)
+    limits = gpu._replace(sms=8, sm_limited=True) if shape.sm_limited else gpu
+    shared = limits if shape.sm_limited or seed % 2 else limits._replace(sms=14)
+    extra = [_deepep, _between_nodes, _between_nodes][seed // 3 % 3]
+    parts = (_training, limits), (_decoding, shared), (extra, limits)
+    parts += (_without_plans, limits), (_layer, gpu)
+    return [origin for make, on in parts for origin in make(shape, on, chance)]
