@@ -37,7 +37,7 @@ def test_code_runs(page, cpu_ranks, tmp_path):
     assert cpu_ranks.run(run_code, code.replace(MODEL, str(tmp_path))) == [None] * 2
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
