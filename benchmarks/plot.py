@@ -67,7 +67,7 @@ def over_sizes(run: dict[str, Any]) -> Figure:
 
 def by_layer_and_rank(run: dict[str, Any]) -> Figure:
     def loads(when: str) -> dict[str, ExpertLoad]:
-        timed = (record for record in run["results"] if record.get("split") == 0)
+        timed = (record for record in run["results"] if record.get("batch") == 0)
         rows = {f"layer {record['layer']}": torch.tensor(record[when]) for record in timed}
         return {name: ExpertLoad(torch.empty(0), per_rank, 0) for name, per_rank in rows.items()}
 

@@ -16,7 +16,13 @@ from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 
 if TYPE_CHECKING:
-    from moe_comm.nn.balance.load import ExpertLoad, expert_load, rebalance, update_router_bias
+    from moe_comm.nn.balance.load import (
+        ExpertLoad,
+        expert_load,
+        frozen_weights,
+        rebalance,
+        update_router_bias,
+    )
     from moe_comm.nn.balance.plot import plot_load
     from moe_comm.nn.data_parallel import data_parallel
     from moe_comm.nn.layer import MoELayer
@@ -49,6 +55,7 @@ __all__ = [
     "dequantize",
     "dequantize_fp8",
     "expert_load",
+    "frozen_weights",
     "full_state_dict",
     "parallelize",
     "plot_load",
@@ -69,6 +76,7 @@ _IN_NN = {
     "close_layers": "pool",
     "data_parallel": "data_parallel",
     "expert_load": "balance.load",
+    "frozen_weights": "balance.load",
     "full_state_dict": "state_dict",
     "parallelize": "parallelize",
     "plot_load": "balance.plot",

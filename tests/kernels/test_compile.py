@@ -21,6 +21,7 @@ from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
 from moe_comm.formats.placement import Replicas
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
+from moe_comm.formats.spares import Costs, Spares
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.utils.device import DeviceLimits
@@ -135,6 +136,17 @@ def every_launch(limits):
         ("dispatch_layout", inputs[1], words.byte(), words, words, limits),
         ("to_slots", inputs[1], inputs[1].byte(), choices, inputs[1], *counters, config, limits),
         ("split_batch", choices[:2], replicas, choices, config, limits),
+        (
+            "choose_replicas",
+            choices,
+            words,
+            choices,
+            words,
+            Spares(60, 8, 9),
+            Costs(1, 1),
+            config,
+            limits,
+        ),
     ]
     for kind in "mxfp8", "nvfp4":
         data, scales = moe_comm.quantize(inputs[0], moe_comm.QuantFormat(kind))

@@ -1,16 +1,29 @@
-"""Load counts, spare slots and rebalancing, against a dense model in one process."""
+"""Load counts, spare slots and replicas, against a dense model in one process."""
 
 import copy
 import pickle
-import weakref
+from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import dense_layer
-from support.dense_layer import EXPERTS, HIDDEN, close, device, inputs, loss, make_layer, whole
+from support.dense_layer import (
+    EXPERTS,
+    HIDDEN,
+    cheap_copies,
+    close,
+    device,
+    inputs,
+    loss,
+    make_layer,
+    whole,
+)
+from support.harness import arranged
 from support.models import RECENT, same_state, small, texts, with_lora
+from support.own_experts import Counting, Scaled
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,9 +31,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm
-from moe_comm import expert_load, parallelize, rebalance
+from moe_comm import MoECommError, expert_load, frozen_weights, parallelize, rebalance
 from moe_comm.cli.launcher.pool import RankPool
-from moe_comm.nn.balance.slots import slots_of
+from moe_comm.runtime import replicas
 
 TOKENS = 30, 2, 25
 
@@ -74,19 +87,22 @@ class Run:
             optimizer.step()
             optimizer.zero_grad()
 
+    @cheap_copies()
     def train(self, seeds):
-        moved = False
+        """Returns the busiest rank's load over the mean, as the worst of these steps."""
+        worst = 0
         for seed in seeds:
             self.backward(seed)
-            if seed % 3 == 1:  # Gradients move too, and an optimizer follows without being named.
-                rebalance(self.layer)
             self.step()
-            if seed % 3 != 1:
-                rebalance(self.layer, self.optimizer)
-            moved |= slots_of(self.layer.experts).moved
+            worst = max(worst, busiest(expert_load(self.layer, reset=True)[""]))
         for name, value in state_of(self.layer).items():
             close(value, self.dense[name].detach(), 2e-4, name)
-        return moved
+        return worst
+
+
+# With these, a layer that has a capacity exchanges its counts.
+LARGE = {"max_tokens": 600, "capacity": 1400}
+MANY = 200, 2, 250
 
 
 def training(form, options):
@@ -94,130 +110,254 @@ def training(form, options):
     call = {
         "eager": layer,
         "recomputed": lambda x: checkpoint(layer, x, use_reentrant=False),
+        "reentrant": lambda x: checkpoint(layer, x, use_reentrant=True),
         "compiled": torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True),
     }[form]
-    run = Run(layer, call)
-    moved = run.train(range(6))
-    assert moved or options["redundant_experts"] > 1
+    run = Run(layer, call, MANY)
+    worst, spares = run.train(range(3)), options["redundant_experts"]
+    assert worst > 1.3 if spares == 0 else worst < 1.15 or spares < 3, worst
 
     run.backward(0)
-    asked = torch.cat([layer.router(x)[0] for x in skewed(0)]).flatten().cpu()
+    asked = torch.cat([layer.router(x)[0] for x in skewed(0, MANY)]).flatten().cpu()
     load = expert_load(layer)[""]
     assert torch.equal(load.per_expert, asked.bincount(minlength=EXPERTS))
     assert load.per_rank.sum() == len(asked) and load.dropped == 0
 
 
-@pytest.mark.parametrize("spares", [0, 1, 6])
-@pytest.mark.parametrize("form", ["eager", "recomputed", "compiled"])
-def test_training_with_rebalancing_follows_one_process(form, spares, on_ranks):
-    on_ranks(3, training, form, {"redundant_experts": spares})
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("eager", {"redundant_experts": 0}),
+        ("eager", {"redundant_experts": 1}),
+        *((form, {"redundant_experts": 6}) for form in ("eager", "recomputed", "compiled")),
+        *((form, {"redundant_experts": 4, **LARGE}) for form in ("eager", "compiled")),
+        ("reentrant", {"redundant_experts": 3}),
+        ("eager", {"redundant_experts": 6, "micro_batches": 2}),
+        ("eager", {"redundant_experts": 6, "redispatch": True}),
+    ],
+    ids=lambda value: (
+        "-".join(f"{k}{v}" for k, v in value.items()) if type(value) is dict else None
+    ),
+)
+def test_each_batch_is_balanced_and_training_follows_one_process(form, options, on_ranks):
+    on_ranks(3, training, form, {"max_tokens": 256} | options)
 
 
-@pytest.mark.parametrize("options", [{"micro_batches": 2}, {"capacity": 200}], ids=str)
-def test_spare_slots_with_other_options(options, on_ranks):
-    on_ranks(3, training, "eager", {"redundant_experts": 3, **options})
+@cheap_copies()
+def passes_in_any_order(backend, options):
+    """Each pass has other replicas in the same slots, and two layers have the same weights."""
+    with arranged(backend) as more:
+        ranks, options = dist.get_world_size(), options | more
+        tokens = (*MANY, 0, 40, 90)[:ranks]
+        layer, tied = (make_layer(redundant_experts=ranks, **options) for _ in range(2))
+        tied.router, tied.experts.down_proj = layer.router, layer.experts.down_proj
+        tied.experts.gate_up_proj = layer.experts.gate_up_proj
+        dense = {name: value.requires_grad_() for name, value in state_of(layer).items()}
+        passes = []
+        for seed, call in enumerate((layer, layer, tied)):
+            xs = [x.double().requires_grad_() for x in skewed(seed, tokens)]
+            sum(loss(dense_layer.forward(dense, x)) / ranks for x in xs).backward()
+            x = xs[dist.get_rank()].detach().float().requires_grad_()
+            passes.append((x, loss(call(x)), ranks * xs[dist.get_rank()].grad))
+        for x, value, expected in passes:
+            value.backward()
+            close(x.grad, expected, 2e-4, "x")
+        for name, value in layer.experts.named_parameters("experts"):
+            close(whole(value.grad), dense[name].grad, 2e-4, name)
+
+        out = layer(x)
+        with torch.no_grad():
+            layer.experts.down_proj.to_local().mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+        moe_comm.close_layers()
+
+
+@pytest.mark.parametrize("options", [{"max_tokens": 256}, LARGE], ids=["waits", "capacity"])
+def test_forward_passes_before_their_backward_passes(small_backend, options, on_ranks):
+    on_ranks(3, passes_in_any_order, small_backend, options)
 
 
 @torch.no_grad()
-def serving():
-    model = nn.ModuleDict({"a": make_layer(0, 9, redundant_experts=6), "b": make_layer(1, 9)})
-    x = skewed(0, (200, 200, 200))[dist.get_rank()]
+def worth_a_copy():
+    layer, x = make_layer(redundant_experts=3, max_tokens=256), skewed(0, MANY)[dist.get_rank()]
+    plain = make_layer(max_tokens=256)
+    plain(x)
+    for cost, used in (1, True), (1000, False):
+        with (
+            cheap_copies(cost),
+            mock.patch.object(replicas, "fetch", wraps=replicas.fetch) as fetch,
+        ):
+            layer(x)
+        rows = expert_load(layer, reset=True)[""].per_rank
+        assert fetch.called == used != torch.equal(rows, expert_load(plain)[""].per_rank)
+
+
+def test_no_replica_is_fetched_that_is_not_worth_its_copy(on_ranks):
+    on_ranks(3, worth_a_copy)
+
+
+WRITES = (
+    lambda p: p.mul_(2),
+    lambda p: p.data.mul_(2),
+    lambda p: torch._foreach_mul_([p], 2),
+    lambda p: p.to_local().data.mul_(2),
+)
+
+
+@torch.no_grad()
+@cheap_copies(1000)  # So that only kept replicas even the load.
+def serving(options):
+    model = nn.ModuleDict({"a": make_layer(0, 9, redundant_experts=6, **options)})
+    model["b"], layer = make_layer(1, 9), model["a"]
+    x, early = skewed(0, (200, 200, 200))[dist.get_rank()], layer.state_dict()
 
     def run():
-        return [layer(x) for layer in model.values()], expert_load(model)
+        return [part(x) for part in model.values()], expert_load(model, reset=True)
 
-    memory = weakref.ref(model["a"].experts.down_proj.to_local().untyped_storage())
-    (outs, before), _ = run(), run()
-    assert memory() is None  # The weights have moved to where the spare slots fit too.
-    for layer, out in zip(model.values(), outs, strict=True):
-        close(out, dense_layer.forward(state_of(layer), x.double()), 1e-4, "before")
-    assert torch.equal(rebalance(model)["a"].per_rank, 2 * before["a"].per_rank)
-    again, after = run()
-    torch.testing.assert_close(again, outs)
-    assert busiest(after["a"]) <= 1.05 < busiest(before["a"])
-    assert busiest(after["b"]) <= busiest(before["b"])
+    outs, before = run()
+    for part, out in zip(model.values(), outs, strict=True):
+        close(out, dense_layer.forward(state_of(part), x.double()), 1e-4, "before")
+    layer(x)
+    assert torch.equal(rebalance(model)["a"].per_rank, before["a"].per_rank)
+    assert torch.equal(run()[1]["a"].per_rank, before["a"].per_rank)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    with frozen_weights(model), mock.patch.object(replicas, "fetch", side_effect=AssertionError):
+        again, after = run()
+        torch.testing.assert_close([*again, compiled(x)], [*outs, outs[0]])
+        # With a capacity this is a decode call, whose tokens are split evenly among the replicas.
+        most = 1.15 if layer.capacity else 1.05
+        assert busiest(after["a"]) <= most < busiest(before["a"]), (before, after)
+        assert torch.equal(expert_load(model)["a"].per_rank, after["a"].per_rank)
 
-    tables = [slots_of(layer.experts).table for layer in model.values()]
-    rebalance(model)  # The same load moves nothing.
-    assert tables == [slots_of(layer.experts).table for layer in model.values()]
-    assert run()[1]["a"].per_expert.sum() == expert_load(model, reset=True)["a"].per_rank.sum()
-    assert not expert_load(model)["a"].per_expert.any()
+    expected = outs[0].double()
+    for write in *WRITES, lambda _: early["experts.down_proj"].mul_(2):
+        write(layer.experts.down_proj)
+        close(compiled(x), expected := 2 * expected, 1e-4, "changed")
+        with frozen_weights(model):
+            close(layer(x), expected, 1e-4, "changed, and frozen again")
+    with frozen_weights(model):
+        layer.load_state_dict(state_of(make_layer(0, 9)))
+        close(layer(x), expected := outs[0].double(), 1e-4, "loaded")
+        with torch.enable_grad(), cheap_copies():  # This pass takes the spare slots.
+            layer(-x).sum().backward()
+        close(layer(x), expected, 1e-4, "after a pass with gradients")
+        with pytest.raises(MoECommError, match="down_proj was replaced within frozen_weights"):
+            torch.func.functional_call(layer, {"experts.down_proj": early["experts.down_proj"]}, x)
+    for same in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.half().float():
+        with frozen_weights(same), torch.inference_mode():
+            close(same(x), expected, 0.05, "copied or cast")
 
-    # Replicas follow a change in place, a load, a cast and a copy.
-    layer, expected = model["a"], outs[0].double()
-    layer.experts.down_proj.mul_(2)
-    close(layer(x), 2 * expected, 1e-4, "changed")
-    layer.load_state_dict(state_of(make_layer(0, 9)))
-    for same in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
-        close(same(x), expected, 1e-4, "loaded or copied")
-    close(layer.half().float()(x), expected, 0.05, "cast")
-    with torch.inference_mode():
-        close(layer(x), expected, 0.05, "inference")
+
+@pytest.mark.parametrize("options", [{}, {"capacity": 1800}], ids=["waits", "capacity"])
+def test_frozen_weights_keep_the_replicas_that_rebalance_chose(options, on_ranks):
+    on_ranks(3, serving, {"max_tokens": 200} | options)
 
 
-def test_rebalancing_evens_the_load_and_keeps_the_outputs(on_ranks):
-    on_ranks(3, serving)
+def captured(run):
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = run()
+    return graph, out
 
 
 @torch.no_grad()
-def captured():
+def decoding_in_a_graph():
     layer = make_layer(redundant_experts=6, capacity=200, dtype=torch.bfloat16)
     x = skewed(0)[dist.get_rank()].bfloat16()
     expected = layer(x).double()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = layer(x)
-    before = rebalance(layer)[""]
-    graph.replay()
-    graph.replay()
-    close(out, expected, 0.01, "replayed")
-    after = expert_load(layer)[""]
-    assert torch.equal(after.per_expert, 2 * before.per_expert) and busiest(after) < busiest(before)
+    with frozen_weights(layer):
+        graph, out = captured(lambda: layer(x))
+        before = rebalance(layer)[""]
+        graph.replay()
+        close(out, expected, 0.01, "replayed")
+        assert busiest(expert_load(layer)[""]) < busiest(before)
+    for write in WRITES:
+        write(layer.experts.down_proj)
+        graph.replay()
+        close(out, expected := 2 * expected, 0.01, "changed")
+    expert_load(layer, reset=True)
+    with frozen_weights(layer):
+        graph.replay()
+    close(out, expected, 0.01, "frozen again")
+    assert busiest(expert_load(layer)[""]) < busiest(before)
+
+
+@cheap_copies()
+def training_in_a_graph():
+    layer, rank = make_layer(redundant_experts=6, **LARGE), dist.get_rank()
+    x = skewed(0, MANY)[rank]
+
+    def both_passes():
+        return torch.autograd.grad(loss(layer(x)), [*layer.experts.parameters()])
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        both_passes()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        grads = both_passes()
+    for seed in 1, 2:
+        with torch.no_grad():
+            layer.experts.down_proj.data.mul_(2)
+        x.copy_((xs := skewed(seed, MANY))[rank])
+        dense = {name: value.requires_grad_() for name, value in state_of(layer).items()}
+        sum(loss(dense_layer.forward(dense, part.double())) / 3 for part in xs).backward()
+        expert_load(layer, reset=True)
+        graph.replay()
+        for (name, _), grad in zip(layer.experts.named_parameters("experts"), grads, strict=True):
+            close(whole(grad), dense[name].grad, 2e-4, name)
+        assert busiest(expert_load(layer)[""]) < 1.15
 
 
 @pytest.mark.gpu
-def test_a_graph_counts_and_follows_a_rebalance(on_ranks):
-    on_ranks(3, captured)
+@pytest.mark.parametrize("work", [decoding_in_a_graph, training_in_a_graph])
+def test_a_graph_is_balanced_and_uses_the_weights_as_they_are(work, on_ranks):
+    on_ranks(3, work)
 
 
-class Scaled(nn.Module):
-    """Experts with a buffer that they read, and one that they update."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.arange(1.0, EXPERTS + 1))
-        self.register_buffer("offset", torch.arange(float(EXPERTS)))
-        self.register_buffer("calls", torch.zeros(EXPERTS))
-
-    def forward(self, tokens, counts):
-        self.calls += 1
-        return tokens * (self.weight + self.offset).repeat_interleave(counts)[:, None]
+def one_graph(self, tokens, counts):
+    rows = torch.arange(tokens.shape[0], device=tokens.device)
+    experts = torch.bucketize(rows, counts.cumsum(0), right=True).clamp(max=len(counts) - 1)
+    return tokens * (self.weight + self.offset)[experts, None]
 
 
-def own_experts(spares):
-    torch.manual_seed(0)
-    layer = moe_comm.MoELayer(HIDDEN, None, EXPERTS, 3, experts=Scaled(), redundant_experts=spares)
-    for seed in range(4):
-        x = skewed(seed)[dist.get_rank()]
-        ids, weights, _ = layer.router(x)
-        close(layer(x), x.double() * (weights * (2 * ids + 1)).sum(1, True), 1e-5, "output")
-        rebalance(layer)
-    held = slots_of(layer.experts).table.primaries[dist.get_rank()]
-    assert (layer.experts.module.calls[[*held]] == 4).all()
+@cheap_copies()
+def own_experts(folder):
+    def make(kind, spares):
+        torch.manual_seed(0)
+        options = {"experts": kind(EXPERTS), "redundant_experts": spares}
+        return moe_comm.MoELayer(HIDDEN, None, EXPERTS, 3, **options)
+
+    dcp.save(make(Scaled, 0).state_dict(), checkpoint_id=folder)
+    layer, x = make(Scaled, 4), skewed(0, (*MANY, 9))[dist.get_rank()]
+    layer.experts.module.offset.zero_()
+    dcp.load(layer.state_dict(), checkpoint_id=folder)  # A rank reads only its own rows.
+    ids, weights, _ = layer.router(x)
+    expected = x.double() * (weights * (2 * ids + 1)).sum(1, True)
+    close(layer(x), expected, 1e-5, "chosen by the batch")
+    assert busiest(rebalance(layer)[""]) < 1.2
+    with frozen_weights(layer), torch.no_grad():
+        close(layer(x), expected, 1e-5, "kept")
+    layer.experts.module.forward = MethodType(one_graph, layer.experts.module)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
+    close(compiled(x), expected, 1e-5, "compiled")
+    for mode in torch.enable_grad, torch.inference_mode:
+        with mode(), pytest.raises(MoECommError, match=r"changes seen.* redundant_experts"):
+            make(Counting, 4)(x)
 
 
-@pytest.mark.parametrize("spares", [0, 3])
-def test_the_buffers_of_own_experts_follow(spares, on_ranks):
-    on_ranks(3, own_experts, spares)
+def test_replicas_read_buffers_and_may_not_change_them(cpu_ranks, tmp_path):
+    cpu_ranks.run(own_experts, tmp_path, limit=120)
 
 
 def resumed(folder):
     tokens = *TOKENS, 9
     first = Run(make_layer(redundant_experts=1), tokens=tokens)
-    assert first.train(range(3)) and slots_of(first.layer.experts).moved
+    first.train(range(3))
     dcp.save(dict(enumerate(get_state_dict(first.layer, first.optimizer))), checkpoint_id=folder)
     for spares in 0, 4:
         second = Run(make_layer(1, redundant_experts=spares), tokens=tokens)
-        second.train([8])  # It has another placement by then.
+        second.train([8])
         state = dict(enumerate(get_state_dict(second.layer, second.optimizer)))
         dcp.load(state, checkpoint_id=folder)
         given = {"model_state_dict": state[0], "optim_state_dict": state[1]}
@@ -226,7 +366,7 @@ def resumed(folder):
         second.train([3, 5])
 
 
-def test_a_checkpoint_loads_with_any_placement(cpu_ranks, tmp_path):
+def test_a_checkpoint_loads_with_any_spare_slots(cpu_ranks, tmp_path):
     cpu_ranks.run(resumed, tmp_path, limit=120)
 
 
@@ -240,8 +380,9 @@ def data_parallel(form):
         if form == "fsdp-2d":
             fully_shard(layer.experts, mesh=mesh["dp"])
         fully_shard(layer, mesh=mesh._flatten())
-    Run(layer, model, (*TOKENS, 9), averages=True).train(range(4))
-    assert max(map(max, filter(None, slots_of(layer.experts).table.spares))) >= 0
+    with mock.patch.object(replicas, "fetch", wraps=replicas.fetch) as fetch:
+        Run(layer, model, (*TOKENS, 9), averages=True).train(range(4))
+    assert fetch.called
 
 
 @pytest.mark.parametrize("form", ["ddp", "fsdp", "fsdp-2d"])
@@ -249,6 +390,7 @@ def test_data_parallelism(form, cpu_ranks):
     cpu_ranks.run(data_parallel, form, limit=120)
 
 
+@cheap_copies()
 def in_transformers(name, implementation, spares, lora=False):
     reference, rank = small(name).to(device()), dist.get_rank()
     options = {"experts_implementation": implementation, "redundant_experts": spares}
@@ -268,10 +410,12 @@ def in_transformers(name, implementation, spares, lora=False):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        loads = rebalance(model, optimizers[0])
+        loads = rebalance(model, optimizers[0]) if spares else expert_load(model, reset=True)
         assert all(model.get_submodule(key).experts is not None for key in loads)
         assert {int(load.per_rank.sum()) for load in loads.values()} == {2 * (14 + 19)}
     same_state(model, reference.state_dict(), 1e-3)
+    prompt, options = batches[rank][:1], {"max_new_tokens": 2 + rank, "do_sample": False}
+    assert torch.equal(*(net.generate(prompt, **options) for net in (model, reference)))
 
 
 @pytest.mark.parametrize(
@@ -300,11 +444,9 @@ def refusals():
     layer = make_layer()
     with pytest.raises(TypeError, match="optimizer is a str"):
         rebalance(layer, "adam")
-    optimizer = adam(layer.parameters())
-    optimizer.state[layer.experts.down_proj]["packed"] = torch.zeros(99)
     layer(skewed(0)[dist.get_rank()])
-    with pytest.raises(ValueError, match="state 'packed'"):
-        rebalance(layer, optimizer)
+    with pytest.raises(ValueError, match=r"no spare slots.* redundant_experts=3"):
+        rebalance(layer)
     assert expert_load(layer)[""].per_expert.sum() == 3 * sum(TOKENS)
 
 

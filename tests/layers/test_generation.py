@@ -10,7 +10,7 @@ from support.models import small, texts, with_lora
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
 
-from moe_comm import parallelize
+from moe_comm import MoECommError, parallelize, rebalance
 
 
 def tokens(count, **options):
@@ -68,6 +68,31 @@ def without_a_prompt():
 
 def test_a_rank_without_a_prompt_serves_its_experts_and_their_adapters(on_ranks):
     on_ranks(2, without_a_prompt)
+
+
+def in_batches(spares):
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    reference, rank = small("qwen3_moe").to(device()).eval(), dist.get_rank()
+    model = parallelize(copy.deepcopy(reference), redundant_experts=spares, timeout=60)
+    if spares:
+        model(texts()[rank])
+        rebalance(model)
+    config = ContinuousBatchingConfig(num_blocks=16, block_size=16, max_batch_tokens=16)
+    for idle in None, 0:
+        prompts, length = texts()[rank].tolist()[: 0 if rank == idle else None], 3 + 6 * rank
+        options = GenerationConfig(max_new_tokens=length, do_sample=False, eos_token_id=-1)
+        found = model.generate_batch(prompts, options, config, progress_bar=False)
+        expected = reference.generate(texts()[rank], eos_token_id=None, **tokens(length))
+        texts_found = sorted(out.prompt_ids + out.generated_tokens for out in found.values())
+        assert texts_found == sorted(expected.tolist()[: len(prompts)])
+    with pytest.raises(MoECommError, match="Call generate_batch on every rank"):
+        model.init_continuous_batching()
+
+
+@pytest.mark.parametrize("spares", [0, 2])
+def test_generate_batch_with_each_ranks_own_prompts(spares, on_ranks):
+    on_ranks(2, in_batches, spares)
 
 
 def with_an_assistant():

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import HIDDEN, TOP_K, check, device, inputs, make_layer
+from support.dense_layer import HIDDEN, TOP_K, check, device, inputs, make_layer, whole
 from support.programs import python
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -62,7 +62,7 @@ def per_expert_buffers():
     x = inputs(TOKENS)[dist.get_rank()]
     layer = moe_comm.MoELayer(HIDDEN, None, 5, 2, router=FixedRouter([1, 4]), experts=Scaled(5))
     torch.testing.assert_close(layer(x), x * (12 + 45) * 2)
-    assert layer.state_dict()["experts.module.scale"].tolist() == [1, 2, 3, 4, 5]
+    assert whole(layer.state_dict()["experts.module.scale"]).tolist() == [1, 2, 3, 4, 5]
     return layer.experts.module.seen.tolist()
 
 

@@ -62,6 +62,24 @@ def test_the_balance_loss_of_the_global_batch(form, on_ranks):
     on_ranks(3, global_balance, form)
 
 
+def two_passes_first(reentrant):
+    """Each pass must be recomputed with the shares that it had at first."""
+    grads = []
+    for wrap in (lambda f, x: f(x)), partial(checkpoint, use_reentrant=reentrant):
+        layer = make_layer(global_balance=True)
+        xs = [inputs(TOKENS, seed)[dist.get_rank()] + inputs([1], 9 + seed)[0] for seed in (0, 1)]
+        call = partial(layer, return_balance_loss=True)
+        for out, balance in [wrap(call, x.requires_grad_()) for x in xs]:
+            (0 * out.sum() + balance).backward()
+        grads.append(layer.router.weight.grad)
+    close(grads[1], grads[0].double(), 1e-5, "router")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_global_batch_with_two_passes_before_their_recomputation(reentrant, on_ranks):
+    on_ranks(3, two_passes_first, reentrant)
+
+
 @torch.no_grad()
 def bias_update():
     torch.manual_seed(0)
@@ -104,7 +122,7 @@ def dropping(compiled, spares):
         )
         close(*grads, 1e-4, "gradient")
         dist.all_reduce(total := torch.tensor(dropped))
-        load = moe_comm.rebalance(layer)[""]
+        load = moe_comm.expert_load(layer, reset=True)[""]
         assert 0 < total == load.dropped and load.per_expert.sum() == TOP_K * sum(TOKENS)
 
 

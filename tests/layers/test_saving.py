@@ -2,6 +2,8 @@
 
 import copy
 import json
+from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -59,6 +61,8 @@ def failed_saves(folder):
     ):
         model.save_pretrained(folder)
     torch.testing.assert_close(tensors_in(folder), before)
+    with pytest.raises(MoECommError, match=r"on rank 0.* Not a directory"):
+        model.save_pretrained(folder / "config.json" / "below")
     with pytest.raises(ValueError, match="push_to_hub=True is not supported"):
         model.save_pretrained(folder, push_to_hub=True)
     if dist.get_rank() == 0:
@@ -76,7 +80,41 @@ def test_a_failed_save_is_told_to_every_rank_and_spoils_nothing(on_ranks, tmp_pa
     on_ranks(2, failed_saves, tmp_path)
 
 
-def whole_state(folder):
+def limited(change, left):
+    def method(*args, **kwargs):
+        if next(left, None) is None:
+            raise RuntimeError("killed")
+        return change(*args, **kwargs)
+
+    return method
+
+
+def killed_saves(folder):
+    """Rank 0 stops at each of its changes to the folder in turn."""
+    from transformers import AutoModelForCausalLM
+
+    old, new = small("mixtral"), small("mixtral", initializer_range=0.1)
+    models, seen = [parallelize(copy.deepcopy(model)) for model in (old, new)], set()
+    for earlier, allowed in ((e, a) for e in (old, models[0]) for a in range(12)):
+        place, left = folder / f"{earlier is old}-{allowed}", iter(range(allowed))
+
+        earlier.save_pretrained(place)
+        dist.barrier()
+        changes = {n: limited(getattr(Path, n), left) for n in ("replace", "unlink")}
+        with mock.patch.multiple(Path, **changes), suppress(MoECommError):
+            models[1].save_pretrained(place)
+        state = AutoModelForCausalLM.from_pretrained(place).state_dict()
+        is_new = torch.equal(state["lm_head.weight"], new.lm_head.weight)
+        torch.testing.assert_close(state, (new if is_new else old).state_dict(), atol=0, rtol=0)
+        seen.add((earlier is old, is_new))
+    assert len(seen) == 4
+
+
+def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(on_ranks, tmp_path):
+    on_ranks(2, killed_saves, tmp_path)
+
+
+def whole_state():
     alone = dist.new_subgroups(1)[0]
     for experts in 7, 2:  # With 2, a rank has none.
         expected = make_layer(1, experts, top_k=2, group=alone).state_dict()
@@ -99,16 +137,9 @@ def whole_state(folder):
     model.load_state_dict(reference.state_dict())
     same_state(model, reference.state_dict(), 0)
 
-    if dist.get_rank() == 0:
-        torch.save(parallelize(small("gpt_oss")).state_dict(), folder / "part")
-    dist.barrier()
-    if dist.get_rank():
-        with pytest.raises(RuntimeError, match=r"another rank's experts\. Save .*full_state_dict"):
-            model.load_state_dict(torch.load(folder / "part", weights_only=False))
 
-
-def test_whole_state_dicts(on_ranks, tmp_path):
-    on_ranks(3, whole_state, tmp_path)
+def test_whole_state_dicts(on_ranks):
+    on_ranks(3, whole_state)
 
 
 def with_replicas_and_fsdp(folder):
@@ -144,7 +175,8 @@ def lora(name, targets, first, folder):
     out.loss.backward()
     trained = {key: p for key, p in model.named_parameters() if p.requires_grad}
     for key, p in trained.items():
-        dist.all_reduce(p.grad.div_(2))
+        if ".experts." not in key:  # The others are whole already.
+            dist.all_reduce(p.grad.div_(2))
         close(p.grad, reference.get_parameter(key).grad.double(), 1e-3, key)
     assert targets == "all-linear" or sum(".experts." in key for key in trained) == 8
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import close, device, whole
-from support.harness import GPU
+from support.dense_layer import cheap_copies, close, device, whole
+from support.harness import GPU, Pool
 from support.models import same_state, small, with_lora
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -40,7 +40,13 @@ def make_model(name, kind, group=None, **changes):
     if kind == "replicas" and dist.get_world_size() > 1:
         group = init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "ep"))["ep"]
     if dist.get_world_size() > 1:
-        moe_comm.parallelize(model, group)
+        moe_comm.parallelize(model, group, redundant_experts=2 * (kind == "spares"))
+    if kind == "lora-and-experts":
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(1)
+        config = LoraConfig(r=3, target_modules=["o_proj"], modules_to_save=["experts"])
+        return get_peft_model(model, config)
     return with_lora(model) if kind == "lora-after" else model
 
 
@@ -56,6 +62,7 @@ def assert_follows(runs, reference, tolerance):
     assert all(run[0] == runs[0][0] for run in runs), "the ranks' weights are equal"
 
 
+@cheap_copies()
 def with_trainer(name, kind, folder, options, resume=None):
     from transformers import Trainer, TrainingArguments
 
@@ -78,11 +85,15 @@ def with_trainer(name, kind, folder, options, resume=None):
         **options,
     )
     trainer = Trainer(model, arguments, train_dataset=data(32), eval_dataset=data(6))
+    if kind == "adafactor":
+        trainer.optimizer_cls_and_kwargs = torch.optim.Adafactor, {"lr": 3e-3, "eps": (1e-4, 1e-3)}
     if "fp16" in options and not GPU:  # Accelerate scales the loss only on a GPU.
         trainer.accelerator.native_amp = True
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
-    if kind == "replicas":
+    if kind in ("replicas", "spares"):
         trainer.evaluate()
+    if kind == "spares" and dist.get_world_size() > 1:
+        moe_comm.rebalance(model)
     trainer.train(resume_from_checkpoint=resume)
     norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
     trainer.save_model(folder / "final")
@@ -97,6 +108,9 @@ CASES = [
     ("qwen3_moe", "replicas", {}),
     ("granitemoe", "lora-after", {"gradient_checkpointing": True}),
     ("mixtral", "lora-before", {"optim": "adamw_torch"}),
+    ("mixtral", "lora-and-experts", {}),
+    ("mixtral", "spares", {}),
+    ("gpt_oss", "adafactor", {}),
     ("mixtral", "full", {"fp16": True}),
     ("mixtral", "full", {"fp16": True, "max_grad_norm": 0}),
 ]
@@ -181,3 +195,32 @@ def as_accelerate_on_gpus():
 
 def test_accelerates_gpu_branch_takes_the_model(in_a_job):
     in_a_job(2, as_accelerate_on_gpus)
+
+
+def failing_on_rank_0(folder):
+    from transformers import Trainer, TrainingArguments
+
+    fresh_accelerate()
+    trainer = Trainer(make_model("mixtral", "full"), TrainingArguments(folder, use_cpu=not GPU))
+    with pytest.raises(moe_comm.MoECommError, match=r"on rank 0.* Not a directory"):
+        trainer.save_model(f"{__file__}/below")
+
+
+def test_a_save_that_fails_on_rank_0_raises_on_all(in_a_job, tmp_path):
+    in_a_job(2, failing_on_rank_0, tmp_path)
+
+
+def with_a_changed_trainer(folder):
+    from transformers import Trainer, TrainingArguments
+
+    del Trainer._load_optimizer_and_scheduler
+    before, arguments = Trainer.save_model, TrainingArguments(folder, use_cpu=True, max_steps=1)
+    model = make_model("mixtral", "full")
+    assert Trainer.save_model is before, "no patch is applied unless all can be"
+    with pytest.raises(moe_comm.MoECommError, match=r"Trainer with sharded experts.*_load_optim"):
+        Trainer(model, arguments, train_dataset=data(4)).train()
+
+
+def test_a_library_that_has_changed_is_refused(tmp_path):
+    with Pool(2) as pool:  # The patches are applied once in a process.
+        pool.run(with_a_changed_trainer, tmp_path, limit=120)

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.dense_layer import close, device, whole
-from support.models import MODELS, RECENT, small, texts
+from support.models import COMMON, MODELS, RECENT, same_state, small, texts
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from moe_comm import parallelize
 
@@ -137,6 +138,55 @@ def from_a_checkpoint(name, folder):
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])  # A tensor for each expert, and stacked.
 def test_each_rank_loads_its_own_experts_and_generates(name, on_ranks, tmp_path):
     on_ranks(2, from_a_checkpoint, name, tmp_path)
+
+
+def qwen3_vl():
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+    text = COMMON | MODELS["qwen3_moe"] | {"rope_parameters": rope}  # So gate_up_proj is square.
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "deepstack_visual_indexes": [], "num_position_embeddings": 4}
+    config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+
+
+def unusual_checkpoints(name, writer, folder):
+    # Of 4, the third rank has none. Transformers cannot shard those itself.
+    few = {"num_local_experts": 5 if writer == "distributed" else 4}
+    reference = (qwen3_vl() if name == "qwen3_vl" else small(name, **few)).eval()
+    source = copy.deepcopy(reference)
+    if writer == "ours":
+        parallelize(source)
+    if writer == "distributed":
+        from transformers.distributed import DistributedConfig
+
+        source.save_pretrained(folder / "first")
+        dist.barrier()
+        config = DistributedConfig(fsdp_size=3)
+        source = type(source).from_pretrained(folder / "first", distributed_config=config)
+    options = {"distributed_checkpoint": True} if writer == "distributed" else {}
+    source.save_pretrained(folder, **options)
+    dist.barrier()
+    with torch.device("meta"):
+        model = type(reference)(reference.config)
+    parallelize(model.eval(), checkpoint=folder)
+    assert all(isinstance(p, DTensor) for key, p in model.named_parameters() if ".experts." in key)
+    same_state(model, reference.state_dict(), 0)
+    ids = texts()[dist.get_rank() % 2]
+    close(model(ids).logits, reference.to(device())(ids).logits.double(), 1e-4, "logits")
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [
+        *((name, by) for name in ("mixtral", "gpt_oss", "qwen3_vl") for by in ("plain", "ours")),
+        *[("mixtral", "distributed")] * RECENT,
+    ],
+)
+def test_any_checkpoint_loads_on_uneven_ranks(name, writer, in_a_job, tmp_path):
+    in_a_job(3, unusual_checkpoints, name, writer, tmp_path)
 
 
 def refusals():

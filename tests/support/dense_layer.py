@@ -1,11 +1,16 @@
 """The oracle for `MoELayer`: every expert runs on every token, in one process."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 import moe_comm
+from moe_comm.formats.spares import Costs
+from moe_comm.runtime import replicas
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 64, 32, 7, 3
 
@@ -18,6 +23,13 @@ def make_layer(seed=0, experts=EXPERTS, **options):
     torch.manual_seed(seed)
     sizes = {"hidden": HIDDEN, "intermediate": WIDTH, "num_experts": experts, "top_k": TOP_K}
     return moe_comm.MoELayer(**sizes | {"max_tokens": 32, "timeout": 120} | options)
+
+
+@contextmanager
+def cheap_copies(rows=1):
+    """Lets small batches be worth replicas."""
+    with mock.patch.dict(replicas.COSTS, dict.fromkeys(("cpu", "cuda"), Costs(rows, 2 * rows))):
+        yield
 
 
 def whole(value):

@@ -18,6 +18,7 @@ from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.quant import empty_quantized, empty_tiles
 from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.rows import Rows, Span, Terms
+from moe_comm.formats.spares import Costs, Spares
 from moe_comm.formats.status import Status
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages, RowWeightsArgs, RowWeightsStages
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
@@ -231,6 +232,10 @@ def _without_plans(shape, limits, chance):
     choices, keep = ints(CHOICES, shape.experts), chance.choice([None, ids.byte()])
     calls += [("to_slots", ids, keep, choices, ids.contiguous(), words, words, config)]
     calls += [("split_batch", ints(9, 9), Replicas(choices, choices, choices), choices, config)]
+    if 1 < shape.ranks <= shape.experts:
+        spares = Spares(shape.experts, shape.ranks, chance.randint(1, 3 * shape.ranks))
+        given = ints(9, 9), chance.choice([None, ints(9)]), choices, ints(99), spares, Costs(1, 1)
+        calls += [("choose_replicas", *given, config)]
 
     size = *chance.choice([(9,), (3, 16)]), shape.hidden
     x, out = shape.tensor(shape.dtype, *size, device="meta"), new(size, dtype=shape.dtype)

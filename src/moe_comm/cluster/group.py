@@ -169,5 +169,5 @@ class Group:
 def _outcome(action: Callable[[], object]) -> tuple[Any, str | None]:
     try:
         return action(), None
-    except (RuntimeError, OSError, ImportError) as error:
-        return None, str(error)
+    except Exception as error:  # The other ranks are waiting, whatever it is.
+        return None, str(error) or repr(error)

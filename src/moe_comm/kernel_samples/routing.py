@@ -15,6 +15,7 @@ from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout
 from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import Rows
+from moe_comm.formats.spares import Costs, Fetch, Spares
 from moe_comm.kernel_samples.casts import global_scale_like, values_to_cast
 from moe_comm.kernel_samples.draw import (
     Draw,
@@ -30,6 +31,7 @@ from moe_comm.kernel_samples.sample import Sample
 from moe_comm.reference_kernels.addressing import words_at
 
 __all__ = [
+    "choose_replicas",
     *("compare_tags", "dispatch_layout", "histogram", "match_slots", "route", "route_and_pack"),
     *("split_batch", "to_slots"),
 ]
@@ -226,6 +228,30 @@ def split_batch(
         blank_like(choices, *choices.shape),
     )
     yield Sample((counts, replicas, written.fill_(-1), config, limits), forget=forget)
+
+
+def choose_replicas(
+    draw: Draw,
+    _counts: Any,
+    nodes: Any,
+    choices: Any,
+    fetch: Any,
+    spares: Spares,
+    _costs: Costs,
+    config: EPConfig,
+    limits: Any,
+) -> Iterator[Sample]:
+    """A few busy experts, and then one so busy that its rank runs out of sends."""
+    for sends, steep in (spares.total, 3), (2, 9):
+        skew = 1 + draw.ints(0, 4, spares.experts) ** 2 * (draw.ints(0, steep, spares.experts) == 0)
+        skew[draw.ints(0, spares.experts, 1)] *= steep
+        counts = filled(draw.ints(0, 999, spares.ranks, spares.experts) * skew)
+        where = None if nodes is None else filled(draw.ints(0, 2, spares.ranks))
+        outs = (
+            blank_like(choices, *choices.shape),
+            blank_like(fetch, Fetch.words(spares.most, sends)),
+        )
+        yield Sample((counts, where, *outs, spares, Costs(32, 96), config, limits))
 
 
 def match_slots(

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_comm.cluster.group import Group
+from moe_comm.nn.balance.slots import has_slots, slots_of
 from moe_comm.nn.sharding import local, sharding_of
 from moe_comm.ops import step_guard
 from moe_comm.utils import private_api
@@ -53,7 +54,7 @@ def _average(
 
 
 def leave_out_experts(model: nn.Module) -> list[Tensor]:
-    """Has DDP ignore the experts' parameters, and returns them."""
+    """Has DDP ignore the experts' parameters and their buffers by expert, and returns them."""
     experts = {
         name: value
         for prefix, module in model.named_modules()
@@ -61,6 +62,9 @@ def leave_out_experts(model: nn.Module) -> list[Tensor]:
         for name, value in module.named_parameters(prefix)
         if sharding.mesh is None or isinstance(value, DTensor)
     }
+    for prefix, module in model.named_modules():
+        for name, value in slots_of(module).buffers(module).items() if has_slots(module) else ():
+            experts[f"{prefix}.{name}" if prefix else name] = value
     private_api.ignore_in_ddp(model, {*experts})
     return [*experts.values()]
 
@@ -70,7 +74,13 @@ def keep_equal(
 ) -> None:
     """Copies the first replica's experts, and averages their gradients whenever `wrapper` does."""
     for value in experts:
-        dist.broadcast(local(value.detach()).view(torch.uint8), group=replicas, group_src=0)
+        own = local(value.detach())
+        if own.is_contiguous() and Group(replicas).backend(own.device):
+            dist.broadcast(own.view(-1).view(torch.uint8), group=replicas, group_src=0)
+        else:
+            shared = [own.cpu()]
+            dist.broadcast_object_list(shared, group=replicas, group_src=0)
+            own.copy_(shared[0])
         if value.requires_grad:
             hook = partial(_average, None if wrapper is None else ref(wrapper), replicas)
             value.register_post_accumulate_grad_hook(hook)

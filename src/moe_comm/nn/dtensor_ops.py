@@ -7,13 +7,14 @@ call is made once for each mesh. Any other call is left to DTensor.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.utils import private_api
@@ -26,10 +27,19 @@ _LIST_OPERATORS = (
     *(f"_fused_{name}_" for name in ("adam", "adamw", "adagrad", "sgd")),
 )
 _experts_meshes: set[DeviceMesh] = set()
+in_a_step = ContextVar("in_a_step", default=False)  # Of an optimizer.
 
 
 def _mesh(value: object) -> DeviceMesh | None:
     return value.device_mesh if isinstance(value, DTensor) else None
+
+
+def holds_experts(value: object) -> bool:
+    """Whether it is a DTensor on an experts' mesh, or on a larger one that FSDP2 has made of it."""
+    if (mesh := _mesh(value)) is None or mesh.ndim == 1:
+        return mesh in _experts_meshes
+    names = (name for known in _experts_meshes for name in known.mesh_dim_names or ())
+    return any(name in (mesh.mesh_dim_names or ()) for name in names)
 
 
 def _by_mesh(tensors: Sequence[Tensor]) -> dict[DeviceMesh | None, list[int]]:
@@ -81,12 +91,33 @@ def _fill_randomly(call: Call, tensor: DTensor, *args: Any, **kwargs: Any) -> Te
     return tensor
 
 
+def _as_number(call: Call, tensor: DTensor) -> Any:
+    """DTensor's `item()` of a norm is this rank's alone, and Adafactor scales its steps by it.
+
+    Only within a step are all ranks sure to ask for it.
+    """
+    if in_a_step.get() and holds_experts(tensor):
+        return tensor.full_tensor().item()
+    return call(tensor)
+
+
+def _norm(call: Call, tensor: DTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Adafactor squares a norm over the experts in place, which DTensor refuses of a part."""
+    norm = call(tensor, *args, **kwargs)
+    if not (in_a_step.get() and holds_experts(tensor)):
+        return norm
+    places = [Replicate() if place.is_partial() else place for place in norm.placements]
+    return norm.redistribute(placements=places)
+
+
 @cache
 def _install() -> None:
     aten = torch.ops.aten
     for operator in private_api.aten_operators(_LIST_OPERATORS):
         private_api.wrap_dtensor_operator(operator, _for_each_mesh)
     private_api.wrap_dtensor_operator(aten.stack.default, _stack)
+    private_api.wrap_dtensor_operator(aten._local_scalar_dense.default, _as_number)
+    private_api.wrap_dtensor_operator(aten.linalg_vector_norm.default, _norm)
     for operator in aten.normal_.default, aten.uniform_.default:
         private_api.wrap_dtensor_operator(operator, _fill_randomly)
 

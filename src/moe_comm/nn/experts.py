@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from moe_comm.errors import MoECommError
+from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import slots_of
 from moe_comm.nn.grouped_mm import grouped_mm
-from moe_comm.nn.sharding import Sharding, depending_on, local, moved, per_expert_tensors
+from moe_comm.nn.sharding import Sharding, depending_on, local, moved
 from moe_comm.runtime.experts.forward import Weights
+from moe_comm.utils import private_api
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -56,14 +59,20 @@ class SwiGLUExperts(nn.Module):
                 expert.copy_(whole[rows][:, cols])
 
     def forward(
-        self, tokens: Tensor, counts: Tensor | Callable[[Tensor, Weights], Tensor]
+        self,
+        tokens: Tensor,
+        counts: Tensor | Callable[[Tensor, Weights], Tensor],
+        replicas: SlotWeights | None = None,
     ) -> Tensor:
         """A layer passes its tokens, and in place of `counts` a function that does all the work.
 
         It calls this module for the weights, since FSDP2 gathers them only for such a call.
         """
-        slots = slots_of(self)
-        weights = Weights(slots.weight(self, self.gate_up_proj), slots.weight(self, self.down_proj))
+        weight = (replicas or slots_of(self).own).weight
+        weights = Weights(
+            weight(self, "gate_up_proj", self.gate_up_proj),
+            weight(self, "down_proj", self.down_proj),
+        )
         if not isinstance(counts, Tensor):
             return counts(tokens, weights)
         ends = counts.cumsum(0, dtype=torch.int32)
@@ -81,18 +90,35 @@ class OwnExperts(nn.Module):
             sharding.shard(part, device)
         self.module = moved(module, device)
 
-    def forward(self, tokens: Tensor, counts: Tensor, **quantised: Tensor | None) -> Tensor:
-        slots, wholes = slots_of(self), {}
-        parameters = {name: slots.weight(self, p) for name, p in self.module.named_parameters()}
-        if slots.sharding.mesh is not None:
-            wholes = per_expert_tensors(self.module, slots.sharding.experts, True)
-        parts = {name: slots.rows(whole) for name, whole in wholes.items()}
-        state = parameters | parts
+    def forward(
+        self,
+        tokens: Tensor,
+        counts: Tensor,
+        replicas: SlotWeights | None = None,
+        **quantised: Tensor | None,
+    ) -> Tensor:
+        slots = slots_of(self)
+        weights, wholes = replicas or slots.own, slots.buffers(self.module)
+        parameters = {
+            name: weights.weight(self, f"module.{name}", value)
+            for name, value in self.module.named_parameters()
+        }
+        parts = {name: weights.rows(whole) for name, whole in wholes.items()}
+        state, versions = parameters | parts, {}
+        if slots.redundant and not torch.compiler.is_compiling():
+            with torch.inference_mode(False):  # Which has no versions.
+                state |= (parts := {name: part.clone() for name, part in parts.items()})
+            versions = {name: private_api.version_of(part) for name, part in parts.items()}
         y = torch.func.functional_call(self.module, state, (tokens, counts), quantised)
         for name, part in parts.items():
-            # `forward` may have changed a copy, or have assigned to a view.
-            if slots.replicated or slots.moved or state[name] is not part:
-                slots.store_rows(wholes[name], state[name])
+            replaced = state[name] is not part
+            if versions and (replaced or private_api.version_of(part) != versions[name]):
+                raise MoECommError(
+                    f"the experts' forward changes {name}, and a replica's changes would be lost. "
+                    "Leave out redundant_experts, or update it outside the forward pass."
+                )
+            if replaced:
+                slots.sharding.part(wholes[name].detach()).copy_(state[name].detach())
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return y
         # Experts that had no rows may be unused, and data parallelism needs all their gradients.

@@ -14,6 +14,7 @@ from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
 from moe_comm.formats.experts import Activation
 from moe_comm.fp8_format import FP8Options
 from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
+from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import Options, Slots, has_slots, require_saving_hook, slots_of
 from moe_comm.nn.data_parallel import watch_copies
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
@@ -57,9 +58,9 @@ class MoELayer(nn.Module):
         capacity: The rows that this rank's experts take in a micro-batch. With it the layer never
             waits on the host, and so can be captured in a CUDA graph.
         micro_batches: With 2, one half of the tokens travels while the other's experts run.
-        redundant_experts: Spare slots over all ranks, which `rebalance` fills with replicas.
-        capacity_factor: Of each rank's tokens, an expert takes at most this times an even share.
-            Those of least weight are dropped, and counted in `expert_load`.
+        redundant_experts: Spare slots over all ranks, for replicas of a batch's busy experts.
+        capacity_factor: In training, an expert takes at most this times an even share of a rank's
+            tokens. Those of least weight are dropped, and counted in `expert_load`.
         global_balance: Whether the balance loss takes the experts' shares from all ranks, and all
             micro-batches since the last optimizer step. A process group stands for its ranks.
         average_gradients: If false, the experts' gradients are those of the sum of the losses.
@@ -68,8 +69,7 @@ class MoELayer(nn.Module):
         options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
 
     Attributes:
-        local_experts: The range of expert ids that this rank holds, until `rebalance` moves some.
-            It always holds these in a state dict.
+        local_experts: The range of expert ids that this rank holds.
     """
 
     # For pickles that have none of these.
@@ -180,20 +180,31 @@ class MoELayer(nn.Module):
         return f"top_k={self.top_k}, num_experts={self.num_experts}, local={self.local_experts}"
 
     def forward(
-        self, x: Tensor, *, return_balance_loss: bool = False, return_z_loss: bool = False
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        return_balance_loss: bool = False,
+        return_z_loss: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
         """Returns the output, followed by the losses that are asked for.
 
-        For the z-loss, the router is called with `return_logits=True`, and returns those fourth.
+        `mask` has `x`'s shape without the last axis, and is zero for padding. That is taken as
+        zeros, goes to no routed expert, and counts in no loss. For the z-loss, the router is called
+        with `return_logits=True`, and returns those fourth.
         """
         if not isinstance(x, Tensor):
             raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
             raise ValueError(f"x has shape {list(x.shape)}. Pass one of [..., {self.hidden}].")
         tokens = x.reshape(-1, self.hidden)
+        if mask is not None:
+            tokens = tokens.masked_fill(padding := _padding(mask, x), 0)
         ids, weights, *more = self.router(
             tokens, **{"return_logits": True} if return_z_loss else {}
         )
+        if mask is not None:
+            ids = ids.masked_fill(padding, -1)
         if return_balance_loss and not more:
             raise ValueError(
                 "return_balance_loss=True needs probabilities. Have the router return them third."
@@ -215,7 +226,7 @@ class MoELayer(nn.Module):
         elif return_balance_loss:
             results.append(balance_loss(ids, more[0]))
         if return_z_loss:
-            results.append(z_loss(more[1]))
+            results.append(z_loss(ids, more[1]))
         return tuple(results) if len(results) > 1 else results[0]
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -223,9 +234,10 @@ class MoELayer(nn.Module):
         built_in = isinstance(self.experts, SwiGLUExperts)
         kind = self.hidden, self.top_k, slots.divisor, self.capacity is None and built_in
         calls = self._pool.calls(tokens, *kind)
-        ids, calls = slots.route(self.experts, calls, ids, weights, self.capacity is None)
+        waits = self.capacity is None
+        ids, calls, held = slots.route(self.experts, calls, ids, weights, waits, built_in)
         if not built_in or private_api.has_hooks(self.experts):
-            return self._in_steps(calls, tokens, ids, weights)
+            return held.finish(self._in_steps(calls, tokens, ids, weights, held))
 
         def in_one_operator(x: Tensor, experts: Weights) -> Tensor:
             # FSDP2 may have cast the tokens on their way into the experts.
@@ -233,9 +245,11 @@ class MoELayer(nn.Module):
             options = self.fp8, self.capacity, self.micro_batches, self.redispatch
             return chosen.experts((x, ids, weights), experts, Activation(), False, *options)
 
-        return self.experts(tokens, in_one_operator)
+        return held.finish(self.experts(tokens, in_one_operator, **_as_keyword(held)))
 
-    def _in_steps(self, calls: Operators, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _in_steps(
+        self, calls: Operators, tokens: Tensor, ids: Tensor, weights: Tensor, held: SlotWeights
+    ) -> Tensor:
         """Calls the experts on each batch, as a user's own need, and any hooks on ours."""
         if self.redispatch:
             raise ValueError(
@@ -244,7 +258,6 @@ class MoELayer(nn.Module):
             )
         if not (torch.compiler.is_compiling() or isinstance(self.experts, OwnExperts)):
             _report_steps()
-        held = slots_of(self.experts).size
         parts = [(tokens, ids, weights)]
         if self.micro_batches == 2:
             halves = slice(tokens.shape[0] // 2), slice(tokens.shape[0] // 2, None)
@@ -253,12 +266,12 @@ class MoELayer(nn.Module):
         for branch, part in zip(branches, parts, strict=True):
             with branch.scope():
                 batch = calls.dispatch(*part, capacity=self.capacity, fp8=self.fp8)
-                rows, more = batch.tokens, {}
+                rows, more = batch.tokens, _as_keyword(held)
                 if not self.dequantize:
-                    more = {"scales": batch.scales, "source": batch.source}
+                    more |= {"scales": batch.scales, "source": batch.source}
                 elif batch.scales is not None:
                     rows = dequantize_fp8(rows, batch.scales, tokens.dtype, source=batch.source)
-                computed.append((self.experts(rows, batch.counts[:held], **more), batch.plan))
+                computed.append((self.experts(rows, batch.counts[: held.size], **more), batch.plan))
             # An error between the halves would leave the caller no call to repeat.
             calls = calls.without_faults()
         for branch, (y, plan) in zip(branches, computed, strict=True):
@@ -266,6 +279,22 @@ class MoELayer(nn.Module):
                 out = calls.combine(y, plan)
             sums.append(branch.join(out))
         return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+def _padding(mask: object, x: Tensor) -> Tensor:
+    """bool `[T, 1]`."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask is a {type(mask).__name__}. Pass a tensor that is 0 for padding.")
+    if mask.shape != x.shape[:-1] or mask.device != x.device or mask.is_floating_point():
+        raise ValueError(
+            f"mask is {mask.dtype} {list(mask.shape)} on {mask.device}. Pass bools or integers of "
+            f"shape {list(x.shape[:-1])} on {x.device}, with 0 for padding."
+        )
+    return mask.reshape(-1, 1) == 0
+
+
+def _as_keyword(weights: SlotWeights) -> dict[str, Any]:
+    return {} if type(weights) is SlotWeights else {"replicas": weights}
 
 
 @cache

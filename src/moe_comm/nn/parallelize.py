@@ -1,7 +1,6 @@
 """Expert parallelism for Transformers models, through the experts interface that they share."""
 
 import copy
-import logging
 import os
 from collections.abc import Collection
 from functools import cache, partial
@@ -13,20 +12,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_comm.errors import MoECommError
 from moe_comm.nn.balance.slots import Options, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
 from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training
 from moe_comm.nn.hf.architectures import find_experts, implementations, is_mxfp4, runs_its_own
 from moe_comm.nn.hf.experts import ParallelForward, call_experts_from
+from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import DispatcherOptions, Pool
 from moe_comm.nn.sharding import Sharding, sharded_experts
 from moe_comm.runtime import validate
 from moe_comm.utils import checks
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_log = logging.getLogger("moe_comm")
 
 
 def _shard(
@@ -58,8 +55,7 @@ def _shard(
             private_api.select_implementation(config := configs[id(module.config)], implementation)
         pool = Pool.of(sharding, balance.table(sharding).width, options)
         slots = Slots(sharding, pool, balance, device, False)
-        slots.movable = not is_mxfp4(module)
-        if slots.replicated and not slots.movable:
+        if slots.redundant and is_mxfp4(module):
             raise ValueError(
                 f"redundant_experts={balance.redundant_experts} would copy {name}'s MXFP4 weights, "
                 "which their kernel has packed. Leave it out, or load the model dequantised."
@@ -91,11 +87,22 @@ def _join_the_job(device: torch.device | str | int | None) -> None:
 @cache
 def _adapt_libraries() -> None:
     for package, install in ("accelerate", training.install), ("peft", lora.install):
-        try:
-            if find_spec(package) is not None:
-                install()
-        except MoECommError as error:  # It may never be used.
-            _log.warning("%s", error)
+        if find_spec(package) is not None:
+            install()
+
+
+def _follow_masks(model: nn.Module) -> None:
+    """Experts take the mask of the innermost model that they are in."""
+    from transformers import PreTrainedModel
+
+    for _, outer in reversed([*model.named_modules()]):
+        forwards = (vars(module).get("forward") for module in outer.modules())
+        if isinstance(outer, PreTrainedModel) and (
+            left := [f for f in forwards if isinstance(f, ParallelForward) and f.padding is None]
+        ):
+            padding = Padding(outer)
+            for forward in left:
+                forward.padding = padding
 
 
 def _adapt(model: nn.Module) -> None:
@@ -107,8 +114,9 @@ def _adapt(model: nn.Module) -> None:
     for module in modules:
         if isinstance(module, PreTrainedModel) and sharded_experts(module):
             module.save_pretrained = partial(saving.save_pretrained, module)
-            if hasattr(module, "generate"):
-                module.generate = partial(generation.generate, module)
+            for name in "generate", "generate_batch", "init_continuous_batching":
+                if hasattr(module, name):
+                    setattr(module, name, partial(getattr(generation, name), module))
     if all(part.ranks == dist.get_world_size() for part in sharded_experts(model).values()):
         leave_out_experts(model)  # Then DDP itself can wrap it.
 
@@ -131,7 +139,7 @@ def parallelize(
 
     Every rank then calls the model in the same order, each on its own inputs. The experts'
     gradients are those of the mean of the ranks' losses. Every rank calls `generate` and
-    `save_pretrained` too. `state_dict()` has only this rank's experts; see `full_state_dict`.
+    `save_pretrained` too. Tokens that `attention_mask` marks as padding go to no expert.
 
     Args:
         model: Its routers, activations and biases stay its own. It may have PEFT adapters.
@@ -175,6 +183,7 @@ def parallelize(
         loading.load(model, checkpoint, shard)
     if checkpoint is not None or present.type != "meta":
         model.to(place)
+    _follow_masks(model)
     if sharded_experts(model):
         _adapt(model)
     return model

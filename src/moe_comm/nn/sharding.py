@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import ceil_div
-from moe_comm.nn import dtensor_ops
+from moe_comm.nn import dtensor_ops, optimizers, pickling
 from moe_comm.runtime import validate
 from moe_comm.utils import private_api
 
@@ -117,11 +117,17 @@ class Sharding(NamedTuple):
     def shard(self, module: nn.Module, device: torch.device) -> None:
         """Keeps this rank's part of each of a module's own parameters."""
         self.check(module)
-        for name, whole in list(module.named_parameters(recurse=False)):
+        for name, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             part = self.part(whole.detach())
             place = part.device if part.is_meta else device
-            part = part.to(place, copy=self.mesh is not None).contiguous()
-            setattr(module, name, self.parameter(part, whole.requires_grad))
+            if self.mesh is None:
+                whole.data = part.to(place).contiguous()
+                continue
+            new = optimizers.successor(whole)
+            if getattr(new, "device_mesh", None) != self.mesh:  # Else it is tied to an earlier one.
+                new = self.parameter(part.to(place, copy=True).contiguous(), whole.requires_grad)
+                optimizers.replace(whole, new)
+            setattr(module, name, new)
 
     def mark(self, module: nn.Module) -> None:
         """Records that a module holds experts, for `load_state_dict`, FSDP2 and `sharding_of`."""
@@ -137,7 +143,19 @@ class Sharding(NamedTuple):
 def _sharding(*fields: Any) -> Sharding:
     if (sharding := Sharding(*fields)).mesh is not None:
         dtensor_ops.enable_for(sharding.mesh)
+        optimizers.install()
+        pickling.install()
     return sharding
+
+
+def from_another_rank(name: str, given: DTensor, mesh: DeviceMesh) -> str | None:
+    """An error message, if a loaded tensor is not this rank's part."""
+    if given.device_mesh.get_coordinate() == mesh.get_coordinate():
+        return None
+    return (
+        f"{name} has only another rank's experts. Save moe_comm.full_state_dict(model), or use "
+        "torch.distributed.checkpoint."
+    )
 
 
 def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -148,12 +166,9 @@ def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *re
         if not (isinstance(own, DTensor) and isinstance(given, Tensor)) or given.shape != own.shape:
             continue
         if isinstance(given, DTensor):
-            if given.device_mesh.get_coordinate() != own.device_mesh.get_coordinate():
+            if problem := from_another_rank(key, given, own.device_mesh):
                 state[key] = own
-                errors.append(
-                    f"{key} has only another rank's experts. Save moe_comm.full_state_dict(model), "
-                    "or use torch.distributed.checkpoint."
-                )
+                errors.append(problem)
         elif own.placements == (Shard(0),):
             state[key] = sharding.spread(sharding.part(given.detach()).clone())
         else:
@@ -170,16 +185,6 @@ def sharded_experts(model: nn.Module) -> dict[str, Sharding]:
     """By name, a model's modules whose experts are spread over more than one rank."""
     found = ((name, sharding_of(module)) for name, module in model.named_modules())
     return {name: sharding for name, sharding in found if sharding and sharding.ranks > 1}
-
-
-def per_expert_tensors(module: nn.Module, experts: int, recurse: bool) -> dict[str, Tensor]:
-    """By name, the buffers and tensor attributes that have a row for each expert."""
-    return {
-        f"{prefix}.{name}" if prefix else name: value
-        for prefix, part in (module.named_modules() if recurse else [("", module)])
-        for name, value in (*part.named_buffers(recurse=False), *vars(part).items())
-        if isinstance(value, Tensor) and value.shape[:1] == (experts,)
-    }
 
 
 def local(parameter: Tensor) -> Tensor:

@@ -15,6 +15,14 @@ from moe_comm.runtime import placement
 _tracker = ModuleTracker()
 
 
+def counted(counters: list[Tensor]) -> placement.Counters:
+    """`counters` are none, or by expert and by slot. A recomputed pass adds nothing to them.
+
+    They are statistics that no traced code reads, so the compiler is not told that they change.
+    """
+    return (counters[0], counters[1]) if counters and not _tracker.is_bw else (None, None)
+
+
 def _to_slots(
     ids: Tensor,
     keep: Tensor | None,
@@ -25,17 +33,13 @@ def _to_slots(
     name: str,
     after: Tensor | None,
 ) -> Tensor:
-    """`counters` are none, or by expert and by slot. A recomputed pass adds nothing to them.
-
-    They are statistics that no traced code reads, so the compiler is not told that they change.
-    """
-    engine, counted = engines[name], counters and not _tracker.is_bw
+    engine = engines[name]
     if replicated:
         engine.raise_earlier_fault()
     by_counts = replicated and placement.counts_first(engine, waits_on_host)
-    totals = (counters[0], counters[1]) if counted else (None, None)
     with order.numbered(engine, after):
-        return placement.to_slots(engine, ids, Replicas(*tables), by_counts, keep, totals)
+        given = ids, Replicas(*tables), by_counts, keep, counted(counters)
+        return placement.to_slots(engine, *given)
 
 
 def _like_ids(ids: Tensor, *_: Any) -> Tensor:

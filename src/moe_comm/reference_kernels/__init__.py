@@ -2,6 +2,7 @@
 
 from moe_comm.reference_kernels.activation import activate, activate_backward, row_weights
 from moe_comm.reference_kernels.block_quant import dequantize_blocks, quantize_blocks, tile_scales
+from moe_comm.reference_kernels.choose_replicas import choose_replicas
 from moe_comm.reference_kernels.combine_backward import combine_backward
 from moe_comm.reference_kernels.compare_tags import compare_tags
 from moe_comm.reference_kernels.dispatch_layout import dispatch_layout

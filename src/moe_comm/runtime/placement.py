@@ -15,6 +15,7 @@ from moe_comm.utils import checks
 from moe_comm.utils.device import on_device
 
 IDS = torch.int64, torch.int32
+Counters = tuple[Tensor | None, Tensor | None]  # Of ids by expert, and of kept ids by slot.
 
 
 def checked(table: Any, experts: int, slots: int | None = None) -> tuple[int, ...]:
@@ -50,32 +51,52 @@ def counts_first(engine: Engine, waits_on_host: bool) -> bool:
     return config.ranks > 1 and (waits_on_host or config.max_tokens > config.most_direct_tokens)
 
 
+def node_of_ranks(engine: Engine) -> tuple[int, ...]:
+    node_of = {rank: number for number, node in enumerate(engine.nodes or ()) for rank in node}
+    return tuple(node_of.get(rank, 0) for rank in range(engine.config.ranks))
+
+
+def all_counts(engine: Engine, ids: Tensor, keep: Tensor | None, choices: Tensor) -> Tensor:
+    """Collective. int32 `[R, E]`: how many of each rank's kept ids name each expert."""
+    context, counts = engine.context, choices.new_zeros(choices.shape[1])
+    ids = checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
+    routed = ids if keep is None else ids.where(keep, -1)
+    with on_device(engine.device):
+        given = routed, None, choices, None, counts, None
+        context.kernels.to_slots(*given, context.config, context.limits)
+        return all_gather(engine, counts)
+
+
+def apply(
+    engine: Engine, ids: Tensor, keep: Tensor | None, choices: Tensor, counters: Counters
+) -> Tensor:
+    """The slot of each id, or -1 where `keep` is false."""
+    context = engine.context
+    ids = checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
+    kept = None if keep is None else keep.view(torch.uint8)
+    slots = torch.empty(ids.shape, dtype=ids.dtype, device=ids.device)
+    with on_device(engine.device):
+        given = ids, kept, choices, slots, *counters
+        context.kernels.to_slots(*given, context.config, context.limits)
+    return slots
+
+
 def to_slots(
     engine: Engine,
     ids: Tensor,
     replicas: Replicas,
     by_counts: bool,
     keep: Tensor | None = None,
-    counters: tuple[Tensor | None, Tensor | None] = (None, None),
+    counters: Counters = (None, None),
 ) -> Tensor:
-    """The slot of each id, or -1 where `keep` is false. `counters` are by expert and by slot.
-
-    With `by_counts` the ranks first exchange their counts of each id, and so all must call it.
-    """
+    """`apply` for a placement. With `by_counts` it is collective, and splits by the batch."""
     context, choices = engine.context, replicas.choices
-    ids = checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
-    kernels, rest = context.kernels, (context.config, context.limits)
-    kept = None if keep is None else keep.view(torch.uint8)
-    with on_device(engine.device):
-        if by_counts:
-            counts = choices.new_zeros(choices.shape[1])
-            routed = ids if keep is None else ids.where(keep, -1)
-            kernels.to_slots(routed, None, choices, None, counts, None, *rest)
-            everyones, choices = all_gather(engine, counts), torch.empty_like(choices)
-            kernels.split_batch(everyones, replicas, choices, *rest)
-        slots = torch.empty(ids.shape, dtype=ids.dtype, device=ids.device)
-        kernels.to_slots(ids, kept, choices, slots, *counters, *rest)
-    return slots
+    if by_counts:
+        everyones, choices = all_counts(engine, ids, keep, choices), torch.empty_like(choices)
+        with on_device(engine.device):
+            given = everyones, replicas, choices
+            context.kernels.split_batch(*given, context.config, context.limits)
+    return apply(engine, ids, keep, choices, counters)
 
 
 def dispatch_args(

@@ -122,6 +122,11 @@ def version_of(tensor: torch.Tensor) -> int | None:
         return None if tensor.is_inference() else tensor._version
 
 
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    with needed_for("an attention mask"):
+        torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def mark_static(tensor: torch.Tensor) -> None:
     """Has the compiler's CUDA graphs use a tensor where it is, and not a copy of it."""
     tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]

@@ -1,19 +1,27 @@
 """The public calls that read the layers' load and act on it."""
 
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_comm.cluster.group import Group
-from moe_comm.nn.balance import optimizers, planner
+from moe_comm.nn.balance import planner
 from moe_comm.nn.balance.slots import Slots, has_slots, slots_of
-from moe_comm.nn.sharding import per_expert_tensors
+from moe_comm.runtime.placement import node_of_ranks
 from moe_comm.utils import checks
+from moe_comm.utils.device import refuse_in_capture
+
+_BIASES = "e_score_correction_bias", "expert_bias"
+# The 16-bit memory of each bias that has been widened, which a CUDA graph may still read.
+_narrow = WeakIdKeyDictionary()
 
 
 class ExpertLoad(NamedTuple):
@@ -31,19 +39,21 @@ class ExpertLoad(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    path: str  # Of the experts.
     experts: nn.Module
     slots: Slots
 
 
-def _layers(model: nn.Module, group: Group) -> dict[str, _Layer]:
-    """By the name of the module around the experts. Raises unless every rank has the same."""
+def _experts(model: nn.Module) -> dict[str, _Layer]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    return {path: _Layer(m, slots_of(m)) for path, m in model.named_modules() if has_slots(m)}
+
+
+def _layers(model: nn.Module, group: Group) -> dict[str, _Layer]:
+    """By the name of the module around the experts. Raises unless every rank has the same."""
     found = {
-        path.split(".base_layer")[0].rpartition(".")[0]: _Layer(path, module, slots_of(module))
-        for path, module in model.named_modules()
-        if has_slots(module)
+        path.split(".base_layer")[0].rpartition(".")[0]: layer
+        for path, layer in _experts(model).items()
     }
     summary = [(name, len(layer.slots.routed), layer.slots.table) for name, layer in found.items()]
     if len({*group.gather(zlib.crc32(repr(summary).encode()))}) > 1:
@@ -96,58 +106,83 @@ def expert_load(
     return _loads(_layers(model, ranks := Group(group)), ranks, reset)
 
 
-def _can_move(layer: _Layer) -> bool:
-    """LoRA's adapters, and weights that FSDP2 shards or a kernel has packed, keep their order."""
-    values = layer.slots.parameters(layer.experts).values()
-    plain = all(isinstance(p, DTensor) and p.placements == (Shard(0),) for p in values)
-    return plain and layer.slots.movable and ".base_layer" not in layer.path
-
-
 def rebalance(
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
     group: "dist.ProcessGroup | None" = None,
 ) -> dict[str, ExpertLoad]:
-    """Places each layer's experts and fills its spare slots by its load, and resets that.
+    """Chooses each layer's replicas for decoding by its load, and resets that.
 
-    Every rank of `group` calls it, between steps. Weights and any gradients move with their
-    experts, and so does the state of `optimizer`; that of any other follows at its next step.
-    Returns what `expert_load` would have.
+    They serve within `frozen_weights` and `generate`. Every rank of `group` calls it. No parameter
+    changes, so `optimizer` is left as it is. Returns what `expert_load` would have.
     """
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer.")
-    # Accelerate's wrapper has no hooks of its own.
-    optimizer = getattr(optimizer, "optimizer", optimizer)
     layers = _layers(model, ranks := Group(group))
-    for _, module, slots in layers.values():
-        for parameter in slots.parameters(module).values() if slots.sharding.mesh else ():
-            if optimizer is not None:
-                optimizers.require_movable(optimizer, parameter)
+    spread = [slots for _, slots in layers.values() if slots.sharding.mesh is not None]
+    if spread and not any(slots.redundant for slots in spread):
+        raise ValueError(
+            "model has no spare slots, so rebalance has nowhere to put replicas. Pass "
+            f"redundant_experts={spread[0].sharding.ranks} or more to MoELayer or parallelize. To "
+            "read and reset the load, call expert_load(model, reset=True)."
+        )
     loads = _loads(layers, ranks, True)
-    for layer, load in zip(layers.values(), loads.values(), strict=True):
-        _, module, slots = layer
-        if slots.sharding.mesh is None or not load.per_expert.any():
-            continue
-        nodes = slots.engine().nodes or [range(slots.sharding.ranks)]
-        # Groups that hold the same experts must agree, and their nodes may differ.
-        node_of = {rank: number for number, node in enumerate(nodes) for rank in node}
-        views = ranks.gather(([node_of[rank] for rank in sorted(node_of)], _can_move(layer)))
-        table = planner.plan(slots.table, load.per_expert, views[0][0], all(v[1] for v in views))
-        if table != slots.table:
-            whole = per_expert_tensors(module, slots.sharding.experts, slots.recurse)
-            slots.place(module, table, whole.values())
-    if optimizer is not None:
-        optimizers.catch_up(optimizer)
+    for (module, slots), load in zip(layers.values(), loads.values(), strict=True):
+        if slots.redundant and load.per_expert.any():
+            # Groups that hold the same experts must agree, and their nodes may differ.
+            node_of = ranks.gather(node_of_ranks(slots.engine()))[0]
+            if (table := planner.plan(slots.table, load.per_expert, node_of)) != slots.table:
+                slots.place(module, table)
     return loads
 
 
-def _bias(model: nn.Module, name: str, experts: int) -> Any:
-    """The buffer that a layer's router adds to its scores: ours, or that of Transformers."""
-    for key, value in model.get_submodule(name).named_buffers():
-        if value.shape == (experts,) and key.endswith(("router.bias", "e_score_correction_bias")):
+@contextmanager
+def frozen_weights(model: nn.Module) -> Iterator[None]:
+    """A scope in which the caller does not change the experts' weights. Every rank enters it.
+
+    The replicas that `rebalance` has chosen are copied once, and serve every call without
+    gradients. A graph that is captured within it uses them in any such scope, and otherwise the
+    experts' own rows. `capacity_factor` drops nothing in it.
+    """
+    layers = [*_experts(model).values()]
+    for _, slots in layers:
+        if slots.redundant and not slots.frozen:
+            refuse_in_capture(slots.routed.device, "frozen_weights", "Capture within it.")
+    for _, slots in layers:
+        slots.frozen += 1
+    try:
+        for module, slots in layers:
+            if slots.frozen == 1:
+                slots.keep_replicas(module)
+        yield
+    finally:
+        for _, slots in layers:
+            slots.frozen -= 1
+            if not slots.frozen and slots.kept is not None:
+                slots.kept.release()
+
+
+def _bias(model: nn.Module, name: str, experts: int) -> Tensor | None:
+    """What a layer's router adds to its scores to choose experts: ours, or that of Transformers."""
+    layer = model.get_submodule(name)
+    for key, value in (*layer.named_buffers(), *layer.named_parameters()):
+        # A parameter named `router.bias` is that of a linear layer, which an optimizer trains.
+        ours = key.endswith("router.bias") and not value.requires_grad
+        if value.numel() == experts and (ours or key.endswith(_BIASES)):
             return value
     return None
+
+
+def _widen(name: str, bias: Tensor) -> None:
+    """An update of 0.001 would be lost in a 16-bit bias of 0.25 or more."""
+    if isinstance(bias, DTensor):
+        raise ValueError(
+            f"the router bias of {name!r} is {bias.dtype}, too coarse for its updates, and is "
+            "sharded. Convert it to float32 first, or leave it out of fully_shard."
+        )
+    _narrow[bias] = bias.data
+    bias.data, bias.grad = bias.data.float(), None
 
 
 @torch.no_grad()
@@ -157,13 +192,23 @@ def update_router_bias(
     """Balances without a loss, as DeepSeek-V3 does. Every rank calls it after an optimizer step.
 
     An expert that got fewer tokens than the mean, in training since the last call and on all
-    ranks, has its router bias raised by `rate`. One that got more has it lowered.
+    ranks, has its router bias raised by `rate`. One that got more has it lowered. A 16-bit bias
+    becomes float32.
     """
     rate, layers = checks.positive("rate", rate), _layers(model, ranks := Group(group))
-    biases = [(_bias(model, n, s.sharding.experts), s) for n, (_, _, s) in layers.items()]
-    if not (biases := [(bias, slots) for bias, slots in biases if bias is not None]):
+    found = [(n, _bias(model, n, s.sharding.experts), s) for n, (_, s) in layers.items()]
+    if not (biases := [(name, bias, slots) for name, bias, slots in found if bias is not None]):
         raise ValueError("model has no router with a bias. Give its layers a SigmoidRouter.")
-    totals = _summed([slots.asked[1] - slots.at_update for _, slots in biases], ranks)
-    for (bias, slots), counts in zip(biases, totals, strict=True):
-        bias += rate * (counts.sum() - counts * len(counts)).sign().to(bias)
+    for name, bias, _ in biases:
+        if bias.itemsize < 4:
+            _widen(name, bias)
+    totals = _summed([slots.asked[1] - slots.at_update for _, _, slots in biases], ranks)
+    for (_, bias, slots), counts in zip(biases, totals, strict=True):
+        signs = (counts.sum() - counts * len(counts)).sign().to(bias.device, bias.dtype)
+        signs = signs.view(bias.shape)
+        if isinstance(bias, DTensor):
+            signs = distribute_tensor(signs, bias.device_mesh, bias.placements, src_data_rank=None)
+        bias += rate * signs
+        if bias in _narrow:
+            _narrow[bias].copy_(bias)
         slots.at_update.copy_(slots.asked[1])

@@ -1,4 +1,4 @@
-"""Chooses a placement from the experts' load. Every rank comes to the same one.
+"""Chooses the replicas to keep from the experts' load. Every rank comes to the same ones.
 
 It evens out the ranks as if each expert's tokens were split evenly among its replicas, which is
 what a decode call does. A large batch's own split then absorbs most of what differs from that load.
@@ -14,7 +14,6 @@ from torch import Tensor
 from moe_comm.nn.balance.table import Table
 
 _EVEN = 1.02  # Busiest over mean, at which no change is worth its copies.
-_EVEN_BY_SPARES = 1.05  # The same for moving primaries, if spare slots can take up the rest.
 _LEAST_GAIN = 0.005  # Of the mean.
 
 
@@ -58,22 +57,19 @@ def _fill_spares(table: Table, load: Tensor, node_of: Sequence[int]) -> Table:
 
 
 def _from_slots(like: Table, slots: list[list[int]]) -> Table:
-    sizes = [*zip(slots, map(len, like.primaries), map(len, like.slots()), strict=True)]
-    return Table(
-        tuple((*row[:own],) for row, own, _ in sizes),
-        tuple((*row[own:n],) for row, own, n in sizes),
-    )
+    sizes = zip(slots, map(len, like.primaries), map(len, like.slots()), strict=True)
+    return like.with_spares(row[own:every] for row, own, every in sizes)
 
 
-def _swap(table: Table, load: Tensor, move_primaries: bool) -> Table:
-    """Swaps a slot of the busiest rank with one of its kind elsewhere, while that helps."""
+def _swap(table: Table, load: Tensor) -> Table:
+    """Swaps a spare slot of the busiest rank with one elsewhere, while that helps."""
     ids, rows = _slot_loads(table, load)
     column = torch.arange(ids.shape[1], device="cpu")
     primary, present = (
         column < ids.new_tensor([*map(len, lists)])[:, None]
         for lists in (table.primaries, table.slots())
     )
-    movable = present & (~primary | move_primaries)
+    movable = present & ~primary
     while (by_rank := rows.sum(1)).max() > _EVEN * by_rank.mean():
         busiest = int(by_rank.argmax())
         # The axes are the busiest rank's slot, the other rank, and that one's slot.
@@ -81,7 +77,6 @@ def _swap(table: Table, load: Tensor, move_primaries: bool) -> Table:
         worst = torch.maximum(by_rank[busiest] - shift, by_rank[:, None] + shift)
         same = (ids[busiest, :, None, None] == ids) & (ids >= 0)
         allowed = movable[busiest, :, None, None] & movable & ~same.any(2, True) & ~same.any(0)
-        allowed &= primary[busiest, :, None, None] == primary
         worst = worst.where(allowed, torch.inf)
         if worst.min() > by_rank[busiest] - _LEAST_GAIN * by_rank.mean():
             break
@@ -91,13 +86,11 @@ def _swap(table: Table, load: Tensor, move_primaries: bool) -> Table:
     return _from_slots(table, ids.tolist())
 
 
-def plan(table: Table, load: Tensor, node_of: Sequence[int], move_primaries: bool) -> Table:
+def plan(table: Table, load: Tensor, node_of: Sequence[int]) -> Table:
     """Returns a table like this one, and as near to it as an even load allows."""
     load, empty = load.double().cpu(), any(-1 in spares for spares in table.spares)
     if not load.any():
         return table
-    new = _swap(_fill_spares(table, load, node_of), load, False)
-    if move_primaries and imbalance(new, load) > (_EVEN_BY_SPARES if any(new.spares) else _EVEN):
-        new = _swap(new, load, True)
+    new = _swap(_fill_spares(table, load, node_of), load)
     gain = imbalance(table, load) - max(imbalance(new, load), _EVEN)
     return new if gain > _LEAST_GAIN or empty else table

@@ -1,120 +1,224 @@
-"""A rank's experts' weights, followed by those of the replicas in its spare slots.
+"""The weights of a rank's slots in one forward pass: its own experts, and then any replicas.
 
 The gradient of a replica is sent to its primary and added there, so an optimizer sees each expert
-once, and the copies cannot drift apart.
+once, and nothing has to notice a change of the weights.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from moe_comm.nn.balance.table import Table, moves
-from moe_comm.ops import order
-from moe_comm.ops.define import differentiable, operator
+from moe_comm.errors import MoECommError
+from moe_comm.formats.placement import Replicas
+from moe_comm.formats.spares import Fetch, fetch_words
+from moe_comm.nn.balance.table import Table
+from moe_comm.nn.sharding import Sharding, local
+from moe_comm.ops import replicas as operators
+from moe_comm.ops.define import needs_grad
 from moe_comm.ops.plans import engines
+from moe_comm.runtime import placement, replicas, spare_rows
 from moe_comm.runtime.engine import Engine
-from moe_comm.utils.device import refuse_in_capture
-
-_IN_A_GRAPH = (
-    "With redundant_experts, capture only inference, of an eager layer that has been called since "
-    "its weights last changed."
-)
+from moe_comm.runtime.spare_rows import Room
+from moe_comm.utils import private_api
+from moe_comm.utils.device import capturing
 
 
-def fill_spares(engine: Engine, table: Table, slots: Tensor) -> None:
-    """Collective. Copies replicas into the rows that follow this rank's primaries."""
-    refuse_in_capture(engine.device, "copying experts to spare slots", _IN_A_GRAPH)
-    for row, part in moves(table.primaries, table.slots(), engine.config.rank).run(engine, slots):
-        slots[row] = part
+class SlotWeights:
+    """Those of a pass with no replicas. The subclasses have spare slots in use.
+
+    Attributes:
+        size: The slots that may get tokens.
+    """
+
+    def __init__(self, sharding: Sharding, spares: int = 0) -> None:
+        self.sharding, self.size = sharding, len(sharding.held) + spares
+
+    def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
+        """A parameter's rows. It may communicate, in both passes."""
+        return local(value)
+
+    def rows(self, whole: Tensor) -> Tensor:
+        """The rows of a buffer that has all experts. It may communicate."""
+        return self.sharding.part(whole)
+
+    def experts(self, device: torch.device) -> Tensor:
+        """The expert of each slot, or 0."""
+        held = self.sharding.held
+        return torch.arange(held.start, max(held.start, held.stop), device=device)
+
+    def finish(self, out: Tensor) -> Tensor:
+        """Returns the pass's output."""
+        return out
 
 
-def sum_replicas(engine: Engine, table: Table, grad: Tensor) -> Tensor:
-    """Collective. From the gradient of this rank's slots, returns that of its primaries."""
-    refuse_in_capture(engine.device, "summing the replicas' gradients", _IN_A_GRAPH)
-    rank = engine.config.rank
-    total = grad[: len(table.primaries[rank])].clone(memory_format=torch.contiguous_format)
-    for row, part in moves(table.primaries, table.slots(), rank, True).run(engine, grad):
-        total[row] += part
-    return total
+def _room(module: nn.Module, value: Tensor, rows: int) -> Room | None:
+    """FSDP2 and LoRA make a weight anew for each call, so nothing can be put beside it."""
+    if not isinstance(value, nn.Parameter) or private_api.is_fully_sharded(module):
+        return None
+    return spare_rows.make(private_api.local_tensor(value), rows)
 
 
-def _with_replicas(
-    own: Tensor, table: Tensor, spares: int, name: str, after: Tensor | None
-) -> Tensor:
-    engine, slots = engines[name], torch.cat([own, own.new_zeros(spares, *own.shape[1:])])
-    with order.numbered(engine, after):
-        fill_spares(engine, Table.from_tensor(table, engine.config.ranks), slots)
-    return slots.contiguous()
+def _write(room: Room, rows: Tensor, arrived: Tensor) -> None:
+    for kept in room.keepers:
+        kept.release()
+    rows[: len(arrived)] = arrived
 
 
-def _like_slots(own: Tensor, table: Tensor, spares: int, *_: Any) -> Tensor:
-    return own.new_empty(own.shape[0] + spares, *own.shape[1:])
-
-
-def _summed(
-    grad: Tensor, table: Tensor, spares: int, name: str, scale: float, after: Tensor | None
-) -> Tensor:
-    return sum_replicas(engines[name], Table.from_tensor(table, engines[name].config.ranks), grad)
-
-
-def _like_primaries(grad: Tensor, table: Tensor, spares: int, *_: Any) -> Tensor:
-    return _like_slots(grad, table, -spares)
-
-
-def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
-    _, table, ctx.spares, name, _ = inputs
-    ctx.engine, ctx.scale = engines[name], 1.0
-    ctx.save_for_backward(table)
-
-
-def _grads(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return order.in_backward(ctx, _sum, grad, *ctx.saved_tensors, ctx.spares), *[None] * 4
-
-
-_sum = operator("sum_replicas", _summed, _like_primaries)
-_copy = differentiable("with_replicas", _with_replicas, _like_slots, _keep, _grads)
-
-
-def copy_with_replicas(own: Tensor, table: Tensor, spares: int, name: str) -> Tensor:
-    """Collective. A new tensor, for weights that have no room after them. It can be compiled."""
-    slots = _copy(own, table, spares, name, order.begin(own, False))
-    order.end(slots, False)
-    return slots
-
-
-def with_room(own: Tensor, spares: int, width: int) -> Tensor:
-    """Moves a parameter's memory, once, to where `width` experts fit. Returns it with spares."""
-    size = (width, *own.shape[1:])
-    if own.storage_offset() or own.untyped_storage().nbytes() != math.prod(size) * own.itemsize:
-        refuse_in_capture(own.device, "making room for spare slots", _IN_A_GRAPH)
-        with torch.inference_mode(False):
-            memory = own.new_zeros(size)
-            own.data = memory[: len(own)].copy_(own.detach())
-    strides = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
-    return own.new_empty(0).set_(own.untyped_storage(), 0, (len(own) + spares, *size[1:]), strides)
-
-
-class InPlace(torch.autograd.Function):
-    """Stands for `own` by its view `with_room`, whose spare slots have been filled."""
+class _InPlace(torch.autograd.Function):
+    """Stands for `own` by a view that goes on into its spare slots."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        own: Tensor,
-        slots: Callable[[], Tensor],
-        engine: Engine,
-        table: Table,
-        done: Callable[[], None],
-    ) -> Tensor:
-        ctx.given = engine, table, done
-        ctx.save_for_backward(own)  # So that autograd notices a change in place.
-        return slots()
+    def forward(ctx: Any, own: Tensor, choice: operators.Choice, size: int, ours: bool) -> Tensor:
+        ctx.choice, ctx.ours, ctx.engine = choice, ours, engines[choice.name]
+        return spare_rows.view(own, size)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        (engine, table, done), _ = ctx.given, ctx.saved_tensors
-        done()
-        return sum_replicas(engine, table, grads[0]), None, None, None, None
+        (grad,), choice = grads, ctx.choice
+        given = choice.words, choice.known, operators.spares_of(*choice[2:])
+        in_place = ctx.ours and grad.is_contiguous()
+        return replicas.sum_gradients(ctx.engine, grad, *given, in_place), None, None, None
+
+
+class _WriteAgain(torch.autograd.Function):
+    """Begins the backward pass, by which time another forward pass may have taken the slots."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, engine: Engine, places: Any, *tensors: Tensor) -> Tensor:
+        ctx.engine, ctx.places = engine, places
+        ctx.save_for_backward(*tensors)
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        with ctx.engine.in_order():
+            for (room, rows), arrived in zip(ctx.places, saved[::2], strict=True):
+                _write(room, rows, arrived)
+        return grads[0], None, None, *[None] * len(saved)
+
+
+class Fetched(SlotWeights):
+    """Replicas that a batch has chosen, copied from the weights as they are now.
+
+    With `ours`, our GEMMs make the weights' gradients, so nothing else reads their memory.
+    """
+
+    def __init__(
+        self, sharding: Sharding, table: Table, rank: int, choice: operators.Choice, ours: bool
+    ) -> None:
+        super().__init__(sharding, len(table.spares[rank]))
+        self._ours = ours
+        self._choice, self._width, self._most = choice, table.width, len(table.spares[0])
+        self._places: list[tuple[Room, Tensor]] = []
+        # For each place, the replicas, and the weight, so that autograd notices a change to it.
+        self._saved: list[Tensor] = []
+
+    def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
+        choice = self._choice
+        if torch.compiler.is_compiling() or (room := _room(module, value, self._width)) is None:
+            return operators.with_replicas(local(value), choice)
+        own, engine, spares = local(value), engines[choice.name], operators.spares_of(*choice[2:])
+        arrived = replicas.fetch(engine, own, choice.words, choice.known, spares)
+        self._places.append(place := (room, spare_rows.view(own, self.size)[len(own) :]))
+        self._saved += arrived, own.detach()
+        _write(*place, arrived)
+        if needs_grad(own):
+            return _InPlace.apply(own, choice, self.size, self._ours)
+        return spare_rows.view(own, self.size)
+
+    def rows(self, whole: Tensor) -> Tensor:
+        """Only the rank that holds an expert is sure to have loaded its row."""
+        own = self.sharding.part(whole).to(self._choice.words.device)
+        return operators.with_replicas(own, self._choice).to(whole.device)
+
+    def experts(self, device: torch.device) -> Tensor:
+        spares = Fetch.of(self._choice.words, self._most).experts.clamp(min=0)
+        return torch.cat([super().experts(device), spares])[: self.size]
+
+    def finish(self, out: Tensor) -> Tensor:
+        if not (self._places and needs_grad(out)):
+            return out
+        return _WriteAgain.apply(out, engines[self._choice.name], self._places, *self._saved)
+
+
+class Kept(SlotWeights):
+    """The replicas that `rebalance` chose, which stay in their slots while the weights are frozen.
+
+    Attributes:
+        tables: They name replicas only while those are there. A graph reads them at each replay.
+        filled: Whether they are there.
+    """
+
+    def __init__(self, sharding: Sharding, table: Table, rank: int, in_order: Replicas) -> None:
+        super().__init__(sharding, len(table.spares[rank]))
+        self._in_order, self.filled = in_order, False
+        self.tables = Replicas._make(part.clone() for part in in_order)
+        own = super().experts(in_order.choices.device)
+        self._experts = F.pad(own, (0, self.size - len(own)))
+        self._weights: dict[str, tuple[Tensor, Tensor]] = {}  # Each parameter, and its slots.
+        for tensor in *self.tables, self._experts:
+            private_api.mark_static(tensor)
+
+    def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
+        if self._weights[name][0] is not value:
+            raise MoECommError(
+                f"the experts' {name} was replaced within frozen_weights or generate. Replace it "
+                "before or after those."
+            )
+        return self._weights[name][1]
+
+    def rows(self, whole: Tensor) -> Tensor:
+        return whole[self._experts.to(whole.device)]
+
+    def experts(self, device: torch.device) -> Tensor:
+        return self._experts
+
+    def release(self) -> None:
+        """Routes to the primaries alone. In a capture, each replay does so."""
+        replayed = capturing(self._experts.device)
+        if self.filled or replayed:
+            for part, plain in zip(self.tables, self._in_order, strict=True):
+                part.copy_(plain)
+        if not replayed:
+            self.filled, self._weights = False, {}
+
+    def make_room(self, module: nn.Module, parameters: dict[str, Any], width: int) -> bool:
+        """Returns whether it may keep replicas beside all of them. Every rank agrees on that."""
+        rooms = [_room(module, value, width) for value in parameters.values()]
+        for room in filter(None, rooms):
+            room.keepers.add(self)
+        others = (kept for room in filter(None, rooms) for kept in room.keepers if kept is not self)
+        return all(rooms) and not any(kept.filled for kept in others)
+
+    def take(self, parameters: dict[str, Any]) -> None:
+        """Begins to serve these parameters, with no replicas yet."""
+        with torch.inference_mode(False):
+            for name, value in parameters.items():
+                rows = spare_rows.view(private_api.local_tensor(value).detach(), self.size)
+                private_api.mark_static(rows)
+                self._weights[name] = value, rows
+        self.filled = True
+
+    @torch.no_grad()
+    def fill(self, engine: Engine, table: Table, buffers: list[Tensor]) -> None:
+        """Collective. Copies the table's replicas, and routes to them."""
+        rank, held, spares = engine.config.rank, len(self.sharding.held), table.layout
+        taken = [[expert for expert in slots if expert >= 0] for slots in table.spares]
+        known = fetch_words(taken, spares, rank, spares.total)
+        fetch = known.to(engine.device), known, spares
+        for _, rows in self._weights.values():
+            rows[held:][: len(taken[rank])] = replicas.fetch(engine, rows[:held], *fetch)
+        for whole in buffers:
+            own = self.sharding.part(whole).to(engine.device)
+            whole[taken[rank]] = replicas.fetch(engine, own, *fetch).to(whole.device)
+        if engine.context.status.masking:
+            engine.in_order().drain()
+        if engine.masked_ranks():  # Their copies are missing, so the others are out of place.
+            for _, rows in self._weights.values():
+                rows[held:] = 0
+        else:
+            placement.tables(engine, table.placement(), self.tables)
+        self._experts[held:][: len(taken[rank])] = self._experts.new_tensor(taken[rank])

@@ -1,24 +1,27 @@
-"""The placement of one module's experts, and the counts of its load."""
+"""The slots of one module's experts, the counts of its load, and its state-dict hooks."""
 
-from collections.abc import Iterable
-from functools import partial
+import logging
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from moe_comm.formats.config import MAX_EXPERTS, EPConfig
 from moe_comm.formats.placement import Replicas
-from moe_comm.nn.balance import optimizers, replicas
+from moe_comm.nn import buffers
 from moe_comm.nn.balance.losses import within_capacity
-from moe_comm.nn.balance.table import Lists, Table, moves
+from moe_comm.nn.balance.moved import Moved
+from moe_comm.nn.balance.replicas import Fetched, Kept, SlotWeights
+from moe_comm.nn.balance.table import Table
 from moe_comm.nn.pool import Pool
-from moe_comm.nn.sharding import Sharding, local
+from moe_comm.nn.sharding import Sharding
 from moe_comm.ops import Operators
-from moe_comm.ops.define import needs_grad
 from moe_comm.ops.placement import to_slots
-from moe_comm.runtime import placement, validate
+from moe_comm.ops.plans import engines
+from moe_comm.ops.replicas import choose_slots
+from moe_comm.runtime import placement, replicas, validate
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks, private_api
 from moe_comm.utils.device import capturing
@@ -46,63 +49,85 @@ class Options(NamedTuple):
         return Table.initial(sharding, redundant * (ranks > 1))
 
 
+@torch.compiler.assume_constant_result
+def _is_large(name: str, waits_on_host: bool) -> bool:
+    """Whether the ranks exchange their counts before a dispatch."""
+    return placement.counts_first(engines[name], waits_on_host)
+
+
+@torch.compiler.assume_constant_result
+def _masks_ranks(name: str) -> bool:
+    """Ranks that mask each other may see different counts, and so could choose differently."""
+    return engines[name].context.status.masking
+
+
+@cache
+def _report_unused_replicas() -> None:
+    logging.getLogger("moe_comm").warning(
+        "the replicas that rebalance chose are not in use, since the weights may have changed. "
+        "Decode within moe_comm.frozen_weights(model), without gradients."
+    )
+
+
 class Slots:
     """It belongs to the module that has the experts' parameters, as `slots_of(module)`.
 
     Attributes:
+        table: Its spares are the replicas to keep while the weights are frozen.
+        tables: Of the placement with no replicas.
         asked: int64 `[E]`, this rank's ids of each expert: in evaluation, and in training.
         routed: int64, those that it sent to each slot.
         recurse: Whether the parameters of the module's children are the experts' too.
-        movable: Whether `rebalance` may move the parameters' rows.
         divisor: Of the experts' gradients, which are sums over the ranks' tokens. With R they are
             those of the mean of the ranks' losses, as data parallelism makes all others.
+        frozen: How many scopes of `frozen_weights` it is in.
     """
+
+    _STORED = "sharding", "pool", "recurse", "table", "capacity_factor", "divisor", "moved"
 
     def __init__(
         self, sharding: Sharding, pool: Pool, options: Options, device: torch.device, recurse: bool
     ) -> None:
-        table, self.capacity_factor = options.table(sharding), options.capacity_factor
-        self.sharding, self.pool, self.recurse, self.movable = sharding, pool, recurse, True
+        self.table, self.capacity_factor = options.table(sharding), options.capacity_factor
+        self.sharding, self.pool, self.recurse = sharding, pool, recurse
         self.divisor = sharding.ranks if options.average_gradients else 1
-        self.rank = 0 if sharding.mesh is None else sharding.mesh.get_local_rank()
-        self.spares, self.replicated = len(table.spares[self.rank]), any(table.spares)
-        self.size = len(sharding.held) + self.spares
-        self._stamps: dict[str, tuple[Any, ...]] = {}  # Of the parameters whose replicas are fresh.
-        self._start(table, validate.device(None) if device.type == "meta" else device)
+        self.moved: Moved | None = None
+        self.frozen = 0
+        self._start(validate.device(None) if device.type == "meta" else device)
 
-    def _start(self, table: Table, device: torch.device) -> None:
-        sizes = len(slots := table.placement()), 1, 1, 1, torch.bfloat16
-        made = Replicas.of(slots, EPConfig(self.rank, self.sharding.ranks, *sizes), None)
+    def _start(self, device: torch.device) -> None:
+        sharding, self.redundant = self.sharding, self.table.layout.total
+        self.rank = 0 if sharding.mesh is None else sharding.mesh.get_local_rank()
+        self.own, slots = SlotWeights(sharding), Table.initial(sharding, self.redundant).placement()
+        config = EPConfig(self.rank, sharding.ranks, len(slots), 1, 1, 1, torch.bfloat16)
+        made = Replicas.of(slots, config, None)
         with torch.inference_mode(False):
             self.tables = Replicas._make(part.to(device, copy=True) for part in made)
-            zeros = partial(torch.zeros, dtype=torch.int64, device=device)
-            self.asked = zeros(self.sharding.experts), zeros(self.sharding.experts)
-            self.routed, self.local_ids = zeros(len(slots)), zeros(table.width + 1)
-            self.at_reset, self.at_update = (
-                zeros(self.sharding.experts),
-                zeros(self.sharding.experts),
+            self.kept = (
+                Kept(sharding, self.table, self.rank, self.tables) if self.redundant else None
             )
-            self._set(table)
-        for tensor in *self.tables, *self.asked, self.routed, self.local_ids:
+            zeros = partial(torch.zeros, dtype=torch.int64, device=device)
+            self.asked, self.routed = (
+                (zeros(sharding.experts), zeros(sharding.experts)),
+                zeros(len(slots)),
+            )
+            self.at_reset, self.at_update = zeros(sharding.experts), zeros(sharding.experts)
+        self.has_replicas = any(expert >= 0 for spares in self.table.spares for expert in spares)
+        for tensor in *self.tables, *self.asked, self.routed:
             private_api.mark_static(tensor)
-
-    def _set(self, table: Table) -> None:
-        self.table, self._as_tensor = table, table.as_tensor()
-        self.moved = table.primaries != table.in_order()
-        own = table.slots()[self.rank]
-        self.local_ids[: len(own)] = self.local_ids.new_tensor(own).clamp(min=0)
-        self._stamps.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no counts."""
         self.before_saving()
-        tensors = "tables", "asked", "routed", "local_ids", "at_reset", "at_update"
-        kept = {name: value for name, value in vars(self).items() if name not in tensors}
-        return kept | {"_stamps": {}, "on_gpu": self.routed.is_cuda}
+        return {name: vars(self)[name] for name in self._STORED} | {"on_gpu": self.routed.is_cuda}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start(self.table, validate.device(None if vars(self).pop("on_gpu") else "cpu"))
+        vars(self).update({name: state[name] for name in self._STORED}, frozen=0)
+        stored, initial = self.table, Table.initial(self.sharding, self.table.layout.total)
+        self.moved, self.table = state["moved"] or None, stored.with_spares(stored.spares)
+        if stored.primaries != initial.primaries:
+            self.moved, self.table = Moved(stored.primaries), initial
+        self._start(validate.device(None if state["on_gpu"] else "cpu"))
 
     def before_saving(self) -> None:
         """Raises any fault that has spoilt a pass, so that its results reach no checkpoint."""
@@ -119,107 +144,93 @@ class Slots:
     def parameters(self, module: nn.Module) -> dict[str, nn.Parameter]:
         return dict(module.named_parameters(recurse=self.recurse))
 
+    def buffers(self, module: nn.Module) -> dict[str, Tensor]:
+        return buffers.by_expert(module, self.sharding, self.recurse)
+
     def engine(self) -> Engine:
         return self.pool.any_engine(self.routed.device)
 
+    def put_in_order(self, module: nn.Module) -> None:
+        """Collective, at the first use of a pickle in which experts had moved."""
+        if self.moved is not None:
+            self.moved.put_back(self.engine(), self.parameters(module), self.buffers(module))
+            self.moved = None
+
     def route(
-        self, module: nn.Module, calls: Operators, ids: Tensor, weights: Tensor, waits: bool
-    ) -> tuple[Tensor, Operators]:
-        """Begins a forward pass. Returns the slot of each id, and the calls to dispatch with."""
+        self,
+        module: nn.Module,
+        calls: Operators,
+        ids: Tensor,
+        weights: Tensor,
+        waits: bool,
+        ours: bool,
+    ) -> tuple[Tensor, Operators, SlotWeights]:
+        """Begins a forward pass. Returns the slot of each id, the calls to use, and the weights.
+
+        `waits` says that the host waits for the dispatch, and `ours` that our GEMMs follow it.
+        """
         if isinstance(ids, Tensor) and ids.device != self.routed.device and not ids.is_meta:
-            self._start(self.table, ids.device)
+            self._start(ids.device)
+        if self.moved is not None:
+            _put_in_order(module)
         counters, keep = [self.asked[1 if module.training else 0], self.routed], None
-        if self.capacity_factor is not None:
+        if self.capacity_factor is not None and module.training and not self.frozen:
             keep = within_capacity(ids, weights, self.sharding.experts, self.capacity_factor)
-        slots = to_slots(ids, keep, self.tables, counters, self.replicated, waits, calls.name)
-        if not self.replicated:
-            return slots, calls
-        if not torch.compiler.is_compiling():
-            self.refresh(module)
-        return slots, calls.without_faults()
+        # The compiler cannot tell whether experts change their buffers, which replicas must not.
+        unwatched = torch.compiler.is_compiling() and not ours
+        if self.kept is not None and not (unwatched and self.buffers(module)):
+            chooses = _is_large(calls.name, waits) and not _masks_ranks(calls.name)
+            if (self.has_replicas or not chooses) and self._uses_kept(module):
+                slots = to_slots(ids, keep, self.kept.tables, counters, True, waits, calls.name)
+                return slots, calls.without_faults(), self.kept
+            if not torch.compiler.is_compiling():
+                self.kept.make_room(module, self.parameters(module), self.table.width)
+                if self.has_replicas and not chooses:
+                    _report_unused_replicas()
+            if chooses:
+                given = ids, keep, self.tables.choices, counters, waits
+                slots, choice = choose_slots(
+                    *given, self.sharding.experts, self.redundant, calls.name
+                )
+                if not torch.compiler.is_compiling() and replicas.is_empty(choice.known):
+                    return slots, calls.without_faults(), self.own
+                fetched = Fetched(self.sharding, self.table, self.rank, choice, ours)
+                return slots, calls.without_faults(), fetched
+        return to_slots(ids, keep, self.tables, counters, False, waits, calls.name), calls, self.own
 
-    def _view(self, value: Tensor) -> Tensor:
-        with torch.no_grad():
-            own = private_api.local_tensor(value)
-            return replicas.with_room(own, self.spares, self.table.width)
+    def _uses_kept(self, module: nn.Module) -> bool:
+        """LoRA is a parametrization while it is applied."""
+        if self.kept is None or not self.frozen or torch.is_grad_enabled():
+            return False
+        if is_parametrized(module):
+            return False
+        if not (self.kept.filled or torch.compiler.is_compiling() or capturing(self.routed.device)):
+            self.keep_replicas(module)
+        return self.kept.filled
 
-    def _keeps_replicas(self, module: nn.Module, value: Tensor) -> bool:
-        """FSDP2 and LoRA make a weight anew for each call, so nothing can be kept beside it."""
-        return isinstance(value, nn.Parameter) and not private_api.is_fully_sharded(module)
+    def keep_replicas(self, module: nn.Module) -> None:
+        """Collective. While the weights are frozen, fills the spare slots as the table says."""
+        self.put_in_order(module)
+        if self.kept is None:
+            return
+        self.kept.release()
+        parameters = self.parameters(module)
+        if self.frozen and self.kept.make_room(module, parameters, self.table.width):
+            self.kept.take(parameters)
+            if self.has_replicas:
+                self.kept.fill(self.engine(), self.table, [*self.buffers(module).values()])
 
-    @torch.no_grad()
-    def refresh(self, module: nn.Module) -> None:
-        """Collective. Copies each parameter that has changed into its replicas."""
-        for name, value in self.parameters(module).items() if self.replicated else ():
-            kept = self._keeps_replicas(module, value) and "parametrizations" not in name
-            if kept and self._stamps.get(name) != _stamp(value):
-                replicas.fill_spares(self.engine(), self.table, self._view(value))
-                self._stamps[name] = _stamp(value)
-
-    def renew(self, module: nn.Module) -> None:
-        """`refresh`, after a change that may have left no mark, if any slot has a replica."""
-        self._stamps.clear()
-        if any(expert >= 0 for spares in self.table.spares for expert in spares):
-            self.refresh(module)
-
-    def weight(self, module: nn.Module, value: Tensor) -> Tensor:
-        """A parameter's rows for this rank's slots. It may communicate, in both passes."""
-        if not self.replicated:
-            return local(value)
-        if torch.compiler.is_compiling() or not self._keeps_replicas(module, value):
-            name = self.pool.any_name(self.routed.device)
-            return replicas.copy_with_replicas(local(value), self._as_tensor, self.spares, name)
-        if not needs_grad(value):
-            return self._view(value)
-        # Once there are gradients, the weights may be changed through `.data`.
-        given = partial(self._view, value), self.engine(), self.table, self._stamps.clear
-        return replicas.InPlace.apply(local(value), *given)
-
-    def rows(self, whole: Tensor) -> Tensor:
-        """This rank's slots' rows of a tensor that has all experts in order."""
-        if self.replicated or self.moved:
-            return whole[self.local_ids[: self.size]]
-        if whole.is_cuda and not torch.compiler.is_compiling():
-            # A graph would go on reading this view.
-            self.movable &= not torch.cuda.is_current_stream_capturing()
-        return self.sharding.part(whole)
-
-    def store_rows(self, whole: Tensor, rows: Tensor) -> None:
-        """Writes the primaries' part of a result of `rows` back."""
-        held = len(self.sharding.held)
-        whole.detach()[self.local_ids[:held]] = rows[:held].detach().to(whole.dtype)
-
-    @torch.no_grad()
-    def reorder(self, value: Tensor, held: Lists, wanted: Lists) -> Tensor:
-        """Collective. Moves a sharded tensor's experts in place, and returns it."""
-        rows = local(value)
-        for row, part in moves(held, wanted, self.rank).run(self.engine(), rows):
-            rows[row] = part
-        return value
-
-    @torch.no_grad()
-    def place(self, module: nn.Module, table: Table, whole: Iterable[Tensor]) -> None:
-        """Collective. `whole` are the tensors that every rank has for all experts."""
-        old, engine = self.table.primaries, self.engine()
-        for tensor in whole:  # Only the rank that holds an expert has kept its row up to date.
-            rows = tensor[[*old[self.rank]]]
-            for row, part in moves(old, table.slots(), self.rank).run(engine, rows):
-                tensor[table.slots()[self.rank][row]] = part
-        for value in self.parameters(module).values():
-            for sharded in value, value.grad:
-                if sharded is not None and old != table.primaries:
-                    self.reorder(sharded, old, table.primaries)
-                    torch.autograd.graph.increment_version(sharded)
-        placement.tables(engine, table.placement(), self.tables)
-        self._set(table)
-        optimizers.follow(module, self)
-        self.refresh(module)
+    def place(self, module: nn.Module, table: Table) -> None:
+        """Collective."""
+        self.table, self.has_replicas = table, True
+        self.keep_replicas(module)
 
 
-def _stamp(value: Tensor) -> tuple[Any, ...]:
-    """Changes whenever a parameter's values or its memory do."""
-    own = private_api.local_tensor(value)
-    return *map(private_api.version_of, (value, own)), own.untyped_storage().data_ptr()
+@torch.compiler.assume_constant_result
+def _put_in_order(module: nn.Module) -> bool:
+    """The compiler runs this while it traces."""
+    slots_of(module).put_in_order(module)
+    return True
 
 
 def require_saving_hook(module: nn.Module) -> None:
@@ -236,25 +247,21 @@ def slots_of(module: nn.Module) -> Slots:
     return getattr(module, _ATTRIBUTE)
 
 
-def _convert(module: nn.Module, state: dict[str, Any], prefix: str, saving: bool) -> None:
-    """A state dict has the experts in order. Once some have moved, it therefore holds copies."""
-    slots = slots_of(module)
-    orders = slots.table.primaries, slots.table.in_order()
-    for name, value in slots.parameters(module).items() if slots.moved else ():
-        given = state.get(prefix + name)
-        if isinstance(given, DTensor) and given.shape == value.shape and given is not value:
-            copy = given.detach().to(local(value).device, copy=True)
-            state[prefix + name] = slots.reorder(copy, *orders[:: 1 if saving else -1])
+# Stored pickles name these three hooks.
 
 
 def _save_in_order(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    slots_of(module).before_saving()
-    _convert(module, state, prefix, True)
+    slots = slots_of(module)
+    slots.before_saving()
+    slots.put_in_order(module)
+    buffers.shard_in(state, prefix, slots.buffers(module), slots.sharding)
 
 
-def _load_in_place(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    _convert(module, state, prefix, False)
+def _load_in_place(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    slots = slots_of(module)
+    slots.put_in_order(module)
+    buffers.unshard_in(state, prefix, slots.buffers(module), slots.sharding, rest[-1])
 
 
 def _after_loading(module: nn.Module, _: Any) -> None:
-    slots_of(module).renew(module)
+    slots_of(module).keep_replicas(module)

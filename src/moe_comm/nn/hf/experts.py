@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import Slots
 from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.generation import Turn
+from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import compute_dtype
 from moe_comm.nn.sharding import depending_on, scale_gradient
 from moe_comm.plan import Batch, Layout
@@ -33,6 +35,7 @@ class ParallelForward:
         config: What that implementation sees as the module's config, if not the model's.
         turn: Set during `generate`.
         redispatch: As for `MoELayer`.
+        padding: That of the model around the module.
     """
 
     module: Any
@@ -42,6 +45,7 @@ class ParallelForward:
     config: Any = None
     turn: Turn | None = None
     redispatch: bool = False
+    padding: Padding | None = None
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states.to(compute_dtype(hidden_states))
@@ -51,79 +55,91 @@ class ParallelForward:
         slots, sizes = self.slots, (index(x.shape[-1]), index(top_k_index.shape[-1]))
         activation = None if self.own else private_api.known_activation(self.module)
         calls = slots.pool.calls(x, *sizes, slots.divisor, activation is not None)
-        ids, calls = slots.route(self.module, calls, top_k_index, top_k_weights, True)
+        if self.padding is not None:
+            top_k_index = self.padding.leave_out(top_k_index)
+        routing = top_k_index, top_k_weights
+        ids, calls, held = slots.route(self.module, calls, *routing, True, not self.own)
         if activation is not None:
             names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
-            weights = Weights(*map(self._weight, names[: 4 if self.module.has_bias else 2]))
+            used = names[: 4 if self.module.has_bias else 2]
+            weights = Weights(*[self._weight(held, name) for name in used])
             given = (x, ids, top_k_weights), weights, activation, self.module.is_transposed
-            return calls.experts(*given, self.fp8, redispatch=self.redispatch).to(
-                hidden_states.dtype
-            )
+            out = calls.experts(*given, self.fp8, redispatch=self.redispatch)
+            return held.finish(out).to(hidden_states.dtype)
         layout: Layout = "rank" if self.own and self._skips_unknown_ids() else "expert"
         batch = calls.dispatch(x, ids, top_k_weights, layout, fp8=self.fp8)
         rows = batch.tokens
         if batch.scales is not None:
             rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
-        y = self._own(rows, batch, top_k_weights.dtype) if self.own else self._grouped(rows, batch)
-        return calls.combine(y.to(x.dtype), batch.plan).to(hidden_states.dtype)
+        if self.own:
+            y = self._own(rows, batch, held, top_k_weights.dtype)
+        else:
+            y = self._grouped(rows, batch, held)
+        return held.finish(calls.combine(y.to(x.dtype), batch.plan)).to(hidden_states.dtype)
 
     def _skips_unknown_ids(self) -> bool:
         """The eager implementation is each architecture's own, and not all of those do."""
         config = self.config or getattr(self.module, "config", None)
         return config is None or private_api.implementation_of(config) not in (None, "eager")
 
-    def _weight(self, name: str) -> Tensor:
-        return self.slots.weight(self.module, getattr(self.module, name))
+    def _weight(self, held: SlotWeights, name: str) -> Tensor:
+        return held.weight(self.module, name, getattr(self.module, name))
 
-    def _grouped(self, rows: Tensor, batch: Batch) -> Tensor:
+    def _grouped(self, rows: Tensor, batch: Batch, held: SlotWeights) -> Tensor:
         assert batch.offsets is not None
-        module, dtype, ends = self.module, rows.dtype, batch.offsets[: self.slots.size]
+        module, dtype, ends = self.module, rows.dtype, batch.offsets[: held.size]
         has_norm = getattr(module, "has_post_expert_norm", False)
         ids: Any = _ids_of_rows(batch) if module.has_bias or has_norm else None
 
         def project(name: str, x: Tensor) -> Tensor:
-            weight = self._weight(name)
+            weight = self._weight(held, name)
             out = grouped_mm(x.to(dtype), weight if module.is_transposed else weight.mT, ends)
             if not module.has_bias:
                 return out
-            biases = self._weight(f"{name}_bias").to(dtype)
+            biases = self._weight(held, f"{name}_bias").to(dtype)
             return out + nn.functional.embedding(ids, biases)
 
         first, second = projections(module)
         activation = private_api.gate_of(module) if module.has_gate else module.act_fn
         y = project(second, activation(project(first, rows)))
-        return self._norm(y, ids) if has_norm else y
+        return self._norm(held, y, ids) if has_norm else y
 
-    def _norm(self, y: Tensor, local_ids: Tensor) -> Tensor:
+    def _norm(self, held: SlotWeights, y: Tensor, local_ids: Tensor) -> Tensor:
         """Every rank has this norm whole, so data parallelism will average its gradient."""
-        ranks, ids = self.slots.divisor, self.slots.local_ids[local_ids]
+        # Rows of other ranks' experts have the id past the last.
+        ranks, ids = (
+            self.slots.divisor,
+            nn.functional.pad(held.experts(y.device), (0, 1))[local_ids],
+        )
         normed = private_api.post_norm_of(self.module)(scale_gradient(y, 1 / ranks), ids)
         return scale_gradient(normed, ranks)
 
-    def _own(self, rows: Tensor, batch: Batch, weights_dtype: torch.dtype) -> Tensor:
+    def _own(
+        self, rows: Tensor, batch: Batch, held: SlotWeights, weights_dtype: torch.dtype
+    ) -> Tensor:
         """Runs the module's own `forward` on a copy that has this rank's experts as plain tensors.
 
         In the rank layout, another rank's expert is the id past the last, as in Transformers' own
         expert parallelism. In the expert layout, each row is a token with one expert.
         """
-        module, held = self.module, self.slots.size
-        tensors = {name: self._weight(name) for name in _parameter_names(module)}
+        module, size = self.module, held.size
+        tensors = {name: self._weight(held, name) for name in _parameter_names(module)}
+        for name, value in module.named_buffers(recurse=False):
+            if value.shape[:1] == (self.slots.sharding.experts,):
+                tensors[name] = held.rows(value)
         if not rows.shape[0]:  # Kernels may not take that, but the gradients must be there.
             everything = *tensors.values(), *(p for m in module.children() for p in m.parameters())
             return depending_on(rows, everything)
-        for name, value in module.named_buffers(recurse=False):
-            if value.shape[:1] == (self.slots.sharding.experts,):
-                tensors[name] = self.slots.rows(value)
         kind: Any = type_before_parametrizations(module)
         part: Any = object.__new__(kind)
-        vars(part).update(vars(module) | tensors, num_experts=held)
+        vars(part).update(vars(module) | tensors, num_experts=size)
         if self.config is not None:
             part.config = self.config
-        private_api.set_expert_parallel(part, self._norm)
+        private_api.set_expert_parallel(part, partial(self._norm, held))
         if batch.topk_idx is None or batch.topk_weights is None:
             ids, weights = _ids_of_rows(batch)[:, None], rows.new_ones(rows.shape[0], 1)
         else:
-            ids, weights = torch.where(batch.topk_idx < 0, held, batch.topk_idx), batch.topk_weights
+            ids, weights = torch.where(batch.topk_idx < 0, size, batch.topk_idx), batch.topk_weights
         return kind.forward(part, rows, ids, weights.to(weights_dtype))
 
 

@@ -5,6 +5,9 @@ it with no tokens, and so serves its experts to the others. Each dispatch tells 
 any had tokens, so they stop together, after a whole round with none, and need no other exchange.
 """
 
+import copy
+import inspect
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_comm.errors import MoECommError
+from moe_comm.nn.balance.load import frozen_weights
 from moe_comm.nn.pool import check_layers
 from moe_comm.nn.sharding import sharded_experts
 
@@ -88,21 +92,14 @@ class _Order:
             idle = 0 if self.serve() else idle + 1
 
 
-def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The model's own `generate`, after which this rank serves its experts until all have ended."""
-    own = partial(type(model).generate, model, *args)
-    if any(isinstance(module, FSDPModule) for module in model.modules()):
-        result = own(**{"synced_gpus": True} | kwargs)  # Every rank must run all of each pass.
-        check_layers()
-        return result
-    order = _Order([*dict.fromkeys((model, kwargs.get("assistant_model") or model))])
+def _in_turns(order: _Order, model: Any, own: Callable[[], Any]) -> Any:
+    """Returns what `own` does, after which this rank serves its experts until all have ended."""
     if not order.modules or order.modules[0][0].forward.turn is not None:
-        return own(**kwargs)  # As the assistant in another call.
+        return own()  # As the assistant in another call.
     for position, (experts, _) in enumerate(order.modules):
         experts.forward.turn = Turn(order, position)
     try:
-        result = _without_prompt(args, kwargs)
-        result = own(**kwargs) if result is None else result
+        result = own()
     except MoECommError:
         raise
     except Exception:
@@ -116,6 +113,56 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         for experts, _ in order.modules:
             experts.forward.turn = None
+
+
+def _has_fsdp(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own `generate`, with each rank's own prompts."""
+    own = partial(type(model).generate, model, *args)
+    models = [*dict.fromkeys((model, kwargs.get("assistant_model") or model))]
+
+    def run() -> Any:
+        result = _without_prompt(args, kwargs)
+        return own(**kwargs) if result is None else result
+
+    with frozen_weights(nn.ModuleList(models)):
+        if not _has_fsdp(model):
+            return _in_turns(_Order(models), model, run)
+        result = own(**{"synced_gpus": True} | kwargs)  # Every rank must run all of each pass.
+        check_layers()
+        return result
+
+
+def generate_batch(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own `generate_batch`, with each rank's own prompts."""
+    from transformers import ContinuousBatchingConfig
+
+    if _has_fsdp(model):
+        raise ValueError(
+            "generate_batch makes other passes on each rank, and FSDP2 needs the same ones. Call "
+            "generate."
+        )
+    call = inspect.signature(own := type(model).generate_batch).bind(model, *args, **kwargs)
+    config = call.arguments.get("continuous_batching_config") or ContinuousBatchingConfig()
+    if config.use_cuda_graph is None:  # The experts wait on the host.
+        config = copy.copy(config)
+        config.use_cuda_graph = False
+    call.arguments["continuous_batching_config"] = config
+    with frozen_weights(model):
+        return _in_turns(_Order([model]), model, partial(own, *call.args, **call.kwargs))
+
+
+def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Outside `generate_batch`, nothing tells a rank with no requests to serve its experts."""
+    if _Order([model]).modules[0][0].forward.turn is None:
+        raise MoECommError(
+            "a continuous batching manager would stop serving this rank's experts whenever it had "
+            "no requests. Call generate_batch on every rank."
+        )
+    return type(model).init_continuous_batching(model, *args, **kwargs)
 
 
 def _without_prompt(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from moe_comm.nn import optimizers
+from moe_comm.nn.balance.slots import has_slots
 from moe_comm.nn.hf import private_api
 
 
@@ -32,5 +34,12 @@ def load(
     """`shard` is given the model without weights, after a quantiser has replaced its modules."""
     sharding_first = private_api.before_loading_weights(type(model), shard)
     loaded = sharding_first.from_pretrained(checkpoint, config=model.config, dtype=model.dtype)
+    if not any(map(has_slots, loaded.modules())):
+        raise ValueError(
+            f"checkpoint={checkpoint!r} was loaded whole, by a path of Transformers that cannot "
+            "load a rank's part. Save it with a plain save_pretrained, and pass that."
+        )
     _keep_training_state(model, loaded)
+    for old in model.parameters():
+        optimizers.replace(old, None)
     model.__dict__ = loaded.__dict__

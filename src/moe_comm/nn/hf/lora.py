@@ -2,6 +2,7 @@
 
 Every rank has the adapters whole, like any dense parameter, so PEFT saves and loads them as usual.
 Only their product changes: each rank forms that of its own experts, as a DTensor like the weight.
+The ranks then exchange their parts of the gradient.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from moe_comm.cluster.group import Group
 from moe_comm.nn.balance.slots import slots_of
-from moe_comm.nn.hf import private_api
-from moe_comm.nn.sharding import Sharding, local, scale_gradient, sharding_of
+from moe_comm.nn.hf import private_api, saving
+from moe_comm.nn.hf.private_api import Patch
+from moe_comm.nn.sharding import Sharding, local, sharded_experts, sharding_of
+from moe_comm.ops.define import needs_grad
+from moe_comm.ops.own_rows import own_rows
 
 
 def _sharding(wrapper: Any) -> Sharding | None:
@@ -33,14 +37,15 @@ def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor
             f"target_parameters has {name}, and fully_shard was applied to those experts. Their "
             "adapters are dense parameters, so apply it only to the blocks around them."
         )
-    if (slots := slots_of(wrapper.get_base_layer())).moved:
-        raise ValueError(
-            f"target_parameters has {name}, whose experts rebalance has moved. Add adapters before "
-            "calling it."
-        )
+    slots = slots_of(base := wrapper.get_base_layer())
+    slots.put_in_order(base)
     left, right, scaling = private_api.unpatched(wrapper, "get_delta_factors")(adapter)
-    # The gradient is that of the ranks' mean loss already, and data parallelism will divide again.
-    left, right = (scale_gradient(sharding.part(f), slots.divisor) for f in (left, right))
+    if not needs_grad(left, right):
+        return sharding.part(left), sharding.part(right), scaling
+    name = slots.pool.any_name(local(weight).device)
+    # Each rank's gradient is whole, so data parallelism's mean of them changes nothing.
+    scale = slots.divisor / sharding.ranks
+    left, right = (own_rows(factor, sharding.held, name, scale) for factor in (left, right))
     return left, right, scaling
 
 
@@ -72,8 +77,16 @@ def _merge(
     return original(wrapper, False, adapter_names)
 
 
+def _is_sharded(tuner: Any, *_: object) -> bool:
+    return bool(sharded_experts(tuner))
+
+
 def install() -> None:
     wrapper = "peft.tuners.lora.layer:ParamWrapper"
-    private_api.patch(wrapper, "get_delta_factors", _factors)
-    private_api.patch(wrapper, "get_delta_weight", _delta)
-    private_api.patch(wrapper, "merge", _merge)
+    patches = [
+        Patch(wrapper, "get_delta_factors", _factors),
+        Patch(wrapper, "get_delta_weight", _delta),
+        Patch(wrapper, "merge", _merge),
+        Patch("peft:PeftModel", "save_pretrained", saving.save_adapters),
+    ]
+    private_api.patch_all(patches, ("peft.tuners.tuners_utils:BaseTuner", "forward"), _is_sharded)

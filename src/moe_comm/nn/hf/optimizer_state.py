@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -64,7 +63,8 @@ def _with_shards(
 
     def room_for(index: int, name: str, value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_meta:
-            value = torch.empty_like(parameters[index], dtype=value.dtype)
+            # State of another shape than its parameter's, such as Adafactor's, comes out whole.
+            value = parameters[index].new_empty(value.shape, dtype=value.dtype)
             shards[f"{number}.{index}.{name}"] = value
         return value
 

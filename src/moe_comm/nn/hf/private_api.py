@@ -1,15 +1,19 @@
 """Every private interface of Transformers, Accelerate and PEFT that moe_comm uses or replaces."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from importlib import import_module
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from moe_comm.errors import MoECommError
 from moe_comm.formats.experts import Activation
+from moe_comm.nn.sharding import local
 from moe_comm.utils.private_api import has_hooks, needed_for
 
 
@@ -25,17 +29,54 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         vars(owner).update(before)
 
 
-def patch(path: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, a class's method runs `wrapper(original, self, ...)`."""
-    with needed_for(f"{path.partition(':')[2]} with sharded experts"):
-        kind = resolve_name(path)
-        original = getattr(kind, name)
+class Patch(NamedTuple):
+    """A class's method will run `wrapper(original, self, ...)`."""
 
-    @wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    path: str
+    name: str
+    wrapper: Callable[..., Any]
 
-    setattr(kind, name, method)
+    def check(self) -> None:
+        """Raises unless the method is there, with the arguments that the wrapper names."""
+        theirs = inspect.signature(getattr(resolve_name(self.path), self.name)).parameters
+        _, _, *ours = inspect.signature(self.wrapper).parameters.values()
+        named = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
+        given = [p.name for p in theirs.values() if p.kind is not p.VAR_POSITIONAL][1:]
+        passes_on = len(named) < len(ours)
+        if given[: len(named) if passes_on else None] != named:
+            raise ValueError(f"{self.name} takes {given}, and {named} were expected")
+
+    def apply(self) -> None:
+        kind = resolve_name(self.path)
+        original = getattr(kind, self.name)
+
+        @wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self.wrapper(original, *args, **kwargs)
+
+        setattr(kind, self.name, method)
+
+
+def patch_all(patches: list[Patch], entry: tuple[str, str], applies: Callable[..., bool]) -> None:
+    """Applies all of a library's patches, or none if any does not fit.
+
+    The public method `entry` then raises, if `applies` is true of its arguments.
+    """
+    try:
+        with needed_for(f"{entry[0].partition(':')[2]} with sharded experts"):
+            for patch in patches:
+                patch.check()
+    except MoECommError as error:
+        problem = str(error)
+
+        def refuse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if applies(*args, *kwargs.values()):
+                raise MoECommError(problem)
+            return original(*args, **kwargs)
+
+        patches = [Patch(*entry, refuse)]
+    for patch in patches:
+        patch.apply()
 
 
 def unpatched(owner: object, name: str) -> Callable[..., Any]:
@@ -84,6 +125,18 @@ def inputs_require_grad(model: Any) -> bool:
     return hasattr(model, "_require_grads_hook")
 
 
+def _load_empty_parts(model: nn.Module, report: Any) -> None:
+    """A converter that stacks a rank's experts fails if that has none."""
+    for name, value in [*model.named_parameters()]:
+        if name in report.conversion_errors and not local(value).numel():
+            del report.conversion_errors[name]
+            report.missing_keys.discard(name)
+            new: Any = nn.Parameter(torch.empty_like(value, device="cpu"), value.requires_grad)
+            new._is_hf_initialized = True
+            path, _, key = name.rpartition(".")
+            setattr(model.get_submodule(path), key, new)
+
+
 def before_loading_weights(kind: Any, action: Callable[[nn.Module], None]) -> Any:
     """A subclass of a model's class, whose `from_pretrained` runs `action` on the empty model."""
     with needed_for("checkpoint="):
@@ -91,10 +144,25 @@ def before_loading_weights(kind: Any, action: Callable[[nn.Module], None]) -> An
 
     def act_and_load(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         action(model)
-        return load(model, *args, **kwargs)
+        whole = model.get_parameter
+        # A converter transposes what lacks its parameter's shape, and is given only a rank's part.
+        with replaced(model, "get_parameter", lambda name: local(whole(name))):
+            result = load(model, *args, **kwargs)
+        _load_empty_parts(model, result[0])
+        return result
 
     # The loader finds a model's conversions by the name and the module of its class.
-    members = {"_load_pretrained_model": staticmethod(act_and_load), "__module__": kind.__module__}
+    members: Any = {
+        "_load_pretrained_model": staticmethod(act_and_load),
+        "__module__": kind.__module__,
+    }
+    if load_parts := getattr(kind, name := "_load_and_finalize_distributed_pretrained_model", None):
+
+        def act_and_load_parts(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            action(model)
+            return load_parts(model, *args, **kwargs)
+
+        members[name] = act_and_load_parts
     return type(kind.__name__, (kind,), members)
 
 

@@ -1,10 +1,13 @@
 """`save_pretrained` for sharded experts. Rank 0 gathers and writes one layer's at a time."""
 
 import inspect
+import itertools
 import json
 import re
 import shutil
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,10 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moe_comm.cluster.group import Group
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.sharding import sharded_experts
-from moe_comm.nn.state_dict import gathered, require_every_rank
+from moe_comm.nn.state_dict import gathered, placeholder, require_every_rank
 
 _WRITE_SECONDS = 3600.0  # For one layer's experts, or for all other weights.
 
@@ -61,25 +65,65 @@ class _Writer:
         save_file(tensors, path, self._metadata | {"format": "pt"})
 
     def publish(self) -> None:
-        """Numbers the files, writes their index, and puts them in the place of any earlier ones."""
+        """Puts the files beside any earlier ones, and only then replaces the index.
+
+        Wherever it is killed, the folder therefore holds the old checkpoint or the new one.
+        """
         from safetensors import safe_open
 
         suffix = f".{variant}" if (variant := self._options["variant"]) else ""
-        weight_map, size = {}, 0
-        for number, path in enumerate(self._files, 1):
-            name = f"model{suffix}-{number:05d}-of-{len(self._files):05d}.safetensors"
+        pattern = re.compile(rf"model{re.escape(suffix)}(-\d+-of-\d+)?\.safetensors")
+        old = {path.name for path in self._folder.iterdir() if pattern.fullmatch(path.name)}
+        files, weight_map, size = len(self._files), {}, 0
+        choices = (
+            [
+                f"model{suffix}-{n + 1:0{digits}d}-of-{files:0{digits}d}.safetensors"
+                for n in range(files)
+            ]
+            for digits in itertools.count(5)
+        )
+        for path, name in zip(self._files, next(filter(old.isdisjoint, choices)), strict=True):
             with safe_open(path, "pt") as file:
                 weight_map.update(dict.fromkeys(file.keys(), name))
             size += path.stat().st_size
-            path.rename(self._staging / name)
-        index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2)
-        (self._staging / f"model.safetensors.index{suffix}.json").write_text(index)
-        for path in self._folder.iterdir():
-            if re.fullmatch(rf"model{re.escape(suffix)}(-\d+-of-\d+)?\.safetensors", path.name):
-                path.unlink()
-        for path in self._staging.iterdir():
+            path.replace(self._folder / name)
+        index = self._staging / f"model.safetensors.index{suffix}.json"
+        contents = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        index.write_text(json.dumps(contents, indent=2))
+        for path in sorted(self._staging.iterdir(), key=index.__ne__):
             path.replace(self._folder / path.name)
+        for name in sorted(old, key=len):  # A single file would be loaded in place of the index.
+            (self._folder / name).unlink()
         self._staging.rmdir()
+
+
+@contextmanager
+def with_whole_adapters(model: Any) -> Iterator[None]:
+    """A scope in which PEFT finds the experts of `modules_to_save` whole, on rank 0.
+
+    It is collective if there are any.
+    """
+    modules = [name for name in sharded_experts(model) if ".modules_to_save." in f".{name}."]
+    if not modules or "state_dict" in vars(model):
+        yield
+        return
+    require_every_rank("save_pretrained")
+    state, prefixes = model.state_dict(), tuple(f"{name}." for name in modules)
+    whole = gathered({key: value for key, value in state.items() if key.startswith(prefixes)})
+    state = {key: placeholder(value) for key, value in state.items()} | whole
+    with private_api.replaced(model, "state_dict", lambda *_, **__: state.copy()):
+        yield
+
+
+def save_adapters(own: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT's `save_pretrained`. If it saves sharded experts, every rank calls it."""
+    within = "state_dict" in vars(model)
+    with with_whole_adapters(model):
+        if within or "state_dict" not in vars(model):
+            return own(model, *args, **kwargs)
+        world, write = Group(None, _WRITE_SECONDS), partial(own, model, *args, **kwargs)
+        world.run_on_all(write if world.rank == 0 else lambda: None)
+    return None
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -91,7 +135,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     options = dict(named)
     options |= options.pop("kwargs", {})
     if private_api.saves_adapters(model):
-        return own(model, *args, **kwargs)
+        return save_adapters(own, model, *args, **kwargs)
     # The ranks meet first, since `state_dict` would raise a rank's fault on that rank alone.
     world = require_every_rank("save_pretrained") if options["state_dict"] is None else None
     state, metadata = _state(model, options["state_dict"])

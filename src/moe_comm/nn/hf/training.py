@@ -4,6 +4,7 @@ Accelerate refuses DDP for a model with DTensors, and both save only what rank 0
 Transformers' switch for its own sharded models rules out resuming, so it is not used.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_comm.cluster.group import Group
 from moe_comm.nn.data_parallel import keep_equal, leave_out_experts
-from moe_comm.nn.hf import optimizer_state, private_api
+from moe_comm.nn.hf import optimizer_state, private_api, saving
+from moe_comm.nn.hf.private_api import Patch
 from moe_comm.nn.sharding import sharded_experts
 from moe_comm.nn.state_dict import full_state_dict, placeholder
 
@@ -98,8 +100,14 @@ def _save_model(
     original: Original, trainer: Any, output_dir: str | None = None, _internal_call: bool = False
 ) -> None:
     model, save = trainer.model, partial(original, trainer, output_dir, _internal_call)
-    if not _is_ours(trainer.accelerator, model) or private_api.saves_adapters(model):
+    if not _is_ours(trainer.accelerator, model):
         return save()
+    folder, saves = output_dir or trainer.args.output_dir, trainer.args.should_save
+    # Trainer would make it on rank 0 alone, and leave the others waiting if that failed.
+    Group(None).run_on_all(partial(os.makedirs, folder, exist_ok=True) if saves else lambda: None)
+    if private_api.saves_adapters(model):
+        with saving.with_whole_adapters(model):
+            return save()
     if not hasattr(model, "save_pretrained"):  # Trainer then saves the state dict.
         state = full_state_dict(model)
         with private_api.replaced(model, "state_dict", lambda: state):
@@ -107,8 +115,8 @@ def _save_model(
     # Trainer resumes with `load_state_dict`, so its checkpoints need the model's own keys.
     save_pretrained = partial(model.save_pretrained, save_original_format=not _internal_call)
     with private_api.replaced(model, "save_pretrained", save_pretrained):
-        if not trainer.args.should_save:
-            save_pretrained(output_dir or trainer.args.output_dir)
+        if not saves:
+            save_pretrained(folder)
         return save()
 
 
@@ -134,13 +142,25 @@ def _optimizers(trainer: Any) -> list[Any]:
     return [trainer.optimizer] if _is_ours(trainer.accelerator, trainer.model) else []
 
 
+def _has_sharded_model(*values: object) -> bool:
+    """Among some arguments, or in a Trainer that is one."""
+    models = (getattr(v, "model", v) if not isinstance(v, nn.Module) else v for v in values)
+    return any(isinstance(model, nn.Module) and sharded_experts(model) for model in models)
+
+
 def install() -> None:
     accelerator, trainer = "accelerate:Accelerator", "transformers:Trainer"
-    private_api.patch(accelerator, "prepare_model", _prepare_model)
-    private_api.patch(accelerator, "get_state_dict", _get_state_dict)
-    private_api.patch(accelerator, "save_state", _save_state)
-    private_api.patch(accelerator, "load_state", _load_state)
-    private_api.patch(trainer, "save_model", _save_model)
-    private_api.patch(trainer, "_has_mixed_mesh_grads", _clips_by_itself)
-    private_api.patch(trainer, "_save_optimizer_and_scheduler", _save_optimizer)
-    private_api.patch(trainer, "_load_optimizer_and_scheduler", _load_optimizer)
+    for_accelerate = [
+        Patch(accelerator, "prepare_model", _prepare_model),
+        Patch(accelerator, "get_state_dict", _get_state_dict),
+        Patch(accelerator, "save_state", _save_state),
+        Patch(accelerator, "load_state", _load_state),
+    ]
+    for_trainer = [
+        Patch(trainer, "save_model", _save_model),
+        Patch(trainer, "_has_mixed_mesh_grads", _clips_by_itself),
+        Patch(trainer, "_save_optimizer_and_scheduler", _save_optimizer),
+        Patch(trainer, "_load_optimizer_and_scheduler", _load_optimizer),
+    ]
+    private_api.patch_all(for_accelerate, (accelerator, "prepare"), _has_sharded_model)
+    private_api.patch_all(for_trainer, (trainer, "train"), _has_sharded_model)
