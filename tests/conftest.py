@@ -105,6 +105,7 @@ nodes_backend = backends(
     *(f"{n}-{nodes}" for n in ("model", "nvshmem", "worst") for nodes in NODES)
 )
 small_backend = backends("gloo", "model", "model-3x2", "nvshmem", "worst-3x2")
+fast_backend = backends("model", "nvshmem")
 one_node_backend = backends("gloo", "nvshmem")
 worst_backend = backends("model-3x2", "worst-3x2")
 

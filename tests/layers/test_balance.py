@@ -180,7 +180,8 @@ def test_forward_passes_before_their_backward_passes(small_backend, options, on_
 
 @torch.no_grad()
 def worth_a_copy():
-    layer, x = make_layer(redundant_experts=3, max_tokens=256), skewed(0, MANY)[dist.get_rank()]
+    layer = make_layer(redundant_experts=3, max_tokens=256).eval()
+    x = skewed(0, MANY)[dist.get_rank()]
     plain = make_layer(max_tokens=256)
     plain(x)
     for cost, used in (1, True), (1000, False):
@@ -195,6 +196,30 @@ def worth_a_copy():
 
 def test_no_replica_is_fetched_that_is_not_worth_its_copy(on_ranks):
     on_ranks(3, worth_a_copy)
+
+
+def without_a_second_wait(backend, form):
+    """Rank 2 has no experts. The second batch is not worth a replica."""
+    with arranged(backend) as more, mock.patch.object(replicas, "choose", wraps=replicas.choose):
+        layer = make_layer(experts=4, redundant_experts=3, max_tokens=256, **more)
+        call = {
+            "eager": layer,
+            "recomputed": lambda x: checkpoint(layer, x, use_reentrant=False),
+            "compiled": torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True),
+        }[form]
+        for cost in 1, 1000:
+            with cheap_copies(cost):
+                dense_layer.check(layer, call, skewed(0, MANY))
+            assert expert_load(layer, reset=True)[""].per_rank[2].bool() == (cost == 1)
+        assert {made.args[-1] for made in replicas.choose.call_args_list} == {False}
+        layer.eval()(skewed(0)[dist.get_rank()])
+        assert replicas.choose.call_args.args[-1]
+        moe_comm.close_layers()
+
+
+@pytest.mark.parametrize("form", ["eager", "recomputed", "compiled"])
+def test_in_training_the_host_does_not_wait_for_the_choice(fast_backend, form, on_ranks):
+    on_ranks(3, without_a_second_wait, fast_backend, form)
 
 
 WRITES = (

@@ -4,6 +4,8 @@
 not wait for that. Each rank then sends a message of fixed size, of which only the copies travel.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,28 @@ from moe_comm.utils.device import on_device
 # For GPUs these are estimates for both passes on Hopper, with NVLink and with a 400 Gb/s NIC.
 COSTS = {"cuda": Costs(512, 4096), "cpu": Costs(16, 128)}
 _SENDS = 3  # For each of its spare slots, the copies that a rank may send unknown to the host.
+_MOST_UNKNOWN = 4  # Spare slots a rank. With more, messages of fixed size cost more than a wait.
+
+
+def is_quicker_unknown(engine: Engine, spares: Spares) -> bool:
+    """Whether a batch that has replicas gains if the host does not wait to learn them.
+
+    After such a wait the GPU is idle until the host has launched the copies and the dispatch.
+    """
+    return engine.transport_name == "nvshmem" and spares.most <= _MOST_UNKNOWN
+
+
+def learn_later(words: Tensor) -> Callable[[], Tensor]:
+    """Returns a function that gives `known`, at no cost once the host has waited for a dispatch."""
+    known = words.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(words.device).record_event() if words.is_cuda else None
+
+    def wait() -> Tensor:
+        if copied is not None:
+            copied.synchronize()
+        return known
+
+    return wait
 
 
 def fetch_size(spares: Spares, waits_on_host: bool) -> int:

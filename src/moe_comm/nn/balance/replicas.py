@@ -4,6 +4,7 @@ The gradient of a replica is sent to its primary and added there, so an optimize
 once, and nothing has to notice a change of the weights.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,16 +71,19 @@ class _InPlace(torch.autograd.Function):
     """Stands for `own` by a view that goes on into its spare slots."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, choice: operators.Choice, size: int, ours: bool) -> Tensor:
-        ctx.choice, ctx.ours, ctx.engine = choice, ours, engines[choice.name]
+    def forward(
+        ctx: Any, own: Tensor, choice: operators.Choice, later: Any, size: int, ours: bool
+    ) -> Tensor:
+        ctx.choice, ctx.later, ctx.ours, ctx.engine = choice, later, ours, engines[choice.name]
         return spare_rows.view(own, size)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         (grad,), choice = grads, ctx.choice
-        given = choice.words, choice.known, operators.spares_of(*choice[2:])
+        known = choice.known if ctx.later is None else ctx.later()
+        given = choice.words, known, operators.spares_of(*choice[2:])
         in_place = ctx.ours and grad.is_contiguous()
-        return replicas.sum_gradients(ctx.engine, grad, *given, in_place), None, None, None
+        return replicas.sum_gradients(ctx.engine, grad, *given, in_place), None, None, None, None
 
 
 class _WriteAgain(torch.autograd.Function):
@@ -111,10 +115,16 @@ class Fetched(SlotWeights):
     ) -> None:
         super().__init__(sharding, len(table.spares[rank]))
         self._ours = ours
+        self._later: Callable[[], Tensor] | None = None
         self._choice, self._width, self._most = choice, table.width, len(table.spares[0])
         self._places: list[tuple[Room, Tensor]] = []
         # For each place, the replicas, and the weight, so that autograd notices a change to it.
         self._saved: list[Tensor] = []
+
+    def learn_later(self) -> None:
+        """Has the backward pass send only the gradients that exist. Call it before a host wait."""
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._later = replicas.learn_later(self._choice.words)
 
     def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
         choice = self._choice
@@ -126,7 +136,7 @@ class Fetched(SlotWeights):
         self._saved += arrived, own.detach()
         _write(*place, arrived)
         if needs_grad(own):
-            return _InPlace.apply(own, choice, self.size, self._ours)
+            return _InPlace.apply(own, choice, self._later, self.size, self._ours)
         return spare_rows.view(own, self.size)
 
     def rows(self, whole: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache, partial
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from moe_comm.nn.sharding import Sharding
 from moe_comm.ops import Operators
 from moe_comm.ops.placement import to_slots
 from moe_comm.ops.plans import engines
-from moe_comm.ops.replicas import choose_slots
+from moe_comm.ops.replicas import choose_slots, spares_of
 from moe_comm.runtime import placement, replicas, validate
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks, private_api
@@ -59,6 +60,11 @@ def _is_large(name: str, waits_on_host: bool) -> bool:
 def _masks_ranks(name: str) -> bool:
     """Ranks that mask each other may see different counts, and so could choose differently."""
     return engines[name].context.status.masking
+
+
+@torch.compiler.assume_constant_result
+def _is_quicker_unknown(experts: int, redundant: int, name: str) -> bool:
+    return replicas.is_quicker_unknown(engines[name], spares_of(experts, redundant, name))
 
 
 @cache
@@ -188,15 +194,30 @@ class Slots:
                 if self.has_replicas and not chooses:
                     _report_unused_replicas()
             if chooses:
-                given = ids, keep, self.tables.choices, counters, waits
-                slots, choice = choose_slots(
-                    *given, self.sharding.experts, self.redundant, calls.name
-                )
-                if not torch.compiler.is_compiling() and replicas.is_empty(choice.known):
-                    return slots, calls.without_faults(), self.own
-                fetched = Fetched(self.sharding, self.table, self.rank, choice, ours)
-                return slots, calls.without_faults(), fetched
+                slots, held = self._choose(module, calls.name, (ids, keep), counters, waits, ours)
+                return slots, calls.without_faults(), held
         return to_slots(ids, keep, self.tables, counters, False, waits, calls.name), calls, self.own
+
+    def _choose(
+        self,
+        module: nn.Module,
+        name: str,
+        ids: tuple[Tensor, Tensor | None],
+        counters: list[Tensor],
+        waits: bool,
+        ours: bool,
+    ) -> tuple[Tensor, SlotWeights]:
+        """Outside training a batch is often too small for replicas, and is spared their copies."""
+        sizes = index(self.sharding.experts), index(self.redundant), name
+        ahead = waits and module.training and not self.frozen and _is_quicker_unknown(*sizes)
+        given = *ids, self.tables.choices, counters, waits and not ahead
+        slots, choice = choose_slots(*given, *sizes)
+        if not torch.compiler.is_compiling() and replicas.is_empty(choice.known):
+            return slots, self.own
+        fetched = Fetched(self.sharding, self.table, self.rank, choice, ours)
+        if ahead:
+            fetched.learn_later()
+        return slots, fetched
 
     def _uses_kept(self, module: nn.Module) -> bool:
         """LoRA is a parametrization while it is applied."""
