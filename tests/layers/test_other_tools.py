@@ -31,14 +31,21 @@ def saved_by_one_rank():
     optimizer = torch.optim.Adam(layer.parameters())
     loss(layer(x)).backward()
     optimizer.step()
-    states = layer.state_dict(), optimizer.state_dict(), parallelize(small("mixtral")).state_dict()
-    for state in *states, {"state_dict": {k: v.cpu() for k, v in states[0].items()}}:
+    model = parallelize(small("mixtral"))
+    torch.save({"layer": layer, "optimizer": optimizer.state_dict()}, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)["layer"]
+    assert torch.equal(loaded(x), layer(x))
+    copy.deepcopy(model), copy.copy(layer.experts), pickle.dumps(model)
+    for state in (
+        layer.state_dict(),
+        optimizer.state_dict(),
+        model.state_dict(),
+        dict(model.named_parameters()),
+        {"state_dict": {key: value.cpu() for key, value in layer.state_dict().items()}},
+    ):
         with pytest.raises(MoECommError, match=r"one rank's part.*full_state_dict"):
             torch.save(state, io.BytesIO())
         copy.deepcopy(state)
-    torch.save({"layer": layer, "router": layer.router.state_dict()}, file := io.BytesIO())
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)["layer"]
-    assert torch.equal(loaded(x), layer(x))
 
 
 def test_one_ranks_part_is_not_saved_as_if_it_were_whole(on_ranks):

@@ -13,6 +13,7 @@ from moe_comm.cluster.group import Group
 from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
 from moe_comm.formats.experts import Activation
 from moe_comm.fp8_format import FP8Options
+from moe_comm.nn import pickling
 from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import Options, Slots, has_slots, require_saving_hook, slots_of
@@ -167,6 +168,7 @@ class MoELayer(nn.Module):
             Slots(sharding, self._pool, Options(), device, True).attach(self.experts)
         for module in filter(has_slots, self.experts.modules()):
             require_saving_hook(module)
+            pickling.allow(module)
         watch_copies(self)
 
     def check(self) -> None:

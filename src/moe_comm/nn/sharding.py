@@ -133,6 +133,7 @@ class Sharding(NamedTuple):
         """Records that a module holds experts, for `load_state_dict`, FSDP2 and `sharding_of`."""
         setattr(module, _MARK, self)
         if self.mesh is not None:
+            pickling.allow(module)
             module.register_load_state_dict_pre_hook(_take_own_experts)
             # With no other rank that holds the same experts, FSDP2 has nothing to do for them.
             alone = self.ranks == dist.get_world_size()

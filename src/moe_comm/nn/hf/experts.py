@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from moe_comm.nn import pickling
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import Slots
 from moe_comm.nn.grouped_mm import grouped_mm
@@ -46,6 +47,10 @@ class ParallelForward:
     turn: Turn | None = None
     redispatch: bool = False
     padding: Padding | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        pickling.allow(self.module)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states.to(compute_dtype(hidden_states))
