@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -63,8 +64,10 @@ def _with_shards(
 
     def room_for(index: int, name: str, value: Any) -> Any:
         if isinstance(value, Tensor) and value.is_meta:
-            # State of another shape than its parameter's, such as Adafactor's, comes out whole.
-            value = parameters[index].new_empty(value.shape, dtype=value.dtype)
+            if value.shape == (like := parameters[index]).shape:
+                value = torch.empty_like(like, dtype=value.dtype)
+            else:  # Such as Adafactor's factors, which every rank has whole.
+                value = like.new_empty(value.shape, dtype=value.dtype)
             shards[f"{number}.{index}.{name}"] = value
         return value
 
