@@ -25,6 +25,7 @@ from support.harness import arranged
 from support.models import RECENT, same_state, small, texts, with_lora
 from support.own_experts import Counting, Scaled
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -111,7 +112,7 @@ def training(form, options):
         "eager": layer,
         "recomputed": lambda x: checkpoint(layer, x, use_reentrant=False),
         "reentrant": lambda x: checkpoint(layer, x, use_reentrant=True),
-        "compiled": torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True),
+        "compiled": dense_layer.traced(layer, dynamic=True),
     }[form]
     run = Run(layer, call, MANY)
     worst, spares = run.train(range(3)), options["redundant_experts"]
@@ -205,7 +206,7 @@ def without_a_second_wait(backend, form):
         call = {
             "eager": layer,
             "recomputed": lambda x: checkpoint(layer, x, use_reentrant=False),
-            "compiled": torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True),
+            "compiled": dense_layer.traced(layer, dynamic=True),
         }[form]
         for cost in 1, 1000:
             with cheap_copies(cost):
@@ -220,6 +221,21 @@ def without_a_second_wait(backend, form):
 @pytest.mark.parametrize("form", ["eager", "recomputed", "compiled"])
 def test_in_training_the_host_does_not_wait_for_the_choice(fast_backend, form, on_ranks):
     on_ranks(3, without_a_second_wait, fast_backend, form)
+
+
+@cheap_copies()
+def like_layers():
+    layers = [make_layer(seed, redundant_experts=3, max_tokens=256) for seed in range(3)]
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    for layer in layers:
+        call = torch.compile(layer, backend=counter, fullgraph=True)
+        dense_layer.check(layer, call, skewed(0, MANY))
+    assert counter.frame_count == 1
+
+
+def test_like_layers_with_spare_slots_compile_once(on_ranks):
+    on_ranks(3, like_layers)
 
 
 WRITES = (
@@ -246,7 +262,7 @@ def serving(options):
     layer(x)
     assert torch.equal(rebalance(model)["a"].per_rank, before["a"].per_rank)
     assert torch.equal(run()[1]["a"].per_rank, before["a"].per_rank)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    compiled = dense_layer.traced(layer)
     with frozen_weights(model), mock.patch.object(replicas, "fetch", side_effect=AssertionError):
         again, after = run()
         torch.testing.assert_close([*again, compiled(x)], [*outs, outs[0]])
@@ -364,7 +380,7 @@ def own_experts(folder):
     with frozen_weights(layer), torch.no_grad():
         close(layer(x), expected, 1e-5, "kept")
     layer.experts.module.forward = MethodType(one_graph, layer.experts.module)
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
+    compiled = dense_layer.traced(layer, fullgraph=torch.__version__ >= "2.13")
     close(compiled(x), expected, 1e-5, "compiled")
     for mode in torch.enable_grad, torch.inference_mode:
         with mode(), pytest.raises(MoECommError, match=r"changes seen.* redundant_experts"):

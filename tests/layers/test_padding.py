@@ -21,7 +21,7 @@ def masked(options, compiled):
     layer, x = make_layer(shared_experts=16, **options), inputs(TOKENS)[dist.get_rank()]
     mask, found = torch.arange(len(x), device=x.device) % (2 + dist.get_rank()) > 0, []
     padded = x.masked_fill(~mask[:, None], torch.nan).view(2, -1, HIDDEN)
-    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    run = dense_layer.traced(layer) if compiled else layer
     for call in partial(layer, x[mask]), partial(run, padded, mask=mask.view(2, -1).long()):
         out, *losses = call(return_balance_loss=True, return_z_loss=True)
         (loss(out) + sum(losses)).backward()

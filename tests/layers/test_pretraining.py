@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_comm
 
 TOKENS = 30, 2, 25
-traced = partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=True)
+traced = partial(dense_layer.traced, dynamic=True)
 
 
 @pytest.mark.parametrize("kind", [moe_comm.SoftmaxRouter, moe_comm.SigmoidRouter])

@@ -32,6 +32,12 @@ def cheap_copies(rows=1):
         yield
 
 
+def traced(layer, **options):
+    """Ranks serve many tests, whose compiles would add up to Dynamo's limit."""
+    torch.compiler.reset()
+    return torch.compile(layer, **{"backend": "aot_eager", "fullgraph": True} | options)
+
+
 def whole(value):
     """Through the CPU, since gloo has few collectives for GPU tensors."""
     if not isinstance(value, DTensor):
