@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats.status import BAD_SCALE, bad_scale_error, host_words
-from moe_comm.utils.aside import run_aside
+from moe_comm.utils.aside import make_lasting
 
 _records: dict[torch.device, tuple[Tensor, ctypes.c_int64]] = {}
 
@@ -15,9 +15,7 @@ _records: dict[torch.device, tuple[Tensor, ctypes.c_int64]] = {}
 def words(device: torch.device) -> Tensor:
     """Status words for a device's kernels to write."""
     if device not in _records:
-        make = partial(host_words, BAD_SCALE + 1, device)
-        with torch.inference_mode(False):
-            made = run_aside(device.index, make) if device.type == "cuda" else make()
+        made = make_lasting(device, partial(host_words, BAD_SCALE + 1, device))
         _records[device] = made, ctypes.c_int64.from_address(made.data_ptr() + 8 * BAD_SCALE)
     return _records[device][0]
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
-from moe_comm.formats.config import ceil_div
+from moe_comm.formats.spares import Spares
 from moe_comm.nn import dtensor_ops, optimizers, pickling
 from moe_comm.runtime import validate
 from moe_comm.utils import private_api
@@ -71,9 +71,8 @@ class Sharding(NamedTuple):
         elif mesh is None:
             kind = (validate.device(None) if device.type == "meta" else device).type
             mesh = DeviceMesh.from_group(ranks.inner, kind)
-        each = ceil_div(experts, ranks.size)
-        held = range(experts)[ranks.rank * each :][:each]
-        return _sharding(ranks.handle, mesh, experts, each, held)
+        split = Spares(experts, ranks.size, 0)
+        return _sharding(ranks.handle, mesh, experts, split.each, split.held(ranks.rank))
 
     @property
     def ranks(self) -> int:

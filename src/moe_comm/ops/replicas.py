@@ -104,8 +104,7 @@ def _like_own(
 
 
 def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
-    """`inputs` are a weight, and then a `Choice`."""
-    _, words, known, experts, redundant, name = inputs[:6]
+    _, words, known, experts, redundant, name, _ = inputs
     ctx.engine, ctx.scale, ctx.sizes = engines[name], 1.0, (experts, redundant)
     ctx.save_for_backward(words, known)
 

@@ -10,18 +10,15 @@ from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, round_up
 from moe_comm.runtime.engine import Engine
-from moe_comm.utils.aside import run_aside
+from moe_comm.utils.aside import make_lasting
 
 
 @cache
 def constant(values: tuple[int, ...], device: torch.device) -> Tensor:
     """int32. A graph cannot hold their copy to the GPU, and reads them for as long as it lives."""
-
-    def make() -> Tensor:
-        with torch.inference_mode(False):
-            return torch.tensor(values, dtype=torch.int32, device="cpu").to(device)
-
-    return run_aside(device.index, make) if device.type == "cuda" else make()
+    return make_lasting(
+        device, lambda: torch.tensor(values, dtype=torch.int32, device="cpu").to(device)
+    )
 
 
 @torch.no_grad()

@@ -56,10 +56,14 @@ def node_of_ranks(engine: Engine) -> tuple[int, ...]:
     return tuple(node_of.get(rank, 0) for rank in range(engine.config.ranks))
 
 
+def checked_ids(engine: Engine, ids: Tensor) -> Tensor:
+    """`all_counts` and `apply` take its result."""
+    return checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
+
+
 def all_counts(engine: Engine, ids: Tensor, keep: Tensor | None, choices: Tensor) -> Tensor:
     """Collective. int32 `[R, E]`: how many of each rank's kept ids name each expert."""
     context, counts = engine.context, choices.new_zeros(choices.shape[1])
-    ids = checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
     routed = ids if keep is None else ids.where(keep, -1)
     with on_device(engine.device):
         given = routed, None, choices, None, counts, None
@@ -72,7 +76,6 @@ def apply(
 ) -> Tensor:
     """The slot of each id, or -1 where `keep` is false."""
     context = engine.context
-    ids = checks.tensor("topk_idx", ids, (None, engine.config.top_k), IDS, engine.device)
     kept = None if keep is None else keep.view(torch.uint8)
     slots = torch.empty(ids.shape, dtype=ids.dtype, device=ids.device)
     with on_device(engine.device):
@@ -90,7 +93,7 @@ def to_slots(
     counters: Counters = (None, None),
 ) -> Tensor:
     """`apply` for a placement. With `by_counts` it is collective, and splits by the batch."""
-    context, choices = engine.context, replicas.choices
+    context, choices, ids = engine.context, replicas.choices, checked_ids(engine, ids)
     if by_counts:
         everyones, choices = all_counts(engine, ids, keep, choices), torch.empty_like(choices)
         with on_device(engine.device):

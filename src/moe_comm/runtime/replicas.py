@@ -62,7 +62,7 @@ def choose(
 
     `in_order` has the choices of a placement with no replicas.
     """
-    context, nodes = engine.context, None
+    context, nodes, ids = engine.context, None, placement.checked_ids(engine, ids)
     everyones = placement.all_counts(engine, ids, keep, in_order)
     choices, words = (
         torch.empty_like(in_order),

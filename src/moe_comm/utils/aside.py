@@ -77,6 +77,12 @@ def run_aside(gpu: int, action: Callable[[], T]) -> T:
         return thread.submit(run).result()
 
 
+def make_lasting(device: torch.device, make: Callable[[], T]) -> T:
+    """Makes tensors for later calls: outside inference mode, and outside any graph's capture."""
+    with torch.inference_mode(False):
+        return run_aside(device.index, make) if device.type == "cuda" else make()
+
+
 def _run_once(action: Callable[[], object]) -> None:
     if _waiting.pop(action, None):
         action()
