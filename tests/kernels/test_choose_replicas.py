@@ -92,3 +92,18 @@ def test_one_spare_slot_a_rank_evens_out_granites_routing(waits):
             rows = rows_by_rank(counts, spares, choices)
             ratios.append(float(rows.max() / rows.mean()))
     assert statistics.median(ratios) <= 1.01 and max(ratios) <= 1.10
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(4096, [1.40, 1.40, 1.40]), (32768, [1.39, 1.31, 1.00])]
+)
+def test_a_broad_skew_needs_many_slots_and_a_large_batch(tokens, expected):
+    """Rank 0 of 2 has 1.4 times the mean, spread evenly over its 256 experts."""
+    counts = (torch.tensor([1.4, 0.6]) * tokens * 8 / 512).repeat_interleave(256).round()
+    counts, ratios = counts.expand(2, -1), []
+    for slots in 1, 16, 80:
+        spares = Spares(512, 2, 2 * slots)
+        choices = [choose(counts, spares, rank, COSTS["cuda"])[0] for rank in range(2)]
+        rows = rows_by_rank(counts, spares, choices)
+        ratios.append(float(rows.max() / rows.mean()))
+    assert ratios == pytest.approx(expected, abs=0.01)
