@@ -82,7 +82,7 @@ def times(options: argparse.Namespace, x: Tensor, **cases: tuple[Any, Tensor]) -
     found: Record = {name: [] for name in cases}
     for backward in False, True:
         calls = [partial(step, *case, backward) for case in cases.values()]
-        samples = [[harness.wall_times(call, 3, 3) for call in calls] for _ in range(3)]
+        samples = [[harness.wall_times(call, 8, 2) for call in calls] for _ in range(4)]
         for name, call, *own in zip(cases, calls, *samples, strict=True):
             found[name].append(round(statistics.median(chain(*own))))
             if options.profile and backward:
@@ -101,7 +101,7 @@ def graph_times(x: Tensor, **cases: tuple[Any, Tensor]) -> Record:
         with torch.cuda.graph(graph):
             outs.append((layer.router.weights, expected, layer(x)))  # The graph reads the first.
         layer.capacity = None
-    samples = [[harness.wall_times(graph.replay, 3, 3) for graph in graphs] for _ in range(3)]
+    samples = [[harness.wall_times(graph.replay, 8, 2) for graph in graphs] for _ in range(3)]
     for _, expected, out in outs:
         harness.require_close(out, expected, 1e-6)
     medians = (round(statistics.median(chain(*own))) for own in zip(*samples, strict=True))

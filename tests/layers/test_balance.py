@@ -34,6 +34,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_comm
 from moe_comm import MoECommError, expert_load, frozen_weights, parallelize, rebalance
 from moe_comm.cli.launcher.pool import RankPool
+from moe_comm.nn.balance import slots
 from moe_comm.runtime import replicas
 
 TOKENS = 30, 2, 25
@@ -381,7 +382,12 @@ def own_experts(folder):
         close(layer(x), expected, 1e-5, "kept")
     layer.experts.module.forward = MethodType(one_graph, layer.experts.module)
     compiled = dense_layer.traced(layer, fullgraph=torch.__version__ >= "2.13")
-    close(compiled(x), expected, 1e-5, "compiled")
+    with mock.patch.object(slots, "_warn_once") as warn:
+        close(compiled(x), expected, 1e-5, "compiled")
+        assert "no replicas" in str(warn.call_args) and "per-expert buffers" in str(warn.call_args)
+        masking = make_layer(redundant_experts=4, mask_silent_ranks=True)
+        dense_layer.check(masking, masking, skewed(0, (*TOKENS, 9)))
+        assert "mask_silent_ranks is set" in str(warn.call_args)
     for mode in torch.enable_grad, torch.inference_mode:
         with mode(), pytest.raises(MoECommError, match=r"changes seen.* redundant_experts"):
             make(Counting, 4)(x)

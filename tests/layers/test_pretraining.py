@@ -1,6 +1,7 @@
 """The auxiliary losses, the bias update, the capacity factor and the scale of gradients."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from support.dense_layer import EXPERTS, HIDDEN, TOP_K, close, inputs, loss, mak
 from torch.utils.checkpoint import checkpoint
 
 import moe_comm
+from moe_comm.nn.balance import losses
 
 TOKENS = 30, 2, 25
 traced = partial(dense_layer.traced, dynamic=True)
@@ -78,6 +80,18 @@ def two_passes_first(reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_global_batch_with_two_passes_before_their_recomputation(reentrant, on_ranks):
     on_ranks(3, two_passes_first, reentrant)
+
+
+@pytest.mark.parametrize("passes", [4, 5])
+def test_more_waiting_passes_than_the_global_batch_remembers(passes, monkeypatch):
+    monkeypatch.setattr(losses, "_PASSES", 4)
+    call = partial(make_layer(global_balance=True), return_balance_loss=True)
+    xs = [x.requires_grad_() for x in inputs([5] * passes)]
+    total = sum(checkpoint(call, x, use_reentrant=False)[1] for x in xs)
+    refusal = pytest.raises(moe_comm.MoECommError, match="remembers 4 checkpointed")
+    with refusal if passes > 4 else nullcontext():
+        total.backward()
+        assert all(x.grad.any() for x in xs)
 
 
 @torch.no_grad()

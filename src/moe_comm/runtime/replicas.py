@@ -98,7 +98,8 @@ def fetch(engine: Engine, own: Tensor, words: Tensor, known: Tensor, spares: Spa
         # Each bound makes launch plans of its own.
         sent, arriving, most = _used(host.takers), _used(host.owners), power_of_two(int(known[0]))
     sent = sent if len(own) else 0
-    parts = own.detach().index_select(0, plan.rows[:sent]) if sent else own[:0]
+    # For a few long rows, `index_select` takes five times as long.
+    parts = own.detach()[plan.rows[:sent]] if sent else own[:0]
     return all_to_all(engine, parts, plan.takers[:sent], arriving, most, bool(known.numel()))
 
 
@@ -119,7 +120,7 @@ def sum_gradients(
     for number in range(arriving):  # One at a time, so that the order of each sum is fixed.
         if host is None:
             row = plan.rows[number : number + 1]
-            total[row] = total.index_select(0, row).add_(arrived[number])
+            total[row] = total[row].add_(arrived[number])
         else:
             total[int(host.rows[number])].add_(arrived[number])
     return total

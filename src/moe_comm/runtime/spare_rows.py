@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -19,11 +19,13 @@ class Room:
         rows: That fit in it, or 0 if it has not been enlarged.
         captured: Whether a graph reads it, so that it may never move.
         keepers: Those that may keep replicas in it between calls.
+        written: The view of its spare slots that a forward pass filled last, if any.
     """
 
     rows: int = 0
     captured: bool = False
     keepers: WeakSet[Any] = field(default_factory=WeakSet)
+    written: "ref[Tensor] | None" = None
 
 
 _rooms: "WeakKeyDictionary[torch.UntypedStorage, Room]" = WeakKeyDictionary()
@@ -32,6 +34,10 @@ _rooms: "WeakKeyDictionary[torch.UntypedStorage, Room]" = WeakKeyDictionary()
 def _room(own: Tensor) -> Room:
     storage = own.untyped_storage()
     return _rooms.get(storage) or _rooms.setdefault(storage, Room())
+
+
+def forget_written(own: Tensor) -> None:
+    _room(own).written = None
 
 
 def notice_capture(own: Tensor) -> None:

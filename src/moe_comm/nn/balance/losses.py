@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.module_tracker import ModuleTracker
 
+from moe_comm.errors import MoECommError
 from moe_comm.nn.sharding import pickled_group
 from moe_comm.ops import order
 from moe_comm.ops.define import operator
@@ -20,6 +21,7 @@ _PASSES = 256  # Forward passes that may be waiting to be recomputed.
 
 _batches: "WeakSet[GlobalBatch]" = WeakSet()
 _groups: dict[str, "dist.ProcessGroup | None"] = {}
+_recomputed: dict[int, int] = {}  # Since the last forward pass, by the address of a `_State`.
 _tracker = ModuleTracker()
 
 
@@ -67,6 +69,17 @@ def within_capacity(ids: Tensor, weights: Tensor, experts: int, factor: float) -
     return torch.zeros_like(fits).scatter(0, by_weight[by_expert], fits).view(ids.shape)
 
 
+def _count_recomputed(earlier: Tensor) -> None:
+    """Raises once more passes have been recomputed in a row than a `_State` has rows for."""
+    key = earlier.data_ptr()
+    _recomputed[key] = count = _recomputed.get(key, 0) + 1 if _tracker.is_bw else 0
+    if count > _PASSES:
+        raise MoECommError(
+            f"global_balance remembers {_PASSES} checkpointed forward passes, and more were waiting "
+            "for their backward passes. Discard these gradients, and call backward() more often."
+        )
+
+
 def _pooled(
     own: Tensor, sums: Tensor, state: list[Tensor], group: str, after: Tensor | None
 ) -> Tensor:
@@ -78,6 +91,8 @@ def _pooled(
     compiler is not told that it changes.
     """
     mark = torch.cat([own.float(), sums.float()]).nan_to_num()
+    if state:
+        _count_recomputed(state[0])
     if state and _tracker.is_bw:
         _, marks, totals, stamps = state
         distance = (marks - mark).abs().sum(1)

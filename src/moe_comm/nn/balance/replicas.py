@@ -6,6 +6,7 @@ once, and nothing has to notice a change of the weights.
 
 from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 import torch
 import torch.nn.functional as F
@@ -62,9 +63,11 @@ def _room(module: nn.Module, value: Tensor, rows: int) -> Room | None:
 
 
 def _write(room: Room, rows: Tensor, arrived: Tensor) -> None:
-    for kept in room.keepers:
-        kept.release()
-    rows[: len(arrived)] = arrived
+    """Fills the spare slots, unless they hold these replicas. A replay can change them unseen."""
+    if room.captured or room.written is None or room.written() is not rows:
+        for kept in room.keepers:
+            kept.release()
+        rows[: len(arrived)], room.written = arrived, ref(rows)
 
 
 class _InPlace(torch.autograd.Function):
@@ -207,7 +210,8 @@ class Kept(SlotWeights):
         """Begins to serve these parameters, with no replicas yet."""
         with torch.inference_mode(False):
             for name, value in parameters.items():
-                rows = spare_rows.view(private_api.local_tensor(value).detach(), self.size)
+                spare_rows.forget_written(own := private_api.local_tensor(value).detach())
+                rows = spare_rows.view(own, self.size)
                 private_api.mark_static(rows)
                 self._weights[name] = value, rows
         self.filled = True

@@ -28,6 +28,7 @@ from moe_comm.utils import checks, private_api
 from moe_comm.utils.device import capturing
 
 _ATTRIBUTE = "_moe_comm_slots"
+_warn_once = cache(logging.getLogger("moe_comm").warning)
 
 
 class Options(NamedTuple):
@@ -67,12 +68,17 @@ def _is_quicker_unknown(experts: int, redundant: int, name: str) -> bool:
     return replicas.is_quicker_unknown(engines[name], spares_of(experts, redundant, name))
 
 
-@cache
 def _report_unused_replicas() -> None:
-    logging.getLogger("moe_comm").warning(
+    _warn_once(
         "the replicas that rebalance chose are not in use, since the weights may have changed. "
         "Decode within moe_comm.frozen_weights(model), without gradients."
     )
+
+
+@torch.compiler.assume_constant_result
+def _report_no_choice(cause: str) -> bool:
+    _warn_once(f"a large batch gets no replicas, and so is not balanced, since {cause}")
+    return True
 
 
 class Slots:
@@ -184,8 +190,11 @@ class Slots:
             keep = within_capacity(ids, weights, self.sharding.experts, self.capacity_factor)
         # The compiler cannot tell whether experts change their buffers, which replicas must not.
         unwatched = torch.compiler.is_compiling() and not ours
-        if self.kept is not None and not (unwatched and self.buffers(module)):
-            chooses = _is_large(calls.name, waits) and not _masks_ranks(calls.name)
+        if self.kept is not None and unwatched and self.buffers(module):
+            _report_no_choice("its compiled experts have per-expert buffers. Call them eagerly.")
+        elif self.kept is not None:
+            large = _is_large(calls.name, waits)
+            chooses = large and not _masks_ranks(calls.name)
             if (self.has_replicas or not chooses) and self._uses_kept(module):
                 slots = to_slots(ids, keep, self.kept.tables, counters, True, waits, calls.name)
                 return slots, calls.without_faults(), self.kept
@@ -193,6 +202,8 @@ class Slots:
                 self.kept.make_room(module, self.parameters(module), self.table.width)
                 if self.has_replicas and not chooses:
                     _report_unused_replicas()
+            if large and not chooses:
+                _report_no_choice("mask_silent_ranks is set. Leave that out for training.")
             if chooses:
                 slots, held = self._choose(module, calls.name, (ids, keep), counters, waits, ours)
                 return slots, calls.without_faults(), held
