@@ -20,7 +20,7 @@ import harness
 import torch
 import torch.distributed as dist
 from harness import Record
-from torch import Tensor, nn
+from torch import Tensor
 
 import moe_comm
 from moe_comm.cli.workload import EXPERTS, TOP_K
@@ -30,22 +30,12 @@ TOKENS = 4096
 BROAD_SKEW = 1.4  # Rank 0's load over the mean.
 
 
-class Recorded(nn.Module):
-    """A router that returns what it was last given."""
-
-    def play(self, ids: Tensor) -> None:
-        self.ids, self.weights = ids, torch.full_like(ids, 1 / TOP_K, dtype=torch.float32)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ids, self.weights
-
-
 def new_layer(options: argparse.Namespace, spares: int) -> Any:
     torch.manual_seed(0)
     sizes = options.hidden, options.width, options.broad or EXPERTS, TOP_K
     return moe_comm.MoELayer(
         *sizes,
-        router=Recorded(),
+        router=harness.Recorded(),
         redundant_experts=spares * dist.get_world_size(),
         dtype=torch.bfloat16,
         max_tokens=max(options.tokens) if options.broad else TOKENS,

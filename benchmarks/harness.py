@@ -91,6 +91,17 @@ def uniform_routing(tokens: int, experts: int, top_k: int) -> tuple[Tensor, Tens
     return ids, weights / weights.sum(1, keepdim=True)
 
 
+class Recorded(torch.nn.Module):
+    """A router that returns what it was last given."""
+
+    def play(self, ids: Tensor) -> None:
+        self.ids = ids
+        self.weights = torch.full_like(ids, 1 / ids.shape[1], dtype=torch.float32)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ids, self.weights
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected).norm() / expected.float().norm())
 

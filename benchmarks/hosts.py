@@ -81,7 +81,7 @@ def exchange_times(sizes: list[int], nccl: bool) -> list[dict[str, Any]]:
         device=device,
         transport="collective",
     ) as ep:
-        transport: Any = ep._engine._transport
+        transport: Any = ep._engine.transport
 
         def ours(rows: torch.Tensor) -> torch.Tensor:
             transport.peers.host_barrier(0)

@@ -90,6 +90,21 @@ def memory(module: Layer, layer: nn.Module, x: Tensor) -> Record:
     return {name: round(max(harness.everyone(size)) / 2**20) for name, size in sizes.items()}
 
 
+def graph_time(options: argparse.Namespace, like: Any, x: Tensor) -> float:
+    """Of both passes in a CUDA graph, which leaves out the host."""
+    layer = new_layer(options, like, capacity=x.shape[1] * options.top_k * dist.get_world_size())
+    # A leaf that is older than the capture would have its gradient added on another stream.
+    x, direction, graph = x.detach().requires_grad_(), torch.randn_like(x), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        expected = torch.autograd.grad(layer(x), [x, *layer.parameters()], direction)[0].float()
+    with torch.cuda.graph(graph, stream=stream):
+        grads = torch.autograd.grad(layer(x), [x, *layer.parameters()], direction)
+    time = median_time(graph.replay)
+    harness.require_close(grads[0], expected, 1e-6)
+    return time
+
+
 def training(options: argparse.Namespace, layer: Any) -> list[Record]:
     modules: dict[str, Any] = {"moe_comm": layer}
     alone, records = dist.get_world_size() == 1, []
@@ -119,6 +134,8 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
                 found["over_dense"] = total / gemms["dense_us"]
                 found["not_gemm"] = 1 - gemms["grouped_us"] / total
                 found["launches"] = len(harness.kernels_of(both, 1))
+            if module is layer and alone:
+                found["graph_us"] = round(graph_time(options, layer, x))
             records.append(harness.report(tokens=tokens, layer=name, **found))
             if options.profile and module is layer:
                 harness.show_profile(both)

@@ -84,7 +84,7 @@ def rival_calls(mode: NormalMode, ep: Dispatcher, work: Work) -> dict[tuple[str,
     harness.require_close(combine(), ep.combine(y, ours.plan), 0.01)
 
     ours = ep.dispatch(x, ids, weights)
-    plan, kernels = ep._engine.view(ours.plan), ep._engine._transport
+    plan, kernels = ep._engine.view(ours.plan), ep._engine.transport
     maps = plan.recv_maps()
     span = Span(len(y), maps.bounds)
     by_expert, terms = Rows(ours.tokens, row_map=maps.rows), Terms(maps.num_valid, maps.weights)

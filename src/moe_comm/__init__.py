@@ -6,7 +6,7 @@ The names in `__all__` are the public API. The modules behind them are private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from moe_comm import old_pickles as old_pickles
+from moe_comm import stored as stored
 from moe_comm.dispatcher import Dispatcher, Stats
 from moe_comm.errors import CapacityError, MoECommError, RankTimeoutError
 from moe_comm.fp8_format import FP8Options, QuantFormat

@@ -1,10 +1,12 @@
 """`Dispatcher`, the public interface to dispatch and combine."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from types import TracebackType
-from typing import Any, NamedTuple, Self, TypedDict, Unpack, get_args
+from typing import NamedTuple, Self, TypedDict, Unpack, get_args
 
 import torch
 import torch.distributed as dist
@@ -17,12 +19,11 @@ from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.placement import Replicas
 from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.plan import Batch, Layout, Plan
+from moe_comm.runtime import opening, validate, zero_copy_buffers
 from moe_comm.runtime import placement as placements
-from moe_comm.runtime import validate
 from moe_comm.runtime.args import Tokens
 from moe_comm.runtime.dispatch_args import DispatchArgs
-from moe_comm.runtime.engine import Engine, Settings
-from moe_comm.runtime.quant_args import either_format
+from moe_comm.runtime.dispatch_spec import cached_spec, checked_spec
 from moe_comm.runtime.scheduler import Pending
 from moe_comm.transports.meter import Traffic
 from moe_comm.transports.select import TransportName
@@ -62,6 +63,14 @@ class Stats(NamedTuple):
     rows_per_expert: Tensor
     dispatch_wait_ns: Tensor | None
     combine_wait_ns: Tensor | None
+
+
+@cache
+def _report_zeroing() -> None:
+    logging.getLogger("moe_comm").warning(
+        "gradients are on, so dispatch zeroes a batch's spare rows, which takes time. For "
+        "inference, call it under torch.no_grad()."
+    )
 
 
 @dataclass
@@ -137,12 +146,13 @@ class Dispatcher:
         config = validate.config(ranks, num_experts, hidden, top_k, max_tokens, dtype)
         self._group, self._experts = ranks, config.experts
         self._placed: _Placed | None = None
+        self._replicated = False  # Whether experts may have several slots.
         table = None if placement is None else placements.checked(placement, num_experts)
         config = replace(config, experts=len(table or ()) or config.experts)
         checks.choice("transport", transport, get_args(TransportName))
         checks.choice("count_traffic", count_traffic, (False, True))
         checks.choice("mask_silent_ranks", mask_silent_ranks, (False, True))
-        settings = Settings(
+        settings = opening.Settings(
             None if num_sms is None else checks.integer("num_sms", num_sms, 1),
             transport,
             None if ranks_per_node is None else checks.integer("ranks_per_node", ranks_per_node, 1),
@@ -152,14 +162,17 @@ class Dispatcher:
             None if heap_budget is None else checks.integer("heap_budget", heap_budget, 1),
             placement=table,
         )
-        engine = self._engine = self._owner = Engine.open(ranks, config, self.device, settings)
+        engine = self._engine = self._owner = opening.open_engine(
+            ranks, config, self.device, settings
+        )
         self._operators, self.transport = ops.register(engine), engine.transport_name
-        self.heap_bytes, self.nodes = engine.heap_bytes, engine.nodes
+        self.heap_bytes, self.nodes = engine.transport.heap_bytes, engine.nodes
         self.local_experts = range(*map(config.first_expert, (config.rank, config.rank + 1)))
 
         if table is not None:
-            engine.set_unused_experts(config.experts - self._experts)
+            engine.context.status.unused_experts = config.experts - self._experts
             self._placed = _Placed(table, placements.tables(engine, table))
+            self._replicated = placements.has_replicas(self._placed.replicas)
 
     @property
     def placement(self) -> tuple[int, ...] | None:
@@ -192,11 +205,34 @@ class Dispatcher:
         validate.agree(self._group, {"placement": table})
         return self._placed, table
 
-    def _dispatch_args(self, *given: Any, **options: Any) -> DispatchArgs:
-        if self._placed is None:
-            return self._engine.dispatch_args(*given, **options).for_users()
-        replicas = self._placed.replicas
-        return placements.dispatch_args(self._engine, replicas, *given, **options).for_users()
+    def _dispatch_args(
+        self, x: Tokens, topk_idx: Tensor | None, topk_weights: Tensor | None,
+        layout: Layout = "expert", align: int = 1, capacity: int | None = None,
+        fp8: bool | FP8Options = False, plan: Plan | None = None, out: Tokens | None = None,
+        zero_copy: bool = False, first_row: int = 0, quant: QuantFormat | None = None,
+        global_scale: Tensor | None = None,
+    ) -> DispatchArgs:  # fmt: skip
+        """Checks a dispatch that needs no operator, and applies any placement."""
+        zero_fill, reports_faults = (
+            torch.is_grad_enabled(),
+            not self._replicated or plan is not None,
+        )
+        spec = cached_spec(
+            layout, align, fp8, quant, zero_copy, first_row, zero_fill, reports_faults, True
+        )
+        engine, check = self._engine, self._engine.dispatch_args
+        if self._placed is None or plan is not None:
+            args = check(spec, x, topk_idx, topk_weights, capacity, plan, out, global_scale)
+        else:
+            args = placements.placed(
+                engine,
+                self._placed.replicas,
+                lambda ids: check(spec, x, ids, topk_weights, capacity, None, out, global_scale),
+                topk_idx,
+            )
+        if args.zero_fill:
+            _report_zeroing()
+        return args
 
     def with_max_tokens(self, max_tokens: int) -> "Dispatcher":
         """This dispatcher, for calls in which no rank has more than `max_tokens` tokens.
@@ -207,7 +243,7 @@ class Dispatcher:
         """
         max_tokens = checks.integer("max_tokens", max_tokens, 1, self._engine.config.max_tokens)
         other = copy.copy(self)
-        other._engine = self._engine.with_max_tokens(max_tokens)
+        other._engine = opening.with_max_tokens(self._engine, max_tokens)
         other._operators = ops.register(other._engine)
         return other
 
@@ -258,20 +294,25 @@ class Dispatcher:
             global_scale: For NVFP4, one float32 on the device, by which tokens are multiplied
                 first. It must be the same on every rank. Without it, it is 1.
         """
-        cast = fp8 if quant is None else either_format(fp8, quant)
-        given = x, topk_idx, topk_weights, layout, align, capacity, cast, plan
-        if (
-            out is None
-            and zero_copy is False
-            and first_row == 0
-            and ops.needs_op(x, topk_weights, plan)
-        ):
-            if self._placed is not None and plan is None:
-                return self._operators.dispatch_placed(self._placed.replicas, given, global_scale)
-            return self._operators.dispatch(*given, global_scale)
-        check = self._engine.dispatch_args if self._placed is None else self._dispatch_args
-        args = check(*given, out, zero_copy, first_row, None, global_scale)
-        return self._engine.dispatch(args.for_users())
+        plain = out is None and zero_copy is False and first_row == 0
+        if plain and ops.needs_op(x, topk_weights, plan):
+            replicas = self._placed.replicas if self._placed is not None and plan is None else None
+            spec = checked_spec(
+                layout,
+                align,
+                fp8,
+                quant,
+                zero_fill=torch.is_grad_enabled(),
+                reports_faults=replicas is None or not self._replicated,
+            )
+            return self._operators.dispatch(
+                spec, x, topk_idx, topk_weights, capacity, plan, global_scale, replicas
+            )
+        args = self._dispatch_args(
+            x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out, zero_copy,
+            first_row, quant, global_scale,
+        )  # fmt: skip
+        return self._engine.dispatch(args)
 
     def dispatch_send(
         self,
@@ -293,10 +334,9 @@ class Dispatcher:
         **options: Unpack[DispatchOptions],
     ) -> Pending[Batch]:
         """`dispatch` on the communication stream, after the event or else the current stream."""
-        given = x, topk_idx, topk_weights
-        return self._engine.dispatch_async(
-            *given, after=after, check=self._dispatch_args, **options
-        )
+        check = partial(self._dispatch_args, x, topk_idx, topk_weights, **options)
+        inputs = [x, topk_idx, topk_weights, *options.values()]
+        return self._engine.dispatch_async(check, inputs, after)
 
     def combine(
         self,
@@ -338,7 +378,11 @@ class Dispatcher:
         **options: Unpack[CombineOptions],
     ) -> Pending[Tensor]:
         """`combine` on the communication stream, after the event or else the current stream."""
-        return self._engine.combine_async(y, plan, after=after, **options)
+        return self._engine.combine_async(
+            partial(self._engine.combine_args, y, plan, **options),
+            [y, plan, *options.values()],
+            after,
+        )
 
     def combine_buffer(self, plan: Plan, *, first_row: int = 0) -> Tensor:
         """The tensor that experts fill for `combine(..., zero_copy=True)`.
@@ -347,11 +391,15 @@ class Dispatcher:
         the earlier contents. Micro-batches in flight together take different `first_row`s of the
         dispatcher's `zero_copy_rows`. After a zero-copy dispatch it follows the batch there.
         """
-        return self._engine.combine_buffer(plan, first_row)
+        engine = self._engine
+        return zero_copy_buffers.combine_buffer(
+            engine.family.scheduler, engine.ready(), plan, first_row
+        )
 
     def stats(self, *, reset: bool = False) -> Stats:
         """A copy of the running totals, made with no host sync. `reset` then zeroes them."""
-        totals = self._engine.totals()
+        waited = self._engine.ready().waited_ns
+        totals = self._engine.context.rows_seen, *(() if waited is None else waited)
         with self._engine.in_order():
             rows, *waits = (total.clone() for total in totals)
             for total in totals if reset else ():
@@ -360,15 +408,22 @@ class Dispatcher:
 
     def traffic(self, *, reset: bool = False) -> Traffic:
         """Waits for the GPU, and returns what this rank has moved over each kind of link."""
-        return self._engine.traffic(reset)
+        refuse_in_capture(self.device, "traffic()", "Call it after the replay.")
+        if (meter := self._engine.ready().meter) is None:
+            raise MoECommError(
+                "this dispatcher does not count its traffic. Create it with count_traffic=True "
+                "and transport='nvshmem'."
+            )
+        with self._engine.in_order():
+            return meter.read(reset)
 
     def masked_ranks(self) -> tuple[int, ...]:
         """The ranks that calls go on without. It does not wait for the GPU; `check` does."""
-        return tuple(self._engine.masked_ranks())
+        return tuple(self._engine.context.status.silent())
 
     def check(self) -> None:
         """Waits for the GPU, and raises any error that it has recorded."""
-        self._engine.check()
+        self._engine.faults.check()
 
     def close(self) -> None:
         """Waits for the GPU, gives up the heap, and raises any error that has not been raised.
@@ -376,7 +431,7 @@ class Dispatcher:
         It involves no other rank, and may be called again. On one host, the heap's memory goes back
         to CUDA once every rank has closed, and has dropped its zero-copy views.
         """
-        self._owner.close()
+        opening.close(self._owner)
 
     def __enter__(self) -> Self:
         return self
@@ -384,4 +439,4 @@ class Dispatcher:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._owner.close(error)
+        opening.close(self._owner, error)

@@ -248,7 +248,7 @@ def nvfp4(backend):
         oracle.check_rows(by_row, expected[1].view(torch.uint8), "batched")
     with pytest.raises(ValueError, match="Pass use_fp8=False"):
         buffer.low_latency_dispatch(x, ids, 64, 6, use_nvfp4=True)
-    with pytest.raises(TypeError, match=r"^x_global_scale has dtype"):
+    with pytest.raises(TypeError, match=r"(?s)^global_scale has dtype.*is x_global_scale"):
         buffer.low_latency_dispatch(x, ids, 64, 6, use_fp8=False, use_nvfp4=True, x_global_scale=x)
 
 

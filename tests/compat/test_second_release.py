@@ -1,6 +1,7 @@
 """What the second release pickled still loads."""
 
 import copy
+import io
 import pickle
 from unittest import mock
 
@@ -9,7 +10,10 @@ import torch
 import torch.distributed as dist
 from support.dense_layer import whole
 from support.harness import DATA
+from support.models import small
+from support.own_experts import Scaled
 
+import moe_comm
 from moe_comm import CapacityError, MoECommError, MoELayer
 from moe_comm.cli.launcher.pool import RankPool
 
@@ -89,3 +93,21 @@ def states_of_each_rank():
 
 def test_a_ranks_own_state_loads_and_anothers_is_refused(two_ranks):
     two_ranks.run(states_of_each_rank, limit=120)
+
+
+def modules_in_new_pickles():
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    modules, router = set(), moe_comm.SigmoidRouter(16, 7, 2)
+    options = {"redundant_experts": 2, "global_balance": True, "shared_experts": 8}
+    layers = MoELayer(16, 8, 7, 2, **options), MoELayer(16, None, 7, 2, experts=Scaled(7))
+    for value in *layers, router, moe_comm.parallelize(small("qwen3_moe")):
+        assert type(Recording(io.BytesIO(pickle.dumps(value))).load()) is type(value)
+    return {module for module in modules if module.startswith("moe_comm")}
+
+
+def test_new_pickles_name_no_private_module(on_ranks):
+    assert on_ranks(2, modules_in_new_pickles)[0] == {"moe_comm", "moe_comm.stored"}

@@ -56,7 +56,7 @@ def decode(backend):
         for value in 1.0, 300.0:  # The second call reuses the first one's checks and launches.
             scale = torch.tensor(value, device=ep.device)
             options = {"layout": "batched", "quant": NVFP4, "global_scale": scale}
-            assert ep._engine.fuses(ep._engine.dispatch_args(*oracle.inputs(), **options))
+            assert ep._engine.fuses(ep._dispatch_args(*oracle.inputs(), **options))
             batch = ep.dispatch(*oracle.inputs(), **options)
             check_cast(oracle, batch, "batched", 1, NVFP4, scale)
         for quant, scale in casts(ep.device):

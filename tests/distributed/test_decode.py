@@ -83,7 +83,7 @@ def test_decode_gives_the_staged_kernels_bits(name, backend, on_ranks):
 @contextmanager
 def counting(ep):
     """Yields a list that gets an entry for each launch."""
-    launches, transport, play = [], ep._engine._transport, LaunchPlan.play
+    launches, transport, play = [], ep._engine.transport, LaunchPlan.play
 
     def counted(plan, stages, args):
         launches.extend(name for name in stages for _ in plan.launches.get(name, ()))

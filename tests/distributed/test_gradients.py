@@ -152,22 +152,6 @@ def opcheck(backend):
 
 @pytest.mark.parametrize("backend", marked("gloo", "nvshmem"))
 def test_opcheck(backend, on_ranks):
-    names = (
-        "dispatch redispatch dispatch_backward combine combine_backward quantize_fp8 dequantize_fp8"
-    )
+    names = "dispatch dispatch_along_plan dispatch_backward combine combine_backward"
+    names += " quantize_fp8 dequantize_fp8"
     assert on_ranks(2, opcheck, backend)[0] == {*names.split(), "batch_meta"}
-
-
-def row_weights(backend):
-    with dispatcher(backend, CASE) as ep:
-        for capacity in None, 800:
-            batch = ep.dispatch(*oracle_for(ep, CASE).inputs(), capacity=capacity)
-            found, used = ep._engine.row_weights(batch.plan), int(batch.offsets[-1])
-            ones = torch.ones_like(batch.tokens)
-            ep._engine.combine_backward(ones, None, batch.plan, 1.0)  # It multiplies by them.
-            assert torch.equal(found.weights[:used].to(CASE.dtype), ones[:used, 0])
-            assert len(found.places[:used].unique()) == used
-
-
-def test_the_weights_of_rows(small_backend, on_ranks):
-    on_ranks(3, row_weights, small_backend)

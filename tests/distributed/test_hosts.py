@@ -102,7 +102,7 @@ def test_only_the_last_rank_is_named(on_ranks):
 def broken_connection():
     with dispatcher("gloo", CASE) as ep:
         if dist.get_rank() == 0:
-            ep._engine._transport.peers._barrier._above[0].shutdown(socket.SHUT_RDWR)
+            ep._engine.transport.peers._barrier._above[0].shutdown(socket.SHUT_RDWR)
         with pytest.raises(MoECommError, match="broke, though every rank is alive"):
             ep.dispatch(*oracle_for(ep, CASE).inputs())
 

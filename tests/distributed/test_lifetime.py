@@ -48,7 +48,7 @@ def dropped_heaps_are_reused():
     for _ in range(4):
         ep = dispatcher("nvshmem", case, ranks_per_node=1)
         round_trip(ep, CASE, "rank")
-        addresses.add(ep._engine._transport._heap.memory.data_ptr())
+        addresses.add(ep._engine.transport._heap.memory.data_ptr())
         torch.cuda.synchronize()
         del ep
     assert len(addresses) == 1

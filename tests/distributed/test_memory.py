@@ -146,7 +146,7 @@ def lets_go_of_its_heap(backend, how):
     gc.disable()
     try:
         ep = dispatcher(backend, CASE, zero_copy_rows=400)
-        heap = weakref.ref(ep._engine._transport._heap.memory.untyped_storage())
+        heap = weakref.ref(ep._engine.transport._heap.memory.untyped_storage())
         small = ep.with_max_tokens(20)
         kept = [round_trip(each, CASE, "expert", capacity=199) for each in (ep, small)]
         small.dispatch(*oracle_for(ep, CASE).inputs(), layout="rank", zero_copy=True)

@@ -134,7 +134,7 @@ def test_only_a_gpu_that_orders_rdma_for_all_others_is_trusted():
 def rewritten(backend):
     case = replace(CASE, tokens=(70, 0, 9), hidden=4096)
     with dispatcher(backend, case, count_traffic=True) as ep:
-        oracle, channels = oracle_for(ep, case), ep._engine._transport.channels
+        oracle, channels = oracle_for(ep, case), ep._engine.transport.channels
         batch = ep.dispatch(*oracle.inputs())
         ep.dispatch(oracle.inputs()[0], plan=batch.plan, fp8=True)
         oracle.check_batch(batch, "expert")
@@ -173,7 +173,7 @@ def sabotaged(backend, fault):
         "moe_comm.transports.nvshmem.heap.OUTBOX_BANKS", WINDOW * (1 + (fault != "banks"))
     )
     with banks, dispatcher(backend, CASE, timeout=20) as ep:
-        oracle, channels = oracle_for(ep, CASE), ep._engine._transport.channels
+        oracle, channels = oracle_for(ep, CASE), ep._engine.transport.channels
         batch, _ = round_trip(ep, CASE, "expert")
         x, y, plan = oracle.inputs()[0], oracle.experts(batch, "expert"), batch.plan
         dist.barrier()

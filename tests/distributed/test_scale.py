@@ -92,7 +92,7 @@ def test_random_sequences_of_calls(steps, small_backend, on_ranks):
 def long_lived(backend):
     """As if a little under 2^32 messages had gone by."""
     with dispatcher(backend, CASE, zero_copy_rows=999) as ep:
-        transport, count = ep._engine._transport, 2**32 - 4 * 3
+        transport, count = ep._engine.transport, 2**32 - 4 * 3
         if topology(backend):
             channels = transport.channels
             channels.counters.fill_(count - count % 24)  # Every count of banks divides 24.

@@ -24,6 +24,10 @@ from moe_comm.formats.rows import Rows, Span
 from moe_comm.formats.spares import Costs, Spares
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
+from moe_comm.runtime.opening import for_config
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel, recording, report_compile
 from moe_comm.utils.symbolic import evaluate, term_of
@@ -73,7 +77,7 @@ def every_launch(limits):
     case = Case((300, 300), experts=64, hidden=2880, top_k=8, max_tokens=304)
     with dispatcher("model", case, zero_copy_rows=2000) as ep:
         inputs, engine = oracle_for(ep, case).inputs(), ep._engine
-        engine.allow_dropped_rows()
+        engine.context.status.drops_rows = True
         for layout in LAYOUTS:
             align, capacity = 16 if layout == "expert" else 1, 60 if layout == "batched" else None
             plan = ep.dispatch(*inputs, layout=layout, align=align, capacity=capacity).plan
@@ -94,13 +98,16 @@ def every_launch(limits):
         by_slot = engine.combine_args(
             y, plan, mode=CombineMode(by_slot=True), biases=inputs[:1] * 2
         )
-        engine._player(CombineStages, by_slot)  # Built but not played: this heap has no room.
+        engine.player(CombineStages, by_slot)  # Built but not played: this heap has no room.
         engine.combine_backward(y.clone(), y, plan, 0.5)
-        for capacity in None, 5000:
-            engine.row_weights(ep.dispatch(*inputs, capacity=capacity).plan)
-        adapters = engine.for_config(replace(engine.config, shares_rows=True, by_last_slot=True))
+        weights = Weights(*(inputs[0].new_zeros(32, *size) for size in ((16, 2880), (2880, 8))))
+        spec = ExpertsSpec(Activation(), False, None, 1, True, True, True)
+        plan = ep.dispatch(*inputs).plan
+        stages = "keep", "expand", "grad_activation"
+        engine.player(ExpertStages, ExpertArgs(engine, plan, weights, spec, stages, (False, False)))
+        adapters = for_config(engine, replace(engine.config, shares_rows=True, by_last_slot=True))
         for given, capacity in (inputs, None), (few, None), (few, 99):
-            adapters.dispatch(adapters.dispatch_args(*given, capacity=capacity))
+            adapters.dispatch(adapters.dispatch_args(DispatchSpec(), *given, capacity=capacity))
         plans = [*engine._launch_plans.values(), *adapters._launch_plans.values()]
     with dispatcher("model-2x1", case, placement=range(64)) as ep:
         ep.dispatch(*few, layout="batched", fp8=True)
@@ -171,7 +178,10 @@ def every_launch(limits):
                 ("grouped_gemm", rows, weight.mT, rows, rows, gated, words, n, False, limits)
                 for n in (999, 50, 1)
             ),
-            ("grouped_outer", ((rows, rows, words),) * 2, weight, limits),
+            *(
+                ("weight_grad", ((rows, rows, words),) * n, weight, 99, False, limits)
+                for n in (1, 2)
+            ),
             ("activate", rows, rows, words, form, limits),
             ("activate_backward", rows, rows, rows, routing, None, words, 0.5, form, limits),
             ("top_k", rows, rows, words.long(), routing.grads, routing.grads, scoring, limits),
@@ -194,8 +204,6 @@ def every_launch(limits):
 def compile_every_stage(arch):
     from support.sweep import PACKED_INTEGERS
 
-    from moe_comm.triton_kernels.variants import Variant
-
     # One rank compiles the launch shapes for a few SMs, and the other those for a whole GPU.
     rank, seen = torch.distributed.get_rank(), set()
     limits, largest = (
@@ -211,18 +219,19 @@ def compile_every_stage(arch):
             casts = name == "_reduce" and not (operands[1].base is operands[3].base is None)
             casts |= name == "_quantize_blocks"
             mine = (name in ("_reduce", "_quantize")) == (rank == 1)
-            gemm = name.startswith("_grouped")  # Each of their tiles must fit every GPU.
+            gemm = name.startswith(
+                ("_grouped", "_weight")
+            )  # Each of their tiles must fit every GPU.
             if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
                 continue
             seen.add(name)
-            if gemm:  # No launch plan has one.
-                compiled = Variant(kernel, operands, numbers).compile()
-                assert compiled.metadata.shared <= 1024 * ARCHS[arch], kernel.constants
-                continue
             _, (compiled, _, _, shared, _, count, *values) = kernel.lower(blocks, operands, numbers)
+            if gemm:
+                assert shared <= 1024 * ARCHS[arch] and len(values) <= 150, kernel.constants
+                continue
             ptx = compiled.asm["ptx"]
             widths = re.findall(r"\.param \.\w(32|64)[^,)]*_param_\d", ptx)
-            assert count == len(values) == len(widths) <= 90, name
+            assert count == len(values) - 1 == len(widths) <= 90, name
             for width, value in zip(widths[:-2], values, strict=False):
                 term = term_of(value)
                 address = "data_ptr" in str(term) or (isinstance(term, int) and term > 2**32)
@@ -242,6 +251,7 @@ def test_triton(arch, compiler):
 
     exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
     names = {*exported, "count", "accumulate"} - {"histogram"}
+    names |= {"weight_grad_by_tma"} if arch == 90 else set()
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

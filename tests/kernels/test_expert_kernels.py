@@ -108,9 +108,15 @@ def test_an_expert_with_more_tiles_than_run_together(kernels):
 
 @pytest.mark.parametrize(
     ("dtype", "height", "width", "batches"),
-    [(torch.float32, 72, 136, 1), (DTYPES[-1], 136, 264, 2), (torch.float16, 1, 24, 2)],
+    [
+        (torch.float32, 72, 136, 1),
+        (DTYPES[-1], 136, 264, 2),
+        (DTYPES[-1], 136, 264, 1),
+        (torch.float16, 72, 520, 1),
+        (torch.float16, 1, 24, 2),
+    ],
 )
-def test_grouped_outer(kernels, dtype, height, width, batches):
+def test_weight_grad(kernels, dtype, height, width, batches):
     (module, where, limits), parts = kernels, []
     expected = torch.zeros(5, height, width, dtype=torch.float64, device=where)
     for counts in (COUNTS, (0, 0, 2, 70, 0))[:batches]:
@@ -119,7 +125,8 @@ def test_grouped_outer(kernels, dtype, height, width, batches):
         for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
             expected[expert] += left[start:stop].double().T @ right[start:stop].double()
     out = torch.full_like(expected, torch.nan, dtype=dtype)
-    module.grouped_outer(tuple(parts), out, limits)
+    limits = limits if limits.arch else DeviceLimits(3, True, 90)  # For the kernel that uses TMA.
+    module.weight_grad(tuple(parts), out, 99, False, limits)
     close(out, expected)
     assert not out[1].any()
 
@@ -136,13 +143,15 @@ def test_activate_backward(kernels, form, dtype):
     weighted = exact[1] * activation(exact[0], FORMS[form])
     expected = torch.autograd.grad(weighted, exact, grads[:rows].double())
 
-    of_both, ends = torch.full_like(both, 7), ends_of(COUNTS, where)
-    module.activate_backward(both, grads, of_both, routing, more, ends, 0.25, FORMS[form], limits)
-    close(of_both[:rows], expected[0] / 4)
+    grad_pre_activation, ends = torch.full_like(both, 7), ends_of(COUNTS, where)
+    module.activate_backward(
+        both, grads, grad_pre_activation, routing, more, ends, 0.25, FORMS[form], limits
+    )
+    close(grad_pre_activation[:rows], expected[0] / 4)
     close(grads[:rows], weighted.detach() / 4)
     dots = expected[1] if more is None else expected[1] + more[:rows]
     close(routing.grads.view(-1), dots.new_zeros(3 * rows).scatter(0, places[:rows], dots[:, 0]))
-    assert untouched(of_both, grads)
+    assert untouched(grad_pre_activation, grads)
 
 
 def test_row_weights(kernels):

@@ -438,6 +438,13 @@ def test_permute(width, dtype, fan, kernel, device, limits):
     compare(device, "permute", src, dst, span, fan, limits, kernel=kernel)
 
 
+def test_permute_copies_the_first_of_an_items_rows(device, limits):
+    rows, out = torch.arange(12.0, device=device).view(6, 2), torch.zeros(2, 2, device=device)
+    row_map = torch.tensor([4, 0, 1, 2, 5, 3], dtype=torch.int32, device=device)
+    triton_kernels.permute(Rows(rows, row_map=row_map), Rows(out), Span(2), 1, limits, src_fan=3)
+    assert out.tolist() == [[8, 9], [4, 5]]
+
+
 @pytest.mark.parametrize("kernel", COPIES)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64])
 def test_permute_scales_into_column_major_groups(dtype, kernel, device, limits):

@@ -49,7 +49,9 @@ def first_call_of(name, limits):
         first = next(
             leaf for leaf in torch.utils._pytree.tree_leaves(origin[1]) if leaf is not None
         )
-        if origin[0].__name__ == name and ("grouped" not in name or first.dtype != torch.bfloat16):
+        if origin[0].__name__ == name and (
+            name not in ("grouped_gemm", "weight_grad") or first.dtype != torch.bfloat16
+        ):
             return origin
     raise AssertionError(f"the sweep never calls {name}")
 

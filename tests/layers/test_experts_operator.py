@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 from itertools import combinations
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from support.dense_layer import (
     make_layer,
     whole,
 )
+from support.harness import arranged
 from support.models import small
 from torch import nn
 from torch.utils.checkpoint import (
@@ -29,9 +31,10 @@ from torch.utils.checkpoint import (
 
 import moe_comm
 from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
-from moe_comm.formats.experts import Activation
-from moe_comm.nn.layer import _report_steps
-from moe_comm.runtime.experts.gemm import Rows
+from moe_comm.formats.experts import Activated, Activation
+from moe_comm.nn.layer import _report_callback
+from moe_comm.runtime.experts.gemm import choose_gemm
+from moe_comm.runtime.experts.stages import ExpertStages
 
 TOKENS = 9, 0, 20
 
@@ -41,25 +44,51 @@ def gradients(layer, x):
     return [*map(dense_layer.whole, torch.autograd.grad(layer(x).sin().sum(), wanted))]
 
 
-def widths_kept(layer, x):
-    """Of the tensors that a forward pass keeps with a row for each of the batch's."""
-    kept = []
+def shapes_kept(layer, x):
+    """Of the matrices that a forward pass keeps with a row for each token, or for each slot."""
+    kept, layer.router = [], layer.router.requires_grad_(False)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         layer(x)
-    rows = x.shape[:-1].numel() * TOP_K
-    return sorted((t.shape[1], t.dtype) for t in kept if t.dim() == 2 and len(t) == rows)
+    rows = len(x), len(x) * layer.top_k
+    return sorted((*t.shape, t.itemsize) for t in kept if t.dim() == 2 and len(t) in rows)
 
 
-def test_only_the_first_gemms_input_and_output_are_kept():
-    x, floats = inputs([10])[0].requires_grad_(), torch.float32
-    both = 2 * 24, floats
+def test_only_each_token_and_the_first_gemms_output_are_kept():
+    x, pre_activation = inputs([10])[0], (10 * TOP_K, 2 * 24, 4)
+    assert shapes_kept(make_layer(intermediate=24), x) == [(10, HIDDEN, 4), pre_activation]
+    assert shapes_kept(make_layer(intermediate=24, top_k=1), x) == [(10, 48, 4), (10, HIDDEN, 4)]
+    quantised = shapes_kept(make_layer(intermediate=24, fp8=True), x)
+    assert quantised == [(10, 1, 4), (10, HIDDEN, 1), pre_activation]
     layer = make_layer(intermediate=24)
-    assert widths_kept(layer, x) == [both, (HIDDEN, floats)]
-    assert widths_kept(make_layer(intermediate=24, redispatch=True), x) == [both]
-    quantised = widths_kept(make_layer(intermediate=24, fp8=True), x)
-    assert quantised == [(1, floats), both, (HIDDEN, torch.uint8)]
     layer.experts.gate_up_proj.requires_grad_(False)
-    assert widths_kept(layer, x) == [both]
+    assert shapes_kept(layer, x) == [pre_activation]
+
+
+def test_saved_tensors_may_come_back_in_other_memory():
+    def shifted(saved):
+        if saved.dim() != 2:
+            return saved
+        return saved.new_empty(len(saved), saved.shape[1] + 1)[:, 1:].copy_(saved)
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, shifted):
+        check(layer := make_layer(), layer, inputs([10]))
+
+
+def planned(backend, options):
+    with arranged(backend) as settings:
+        layer = make_layer(**settings | options)
+        layer(inputs(TOKENS)[0].to(layer.router.weight.device))
+    xs = [[x.to(settings["device"]) for x in inputs(sizes)] for sizes in ((30, 5, 70), (31, 6, 69))]
+    check(layer, layer, xs[0], 0.08 if "fp8" in options else 1e-4)
+    with mock.patch.object(ExpertStages, "__init__", side_effect=AssertionError("not planned")):
+        check(layer, layer, xs[1], 0.08 if "fp8" in options else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"fp8": True}, {"redispatch": True}], ids=["plain", "fp8", "again"]
+)
+def test_both_passes_play_from_launch_plans(fast_backend, options, on_ranks):
+    on_ranks(3, planned, fast_backend, options)
 
 
 def same_bits(options):
@@ -100,7 +129,7 @@ def test_tokens_that_change_before_they_are_dispatched_again_are_noticed():
 
 
 def test_hooks_on_the_experts_see_each_batch(caplog):
-    _report_steps.cache_clear()
+    _report_callback.cache_clear()
     layer, xs, seen = make_layer(), inputs([9]), []
     layer.experts.register_forward_hook(
         lambda _, given, y: seen.append((int(given[1].sum()), len(y)))
@@ -162,13 +191,20 @@ def model_in_one_operator(name):
     x, weights = torch.randn(12, 32, device=device()), torch.rand(12, 2, device=device())
     ids = torch.rand(12, 8, device=device()).topk(2).indices
     given = x.requires_grad_(), weights.requires_grad_()
-    for run in ours, torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True):
+    traced = set()
+
+    def compiler(graph, examples):
+        traced.update(str(node.target) for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    for run in ours, torch.compile(ours, backend=compiler, fullgraph=True, dynamic=True):
         out, expected = run(x, ids, weights), theirs(x, ids, weights)
         close(out, expected.double(), 1e-5, "output")
         actual = torch.autograd.grad(out.sin().sum(), [*given, *ours.parameters()])
         wanted = torch.autograd.grad(expected.sin().sum(), [*given, *theirs.parameters()])
         for number, (found, right) in enumerate(zip(actual, wanted, strict=True)):
             close(dense_layer.whole(found), right.double(), 1e-4, number)
+    assert "moe_comm.experts.default" in traced
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
@@ -178,10 +214,12 @@ def test_transformers_experts_use_it(name, on_ranks):
 
 def test_a_large_batch_of_transposed_swiglu_experts():
     x, weight = (torch.randn(size, device=device()) for size in ((200, 8), (2, 8, 16)))
-    rows = Rows(torch.tensor([0, 200], dtype=torch.int32, device=device()), 200)
+    gemm, ends = choose_gemm(x, 2, 200), torch.tensor([0, 200], dtype=torch.int32, device=device())
+    assert not gemm.fuses(weight, Activation())
+    activated = Activated(Activation(), x.new_empty(200, 8))
+    gemm.gated(x, weight, None, ends, x.new_empty(200, 16), activated)
     gate, up = (x.double() @ weight[1].double()).chunk(2, 1)
-    out, _ = rows.gated_product(x, weight, None, Activation(), False)
-    close(out, gate * gate.sigmoid() * up, 1e-5, "activation")
+    close(activated.out, gate * gate.sigmoid() * up, 1e-5, "activation")
 
 
 def test_other_activations_stay_the_models_own():

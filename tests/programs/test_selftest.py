@@ -36,7 +36,7 @@ def run(backend, fault):
         ep = Dispatcher(**options)
         if fault == "barrier":  # A flag that is set in advance is a wait taken out.
             dist.barrier()
-            ep._engine._transport.channels.passed[1].fill_(2**62)
+            ep._engine.transport.channels.passed[1].fill_(2**62)
             ep.check()
             dist.barrier()
         return ep

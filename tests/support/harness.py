@@ -21,8 +21,7 @@ from support.oracle import Oracle
 
 import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
-from moe_comm.runtime import validate
-from moe_comm.runtime.engine import Engine
+from moe_comm.runtime import opening, validate
 from moe_comm.transports.nvshmem import build
 
 GPU = torch.cuda.is_available()
@@ -117,7 +116,7 @@ def arranged(backend):
             return replace(config, pipeline_depth=min(nodes.pipeline_depth, config.max_tokens))
 
         if name == "model":
-            patch("runtime.engine.open_transport", heap_model.open_transport)
+            patch("runtime.opening.open_transport", heap_model.open_transport)
         if name == "worst" and not remote.EVERY_POOL:
             patch("transports.nvshmem.build.NETWORK", WORST_NETWORK)
         if name == "worst":
@@ -150,14 +149,12 @@ def as_deep_ep(backend):
         device, nodes = validate.device(settings.pop("device")), topology(backend)
         where = SimpleNamespace(device=device, nodes=nodes and [range(nodes.size)] * nodes.count)
 
-        def open_engine(group, config, on, given):
-            return Engine.open(
-                group, config, on, given._replace(**settings if on == device else {})
-            )
+        def open_engine(group, config, on, given, original=opening.open_engine):
+            return original(group, config, on, given._replace(**settings if on == device else {}))
 
         with (
             mock.patch("moe_comm.runtime.validate.device", lambda _: device),
-            mock.patch("moe_comm.compat.engines.Engine", SimpleNamespace(open=open_engine)),
+            mock.patch.object(opening, "open_engine", open_engine),
         ):
             yield sys.modules["deep_ep"], partial(oracle_for, where)
 

@@ -6,6 +6,7 @@ process, and no tensor is ever read.
 
 import random
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,16 +21,20 @@ from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.formats.spares import Costs, Spares
 from moe_comm.formats.status import Status
-from moe_comm.runtime.backward import BackwardArgs, BackwardStages, RowWeightsArgs, RowWeightsStages
+from moe_comm.runtime.backward import BackwardArgs, BackwardStages
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.decode import combine_stages, dispatch_stages
-from moe_comm.runtime.dispatch_args import DispatchChecker
+from moe_comm.runtime.dispatch_checker import DispatchChecker
+from moe_comm.runtime.dispatch_spec import checked_spec
+from moe_comm.runtime.experts import stages
+from moe_comm.runtime.experts.gemm import ExpertGemm
+from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.launch_plan import LaunchPlan
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.select import over_nodes
 from moe_comm.triton_kernels.launch import TritonKernel
-from moe_comm.utils.device import DeviceLimits, allocator
+from moe_comm.utils.device import allocator
 
 CPU = torch.device("cpu")
 
@@ -139,21 +144,37 @@ class _Rank:
         for stage in LaunchPlan(kind, self.transport, args).launches.values():
             self.origins += [k.origin for k, _ in stage if isinstance(k, TritonKernel)]
 
-    def dispatch(self, tokens, weighted=True, choices=None, **options):
+    def dispatch(
+        self, tokens, weighted=True, choices=None, capacity=None, global_scale=None, **options
+    ):
         """Returns the batch, if the call does not wait for its size."""
         shape, slots = self.shape, (tokens, self.shape.top_k)
         x, ids = (
             shape.tensor(shape.dtype, tokens, shape.hidden),
             shape.tensor(shape.id_dtype, *slots),
         )
-        args = self._check(
-            x, ids, shape.tensor(torch.float32, *slots) if weighted else None, **options
-        )
-        args.choices = choices
+        weights = shape.tensor(torch.float32, *slots) if weighted else None
+        spec = checked_spec(**options)
+        args = self._check(spec, x, ids, weights, capacity, global_scale=global_scale)
+        args = args if choices is None else args.with_choices(choices)
         self.trace(dispatch_stages, args)
         if not args.syncs:
             args.allocate(allocator(CPU), args.new)
             return args.batch()
+
+    def experts(self, plan, chance):
+        """The stages around narrow experts. `_layer` has GEMMs of the model's own width."""
+        config, cast = self.context.config, chance.choice([None, None, "float32"])
+        sizes = (16, config.hidden), (config.hidden, 8)
+        new = partial(torch.empty, config.local_experts, dtype=config.dtype, device="meta")
+        spec = ExpertsSpec(Activation(), False, cast, 1, True, True, True)
+        engine = SimpleNamespace(context=self.context, config=config)
+        gemm = ExpertGemm(triton_kernels, self.context.limits, 1, False)
+        names = "keep", "expand", "grad_activation"
+        with mock.patch.object(stages, "choose_gemm", lambda *_: gemm):
+            weights = Weights(*(new(*size) for size in sizes))
+            args = stages.ExpertArgs(engine, plan, weights, spec, names, (False, False))
+        self.trace(stages.ExpertStages, args)
 
     def results(self, batch):
         return self.shape.tensor(self.shape.dtype, *batch.tokens.shape[:-1], self.shape.hidden)
@@ -179,8 +200,7 @@ def _training(shape, limits, chance):
     rank.trace(
         BackwardStages, BackwardArgs(rank.context, batch.tokens, y, batch.plan, 1 / shape.ranks)
     )
-    with mock.patch.object(DeviceLimits, "of", lambda _: limits):  # The rank's device is the CPU.
-        rank.trace(RowWeightsStages, RowWeightsArgs(rank.context, batch.plan))
+    rank.experts(batch.plan, chance)
     batch = rank.dispatch(large, layout="rank", capacity=99, **_cast(chance))
     biases = (shape.tensor(shape.dtype, large, shape.hidden),) * chance.randint(0, 2)
     rank.combine(batch, biases=biases)
@@ -281,7 +301,13 @@ def _layer(shape, limits, chance):
             ("activate", both, inner, ends, form),
             ("activate_backward", both, inner, both, routing, more, ends, 1 / shape.ranks, form),
             ("grouped_gemm", *chance.choice(gemms), ends, each, chance.random() < 0.3),
-            ("grouped_outer", ((x, inner, ends),) * chance.randint(1, 2), new(held, hidden, width)),
+            (
+                "weight_grad",
+                ((x, inner, ends),) * chance.randint(1, 2),
+                new(held, hidden, width),
+                each,
+                False,
+            ),
         ],
         2,
     )

@@ -150,6 +150,7 @@ def test_another_triton_abi_is_refused():
         SimpleNamespace(signature={"x": "*i32"}),
         0,
     )
+    compiled.metadata.tensordesc_meta = []
     with pytest.raises(MoECommError, match=r"takes 2 parameters, and 3 were expected.*Triton 3"):
         private_api.triton_abi(compiled)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_comm.cluster.group import Group
 from moe_comm.compat import engines, layout
 from moe_comm.compat.engines import EngineCache
-from moe_comm.compat.errors import NO_SYNC, restates_errors
+from moe_comm.compat.errors import NO_SYNC, annotates_errors
 from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
 from moe_comm.compat.handles import Handle, handle_of
 from moe_comm.compat.low_latency import LowLatency
@@ -55,7 +55,7 @@ def _handle(route: Route, in_rank: Tensor) -> Handle:
     return Handle(route, in_rank, *[None] * 5, ends, sources, None, None)
 
 
-@restates_errors({NO_SYNC: "Pass num_worst_tokens"})
+@annotates_errors({NO_SYNC: "Pass num_worst_tokens"})
 class Buffer(LowLatency):
     """The two sizes together are one heap. The arguments about links and queues only tune."""
 
@@ -131,7 +131,7 @@ class Buffer(LowLatency):
             raise ValueError(
                 f"size={size} is above the {most} elements from offset={offset}. Ask for less."
             )
-        memory = self._engines.base().spare_memory()[start + offset :]
+        memory = self._engines.base().ready().spare_memory()[start + offset :]
         return memory[: count * dtype.itemsize].view(dtype).view(size or (count,))
 
     def get_dispatch_layout(

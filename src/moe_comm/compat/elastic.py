@@ -10,13 +10,13 @@ from moe_comm.cluster.group import TIMEOUT, Group
 from moe_comm.compat import engines, layout, sizes
 from moe_comm.compat.elastic_handle import EPHandle, expanded_rows
 from moe_comm.compat.engines import EngineCache
-from moe_comm.compat.errors import NO_SYNC, restates_errors
+from moe_comm.compat.errors import NO_SYNC, annotates_errors
 from moe_comm.compat.events import EventHandle, EventOverlap, Previous, StreamScope
 from moe_comm.compat.handles import handle_of
 from moe_comm.compat.repeats import Repeats
 from moe_comm.compat.route import Payload, Route
 from moe_comm.formats.config import DTYPES, MAX_ALIGN
-from moe_comm.plan import Batch, id_dtype_of
+from moe_comm.plan import Batch, Layout, id_dtype_of
 from moe_comm.runtime.args import Tokens
 from moe_comm.utils import checks
 from moe_comm.utils.device import DeviceLimits
@@ -38,7 +38,7 @@ def get_physical_domain_size(group: "dist.ProcessGroup | None") -> tuple[int, in
     return buffer.get_physical_domain_size()
 
 
-@restates_errors({NO_SYNC: "Pass do_cpu_sync=False"})
+@annotates_errors({NO_SYNC: "Pass do_cpu_sync=False"})
 class ElasticBuffer:
     """Results are always deterministic. The arguments about queues and links only tune."""
 
@@ -133,7 +133,7 @@ class ElasticBuffer:
     ) -> None:
         self._engines.barrier()
         if with_cpu_sync:
-            self._engines.base().check()
+            self._engines.base().faults.check()
 
     def dispatch(
         self,
@@ -209,7 +209,7 @@ class ElasticBuffer:
         if bound is not None and rows is None:
             rows = self.num_ranks * bound
             rows = expanded_rows(rows, engine.config, alignment) if expand else rows
-        arrangement = ("expert", alignment) if expand else ("rank", 1)
+        arrangement: tuple[Layout, int] = ("expert", alignment) if expand else ("rank", 1)
         routing = payload.folded(ids, weights, repeats)
         batch = payload.dispatch(engine, *routing, *arrangement, rows)
         return batch, Route(self._engines, engine, batch.plan, num_sms, repeats)

@@ -11,8 +11,9 @@ from moe_comm.cluster.group import TIMEOUT, Group
 from moe_comm.compat import sizes
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import MAX_EXPERTS, MAX_HIDDEN, MAX_ROWS, MAX_TOP_K, EPConfig, ceil_div
-from moe_comm.runtime import validate
-from moe_comm.runtime.engine import Engine, Settings
+from moe_comm.runtime import opening, validate
+from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.engine import Engine
 from moe_comm.transports.nvshmem import costs
 from moe_comm.utils import checks
 from moe_comm.utils.device import refuse_in_capture
@@ -54,10 +55,12 @@ class EngineCache:
         refuse_in_capture(self.device, "creating a buffer", "Create it beforehand.")
         size, zero_copy_bytes = largest(group, size, zero_copy_bytes)
         rows = zero_copy_bytes // sizes.BASE_ROW_BYTES
-        self._settings = Settings(zero_copy_rows=rows, mask_silent_ranks=masking, shared_heap=size)
+        self._settings = opening.Settings(
+            zero_copy_rows=rows, mask_silent_ranks=masking, shared_heap=size
+        )
         self._bases: dict[torch.device, Engine] | None = {}
         self._by_config: dict[tuple[object, ...], Engine] = {}
-        self.stream = self.base().communication_stream
+        self.stream = self.base().in_order().communication
 
     def base(self, device: torch.device | None = None) -> Engine:
         if self._bases is None:
@@ -66,7 +69,7 @@ class EngineCache:
         if device not in self._bases:
             group = self.group if not self._bases else Group(self.group.handle, self.group.timeout)
             config = validate.config(group, group.size, *sizes.BASE_SHAPE, _TOKENS, torch.bfloat16)
-            self._bases[device] = Engine.open(group, config, device, self._settings)
+            self._bases[device] = opening.open_engine(group, config, device, self._settings)
         return self._bases[device]
 
     def bases(self) -> list[Engine]:
@@ -75,18 +78,18 @@ class EngineCache:
     def close(self) -> None:
         bases, self._bases, self._by_config = self._bases or {}, None, {}
         for engine in bases.values():
-            engine.close()
+            opening.close(engine)
 
     def with_config(self, device: torch.device, config: EPConfig, num_sms: int | None) -> Engine:
         key = device, config, num_sms
         if key not in self._by_config:
             base = self.base(device)
             room = (
-                base.zero_copy_rows
+                base.context.zero_copy_rows
                 * sizes.BASE_ROW_BYTES
                 // (config.hidden * config.dtype.itemsize)
             )
-            self._by_config[key] = base.with_config(config, num_sms, room)
+            self._by_config[key] = opening.with_config(base, config, num_sms, room)
         return self._by_config[key]
 
     def engine(
@@ -126,7 +129,7 @@ class EngineCache:
         self, device: torch.device, config: EPConfig, bound: int | None, by_slot: bool
     ) -> EPConfig:
         base = self.base(device)
-        fits, depth = base.holds, base.config.pipeline_depth
+        fits, depth = base.ready().holds, base.config.pipeline_depth
         limit = MAX_ROWS // (config.ranks * config.top_k)
         tried = range(1, min(_LARGEST_ROUND // depth, limit) + 1)
         size = bisect_left(tried, 1, key=lambda n: not fits(replace(config, max_tokens=n), by_slot))
@@ -148,7 +151,7 @@ class EngineCache:
         engine = self.engine(device, values.shape[1], values.dtype, ranks, 1, 1, bound=ranks)
         ids = torch.arange(ranks, device=device)[:, None]
         out = torch.zeros_like(values, memory_format=torch.contiguous_format)
-        args = engine.dispatch_args(values, ids, layout="rank", capacity=ranks, out=out)
+        args = engine.dispatch_args(DispatchSpec("rank"), values, ids, capacity=ranks, out=out)
         return engine.dispatch(args).tokens
 
     def barrier(self) -> None:

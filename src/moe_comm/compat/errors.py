@@ -1,78 +1,68 @@
-"""Restates the core's errors in the names that DeepEP's callers know."""
+"""Adds a note to the core's errors, which says what DeepEP's callers call the things in them."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from moe_comm.errors import MoECommError, RankTimeoutError
+from moe_comm.errors import MoECommError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Names = Mapping[str, str]  # Regular expressions and what replaces each, applied in order.
+Names = Mapping[str, str]  # Words of a message, and what they stand for in the adapter.
 
+NO_SYNC = "Pass capacity, or layout='batched'"  # Each buffer has a remedy of its own for this.
 _COMMON: Names = {
-    r"or transport='nvshmem'": "or have NVSHMEM start: `moe-comm doctor` says why it does not",
-    r"Lower max_tokens or zero_copy_rows": "Ask for a smaller buffer",
-    r"timeout=(\S+) s": r"\1 s",
-    r"raise timeout": "set MOE_COMM_TIMEOUT to more seconds",
-    r"dtype or kind of scale than": "dtype or kind of scale, or passed other numbers of experts, "
-    "top-k or most tokens, than",
-    r"layout='batched'": "the low-latency layout",
-    r"layout='expert'": "a row for each token and expert",
-    r"layout='rank'": "a row for each token",
-    r"\bcapacity=": "num_worst_tokens=",
-    r"\bmask_silent_ranks\b": "enable_shrink",
-    r"\bcheck\(\)": "with_cpu_sync=True",
-    r"\bclose\(\)": "destroy()",
-    r"\bwait\(\)": "hook()",
-    r"\bClose the\b": "Destroy the",
-    r"\bdispatcher\b": "buffer",
-    r"\bplan\b": "handle",
-    r"\by\b": "x",
+    "dispatcher": "the buffer",
+    "plan": "the handle",
+    "y ": "x",
+    "capacity=": "num_worst_tokens",
+    "timeout=": "MOE_COMM_TIMEOUT, in seconds",
+    "mask_silent_ranks": "enable_shrink",
+    "max_tokens or zero_copy_rows": "the buffer's size",
+    "transport='nvshmem'": "to have NVSHMEM start, and `moe-comm doctor` says why it does not",
+    "layout='batched'": "the low-latency layout",
+    "layout='expert'": "a row for each token and expert",
+    "layout='rank'": "a row for each token",
+    "kind of scale": "that, or the numbers of experts, top-k or most tokens",
+    "check()": "with_cpu_sync=True",
+    "close()": "destroy()",
+    "wait()": "the hook",
 }
-NO_SYNC = r"Pass capacity, or layout='batched'"  # Each buffer has a remedy of its own for this.
+_LEAD = "In DeepEP's terms, "
 
 
-def _restate(text: str, names: Names) -> str:
-    for pattern, replacement in (*names.items(), *_COMMON.items()):
-        text = re.sub(pattern, replacement, text)
-    return text
+def _annotate(error: Exception, names: Names) -> None:
+    """Only the innermost buffer that an error passes through adds a note."""
+    text = f" {error}"
+    found = [
+        f'"{ours.strip()}" is {theirs}' for ours, theirs in names.items() if f" {ours}" in text
+    ]
+    if found and not any(note.startswith(_LEAD) for note in getattr(error, "__notes__", ())):
+        error.add_note(f"{_LEAD}{'; '.join(found)}.")
 
 
-class BufferTimeoutError(RankTimeoutError):
-    """A `RankTimeoutError` whose remedy is the adapter's."""
-
-    def __str__(self) -> str:
-        return _restate(super().__str__(), {})
-
-
-def restating(function: Callable[P, T], names: Names | None = None) -> Callable[P, T]:
-    """Wraps a function. Its errors keep their types and tracebacks."""
+def with_note(function: Callable[P, T], names: Names | None = None) -> Callable[P, T]:
+    known = {**_COMMON, **(names or {})}
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return function(*args, **kwargs)
         except (MoECommError, TypeError, ValueError) as error:
-            if type(error) is RankTimeoutError:
-                restated = BufferTimeoutError(error.ranks, error.timeout)
-                raise restated.with_traceback(error.__traceback__) from error.__cause__
-            if len(error.args) == 1 and isinstance(error.args[0], str):
-                error.args = (_restate(error.args[0], names or {}),)
+            _annotate(error, known)
             raise
 
     return call
 
 
-def _restate_methods(names: Names, buffer: Any) -> Any:
+def _wrap_methods(names: Names, buffer: Any) -> Any:
     for name, method in list(vars(buffer).items()):
         if inspect.isfunction(method) and (name == "__init__" or not name.startswith("_")):
-            setattr(buffer, name, restating(method, names))
+            setattr(buffer, name, with_note(method, names))
     return buffer
 
 
-def restates_errors(names: Names) -> Callable[[T], T]:
-    """Applies `restating` to a class's constructor and public methods."""
-    return partial(_restate_methods, names)
+def annotates_errors(names: Names) -> Callable[[T], T]:
+    """Applies `with_note` to a class's constructor and public methods."""
+    return partial(_wrap_methods, names)

@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_comm.cluster.group import Group
 from moe_comm.compat import engines, layout, sizes
 from moe_comm.compat.engines import EngineCache
-from moe_comm.compat.errors import NO_SYNC, restates_errors
+from moe_comm.compat.errors import NO_SYNC, annotates_errors
 from moe_comm.compat.handles import Handle, handle_of
 from moe_comm.compat.repeats import Repeats
 from moe_comm.compat.route import Payload, Route
@@ -22,11 +22,13 @@ _LEAST_TOKENS = 512  # Room is made for so many on each rank, whatever the const
 _NO_SYNC = "Pass non_blocking=True and num_permuted_tokens"
 _NAMES = {
     NO_SYNC: _NO_SYNC,
-    r"^x\[1\]": "scaling_factor",
-    r"^x(\[0\])?(?!\w)": "hidden",
-    r"^num_experts\b": "num_of_experts",
-    r"kind of scale than rank \d+": r"\g<0>, or had more tokens than max_num_of_tokens_per_rank in "
-    "a non-blocking call",
+    "x ": "hidden",
+    "x[0]": "hidden",
+    "x[1]": "scaling_factor",
+    "num_experts": "num_of_experts",
+    "capacity=": "num_permuted_tokens",
+    "kind of scale": "that, or the numbers of experts or top-k, or more tokens than "
+    "max_num_of_tokens_per_rank in a non-blocking call",
 }
 
 
@@ -70,7 +72,7 @@ def _chosen(probs: Tensor | None, ids: Tensor, experts: int) -> Tensor | None:
     return probs.gather(1, ids.clamp(0, experts - 1).long()).where(ids >= 0, 0)
 
 
-@restates_errors(_NAMES)
+@annotates_errors(_NAMES)
 class HybridEPBuffer:
     """The first three sizes only choose the heap's. Calls of any other size pass through it.
 
@@ -211,7 +213,7 @@ class HybridEPBuffer:
         cut: Tensor | None,
     ) -> tuple[Tensor | tuple[Tensor, Tensor], _Handle]:
         engine = self._engines.engine(*payload.kind, experts, ids.shape[1], self._sms, bound)
-        engine.allow_dropped_rows()
+        engine.context.status.drops_rows = True
         batch = payload.dispatch(engine, ids, weights, "expert", alignment, rows)
         route, ends = Route(self._engines, engine, batch.plan, self._sms, repeats), batch.offsets
         assert ends is not None

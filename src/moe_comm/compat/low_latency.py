@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_comm.compat import layout, sizes
 from moe_comm.compat.engines import EngineCache
-from moe_comm.compat.errors import restates_errors, restating
+from moe_comm.compat.errors import annotates_errors, with_note
 from moe_comm.compat.events import EventOverlap, StreamScope
 from moe_comm.compat.handles import Fields, handle_of
 from moe_comm.compat.route import Route
@@ -24,7 +24,9 @@ from moe_comm.plan import Batch
 from moe_comm.quantization import tile_into
 from moe_comm.runtime.args import Tokens, autocast
 from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.dispatch_spec import cached_spec
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.zero_copy_buffers import combine_buffer, free_row
 from moe_comm.utils import checks
 from moe_comm.utils.device import inference_mode_of
 
@@ -88,9 +90,13 @@ class _Waits:
         if totals is not None:
             name, size = f"{call}_wait_recv_cost_stats", (engine.config.ranks,)
             totals = checks.tensor(name, totals, size, (torch.int64,), engine.device)
-            if both := engine.totals()[1:]:
+            if (by_call := engine.ready().waited_ns) is not None:
                 with engine.in_order():
-                    self._parts = totals, (waited := both[call == "combine"]), waited.clone()
+                    self._parts = (
+                        totals,
+                        (waited := by_call[int(call == "combine")]),
+                        waited.clone(),
+                    )
 
     def end(self) -> None:
         parts, self._parts = self._parts, None
@@ -120,7 +126,7 @@ def _experts_last(data: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
     return data.permute(1, 2, 0), rearrange(scales, form)
 
 
-@restates_errors({r"^global_scale": "x_global_scale"})
+@annotates_errors({"global_scale": "x_global_scale"})
 class LowLatency:
     enable_shrink: bool
 
@@ -147,7 +153,7 @@ class LowLatency:
 
         With `enable_shrink` it is also a barrier, which masks any rank that stays silent.
         """
-        self._engines.base().require_usable()
+        self._engines.base().faults.require_usable()
         if self.enable_shrink:
             self._engines.barrier()
 
@@ -207,7 +213,8 @@ class LowLatency:
             scale = None
             if use_nvfp4 and x_global_scale is not None:
                 scale = checks.tensor("x_global_scale", x_global_scale).flatten()[:1]
-            args = engine.dispatch_args(x, ids, layout="batched", quant=cast, global_scale=scale)
+            spec = cached_spec("batched", 1, False, cast)
+            args = engine.dispatch_args(spec, x, ids, global_scale=scale)
             if return_recv_hook:
                 call = engine.dispatch_send(args)
             else:
@@ -229,10 +236,11 @@ class LowLatency:
         size = config.local_experts, route.plan.rows, width
         # Every rank must come to the same answer, whatever its number of experts.
         engine, rows = route.at(width, config.dtype), config.most_local_experts * size[1]
-        in_place = route.engine.reads_in_place
-        if in_place and engine is not None and rows <= engine.zero_copy_rows:
-            first_row = engine.free_row(math.prod(size[:2]))
-            filled = engine.combine_buffer(route.plan_for(engine), first_row)
+        in_place = route.engine.ready().peer_lines is not None
+        if in_place and engine is not None and rows <= engine.context.zero_copy_rows:
+            scheduler, transport = engine.family.scheduler, engine.ready()
+            first_row = free_row(scheduler, transport, math.prod(size[:2]))
+            filled = combine_buffer(scheduler, transport, route.plan_for(engine), first_row)
         else:
             if in_place:
                 needed = 2 * (rows * width * config.dtype.itemsize + sizes.BASE_ROW_BYTES)
@@ -271,7 +279,11 @@ class LowLatency:
         """`topk_idx` may drop or reorder the dispatch's. Keywords after `overlap` are unused."""
         _refuse(overlap=bool(overlap))
         route = handle_of(handle, LowLatencyHandle).route
-        config, device, by_slot = route.engine.config, route.engine.device, route.engine.by_slot
+        config, device, by_slot = (
+            route.engine.config,
+            route.engine.device,
+            route.engine.ready().by_slot,
+        )
         inputs = x, topk_idx, topk_weights, out, route.plan, combine_wait_recv_cost_stats
         if zero_copy and self._filled is None:
             raise ValueError(
@@ -321,21 +333,21 @@ class LowLatency:
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         rank = checks.integer("rank_to_mask", rank_to_mask, 0, self._engines.group.size - 1)
         for engine in self._masking():
-            engine.mask(range(rank, rank + 1), bool(mask))
+            engine.faults.mask(range(rank, rank + 1), bool(mask))
 
     def low_latency_clean_mask_buffer(self) -> None:
         for engine in self._masking():
-            engine.mask(range(self._engines.group.size), False)
+            engine.faults.mask(range(self._engines.group.size), False)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         engines, size = self._masking(), (self._engines.group.size,)
         checks.tensor("mask_status", mask_status, size, layout.IDS).zero_()
         for engine in engines:
             with engine.in_order():
-                mask_status.logical_or_(engine.mask_on_device().to(mask_status.device))
+                mask_status.logical_or_(engine.ready().silent.to(mask_status.device))
 
 
-@restating
+@with_note
 def _run(*steps: Callable[[], object]) -> None:
     for step in steps:
         step()

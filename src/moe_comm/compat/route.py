@@ -15,9 +15,10 @@ from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.rows import RowFormat, as_bytes, empty_rows
 from moe_comm.fp8_format import FP8Options
-from moe_comm.plan import Batch, Plan
+from moe_comm.plan import Batch, Layout, Plan
 from moe_comm.runtime.args import Tokens
 from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.dispatch_spec import DispatchSpec, cached_spec
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks
 
@@ -61,9 +62,19 @@ class Payload:
             weights = repeats.fold_weights(weights)
         return repeats.fold_ids(ids), weights
 
-    def dispatch(self, engine: Engine, *route: Any, **options: Any) -> Batch:
-        args = engine.dispatch_args(self.rows, *route, **options | {"fp8": self.fp8})
-        args.reports_faults = self.reports_faults
+    def dispatch(
+        self,
+        engine: Engine,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        layout: Layout = "expert",
+        align: int = 1,
+        capacity: int | None = None,
+        plan: Plan | None = None,
+        out: Tokens | None = None,
+    ) -> Batch:
+        spec = cached_spec(layout, align, self.fp8, None, False, 0, False, self.reports_faults)
+        args = engine.dispatch_args(spec, self.rows, topk_idx, topk_weights, capacity, plan, out)
         return engine.dispatch(args)
 
     def received(self, batch: Batch) -> Tokens:
@@ -111,7 +122,7 @@ class Route:
         config = self.engine.config
         same = (hidden, dtype) == (config.hidden, config.dtype)
         config = config if same else replace(config, hidden=hidden, dtype=dtype)
-        if (by_slot or not same) and not self.engine.holds(config, by_slot):
+        if (by_slot or not same) and not self.engine.ready().holds(config, by_slot):
             return None
         return self.engine if same else self.engines.with_config(self._device, config, self._sms)
 
@@ -141,9 +152,8 @@ class Route:
         out = self._new_rows(payload.rows)
         for engine, cols in self.strips(payload.rows):
             part, plan = payload.rows[:, cols], self.plan_for(engine)
-            args = engine.dispatch_args(part, plan=plan, out=out[..., cols])
-            args.reports_faults = payload.reports_faults and not cols.start
-            batch = engine.dispatch(args)
+            spec = DispatchSpec(reports_faults=payload.reports_faults and not cols.start)
+            batch = engine.dispatch(engine.dispatch_args(spec, part, plan=plan, out=out[..., cols]))
         return payload.received(replace(batch, tokens=out))
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -163,7 +173,7 @@ class Route:
             for part in given
             if part is not None
         )
-        mode = CombineMode(False, by_slot and self.engine.by_slot)
+        mode = CombineMode(False, by_slot and self.engine.ready().by_slot)
         strips = list(self.strips(rows, mode.by_slot))
         if len(strips) == 1:
             return self._combine(strips[0][0], rows, mode=mode, biases=biases)

@@ -7,7 +7,7 @@
 namespace moe_comm {
 namespace {
 
-constexpr int kMostValues = 96;
+constexpr int kMostValues = 160, kMostDescriptors = 4, kMostDims = 5;
 
 // Unlike the runtime, the driver does not give a new thread a context.
 bool bind_context() {
@@ -37,6 +37,35 @@ int64_t apply(int operation, int64_t left, int64_t right) {
   return operation == LaunchPlan::kMin ? std::min(left, right) : std::max(left, right);
 }
 
+// Makes a descriptor of 16-bit elements, and returns the values that follow its own.
+const int64_t* encode(CUtensorMap* map, const int64_t* values) {
+  static const auto encode_tiled = MOE_COMM_DRIVER(cuTensorMapEncodeTiled);
+  static const bool old_driver = [] {
+    int version = 0;
+    check(MOE_COMM_DRIVER(cuDriverGetVersion)(&version), "cuDriverGetVersion");
+    return version <= 13010;
+  }();
+  const int dims = values[0];
+  const auto* sizes = reinterpret_cast<const cuuint64_t*>(values + 4);  // Innermost first.
+  const cuuint64_t *strides = sizes + dims, *box = strides + dims - 1;
+  cuuint32_t narrow_box[kMostDims], steps[kMostDims];
+  uint64_t span = 0;
+  for (int i = 0; i < dims; ++i) {
+    narrow_box[i] = box[i], steps[i] = 1;
+    span += std::min<uint64_t>(sizes[i] - 1, 1 << 17) * (i ? strides[i - 1] : 2);
+  }
+  const auto type = values[1] ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+  check(
+      encode_tiled(map, type, dims, reinterpret_cast<void*>(values[3]), sizes, strides, narrow_box,
+                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CUtensorMapSwizzle(values[2]),
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "making a TMA descriptor");
+  // Up to CUDA 13.1 the driver sets this bit wrongly below 128 KiB. CUTLASS and Triton clear it
+  // too.
+  if (old_driver && span + 1 < 1 << 17) map->opaque[1] &= ~(1ull << 21);
+  return values + 3 + 3 * dims;
+}
+
 }  // namespace
 
 void launch_triton(const void*, const int64_t* values, cudaStream_t stream) {
@@ -50,6 +79,12 @@ void launch_triton(const void*, const int64_t* values, cudaStream_t stream) {
   // A 32-bit parameter reads the low half of its value.
   void* parameters[kMostValues];
   for (int i = 0; i < values[5]; ++i) parameters[i] = const_cast<int64_t*>(values + 6 + i);
+  CUtensorMap maps[kMostDescriptors];
+  const int64_t* next = values + 6 + values[5];
+  for (int i = 0, count = *next++; i < count; ++i) {
+    parameters[*next] = &maps[i];
+    next = encode(&maps[i], next + 1);
+  }
   if (const int error = launch(&config, reinterpret_cast<CUfunction>(values[0]), parameters, {})) {
     throw std::runtime_error("launching a kernel failed with status " + std::to_string(error));
   }

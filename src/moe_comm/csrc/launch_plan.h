@@ -16,7 +16,8 @@ using Launcher = void (*)(const void* self, const int64_t* values, cudaStream_t 
 using Entry = std::pair<int64_t, int64_t>;  // The addresses of a `Launcher` and of its `self`.
 
 // Launches a kernel that Triton has loaded. The values are its handle, its blocks, threads and
-// shared bytes, whether it uses PDL, the number of its parameters, and those.
+// shared bytes, whether it uses PDL, the number of its parameters, and those. Then come the number
+// of its TMA descriptors, and for each the parameter that it is and `Descriptor.encoding`.
 void launch_triton(const void*, const int64_t* values, cudaStream_t stream);
 
 // Each value that a launch takes is in a register. The vectors are the members of an aggregate.

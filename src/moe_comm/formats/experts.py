@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+# A grouped GEMM chooses its kernel and its tile by whether an expert has more rows than these.
+FEW_ROWS, SOME_ROWS, MANY_ROWS = 12, 56, 96
+
 
 class Activation(NamedTuple):
     """`gate * sigmoid(alpha * gate) * (up + shift)`. The defaults are SwiGLU."""

@@ -24,9 +24,9 @@ __all__ = [
     "activate",
     "activate_backward",
     "grouped_gemm",
-    "grouped_outer",
     "top_k",
     "top_k_backward",
+    "weight_grad",
 ]
 
 _WEIGHTS = 2**22  # Elements, unless two experts have more.
@@ -51,18 +51,21 @@ def _normal_like(draw: Draw, tensor: Any, *size: int) -> Any:
 
 
 def activate(
-    draw: Draw, both: Any, activated: Any, ends: Any, form: Activation, limits: Any
+    draw: Draw, pre_activation: Any, activated: Any, ends: Any, form: Activation, limits: Any
 ) -> Iterator[Sample]:
-    rows, experts = rows_for(both.shape[1]), ends.shape[0]
-    given = draw.fill(_matrix(both, rows + 2), -40, 41, 0.25), _matrix(activated, rows + 2)
+    rows, experts = rows_for(pre_activation.shape[1]), ends.shape[0]
+    given = (
+        draw.fill(_matrix(pre_activation, rows + 2), -40, 41, 0.25),
+        _matrix(activated, rows + 2),
+    )
     yield Sample((*given, _ends(draw, experts, experts, rows), form, limits), rounds=True)
 
 
 def activate_backward(
     draw: Draw,
-    both: Any,
+    pre_activation: Any,
     grads: Any,
-    of_both: Any,
+    grad_pre_activation: Any,
     _routing: Any,
     more: Any,
     ends: Any,
@@ -71,13 +74,16 @@ def activate_backward(
     limits: Any,
 ) -> Iterator[Sample]:
     """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
-    rows, experts = rows_for(both.shape[1]) + 2, ends.shape[0]
-    given = draw.fill(_matrix(both, rows), -3, 41, 0.25), draw.fill(_matrix(grads, rows), 1, 5)
+    rows, experts = rows_for(pre_activation.shape[1]) + 2, ends.shape[0]
+    given = (
+        draw.fill(_matrix(pre_activation, rows), -3, 41, 0.25),
+        draw.fill(_matrix(grads, rows), 1, 5),
+    )
     places = filled(draw.order(2 * rows)[:rows], torch.int64)
     routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
     extra = None if more is None else filled(draw.quarters(rows, 1))
     rest = _ends(draw, experts, experts, rows - 2), scale, form, limits
-    yield Sample((*given, _matrix(of_both, rows), routing, extra, *rest), rounds=True)
+    yield Sample((*given, _matrix(grad_pre_activation, rows), routing, extra, *rest), rounds=True)
 
 
 def _sizes(experts: int, each: int) -> tuple[int, int]:
@@ -108,7 +114,7 @@ def grouped_gemm(
     yield Sample((*given, _ends(draw, experts, used, rows), *rest), rounds=True)
 
 
-def grouped_outer(draw: Draw, parts: Any, out: Any, limits: Any) -> Iterator[Sample]:
+def weight_grad(draw: Draw, parts: Any, out: Any, *rest: Any) -> Iterator[Sample]:
     experts, height, width = out.shape
     used, rows = _sizes(experts, height * width)
     batches = tuple(
@@ -118,7 +124,7 @@ def grouped_outer(draw: Draw, parts: Any, out: Any, limits: Any) -> Iterator[Sam
         )
         for part in parts
     )
-    yield Sample((batches, blank_like(out, used, height, width), limits), rounds=True)
+    yield Sample((batches, blank_like(out, used, height, width), *rest), rounds=True)
 
 
 def _logits(draw: Draw, given: Any, bias: Tensor | None, form: Scoring) -> Tensor:
@@ -155,14 +161,17 @@ def top_k_backward(
     draw: Draw,
     logits: Any,
     _ids: Any,
-    of_weights: Any,
-    of_probabilities: Any,
-    of_logits: Any,
+    grad_weights: Any,
+    grad_probabilities: Any,
+    grad_logits: Any,
     form: Scoring,
     limits: Any,
 ) -> Iterator[Sample]:
     size = rows_for(4 * logits.shape[1]), logits.shape[1]
     own = filled(draw.normal(*size), logits.dtype)
     ids = filled(own.float().topk(form.top_k).indices)
-    grads = _normal_like(draw, of_weights, *ids.shape), _normal_like(draw, of_probabilities, *size)
-    yield Sample((own, ids, *grads, blank_like(of_logits, *size), form, limits), rounds=True)
+    grads = (
+        _normal_like(draw, grad_weights, *ids.shape),
+        _normal_like(draw, grad_probabilities, *size),
+    )
+    yield Sample((own, ids, *grads, blank_like(grad_logits, *size), form, limits), rounds=True)

@@ -57,15 +57,22 @@ def _values_like(draw: Draw, tensor: Any, rows: int) -> Any:
 
 
 def permute(
-    draw: Draw, src: Rows, dst: Rows, span: Span, fan: int, limits: Any, skip_wait: bool = False
+    draw: Draw,
+    src: Rows,
+    dst: Rows,
+    span: Span,
+    fan: int,
+    limits: Any,
+    skip_wait: bool = False,
+    src_fan: int = 1,
 ) -> Iterator[Sample]:
-    items = rows_for(src.data.shape[-1] * ceil_div(fan, 4))
-    source = draw.rows_like(src, items)
+    items = rows_for(src.data.shape[-1] * ceil_div(fan * src_fan, 4))
+    source = draw.rows_like(src, items * src_fan)
     for plane in source[:2]:
         if plane is not None:
             draw.fill(plane, 0, 70)
     place = draw.rows_like(dst, items * fan)
-    yield Sample((source, place, _span_like(span, items), fan, limits, skip_wait))
+    yield Sample((source, place, _span_like(span, items), fan, limits, skip_wait, src_fan))
 
 
 def reduce(

@@ -1,23 +1,24 @@
 """The experts of an `MoELayer`. Each kind takes a batch's `(tokens, counts)`."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from moe_comm import stored
 from moe_comm.errors import MoECommError
+from moe_comm.formats.experts import Activation
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import slots_of
-from moe_comm.nn.grouped_mm import grouped_mm
+from moe_comm.nn.routed import RoutedCall
 from moe_comm.nn.sharding import Sharding, depending_on, local, moved
-from moe_comm.runtime.experts.forward import Weights
+from moe_comm.ops.grouped_mm import grouped_mm
+from moe_comm.runtime.experts.spec import Weights
 from moe_comm.utils import private_api
 
 
-def swiglu(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, dim=-1)
+def swiglu(pre_activation: Tensor) -> Tensor:
+    gate, up = pre_activation.chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
@@ -32,6 +33,7 @@ def _local_indices(parameter: Tensor, dim: int) -> Tensor:
     return spread.to_local().flatten()
 
 
+@stored.private
 class SwiGLUExperts(nn.Module):
     def __init__(
         self, hidden: int, width: int, sharding: Sharding, dtype: torch.dtype, device: torch.device
@@ -61,25 +63,30 @@ class SwiGLUExperts(nn.Module):
     def forward(
         self,
         tokens: Tensor,
-        counts: Tensor | Callable[[Tensor, Weights], Tensor],
+        counts: Tensor | None = None,
         replicas: SlotWeights | None = None,
+        *,
+        call: RoutedCall | None = None,
     ) -> Tensor:
-        """A layer passes its tokens, and in place of `counts` a function that does all the work.
+        """Given a `call` and no `counts`, it sends the layer's own tokens by the fused route.
 
-        It calls this module for the weights, since FSDP2 gathers them only for such a call.
+        The layer calls this module for that, since FSDP2 gathers the weights only for such a call.
         """
-        weight = (replicas or slots_of(self).own).weight
+        held = call.slot_weights if call is not None else replicas or slots_of(self).own
         weights = Weights(
-            weight(self, "gate_up_proj", self.gate_up_proj),
-            weight(self, "down_proj", self.down_proj),
+            held.weight(self, "gate_up_proj", self.gate_up_proj),
+            held.weight(self, "down_proj", self.down_proj),
         )
-        if not isinstance(counts, Tensor):
-            return counts(tokens, weights)
+        if call is not None:
+            return call.fused(tokens, weights, Activation(), transposed=False)
+        if counts is None:
+            raise TypeError("counts is missing. Pass the number of rows of each expert.")
         ends = counts.cumsum(0, dtype=torch.int32)
         inner = swiglu(grouped_mm(tokens, weights.gate_up.mT, ends))
         return grouped_mm(inner, weights.down.mT, ends)
 
 
+@stored.private
 class OwnExperts(nn.Module):
     """Shards a user's module, and shows its `forward` this rank's part as plain tensors."""
 
@@ -125,6 +132,7 @@ class OwnExperts(nn.Module):
         return depending_on(y, parameters.values())
 
 
+@stored.private
 class SharedExperts(nn.Module):
     def __init__(self, hidden: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()

@@ -9,30 +9,36 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from moe_comm import stored
 from moe_comm.cluster.group import Group
 from moe_comm.formats.config import DTYPES, MAX_EXPERTS, MAX_TOP_K
-from moe_comm.formats.experts import Activation
 from moe_comm.fp8_format import FP8Options
 from moe_comm.nn import pickling
 from moe_comm.nn.balance.losses import GlobalBatch, balance_loss, z_loss
 from moe_comm.nn.balance.replicas import SlotWeights
-from moe_comm.nn.balance.slots import Options, Slots, has_slots, require_saving_hook, slots_of
+from moe_comm.nn.balance.slots import (
+    BalanceOptions,
+    Slots,
+    has_slots,
+    require_saving_hook,
+)
 from moe_comm.nn.data_parallel import watch_copies
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
-from moe_comm.nn.grouped_mm import require_aligned
 from moe_comm.nn.pool import DispatcherOptions, Pool, compute_dtype
+from moe_comm.nn.routed import RoutedCall, RoutedOptions
 from moe_comm.nn.routers import SoftmaxRouter
 from moe_comm.nn.sharding import Sharding, moved, sharding_of
 from moe_comm.nn.streams import Branch
-from moe_comm.ops import Operators
-from moe_comm.quantization import dequantize_fp8
+from moe_comm.ops.grouped_mm import require_aligned
+from moe_comm.plan import Batch
 from moe_comm.runtime import validate
-from moe_comm.runtime.experts.forward import Weights
+from moe_comm.runtime.dispatch_spec import cast_options
 from moe_comm.utils import checks, private_api
 
 _SHARED_BRANCH = 2
 
 
+@stored.public
 class MoELayer(nn.Module):
     """Routes `[..., hidden]` tokens, runs each on its experts' ranks, and sums the results.
 
@@ -133,7 +139,7 @@ class MoELayer(nn.Module):
             )
         place = _device(device)
         sharding = Sharding.of(group, self.num_experts, place)
-        balance = Options(redundant_experts, capacity_factor, average_gradients)
+        balance = BalanceOptions(redundant_experts, capacity_factor, average_gradients)
         self.local_experts = sharding.held
         self._pool = Pool.of(sharding, balance.table(sharding).width, options)
         if not isinstance(global_balance, dist.ProcessGroup):
@@ -165,7 +171,7 @@ class MoELayer(nn.Module):
         if not any(map(has_slots, self.experts.modules())):  # A pickle of the first release.
             sharding, device = sharding_of(self.experts), validate.device(None)
             assert sharding is not None
-            Slots(sharding, self._pool, Options(), device, True).attach(self.experts)
+            Slots(sharding, self._pool, BalanceOptions(), device, True).attach(self.experts)
         for module in filter(has_slots, self.experts.modules()):
             require_saving_hook(module)
             pickling.allow(module)
@@ -232,55 +238,30 @@ class MoELayer(nn.Module):
         return tuple(results) if len(results) > 1 else results[0]
 
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        tokens, slots = tokens.to(compute_dtype(tokens)), slots_of(self.experts)
-        built_in = isinstance(self.experts, SwiGLUExperts)
-        kind = self.hidden, self.top_k, slots.divisor, self.capacity is None and built_in
-        calls = self._pool.calls(tokens, *kind)
-        waits = self.capacity is None
-        ids, calls, held = slots.route(self.experts, calls, ids, weights, waits, built_in)
-        if not built_in or private_api.has_hooks(self.experts):
-            return held.finish(self._in_steps(calls, tokens, ids, weights, held))
-
-        def in_one_operator(x: Tensor, experts: Weights) -> Tensor:
-            # FSDP2 may have cast the tokens on their way into the experts.
-            chosen = calls if x.dtype == tokens.dtype else calls.on(self._pool.calls(x, *kind))
-            options = self.fp8, self.capacity, self.micro_batches, self.redispatch
-            return chosen.experts((x, ids, weights), experts, Activation(), False, *options)
-
-        return held.finish(self.experts(tokens, in_one_operator, **_as_keyword(held)))
-
-    def _in_steps(
-        self, calls: Operators, tokens: Tensor, ids: Tensor, weights: Tensor, held: SlotWeights
-    ) -> Tensor:
-        """Calls the experts on each batch, as a user's own need, and any hooks on ours."""
-        if self.redispatch:
+        x, built_in = tokens.to(compute_dtype(tokens)), isinstance(self.experts, SwiGLUExperts)
+        options = RoutedOptions(
+            *cast_options(self.fp8), self.capacity, self.micro_batches, self.redispatch
+        )
+        fused = built_in and not private_api.has_hooks(self.experts)
+        if self.redispatch and not fused:
             raise ValueError(
                 "redispatch=True cannot serve experts that have hooks or a wrapper. Remove those, "
                 "or set layer.redispatch = False."
             )
+        call = RoutedCall(self.experts, x, ids, weights, self.top_k, options, built_in)
+        if fused:
+            return self.experts(x, call=call)
         if not (torch.compiler.is_compiling() or isinstance(self.experts, OwnExperts)):
-            _report_steps()
-        parts = [(tokens, ids, weights)]
-        if self.micro_batches == 2:
-            halves = slice(tokens.shape[0] // 2), slice(tokens.shape[0] // 2, None)
-            parts = [(tokens[half], ids[half], weights[half]) for half in halves]
-        branches, computed, sums = [Branch(n, *part) for n, part in enumerate(parts)], [], []
-        for branch, part in zip(branches, parts, strict=True):
-            with branch.scope():
-                batch = calls.dispatch(*part, capacity=self.capacity, fp8=self.fp8)
-                rows, more = batch.tokens, _as_keyword(held)
-                if not self.dequantize:
-                    more |= {"scales": batch.scales, "source": batch.source}
-                elif batch.scales is not None:
-                    rows = dequantize_fp8(rows, batch.scales, tokens.dtype, source=batch.source)
-                computed.append((self.experts(rows, batch.counts[: held.size], **more), batch.plan))
-            # An error between the halves would leave the caller no call to repeat.
-            calls = calls.without_faults()
-        for branch, (y, plan) in zip(branches, computed, strict=True):
-            with branch.scope():
-                out = calls.combine(y, plan)
-            sums.append(branch.join(out))
-        return sums[0] if len(sums) == 1 else torch.cat(sums)
+            _report_callback()
+        held = call.slot_weights
+
+        def compute(rows: Tensor, batch: Batch) -> Tensor:
+            more: dict[str, object] = {} if type(held) is SlotWeights else {"replicas": held}
+            if not self.dequantize:
+                more |= {"scales": batch.scales, "source": batch.source}
+            return self.experts(rows, batch.counts[: held.size], **more)
+
+        return call.with_callback(x, compute, dequantize=self.dequantize, pad=built_in)
 
 
 def _padding(mask: object, x: Tensor) -> Tensor:
@@ -295,12 +276,8 @@ def _padding(mask: object, x: Tensor) -> Tensor:
     return mask.reshape(-1, 1) == 0
 
 
-def _as_keyword(weights: SlotWeights) -> dict[str, Any]:
-    return {} if type(weights) is SlotWeights else {"replicas": weights}
-
-
 @cache
-def _report_steps() -> None:
+def _report_callback() -> None:
     logging.getLogger("moe_comm").warning(
         "a layer's experts have hooks or a wrapper, so they are called on each batch. For SwiGLU "
         "experts that is slower, and keeps more memory."

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_comm.nn.balance.slots import Options, Slots
+from moe_comm.nn.balance.slots import BalanceOptions, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
 from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training
 from moe_comm.nn.hf.architectures import find_experts, implementations, is_mxfp4, runs_its_own
@@ -34,7 +34,7 @@ def _shard(
     fp8: bool,
     redispatch: bool,
     implementation: str | None,
-    balance: Options,
+    balance: BalanceOptions,
     options: DispatcherOptions,
 ) -> None:
     """Checks every experts module before it changes any. `names` are those to expect."""
@@ -171,7 +171,7 @@ def parallelize(
     if group is None:
         _join_the_job(device)
     place = validate.device(device)
-    balance = Options(redundant_experts, capacity_factor, average_gradients)
+    balance = BalanceOptions(redundant_experts, capacity_factor, average_gradients)
 
     def shard(target: nn.Module) -> None:
         choices = fp8, redispatch, experts_implementation, balance

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from moe_comm import stored
 from moe_comm.cluster.group import ALONE, TIMEOUT, Group
 from moe_comm.dispatcher import Dispatcher
 from moe_comm.nn.sharding import Sharding, pickled_group
@@ -101,7 +102,7 @@ class Pool:
         """Waits for the GPU, and raises any fault that its dispatchers have not raised yet."""
         for dispatcher in self.dispatchers.values():
             refuse_in_capture(dispatcher.device, "a check for faults", "Make it after the replay.")
-            dispatcher._engine.raise_unseen_faults()
+            dispatcher._engine.faults.raise_unseen()
 
     def dispatcher(
         self, hidden: int, top_k: int, dtype: torch.dtype, device: torch.device
@@ -117,7 +118,7 @@ class Pool:
         if _unused_pools.get(own) is self:
             del _unused_pools[own]
         group, found = ALONE if self._group is None else self._group, _latest.get((own, key))
-        found = None if found is None or found._engine.is_broken() else found
+        found = None if found is None or found._engine.faults.is_broken() else found
         if found is not None and found.masked_ranks():  # Those could not answer.
             return found
         timeout = validate.timeout(self._settings.get("timeout", TIMEOUT))
@@ -125,12 +126,12 @@ class Pool:
             return found
         kind: Any = dict(zip(("hidden", "top_k", "dtype", "device"), key, strict=True))
         made = _latest[own, key] = Dispatcher(group, **self._settings | kind)
-        made._engine.set_unused_experts(self._unused)
+        made._engine.context.status.unused_experts = self._unused
         return made
 
     def last_was_empty(self, *kind: Any) -> bool:
         """Whether no rank had a token in the last call. It takes `dispatcher`'s arguments."""
-        return self.dispatcher(*kind)._engine.last_was_empty()
+        return self.dispatcher(*kind)._engine.context.host_counts.largest == 0
 
     def any_engine(self, device: torch.device) -> Engine:
         """One to send weights with. Before a layer's first call, it has to be made for that."""
@@ -140,16 +141,17 @@ class Pool:
     def any_name(self, device: torch.device) -> str:
         return _open_any(self.name, device)
 
-    def calls(self, x: Tensor, hidden: int, top_k: int, divisor: int, pad: bool) -> Operators:
+    def operators(self, x: Tensor, hidden: int, top_k: int, divisor: int) -> Operators:
         """The calls to dispatch and combine `x` with. They divide the experts' gradients."""
         name = _open(self.name, hidden, top_k, x.dtype, x.device)
-        return Operators(name, x.dtype, self._ranks == 1, 1 / divisor, pad)
+        return Operators(name, x.dtype, self._ranks == 1, 1 / divisor)
 
 
 def _key(group: Any, settings: dict[str, Any], unused: int) -> tuple[Any, ...]:
     return group, unused, *sorted(settings.items())
 
 
+@stored.private
 def _shared(group: Any, settings: dict[str, Any], unused: int) -> Pool:
     """The pool for a new layer with these settings."""
     key = _key(group, settings, unused)

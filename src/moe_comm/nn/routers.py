@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_comm import stored
 from moe_comm.formats.config import MAX_EXPERTS
 from moe_comm.formats.experts import Scoring
 from moe_comm.ops.top_k import top_k
@@ -30,6 +31,7 @@ class _Router(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
 
+@stored.public
 class SoftmaxRouter(_Router):
     """The `top_k` most probable experts. With `normalize`, their weights add up to 1."""
 
@@ -44,6 +46,7 @@ class SoftmaxRouter(_Router):
         return (*chosen, logits) if return_logits else chosen
 
 
+@stored.public
 class SigmoidRouter(_Router):
     """DeepSeek-V3's router.
 

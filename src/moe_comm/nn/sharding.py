@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from moe_comm import stored
 from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats.spares import Spares
@@ -19,6 +20,7 @@ from moe_comm.utils import private_api
 _MARK = "_moe_comm_sharding"
 
 
+@stored.private
 def _default_group(rank: int, size: int) -> "dist.ProcessGroup | None":
     group = Group(None)
     if (group.rank, group.size) != (rank, size):
@@ -140,6 +142,7 @@ class Sharding(NamedTuple):
                 private_api.hide_from_fsdp(module)
 
 
+@stored.private
 def _sharding(*fields: Any) -> Sharding:
     if (sharding := Sharding(*fields)).mesh is not None:
         dtensor_ops.enable_for(sharding.mesh)
@@ -158,6 +161,7 @@ def from_another_rank(name: str, given: DTensor, mesh: DeviceMesh) -> str | None
     )
 
 
+@stored.private
 def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Before `load_state_dict`, cuts whole tensors down to this rank's part."""
     sharding, errors = getattr(module, _MARK), rest[-1]

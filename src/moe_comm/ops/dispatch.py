@@ -1,8 +1,7 @@
-"""The operators `dispatch`, `redispatch`, `batch_meta` and `dispatch_backward`, with their rules.
+"""The operators `dispatch`, `dispatch_along_plan`, `batch_meta` and `dispatch_backward`.
 
-Rows come as `x`, any `scales`, the `cast` or "", and `by_column`. With a cast, `scales` is the
-global scale. `clear` zeroes a fixed batch's spare rows: NaN in them could otherwise reach the
-experts' gradients.
+Rows come as `x` and any `scales`. With a cast, `scales` is the global scale. `spec` is the key of a
+`DispatchSpec`.
 """
 
 from typing import Any
@@ -11,44 +10,28 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import tags
-from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import BatchLayout
-from moe_comm.formats.quant import BLOCKS, empty_quantized
+from moe_comm.formats.quant import empty_quantized
 from moe_comm.formats.rows import as_bytes, empty_rows
-from moe_comm.fp8_format import FP8Options, QuantFormat
+from moe_comm.fp8_format import Cast
 from moe_comm.ops import order, plans, step_guard
-from moe_comm.ops.define import differentiable, operator
+from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.plans import engines
-from moe_comm.plan import Batch, PlanSpec
+from moe_comm.ops.specs import spec_of
+from moe_comm.plan import PlanSpec
+from moe_comm.runtime.args import Tokens
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
 
-
-def padded_capacity(config: EPConfig, tokens: int) -> int | None:
-    """A capacity that spares a host sync. Only a lone rank knows one in advance."""
-    return tokens * config.top_k if config.ranks == 1 and tokens <= config.max_tokens else None
+_WEIGHTS = 3  # The place of `topk_weights` among the inputs of `dispatch`.
 
 
-def _run(
-    name: str,
-    after: Tensor | None,
-    rows: tuple[Any, ...],
-    clear: bool,
-    report: bool = True,
-    **route: Any,
-) -> Batch:
-    engine, (x, scales, cast, by_column) = engines[name], rows
-    if cast in BLOCKS:
-        route |= {"quant": QuantFormat(cast, column_major=by_column), "global_scale": scales}
-    elif cast or by_column:
-        route["fp8"] = FP8Options(scale=cast or "float32", column_major=by_column)
-    args = engine.dispatch_args(x if cast or scales is None else (x, scales), **route)
-    args.zero_fill, args.reports_faults = clear and args.fixed, report
-    with order.numbered(engine, after):
-        return engine.dispatch(args)
+def _payload(x: Tensor, scales: Tensor | None, cast: Cast | None) -> tuple[Tokens, Tensor | None]:
+    """A dispatch's `x` and `global_scale`."""
+    return (x, scales) if cast or scales is None else ((x, scales), None)
 
 
-def _rows(x: Tensor, cast: str, tokens: Tensor, scales: Tensor | None) -> Any:
+def _rows(x: Tensor, cast: Cast | None, tokens: Tensor, scales: Tensor | None) -> Any:
     """The first four results of either dispatch: link, tokens, scales and `Batch.source`."""
     source = x.new_zeros(()).expand(*tokens.shape[:-1], x.shape[1]) if cast else x.new_empty(0)
     link = plans.new_link(x, tokens.shape[:-1])
@@ -70,72 +53,81 @@ def or_empty(like: Tensor, *parts: Tensor | None) -> list[Tensor]:
 def _dispatch(
     x: Tensor,
     scales: Tensor | None,
-    cast: str,
-    by_column: bool,
     topk_idx: Tensor,
     topk_weights: Tensor | None,
-    layout: str,
-    align: int,
     capacity: int | None,
-    pad: bool,
-    report: bool,
-    clear: bool,
+    spec: str,
     name: str,
     scale: float,
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns `_rows`, the plan's three buffers, and `BatchMeta`.
-
-    `pad` and `report` are `Operators.allow_padding` and `Operators.reports_faults`.
-    """
-    rows = padded_capacity(engines[name].config, x.shape[0]) if pad else capacity
-    route = {"topk_idx": topk_idx, "topk_weights": topk_weights, "layout": layout, "align": align}
-    batch = _run(name, after, (x, scales, cast, by_column), clear, report, **route, capacity=rows)
-    plan = *plans.buffers(batch.plan, pad), *or_empty(batch.counts, *batch.plan.meta)
-    return _rows(x, cast, batch.tokens, batch.scales) + plan
+    """Returns `_rows`, the plan's three buffers, and `BatchMeta`."""
+    engine, options = engines[name], spec_of(spec)
+    rows, global_scale = _payload(x, scales, options.cast)
+    args = engine.dispatch_args(
+        options, rows, topk_idx, topk_weights, capacity, global_scale=global_scale
+    )
+    with order.numbered(engine, after):
+        batch = engine.dispatch(args)
+    plan = *plans.buffers(batch.plan, False), *or_empty(batch.counts, *batch.plan.meta)
+    return _rows(x, options.cast, batch.tokens, batch.scales) + plan
 
 
 def _fake_meta(
     engine: Engine, spec: PlanSpec, rows: int, id_dtype: torch.dtype, like: Tensor
 ) -> list[Tensor]:
     dtypes = torch.int32, torch.int32, id_dtype, torch.float32
+    sizes = engine.context.plan_layout(spec).meta_sizes(rows)
     return [
         like.new_empty(0, dtype=torch.int32) if size is None else like.new_empty(size, dtype=dtype)
-        for size, dtype in zip(engine.plan_layout(spec).meta_sizes(rows), dtypes, strict=True)
+        for size, dtype in zip(sizes, dtypes, strict=True)
     ]
 
 
-def _fake_dispatch(x: Tensor, scales: Tensor | None, cast: str, by_column: bool, *rest: Any) -> Any:
-    topk_idx, topk_weights, layout, align, capacity, _, _, _, name, *_ = rest
-    engine, spec = engines[name], PlanSpec(layout, int(align), topk_weights is not None)
-    rows, buffers = plans.fake_buffers(engine, spec, capacity, x)
-    size = BatchLayout(layout, align, rows).shape(engine.config)
-    batch = fake_rows(x, scales, cast, by_column, size)
-    return *batch, *buffers, *_fake_meta(engine, spec, rows, topk_idx.dtype, x)
-
-
-def _redispatch(
+def _fake_dispatch(
     x: Tensor,
     scales: Tensor | None,
-    cast: str,
-    by_column: bool,
+    topk_idx: Tensor,
+    topk_weights: Tensor | None,
+    capacity: int | None,
+    spec: str,
+    name: str,
+    *_: object,
+) -> tuple[Tensor, ...]:
+    engine, options = engines[name], spec_of(spec)
+    plan = PlanSpec(options.layout, options.align, topk_weights is not None)
+    rows, buffers = plans.fake_buffers(engine, plan, capacity, x)
+    size = BatchLayout(options.layout, options.align, rows).shape(engine.config)
+    batch = fake_rows(x, scales, options.cast, options.column_major, size)
+    return *batch, *buffers, *_fake_meta(engine, plan, rows, topk_idx.dtype, x)
+
+
+def _along_plan(
+    x: Tensor,
+    scales: Tensor | None,
     link: Tensor,
     maps: list[Tensor],
     layout: str,
     numbers: list[int],
-    clear: bool,
+    spec: str,
     name: str,
     scale: float,
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A dispatch along an earlier plan. Returns `_rows`."""
+    """Returns `_rows`."""
+    engine, options = engines[name], spec_of(spec)
+    rows, global_scale = _payload(x, scales, options.cast)
     plan = plans.restore(name, link, maps, layout, numbers)
-    batch = _run(name, after, (x, scales, cast, by_column), clear, plan=plan)
-    return _rows(x, cast, batch.tokens, batch.scales)
+    args = engine.dispatch_args(options, rows, plan=plan, global_scale=global_scale)
+    with order.numbered(engine, after):
+        batch = engine.dispatch(args)
+    return _rows(x, options.cast, batch.tokens, batch.scales)
 
 
-def _fake_redispatch(x: Tensor, scales: Any, cast: str, by_column: bool, *plan: Any) -> Any:
-    return fake_rows(x, scales, cast, by_column, plan[0].shape[:-1])
+def _fake_along_plan(x: Tensor, scales: Tensor | None, link: Tensor, *rest: Any) -> Any:
+    *_, spec, _name, _scale, _after = rest
+    options = spec_of(spec)
+    return fake_rows(x, scales, options.cast, options.column_major, link.shape[:-1])
 
 
 def _batch_meta(
@@ -179,38 +171,48 @@ def _fake_dispatch_backward(grads: Tensor, *plan: Any) -> Tensor:
     return grads.new_empty(plan[3][0], grads.shape[-1])
 
 
-def _keep(ctx: Any, inputs: Any, output: Any, plan: Any = None, ids: Tensor | None = None) -> None:
-    x, scales, cast, *_, name, scale, _ = inputs
+def _keep(ctx: Any, inputs: Any, output: Any, plan: Any, ids: Tensor | None) -> None:
+    x, scales, *_, spec, name, scale, _ = inputs
     # The source stands in for tokens that were cast. Tokens that came quantised have no gradient.
-    ctx.gradient_at = 3 if cast else 1 if scales is None else None
+    ctx.gradient_at = 3 if spec_of(spec).cast else 1 if scales is None else None
     ctx.width, ctx.dtype = x.shape[1], x.dtype
     ctx.mark_non_differentiable(*(output[at] for at in (1, 2, 3) if at != ctx.gradient_at))
     ctx.set_materialize_grads(False)
-    plans.save(ctx, plan or inputs[4:8], name, scale, ids)
+    plans.save(ctx, plan, name, scale, ids)
+
+
+def _keep_along_plan(ctx: Any, inputs: Any, output: Any) -> None:
+    _, _, *plan, _, _, _, _ = inputs
+    _keep(ctx, inputs, output, plan, None)
 
 
 def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
-    x, (weights, layout, align) = inputs[0], inputs[5:8]
-    needs = ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[5]
-    plan = output[0], output[4:7], layout, [x.shape[0], align, int(weights is not None), needs]
-    _keep(ctx, inputs, output, plan, output[9])
+    x, _, _, weights, _, spec, *_ = inputs
+    link, _, _, _, *maps, _, _, recv_ids, _ = output
+    options, needs = spec_of(spec), ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[_WEIGHTS]
+    numbers = [x.shape[0], options.align, int(weights is not None), needs]
+    _keep(ctx, inputs, output, (link, maps, options.layout, numbers), recv_ids)
 
 
 def _grads(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     """For either dispatch. Only the rank layout's batch has weights, and so a gradient for them."""
-    ctx.has_run = True
-    (ids, plan), of_inputs = plans.saved(ctx), [None] * len(ctx.needs_input_grad)
-    if ids is not None and ctx.needs_input_grad[5] and ctx.layout == "rank":
-        slots = torch.where(ids >= 0, 0.0 if grads[10] is None else grads[10], 0.0).float()
-        of_inputs[5] = order.in_backward(ctx, dispatch_backward, slots, *plan)
+    ctx.has_run, call = True, direct(dispatch_backward)
+    (ids, plan), grad_inputs = plans.saved(ctx), [None] * len(ctx.needs_input_grad)
+    if ids is not None and ctx.needs_input_grad[_WEIGHTS] and ctx.layout == "rank":
+        slots = torch.where(ids >= 0, 0.0 if grads[-1] is None else grads[-1], 0.0).float()
+        grad_inputs[_WEIGHTS] = order.in_backward(ctx, call, slots, *plan)
     if ctx.needs_input_grad[0]:
         if (rows := grads[ctx.gradient_at]) is None:
             rows = plan[0].new_zeros(*plan[0].shape[:-1], ctx.width, dtype=ctx.dtype)
-        of_inputs[0] = order.in_backward(ctx, dispatch_backward, rows, *plan)
-    return tuple(of_inputs)
+        grad_inputs[0] = order.in_backward(ctx, call, rows, *plan)
+    return tuple(grad_inputs)
 
 
 batch_meta = operator("batch_meta", _batch_meta, _fake_batch_meta)
 dispatch_backward = operator("dispatch_backward", _dispatch_backward, _fake_dispatch_backward)
-dispatch = differentiable("dispatch", _dispatch, _fake_dispatch, _keep_dispatch, _grads)
-redispatch = differentiable("redispatch", _redispatch, _fake_redispatch, _keep, _grads)
+dispatch = differentiable(
+    "dispatch", _dispatch, _fake_dispatch, _keep_dispatch, _grads, shortcut=True
+)
+dispatch_along_plan = differentiable(
+    "dispatch_along_plan", _along_plan, _fake_along_plan, _keep_along_plan, _grads, shortcut=True
+)

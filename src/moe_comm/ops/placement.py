@@ -34,12 +34,10 @@ def _to_slots(
     after: Tensor | None,
 ) -> Tensor:
     engine = engines[name]
-    if replicated:
-        engine.raise_earlier_fault()
-    by_counts = replicated and placement.counts_first(engine, waits_on_host)
     with order.numbered(engine, after):
-        given = ids, Replicas(*tables), by_counts, keep, counted(counters)
-        return placement.to_slots(engine, *given)
+        return placement.to_slots(
+            engine, ids, Replicas(*tables), replicated, waits_on_host, keep, counted(counters)
+        )
 
 
 def _like_ids(ids: Tensor, *_: Any) -> Tensor:
@@ -58,10 +56,7 @@ def to_slots(
     waits_on_host: bool,
     name: str,
 ) -> Tensor:
-    """With `replicated`, experts may have several slots, and the call may communicate.
-
-    It then raises the faults of earlier calls, and the dispatch that follows must not.
-    """
+    """`runtime.placement.to_slots`, in a form that can be compiled."""
     given = ids, keep, [*tables], counters, replicated, waits_on_host, name
     if not torch.compiler.is_compiling():
         return _to_slots(*given, None)

@@ -31,7 +31,7 @@ def buffers(plan: Plan, padded: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 def fake_buffers(engine: Engine, spec: PlanSpec, capacity: int | None, like: Tensor) -> Any:
     """For the compiler, the rows of a new plan's batch, and its `buffers`."""
-    maps, new = engine.plan_layout(spec), partial(like.new_empty, dtype=torch.int32)
+    maps, new = engine.context.plan_layout(spec), partial(like.new_empty, dtype=torch.int32)
     if spec.layout == "batched" or capacity is not None:
         fixed = maps.fixed_sizes[0] if capacity is None else capacity
         return fixed, (new(maps.fixed_words(fixed)), new(0), new(0))

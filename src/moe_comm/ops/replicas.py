@@ -42,7 +42,7 @@ def _choose_slots(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     engine, spares = engines[name], spares_of(experts, redundant, name)
-    engine.raise_earlier_fault()
+    engine.faults.raise_earlier()
     with order.numbered(engine, after):
         return replicas.choose(
             engine, ids, keep, in_order, counted(counters), spares, waits_on_host

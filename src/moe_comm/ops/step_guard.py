@@ -74,7 +74,7 @@ def _raise_own() -> None:
         elif (end := _passes.pop(engine).end) is not None:
             wait_for(end)
         try:
-            engine.raise_spoilt_gradients()
+            engine.faults.raise_spoilt_gradients()
         except MoECommError as error:
             fault = error
     if fault is not None:

@@ -49,14 +49,14 @@ def _like_logits(logits: Tensor, *_: Any) -> Tensor:
 def _top_k_backward(
     logits: Tensor,
     ids: Tensor,
-    of_weights: Tensor | None,
-    of_probabilities: Tensor | None,
+    grad_weights: Tensor | None,
+    grad_probabilities: Tensor | None,
     sigmoid: bool,
     top_k: int,
     normalize: bool,
     scale: float,
 ) -> Tensor:
-    given, device = _dense(logits, ids, of_weights, of_probabilities), logits.device
+    given, device = _dense(logits, ids, grad_weights, grad_probabilities), logits.device
     form, out = Scoring(sigmoid, top_k, normalize, scale), _like_logits(logits)
     with on_device(device):
         kernels_for(device).top_k_backward(*given, out, form, DeviceLimits.of(device))

@@ -6,28 +6,32 @@ from moe_comm.formats.maps import RecvMaps
 from moe_comm.utils.device import DeviceLimits
 
 
-def _pairs(both: Tensor, form: Activation) -> tuple[Tensor, ...]:
-    return (both[:, ::2], both[:, 1::2]) if form.interleaved else both.chunk(2, 1)
+def _pairs(pre_activation: Tensor, form: Activation) -> tuple[Tensor, ...]:
+    return (
+        (pre_activation[:, ::2], pre_activation[:, 1::2])
+        if form.interleaved
+        else pre_activation.chunk(2, 1)
+    )
 
 
-def _factors(both: Tensor, form: Activation) -> tuple[Tensor, Tensor, Tensor]:
-    gate, up = _pairs(both.float(), form)
+def _factors(pre_activation: Tensor, form: Activation) -> tuple[Tensor, Tensor, Tensor]:
+    gate, up = _pairs(pre_activation.float(), form)
     if form.limit:
         gate, up = gate.clamp(max=form.limit), up.clamp(-form.limit, form.limit)
     return gate, (form.alpha * gate).sigmoid(), up + form.shift
 
 
 def activate(
-    both: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
+    pre_activation: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
 ) -> None:
-    gate, sigmoid, up = _factors(both[: ends[-1]], form)
+    gate, sigmoid, up = _factors(pre_activation[: ends[-1]], form)
     activated[: ends[-1]] = gate * sigmoid * up
 
 
 def activate_backward(
-    both: Tensor,
+    pre_activation: Tensor,
     grads: Tensor,
-    of_both: Tensor,
+    grad_pre_activation: Tensor,
     routing: RowWeights,
     more: Tensor | None,
     ends: Tensor,
@@ -36,16 +40,16 @@ def activate_backward(
     limits: DeviceLimits,
 ) -> None:
     rows = slice(int(ends[-1]))
-    (gate, sigmoid, up), grad = _factors(both[rows], form), grads[rows].float()
+    (gate, sigmoid, up), grad = _factors(pre_activation[rows], form), grads[rows].float()
     weight, activated = scale * routing.weights[rows, None], gate * sigmoid * up
     dots = (grad * activated).sum(1) + (0 if more is None else more[rows].flatten())
     routing.grads.view(-1)[routing.places[rows]] = dots
-    of_gate, of_up = _pairs(of_both[rows], form)
-    of_gate[:] = weight * grad * up * sigmoid * (1 + form.alpha * gate * (1 - sigmoid))
-    of_up[:] = weight * grad * gate * sigmoid
+    grad_gate, grad_up = _pairs(grad_pre_activation[rows], form)
+    grad_gate[:] = weight * grad * up * sigmoid * (1 + form.alpha * gate * (1 - sigmoid))
+    grad_up[:] = weight * grad * gate * sigmoid
     if form.limit:
-        gate, up = _pairs(both[rows].float(), form)
-        of_gate[gate > form.limit], of_up[up.abs() > form.limit] = 0, 0
+        gate, up = _pairs(pre_activation[rows].float(), form)
+        grad_gate[gate > form.limit], grad_up[up.abs() > form.limit] = 0, 0
     grads[rows] = weight * activated
 
 

@@ -34,8 +34,12 @@ def grouped_gemm(
 
 
 @torch.autocast("cpu", enabled=False)
-def grouped_outer(
-    parts: tuple[tuple[Tensor, Tensor, Tensor], ...], out: Tensor, limits: DeviceLimits
+def weight_grad(
+    parts: tuple[tuple[Tensor, Tensor, Tensor], ...],
+    out: Tensor,
+    rows_each: int,
+    shares_gpu: bool,
+    limits: DeviceLimits,
 ) -> None:
     products: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for left, right, ends in parts:

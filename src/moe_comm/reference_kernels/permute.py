@@ -8,12 +8,18 @@ from moe_comm.utils.device import DeviceLimits
 
 
 def permute(
-    src: Rows, dst: Rows, span: Span, fan: int, limits: DeviceLimits, skip_wait: bool = False
+    src: Rows,
+    dst: Rows,
+    span: Span,
+    fan: int,
+    limits: DeviceLimits,
+    skip_wait: bool = False,
+    src_fan: int = 1,
 ) -> None:
     items = items_of(span, src.data.device)
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
         if source is not None and place is not None:
-            values, _ = read(source, src, items)
+            values, _ = read(source, src, items * src_fan)
             for copy in range(fan):
                 write(place, dst, items * fan + copy, values)
 

@@ -41,17 +41,17 @@ def _through_shares(grad: Tensor, parts: Tensor) -> Tensor:
 def gradient(
     logits: Tensor,
     ids: Tensor,
-    of_weights: Tensor | None,
-    of_probabilities: Tensor | None,
+    grad_weights: Tensor | None,
+    grad_probabilities: Tensor | None,
     form: Scoring,
 ) -> Tensor:
     grad = torch.zeros_like(scores := _scores(logits, form))
-    if of_weights is not None:
+    if grad_weights is not None:
         picked = (
-            _through_shares(of_weights, scores.gather(1, ids)) if form.normalize else of_weights
+            _through_shares(grad_weights, scores.gather(1, ids)) if form.normalize else grad_weights
         )
         grad = grad.scatter(1, ids, form.scale * picked)
-    if (more := of_probabilities) is not None:
+    if (more := grad_probabilities) is not None:
         grad = grad + (_through_shares(more, scores) if form.sigmoid else more)
     if form.sigmoid:
         return (grad * scores * (1 - scores)).to(logits.dtype)
@@ -73,10 +73,10 @@ def top_k(
 def top_k_backward(
     logits: Tensor,
     ids: Tensor,
-    of_weights: Tensor | None,
-    of_probabilities: Tensor | None,
-    of_logits: Tensor,
+    grad_weights: Tensor | None,
+    grad_probabilities: Tensor | None,
+    grad_logits: Tensor,
     form: Scoring,
     limits: DeviceLimits,
 ) -> None:
-    of_logits[:] = gradient(logits, ids, of_weights, of_probabilities, form)
+    grad_logits[:] = gradient(logits, ids, grad_weights, grad_probabilities, form)

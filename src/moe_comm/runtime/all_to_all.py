@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, round_up
+from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.opening import for_config
 from moe_comm.utils.aside import make_lasting
 
 
@@ -53,10 +55,11 @@ def _exchange(
     if padding := rows * width * itemsize - size:
         data = F.pad(data.view(count, size), (0, padding))
     own = replace(config, experts=config.ranks, hidden=width, top_k=1, max_tokens=most * rows)
-    carrier = engine.for_config(own.in_rounds_of(config.round_size, config.pipeline_depth))
+    carrier = for_config(engine, own.in_rounds_of(config.round_size, config.pipeline_depth))
     x = data.view(-1).view(config.dtype).view(-1, width)
     ids = ranks[:, None].expand(count, rows).contiguous().view(-1, 1)
-    args = carrier.dispatch_args(x, ids, layout="rank", capacity=arriving * rows if fixed else None)
-    args.reports_faults, args.zero_fill = False, fill or (fixed and engine.context.status.masking)
+    zero_fill = fill or engine.context.status.masking
+    spec = DispatchSpec("rank", zero_fill=zero_fill, reports_faults=False)
+    args = carrier.dispatch_args(spec, x, ids, capacity=arriving * rows if fixed else None)
     arrived = carrier.dispatch(args).tokens.view(torch.uint8).view(arriving, size + padding)
     return arrived[:, :size].contiguous().view(-1).view(parts.dtype).view(arriving, *shape)

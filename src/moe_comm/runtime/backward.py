@@ -5,12 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from moe_comm.formats.experts import RowWeights
 from moe_comm.plan import Plan
 from moe_comm.runtime.args import CallArgs, Shapes
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.context import RankContext
-from moe_comm.utils.device import DeviceLimits
 
 
 class BackwardArgs(CallArgs):
@@ -39,34 +37,3 @@ class BackwardStages(Stages):
         if maps.weights is not None or args.scale != 1:
             rows = args.grads, args.y, args.dots
             self.context.kernels.combine_backward(*rows, maps, args.scale, self.context.limits)
-
-
-class RowWeightsArgs(CallArgs):
-    """For the fields of `RowWeights`."""
-
-    row_weights: Any = None
-    places: Any = None
-    dots: Any = None
-
-    def __init__(self, context: RankContext, plan: Plan) -> None:
-        super().__init__(context, plan)
-        self.key = "row weights", self.plan_layout, self.fixed
-
-    def shapes(self) -> Shapes:
-        top_k = self.plan_layout.config.top_k
-        return {
-            "row_weights": ((self.rows,), (1,), torch.float32),
-            "places": ((self.rows,), (1,), torch.int64),
-            "dots": ((self.room, top_k), (top_k, 1), torch.float32),
-        }
-
-    def result(self) -> RowWeights:
-        return RowWeights(self.row_weights, self.places, self.dots)
-
-
-class RowWeightsStages(Stages):
-    RANGES: ClassVar = {"scatter": ()}
-
-    def scatter(self) -> None:
-        args, whole_gpu = self.args, DeviceLimits.of(self.context.device)
-        self.context.kernels.row_weights(args.recv_maps(), args.result(), whole_gpu)

@@ -1,36 +1,27 @@
 """The checked arguments of a dispatch, and the tensors that it allocates."""
 
-import logging
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from moe_comm.formats import routing
-from moe_comm.formats.config import DTYPES, MAX_ALIGN, MAX_ROWS, power_of_two
-from moe_comm.formats.plan_buffer import PlanLayout
+from moe_comm.formats.config import DTYPES, MAX_ROWS, power_of_two
 from moe_comm.formats.quant import data_dtype, row_format
 from moe_comm.formats.rows import RowFormat, Rows, as_bytes, row_room, row_strides
-from moe_comm.fp8_format import Cast, FP8Options, QuantFormat, cast_of
-from moe_comm.plan import Batch, BatchMeta, Layout, Plan, PlanSpec, id_dtype_of, make_batch
+from moe_comm.fp8_format import Cast
+from moe_comm.plan import Batch, BatchMeta, Plan, PlanSpec, id_dtype_of, make_batch
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, Tokens, autocast
-from moe_comm.runtime.quant_args import checked_global_scale, either_format
+from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.quant_args import checked_global_scale
 from moe_comm.runtime.zero_copy import batch_in, require_outside
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
-from moe_comm.utils.symbolic import describe
 
 _IDS = torch.int64, torch.int32
-_MOST_REMEMBERED = 1024
 _new = tuple.__new__  # Makes a named tuple in less time than its own constructor.
-# The types of x and of the options for which equal values pass the same checks.
-_PLAIN = {
-    (Tensor, str, int, capacity, fp8, bool, int)
-    for capacity in (int, type(None))
-    for fp8 in (bool, FP8Options, QuantFormat)
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,31 +45,12 @@ def _unquantised(dtype: torch.dtype, hidden: int, cast: Any, column_major: bool)
     return WireFormat(form, (data_dtype(cast), form.scale_dtype), cast, column_major)
 
 
-@cache
-def _report_zeroing() -> None:
-    logging.getLogger("moe_comm").warning(
-        "gradients are on, so dispatch zeroes a batch's spare rows, which takes time. For "
-        "inference, call it under torch.no_grad()."
-    )
-
-
-def _plan_layout(context: RankContext, layout: Any, align: Any, weighted: bool) -> PlanLayout:
-    checks.choice("layout", layout, get_args(Layout))
-    align = checks.integer("align", align, 1, MAX_ALIGN)
-    if align > 1 and layout != "expert":
-        raise ValueError(
-            f"align={align} has no meaning with layout={layout!r}. Leave it out, or use "
-            "layout='expert'."
-        )
-    return context.plan_layout(PlanSpec(layout, align, weighted))
-
-
 def _raw(data: Tensor, scales: Tensor | None) -> Rows:
     return Rows(as_bytes(data), None if scales is None else as_bytes(scales))
 
 
 class DispatchArgs(CallArgs):
-    """`Dispatcher.dispatch` describes the parameters."""
+    """`Dispatcher.dispatch` describes the parameters that follow `spec`."""
 
     INPUTS: ClassVar = {
         **dict.fromkeys(("x", "x_scales", "ids", "weights"), "num_tokens"),
@@ -86,13 +58,10 @@ class DispatchArgs(CallArgs):
     }
     syncs = False  # Whether the host has yet to learn `rows`, `room` and `rounds`.
     large = False  # Whether the ids are counted by a histogram first.
-    zero_fill = False  # Whether the batch's spare rows must be zero.
-    reports_faults = True  # Whether it raises those of earlier calls.
     expert_counts: tuple[int, ...] = ()
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
-    own_meta = False  # Whether a batch that follows a plan gets new counts, offsets and ids.
     choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
 
@@ -100,45 +69,35 @@ class DispatchArgs(CallArgs):
         self,
         context: RankContext,
         region: Tensor,
+        spec: DispatchSpec,
         x: Tokens,
         topk_idx: Tensor | None,
         topk_weights: Tensor | None,
-        layout: Layout,
-        align: int,
         capacity: int | None,
-        fp8: bool | QuantFormat,
         plan: Plan | None,
         out: Tokens | None,
-        zero_copy: bool,
-        first_row: int,
         global_scale: Tensor | None,
     ) -> None:
-        self.context, self.routed, config = context, plan is None, context.config
-        cast: Any
-        if isinstance(fp8, bool):
-            cast, by_column = fp8 and "float32", False
-        elif isinstance(fp8, QuantFormat):
-            cast, by_column = cast_of(fp8), fp8.column_major
-        else:
-            raise TypeError(f"fp8={fp8!r} is not understood. Pass True, False or an FP8Options.")
+        self.context, self.spec, self.routed, config = context, spec, plan is None, context.config
         if isinstance(x, (tuple, list)):
-            self._take_pair(x, fp8)
+            self._take_pair(x)
         else:
             dtype, size = config.dtype, (None, config.hidden)
             self.x = checks.tensor("x", autocast(dtype, x), size, (dtype,), context.device)
-            self.wire = _unquantised(dtype, config.hidden, cast, by_column)
+            self.wire = _unquantised(dtype, config.hidden, spec.cast, spec.column_major)
         if global_scale is not None:
             self.global_scale = checked_global_scale(global_scale, self.wire.cast, context.device)
-        if zero_copy is not False or first_row != 0:
-            settled = {"capacity": capacity, "plan": plan, "out": out}
-            capacity = self._take_region(region, zero_copy, first_row, layout, **settled)
+        if spec.first_row is not None:
+            capacity = self._take_region(
+                region, spec.first_row, capacity=capacity, plan=plan, out=out
+            )
         if plan is None:
-            self._take_routing(topk_idx, topk_weights, layout, align, capacity)
+            self._take_routing(topk_idx, topk_weights, capacity)
         else:
-            given = {"layout": layout, "align": align, "capacity": capacity}
-            self._take_plan(plan, topk_idx=topk_idx, topk_weights=topk_weights, **given)
+            self._take_plan(plan, topk_idx=topk_idx, topk_weights=topk_weights, capacity=capacity)
         if out is not None:
             self.write_into(*self._take_out(out))
+        self.zero_fill = spec.zero_fill and self.fixed and not self.written
         self.key = (
             self.wire,
             self.plan_layout,
@@ -150,16 +109,15 @@ class DispatchArgs(CallArgs):
         )
         self.new = self.send_shapes() if self.syncs else self.shapes()
 
-    def _take_pair(self, x: Any, fp8: bool | QuantFormat) -> None:
-        config, device = self.context.config, self.context.device
+    def _take_pair(self, x: Any) -> None:
+        config, device, spec = self.context.config, self.context.device, self.spec
         if len(x) != 2:
             raise ValueError(f"x has {len(x)} parts. Pass a tensor, or a (data, scales) pair.")
-        if fp8 is True or (fp8 and (cast_of(fp8), fp8.column_major) != ("float32", True)):
-            name = "quant" if type(fp8) is QuantFormat else "fp8"
+        if spec.cast is not None and (spec.cast, spec.column_major) != ("float32", True):
             raise ValueError(
-                f"{name}={fp8} asks for a cast, but x is a pair that is quantised already. Leave "
-                f"{name} out, or pass FP8Options(column_major=True) to choose only the order of "
-                "the scales."
+                f"fp8 or quant asks for a cast ({spec.cast}), but x is a pair that is quantised "
+                "already. Leave it out, or pass fp8=FP8Options(column_major=True) to choose only "
+                "the order of the scales."
             )
         data = self.x = checks.tensor("x[0]", x[0], (None, None), None, device)
         scales = self.x_scales = checks.tensor("x[1]", x[1], (data.shape[0], None), None, device)
@@ -176,19 +134,11 @@ class DispatchArgs(CallArgs):
                 f"a row of x takes {form.stride} bytes with its scales, and hidden={config.hidden} "
                 f"leaves room for {row_room(config)}. Create the dispatcher with a larger hidden."
             )
-        self.wire = _wire_format(form, (data.dtype, scales.dtype), None, bool(fp8))
+        self.wire = _wire_format(form, (data.dtype, scales.dtype), None, spec.column_major)
 
-    def _take_region(
-        self, region: Tensor, zero_copy: Any, first_row: Any, layout: Any, **unwanted: object
-    ) -> int:
+    def _take_region(self, region: Tensor, first_row: int, **unwanted: object) -> int:
         """Places a zero-copy batch, and returns its rows."""
-        checks.choice("zero_copy", zero_copy, (False, True))
-        first_row, config = checks.integer("first_row", first_row, 0), self.context.config
-        if not zero_copy:
-            raise ValueError(
-                f"first_row={first_row} places a zero-copy batch. Pass zero_copy=True, or leave "
-                "it out."
-            )
+        config, layout = self.context.config, self.spec.layout
         for name, value in unwanted.items():
             if value is not None:
                 raise ValueError(
@@ -216,15 +166,17 @@ class DispatchArgs(CallArgs):
         self.written = (self.out,)
         return rows
 
-    def _take_routing(self, ids: Any, weights: Any, layout: Any, align: Any, rows: Any) -> None:
-        context, tokens = self.context, self.x.shape[0]
+    def _take_routing(self, ids: Any, weights: Any, rows: Any) -> None:
+        context, tokens, layout = self.context, self.x.shape[0], self.spec.layout
         config, size = context.config, (tokens, context.config.top_k)
         if ids is None:
             raise TypeError("topk_idx is missing. Pass it, or the plan of an earlier dispatch.")
         self.ids = ids = checks.tensor("topk_idx", ids, size, _IDS, context.device)
         if weights is not None:
             self.weights = checks.tensor("topk_weights", weights, size, DTYPES, context.device)
-        self.plan_layout = _plan_layout(context, layout, align, weights is not None)
+        self.plan_layout = context.plan_layout(
+            PlanSpec(layout, self.spec.align, weights is not None)
+        )
         self.room, self.rounds = self.plan_layout.fixed_sizes
         most = MAX_ROWS
         if layout == "batched":
@@ -252,6 +204,7 @@ class DispatchArgs(CallArgs):
         CallArgs.__init__(self, self.context, plan)
         layout, align, _ = self.plan.spec
         harmless = {"layout": ("expert", layout), "align": (1, align), "capacity": (self.rows,)}
+        given |= {"layout": self.spec.layout, "align": self.spec.align}
         for name, value in given.items():
             if value is not None and (name not in harmless or value not in harmless[name]):
                 shown = name if isinstance(value, Tensor) else f"{name}={value!r}"
@@ -321,17 +274,11 @@ class DispatchArgs(CallArgs):
     def shapes(self) -> Shapes:
         return (self.send_shapes() if self.routed else {}) | self.batch_shapes()
 
-    def for_users(self) -> "DispatchArgs":
-        """Prepares a public call.
-
-        With gradients on, its spare rows are zeroed: a NaN there would reach the experts'.
-        """
-        if not self.routed:
-            self.own_meta = True
-        if self.fixed and not self.written and torch.is_grad_enabled():
-            self.zero_fill = True
-            _report_zeroing()
-        return self
+    def with_choices(self, choices: Tensor) -> Self:
+        """A copy in which the decode kernels apply a placement as they route."""
+        other = object.__new__(type(self))
+        other.__dict__ = vars(self) | {"choices": choices.view(-1), "key": (*self.key, "choices")}
+        return other
 
     def clear_batch(self) -> None:
         for part in self.out, self.out_scales:
@@ -355,60 +302,10 @@ class DispatchArgs(CallArgs):
                 self.send_buffer, self.recv_buffer, self.sizes, self.meta(), self.expert_counts,
                 None, None, self.extent, 0,
             ))  # fmt: skip
-        meta = self.copy_meta(id_dtype_of(self.plan)) if self.own_meta else self.plan.meta
+        meta = self.plan.meta
+        if self.spec.copies_meta and not self.routed:
+            meta = self.copy_meta(id_dtype_of(self.plan))
         if self.extent is not None:  # The caller gets views of its own.
             scales = None if self.out_scales is None else self.out_scales.detach()
             return make_batch(self.out.detach(), scales, self.plan, meta)
         return make_batch(self.out, self.out_scales, self.plan, meta)
-
-
-def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:
-    """All that the checks of a dispatch look at in one of its inputs."""
-    rows, width = tensor.shape
-    return (
-        type(tensor), tensor.device, tensor.dtype, tensor.requires_grad, tensor.is_neg(), width,
-        rows == tokens, tensor.data_ptr() % 16, tensor.is_contiguous() or describe(tensor),
-    )  # fmt: skip
-
-
-class DispatchChecker:
-    """Makes `DispatchArgs`. To save host time, a small call copies those of an earlier call that
-    passed the checks, and that differed only in its addresses and its number of tokens."""
-
-    def __init__(self, context: RankContext, region: Tensor) -> None:
-        self._context, self._region, self._passed = context, region, dict[Any, dict[str, Any]]()
-        self._most = context.config.most_direct_tokens
-
-    def check(
-        self, x: Any, topk_idx: Any = None, topk_weights: Any = None, layout: Any = "expert",
-        align: Any = 1, capacity: Any = None, fp8: Any = False, plan: Any = None, out: Any = None,
-        zero_copy: Any = False, first_row: Any = 0, quant: Any = None, global_scale: Any = None,
-    ) -> DispatchArgs:  # fmt: skip
-        if quant is not None:
-            fp8 = either_format(fp8, quant)
-        key, options = None, (layout, align, capacity, fp8, zero_copy, first_row)
-        types = type(x), *map(type, options)
-        try:
-            if types in _PLAIN and plan is out is None and (tokens := x.shape[0]) <= self._most:
-                weights = topk_weights is None or _signature(topk_weights, tokens)
-                inputs = _signature(x, tokens), _signature(topk_idx, tokens), weights
-                key = inputs, options, global_scale is None
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-            pass  # The checks will say what is wrong.
-        if passed := self._passed.get(key):
-            args = object.__new__(DispatchArgs)
-            args.__dict__ = passed.copy()
-            args.x, args.ids, args.weights, args.num_tokens = x, topk_idx, topk_weights, tokens
-            if args.syncs:
-                args.new = args.send_shapes()
-            if zero_copy:
-                require_outside(x, self._region)
-            if global_scale is not None:
-                args.global_scale = checked_global_scale(global_scale, args.wire.cast, x.device)
-            return args
-        given = x, topk_idx, topk_weights, layout, align, capacity, fp8, plan, out
-        args = DispatchArgs(self._context, self._region, *given, zero_copy, first_row, global_scale)
-        as_given = args.x is x and args.ids is topk_idx and args.weights is topk_weights
-        if key and as_given and len(self._passed) < _MOST_REMEMBERED:
-            self._passed[key] = vars(args) | dict.fromkeys(("x", "ids", "weights", "global_scale"))
-        return args

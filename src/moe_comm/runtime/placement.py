@@ -1,6 +1,6 @@
 """Experts that may sit in any slot, and in several. Callers' ids are turned into slots here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -88,37 +88,41 @@ def to_slots(
     engine: Engine,
     ids: Tensor,
     replicas: Replicas,
-    by_counts: bool,
+    replicated: bool,
+    waits_on_host: bool,
     keep: Tensor | None = None,
     counters: Counters = (None, None),
 ) -> Tensor:
-    """`apply` for a placement. With `by_counts` it is collective, and splits by the batch."""
+    """Applies a placement to ids, for `Dispatcher` and for layers.
+
+    With `replicated`, experts may have several slots, and a large batch is split among them by its
+    counts, which is collective. So it raises earlier faults, and the dispatch after it must not.
+    """
     context, choices, ids = engine.context, replicas.choices, checked_ids(engine, ids)
-    if by_counts:
+    if replicated:
+        engine.faults.raise_earlier()
+    if replicated and counts_first(engine, waits_on_host):
         everyones, choices = all_counts(engine, ids, keep, choices), torch.empty_like(choices)
         with on_device(engine.device):
-            given = everyones, replicas, choices
-            context.kernels.split_batch(*given, context.config, context.limits)
+            context.kernels.split_batch(
+                everyones, replicas, choices, context.config, context.limits
+            )
     return apply(engine, ids, keep, choices, counters)
 
 
-def dispatch_args(
-    engine: Engine, replicas: Replicas, x: Any, topk_idx: Any = None, *rest: Any, **options: Any
+def placed(
+    engine: Engine, replicas: Replicas, check: Callable[[Any], DispatchArgs], topk_idx: Any
 ) -> DispatchArgs:
-    """`Engine.dispatch_args` under a placement. The decode kernels apply one as they route."""
-    args = engine.dispatch_args(x, topk_idx, *rest, **options)
-    if not args.routed:
-        return args
-    by_counts = has_replicas(replicas) and counts_first(engine, args.syncs)
-    if not by_counts and engine.fuses(args):
-        args.choices, args.key = replicas.choices.view(-1), (*args.key, "choices")
-        return args
-    engine.raise_earlier_fault()
-    args = engine.dispatch_args(
-        x, to_slots(engine, args.ids, replicas, by_counts), *rest, **options
-    )
-    args.reports_faults = False
-    return args
+    """The arguments of a dispatch under a placement. `check` makes them from ids or slots.
+
+    The decode kernels look slots up as they route, which saves a launch.
+    """
+    args, replicated = check(topk_idx), has_replicas(replicas)
+    if (replicated and counts_first(engine, args.syncs)) or not engine.fuses(args):
+        return check(to_slots(engine, args.ids, replicas, replicated, args.syncs))
+    if replicated:
+        engine.faults.raise_earlier()
+    return args.with_choices(replicas.choices)
 
 
 def has_replicas(replicas: Replicas) -> bool:

@@ -13,12 +13,6 @@ def checked_format(quant: object) -> QuantFormat:
     return quant
 
 
-def either_format(fp8: object, quant: object) -> QuantFormat:
-    if fp8 is not False:
-        raise ValueError(f"fp8={fp8!r} was passed with quant={quant!r}. Leave one out.")
-    return checked_format(quant)
-
-
 def require_nvfp4(cast: str | None) -> None:
     if cast != "nvfp4":
         raise ValueError(

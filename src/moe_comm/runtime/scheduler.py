@@ -65,7 +65,7 @@ class Pending(Generic[T]):
 class Scheduler:
     def __init__(self, streams: Streams, transport: Transport) -> None:
         self.streams, self.barriers = streams, Barriers(transport.capture_id)
-        self._transport: Transport | None = transport
+        self.transport: Transport | None = transport
         self._left, self.closed = False, False
         self.stopped = ""  # Why no more calls can be made.
         self.label = 0  # For the calls that begin now.
@@ -77,7 +77,7 @@ class Scheduler:
         self.closed = True
 
     def _stop(self, reason: str) -> None:
-        self._transport, self.stopped, self.barriers = None, reason, Barriers(int)
+        self.transport, self.stopped, self.barriers = None, reason, Barriers(int)
         for queue in self.queues.values():
             queue.clear()
 
@@ -91,7 +91,7 @@ class Scheduler:
 
     def leave(self, error: BaseException) -> None:
         """Tells the other ranks that this one makes no more calls, so that they need not wait."""
-        if (transport := self._transport) is None or self._left:
+        if (transport := self.transport) is None or self._left:
             return
         self._left = True
         if isinstance(error, KeyboardInterrupt):
@@ -106,8 +106,8 @@ class Scheduler:
 
         A call that runs out of memory before a peer has seen any of it can be made again.
         """
-        assert self._transport is not None
-        begun = self._transport.messages_begun() if begins else None
+        assert self.transport is not None
+        begun = self.transport.messages_begun() if begins else None
         try:
             with self.streams:
                 self.barriers.notice_graphs()
@@ -116,8 +116,8 @@ class Scheduler:
                         return next(call)
                 return next(call)
         except (torch.OutOfMemoryError, MemoryError) as error:
-            unseen = begun is not None and begun == self._transport.messages_begun()
-            if not (unseen or self._transport.context.config.ranks == 1):
+            unseen = begun is not None and begun == self.transport.messages_begun()
+            if not (unseen or self.transport.context.config.ranks == 1):
                 self.broke_off(error)
             raise
         except BaseException as error:

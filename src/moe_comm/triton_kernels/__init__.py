@@ -6,7 +6,7 @@ from moe_comm.triton_kernels.choose_replicas import choose_replicas
 from moe_comm.triton_kernels.combine_backward import combine_backward
 from moe_comm.triton_kernels.compare_tags import compare_tags
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
-from moe_comm.triton_kernels.grouped_gemm import grouped_gemm, grouped_outer
+from moe_comm.triton_kernels.grouped_gemm import grouped_gemm
 from moe_comm.triton_kernels.histogram import histogram
 from moe_comm.triton_kernels.match_slots import match_slots
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
@@ -18,3 +18,4 @@ from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
 from moe_comm.triton_kernels.route_and_pack import route_and_pack
 from moe_comm.triton_kernels.top_k import top_k, top_k_backward
+from moe_comm.triton_kernels.weight_grad import weight_grad

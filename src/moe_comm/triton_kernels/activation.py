@@ -49,8 +49,8 @@ def load_pairs(
     """COLS columns of the gate and of `up`. `rows` and `real` are `[n, 1]`."""
     if INTERLEAVED:
         cols = 2 * first + tl.arange(0, 2 * COLS)[None, :]
-        both = tl.load(rows + cols, real & (cols < 2 * WIDTH), other=0)
-        gate, up = tl.split(tl.reshape(both, (rows.shape[0], COLS, 2)))
+        pre_activation = tl.load(rows + cols, real & (cols < 2 * WIDTH), other=0)
+        gate, up = tl.split(tl.reshape(pre_activation, (rows.shape[0], COLS, 2)))
     else:
         cols = first + tl.arange(0, COLS)[None, :]
         gate = tl.load(rows + cols, real & (cols < WIDTH), other=0)
@@ -80,7 +80,7 @@ def store_pairs(
 
 @triton.jit
 def _activate(
-    both: tl.tensor,
+    pre_activation: tl.tensor,
     out: tl.tensor,
     ends: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -98,7 +98,9 @@ def _activate(
     for start in range(tl.program_id(0) * ROWS, end, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         for first in range(0, WIDTH, COLS):
-            pairs = load_pairs(both + rows * 2 * WIDTH, rows < end, first, WIDTH, COLS, INTERLEAVED)
+            pairs = load_pairs(
+                pre_activation + rows * 2 * WIDTH, rows < end, first, WIDTH, COLS, INTERLEAVED
+            )
             cols = first + tl.arange(0, COLS)[None, :]
             values = gated(pairs[0], pairs[1], ALPHA, SHIFT, LIMIT)
             tl.store(out + rows * WIDTH + cols, values, (rows < end) & (cols < WIDTH))
@@ -106,20 +108,20 @@ def _activate(
 
 @checked
 def activate(
-    both: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
+    pre_activation: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
 ) -> None:
     """From `[rows, 2 I]` to `[rows, I]`."""
     rows, width = activated.shape
     constants = ends.shape[0], width, TILE.rows, TILE.cols, *form
     units = ceil_div(rows, TILE.rows)
-    launch(_activate, limits, units, TILE.warps, (both, activated, ends), (), constants)
+    launch(_activate, limits, units, TILE.warps, (pre_activation, activated, ends), (), constants)
 
 
 @triton.jit
 def _activate_backward(
-    both: tl.tensor,
+    pre_activation: tl.tensor,
     grads: tl.tensor,
-    of_both: tl.tensor,
+    grad_pre_activation: tl.tensor,
     routing: RowWeights,
     more: tl.tensor,
     ends: tl.tensor,
@@ -145,16 +147,26 @@ def _activate_backward(
             cols = first + tl.arange(0, COLS)[None, :]
             cell, inside = grads + rows * WIDTH + cols, real & (cols < WIDTH)
             grad = tl.load(cell, inside, other=0).to(tl.float32)
-            pairs = load_pairs(both + rows * 2 * WIDTH, real, first, WIDTH, COLS, INTERLEAVED)
+            pairs = load_pairs(
+                pre_activation + rows * 2 * WIDTH, real, first, WIDTH, COLS, INTERLEAVED
+            )
             gate, sigmoid, up = _factors(pairs[0], pairs[1], ALPHA, SHIFT, LIMIT)
             activated = gate * sigmoid * up
             products += grad * activated
-            of_up = weight * grad * gate * sigmoid
-            of_gate = weight * grad * up * sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
+            grad_up = weight * grad * gate * sigmoid
+            grad_gate = weight * grad * up * sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
             if LIMIT > 0:
-                of_gate = tl.where(pairs[0].to(tl.float32) > LIMIT, 0.0, of_gate)
-                of_up = tl.where(tl.abs(pairs[1].to(tl.float32)) > LIMIT, 0.0, of_up)
-            store_pairs(of_both + rows * 2 * WIDTH, real, first, of_gate, of_up, WIDTH, INTERLEAVED)
+                grad_gate = tl.where(pairs[0].to(tl.float32) > LIMIT, 0.0, grad_gate)
+                grad_up = tl.where(tl.abs(pairs[1].to(tl.float32)) > LIMIT, 0.0, grad_up)
+            store_pairs(
+                grad_pre_activation + rows * 2 * WIDTH,
+                real,
+                first,
+                grad_gate,
+                grad_up,
+                WIDTH,
+                INTERLEAVED,
+            )
             tl.debug_barrier()  # A cell may be written by another thread than has read it.
             tl.store(cell, weight * activated, inside)
         dots = tl.sum(products, 1, keep_dims=True)
@@ -165,9 +177,9 @@ def _activate_backward(
 
 @checked
 def activate_backward(
-    both: Tensor,
+    pre_activation: Tensor,
     grads: Tensor,
-    of_both: Tensor,
+    grad_pre_activation: Tensor,
     routing: RowWeights,
     more: Tensor | None,
     ends: Tensor,
@@ -177,11 +189,11 @@ def activate_backward(
 ) -> None:
     """`grads` is the gradient of the activation, before the router's weights.
 
-    Its dot product with the activation, plus any float32 `more`, is a weight's gradient. `of_both`
-    gets the gradient of `both`, and `grads` the activation, each times the weight and `scale`.
+    Its dot product with the activation, plus any float32 `more`, is a weight's gradient. It writes
+    `grad_pre_activation`, and the activation over `grads`, each times the weight and `scale`.
     """
     rows, width = grads.shape
-    operands = both, grads, of_both, routing, more, ends
+    operands = pre_activation, grads, grad_pre_activation, routing, more, ends
     constants = scale, ends.shape[0], width, TILE.rows, TILE.cols, *form
     units = ceil_div(rows, TILE.rows)
     launch(_activate_backward, limits, units, TILE.warps, operands, (), constants)

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moe_comm.formats.config import ceil_div, power_of_two
+from moe_comm.triton_kernels.descriptors import Descriptor, for_triton
 from moe_comm.triton_kernels.variants import Origin, example, key_of
 from moe_comm.triton_kernels.verify import build_checked
 from moe_comm.utils import private_api
@@ -78,6 +79,8 @@ def _parameters(args: tuple[Any, ...], types: tuple[Any, ...]) -> Iterator[Any]:
     for arg, kind in zip(args, types, strict=True):
         if isinstance(kind, tuple):
             yield from _parameters(arg, kind)
+        elif type(arg) is Descriptor:
+            yield from (arg, *arg.shape, *arg.strides)
         elif kind != "constexpr":
             yield as_number(arg)
 
@@ -99,7 +102,7 @@ class TritonKernel(NamedTuple):
     def __call__(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> None:
         if not blocks:
             return
-        grid, args = (blocks, 1, 1), (*operands, *numbers, *self.constants)
+        grid, args = (blocks, 1, 1), (*for_triton(operands), *numbers, *self.constants)
         if _INTERPRETED:
             return self.function[grid](*args)
         self._binary(operands)[grid](*args, stream=self.limits.stream())
@@ -110,8 +113,14 @@ class TritonKernel(NamedTuple):
         compiled[1, 1, 1]  # Loads it, and launches nothing.
         handle, threads, shared, types = private_api.triton_abi(compiled)
         args = *operands, *numbers, *self.constants
-        values = *_parameters(args, types), *[0] * private_api.TRITON_SCRATCH
-        return None, [handle, blocks, threads, shared, self.limits.use_pdl, len(values), *values]
+        values: list[Any] = [*_parameters(args, types), *[0] * private_api.TRITON_SCRATCH]
+        places = [at for at, value in enumerate(values) if type(value) is Descriptor]
+        encodings = [len(places)]
+        for at, (swizzle, box) in zip(places, private_api.tma_boxes(compiled), strict=True):
+            encodings += at, *values[at].encoding(swizzle, box)
+            values[at] = 0
+        header = handle, blocks, threads, shared, self.limits.use_pdl, len(values)
+        return None, [*header, *values, *encodings]
 
 
 def checked(wrapper: Callable[P, None]) -> Callable[P, None]:

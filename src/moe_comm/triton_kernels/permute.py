@@ -37,6 +37,7 @@ def _permute(
     most: tl.tensor,
     round_: tl.tensor,
     FAN: tl.constexpr,
+    SRC_FAN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -50,7 +51,7 @@ def _permute(
         items, first_col = tile_of(unit, begin, WIDTH, ROWS, COLS)
         cols = first_col + tl.arange(0, COLS)
         inside = (cols < WIDTH)[None, :]
-        source, readable = locate(src, items, items < end)
+        source, readable = locate(src, items * SRC_FAN, items < end)
         values = tl.load(cells(src, source, cols), readable[:, None] & inside, other=0)
         for copy in range(FAN):
             place, writable = locate(dst, items * FAN + copy, items < end)
@@ -60,16 +61,25 @@ def _permute(
 
 @checked
 def permute(
-    src: Rows, dst: Rows, span: Span, fan: int, limits: DeviceLimits, skip_wait: bool = False
+    src: Rows,
+    dst: Rows,
+    span: Span,
+    fan: int,
+    limits: DeviceLimits,
+    skip_wait: bool = False,
+    src_fan: int = 1,
 ) -> None:
-    """Copies each item's row of `src` to its `fan` rows of `dst`, scales included."""
+    """Copies each item's row of `src` to its `fan` rows of `dst`, scales included.
+
+    If an item has `src_fan` rows of `src`, it is the first that is copied.
+    """
     for source, place in (src.data, dst.data), (src.scales, dst.scales):
         if source is not None and place is not None:
             width, tile = source.shape[-1], _tile(source, limits)
             units = tile.units(span.most, width)
             operands = plane(source, src), plane(place, dst), span.bounds
             numbers = span.most, span.round
-            constants = fan, width, tile.rows, tile.cols, skip_wait
+            constants = fan, src_fan, width, tile.rows, tile.cols, skip_wait
             launch(_permute, limits, units, tile.warps, operands, numbers, constants)
 
 

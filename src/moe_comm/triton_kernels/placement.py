@@ -13,6 +13,7 @@ from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 _IDS = 1024  # In a unit of work.
+_MOST_BINS = tl.constexpr(256)
 
 STRIDE, WHOLE, STEPS, SLOT, EXPERT, NODE, COLUMN_OF_SLOT, SAME_EXPERT, SAME_NODE, SAME_RANK = (
     tl.constexpr(getattr(placement, name))
@@ -21,6 +22,20 @@ STRIDE, WHOLE, STEPS, SLOT, EXPERT, NODE, COLUMN_OF_SLOT, SAME_EXPERT, SAME_NODE
         *("SAME_EXPERT", "SAME_NODE", "SAME_RANK"),
     )
 )
+
+
+@triton.jit
+def _add_counts(
+    counts: tl.tensor, ids: tl.tensor, wanted: tl.tensor, many: tl.tensor, BINS: tl.constexpr
+) -> None:
+    """Atomics on one address take turns, so many ids for a few counts are added up first."""
+    if BINS > _MOST_BINS:
+        tl.atomic_add(counts + ids, 1, wanted, "relaxed")
+    elif many:
+        sums = tl.histogram(tl.where(wanted, ids, 0).to(tl.int32), BINS, wanted)
+        tl.atomic_add(counts + tl.arange(0, BINS), sums, sums > 0, "relaxed")
+    else:
+        tl.atomic_add(counts + ids, 1, wanted, "relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -34,6 +49,7 @@ def _to_slots(
     SLOTS: tl.constexpr,
     K: tl.constexpr,
     B: tl.constexpr,
+    BINS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
@@ -47,10 +63,11 @@ def _to_slots(
             slot = tl.where(known & (load_slots(keep, token, cell % K, real) == 0), -1, slot)
         if out is not None:
             tl.store(out + cell, slot, real)
+        full = (unit + 1) * B <= tokens * K
         if per_expert is not None:
-            tl.atomic_add(per_expert + given, 1, known, "relaxed")
+            _add_counts(per_expert, given, known, full, BINS)
         if per_slot is not None:
-            tl.atomic_add(per_slot + slot, 1, known & (slot >= 0), "relaxed")
+            _add_counts(per_slot, slot, known & (slot >= 0), full, BINS)
 
 
 @checked
@@ -69,7 +86,8 @@ def to_slots(
     `per_expert` counts the ids as they were given, and `per_slot` those that were kept.
     """
     operands = id_plane(ids, choices), plane(keep), out, per_expert, per_slot
-    units, constants = ceil_div(ids.numel(), _IDS), (config.experts, ids.shape[1], _IDS)
+    units, bins = ceil_div(ids.numel(), _IDS), max(power_of_two(config.experts), 32)
+    constants = config.experts, ids.shape[1], _IDS, bins
     launch(_to_slots, limits, units, 8, operands, (ids.shape[0],), constants)
 
 

@@ -143,9 +143,9 @@ def top_k(
 def _top_k_backward(
     logits: tl.tensor,
     ids: tl.tensor,
-    of_weights: tl.tensor,
-    of_probabilities: tl.tensor,
-    of_logits: tl.tensor,
+    grad_weights: tl.tensor,
+    grad_probabilities: tl.tensor,
+    grad_logits: tl.tensor,
     tokens: tl.tensor,
     SIGMOID: tl.constexpr,
     K: tl.constexpr,
@@ -163,17 +163,17 @@ def _top_k_backward(
         cells, inside = rows * EXPERTS + experts, (rows < tokens) & (experts < EXPERTS)
         scores = _scores(logits + cells, inside, SIGMOID)
         grad, chosen = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.int1)
-        if of_weights is not None:
+        if grad_weights is not None:
             for slot in range(K):
                 hit = experts == tl.load(ids + rows * K + slot, rows < tokens, other=-1)
-                given = tl.load(of_weights + rows * K + slot, rows < tokens, other=0)
+                given = tl.load(grad_weights + rows * K + slot, rows < tokens, other=0)
                 grad, chosen = tl.where(hit, SCALE * given, grad), chosen | hit
             if NORMALIZE:
                 total = tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True) + 1e-20
                 mean = tl.sum(grad * scores, 1, keep_dims=True) / total
                 grad = tl.where(chosen, (grad - mean) / total, 0.0)
-        if of_probabilities is not None:
-            more = tl.load(of_probabilities + cells, inside, other=0)
+        if grad_probabilities is not None:
+            more = tl.load(grad_probabilities + cells, inside, other=0)
             if SIGMOID:
                 total = tl.sum(scores, 1, keep_dims=True) + 1e-20
                 more = (more - tl.sum(more * scores, 1, keep_dims=True) / total) / total
@@ -182,23 +182,23 @@ def _top_k_backward(
             grad *= scores * (1 - scores)
         else:
             grad = scores * (grad - tl.sum(grad * scores, 1, keep_dims=True))
-        tl.store(of_logits + cells, grad, inside)
+        tl.store(grad_logits + cells, grad, inside)
 
 
 @checked
 def top_k_backward(
     logits: Tensor,
     ids: Tensor,
-    of_weights: Tensor | None,
-    of_probabilities: Tensor | None,
-    of_logits: Tensor,
+    grad_weights: Tensor | None,
+    grad_probabilities: Tensor | None,
+    grad_logits: Tensor,
     form: Scoring,
     limits: DeviceLimits,
 ) -> None:
     tokens, experts = logits.shape
     rows, warps = _tile(cols := power_of_two(experts))
     operands, constants = (
-        (logits, ids, of_weights, of_probabilities, of_logits),
+        (logits, ids, grad_weights, grad_probabilities, grad_logits),
         (*form[:4], experts, rows, cols),
     )
     launch(_top_k_backward, limits, ceil_div(tokens, rows), warps, operands, (tokens,), constants)

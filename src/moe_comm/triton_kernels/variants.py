@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moe_comm.triton_kernels.descriptors import Descriptor, for_triton
 from moe_comm.utils.launch import Launch, leaves, map_leaves, recording, report_compile
 from moe_comm.utils.symbolic import Arg, Scalar
 
@@ -19,7 +19,7 @@ def specialisation(operand: Any) -> Any:
     """All that Triton compiles a kernel for, in one operand."""
     if type(operand) is int:
         return operand == 1, operand % 16 == 0, operand < 2**31
-    if type(operand) is TensorDescriptor:  # Its block's shape follows from the constants.
+    if type(operand) is Descriptor:  # Its block's shape follows from the constants.
         return operand.base.dtype
     if isinstance(operand, tuple):
         return tuple(map(specialisation, operand))
@@ -59,6 +59,11 @@ def _suits(compiled_for: Any, operand: Any) -> bool:
     return bool(assumed == actual)
 
 
+def _compiled_in(operands: tuple[Any, ...]) -> list[Any]:
+    """A variant takes a descriptor of any shape."""
+    return [*leaves(tuple(o.base if type(o) is Descriptor else o for o in operands))]
+
+
 @contextmanager
 def _reporting_compiles() -> Iterator[None]:
     settings, other = triton.knobs.compilation, triton.knobs.compilation.listener
@@ -93,7 +98,7 @@ class Variant(NamedTuple):
         # Without fused multiply-adds, which are not every Triton's default, sums have other bits.
         options |= {"enable_fp_fusion": True, "launch_pdl": kernel.limits.use_pdl}
         options |= {"num_warps": kernel.warps, "num_stages": kernel.stages}
-        args = *self.operands, *self.numbers, *kernel.constants
+        args = *for_triton(self.operands), *self.numbers, *kernel.constants
         with _reporting_compiles():
             return kernel.function.warmup(*args, grid=(1,), **options)
 
@@ -102,5 +107,5 @@ class Variant(NamedTuple):
         own, (kernel, (_, operands, _)) = self.kernel, launch
         if key_of(kernel, ()) != key_of(own, ()):
             return False
-        ours, theirs = [*leaves(self.operands)], [*leaves(operands)]
+        ours, theirs = _compiled_in(self.operands), _compiled_in(operands)
         return len(ours) == len(theirs) and all(map(_suits, ours, theirs))

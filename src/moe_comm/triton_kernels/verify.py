@@ -19,6 +19,7 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 from moe_comm.errors import MoECommError
+from moe_comm.triton_kernels.descriptors import for_triton
 from moe_comm.triton_kernels.variants import Origin, Variant, key_of, launches_of
 from moe_comm.utils.aside import run_aside
 from moe_comm.utils.device import wait_for
@@ -40,7 +41,7 @@ def _launch(variants: list[Variant], binaries: list[Any], origin: Origin) -> Non
             )
         grid = min(blocks, _MOST_BLOCKS), 1, 1
         stream = torch.cuda.current_stream().cuda_stream
-        binary[grid](*operands, *numbers, *kernel.constants, stream=stream)
+        binary[grid](*for_triton(operands), *numbers, *kernel.constants, stream=stream)
 
 
 def _faults(origin: Origin, binaries: list[Any], seed: int) -> Iterator[str]:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from moe_comm import stored
 from moe_comm.errors import MoECommError
 
 SUPPORTED = (
@@ -58,7 +59,7 @@ def __getattr__(name: str) -> Any:
 def needed_for(purpose: str) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, ImportError, ValueError) as error:
+    except (AttributeError, ImportError, KeyError, ValueError) as error:
         raise MoECommError(
             f"{purpose} needs a private interface that has changed ({error}). Use {SUPPORTED}."
         ) from error
@@ -217,6 +218,7 @@ def wrap_dtensor_operator(operator: Any, wrapper: Callable[..., Any]) -> None:
     dispatcher._custom_op_handlers[operator] = handler
 
 
+@stored.private
 class _Registry(dict[str, Any]):
     """The composable APIs that were applied to a module. FSDP2 passes over one with `replicate`."""
 
@@ -231,11 +233,20 @@ def hide_from_fsdp(module: torch.nn.Module) -> None:
         vars(module).setdefault(key, _Registry())
 
 
+def tma_boxes(compiled: Any) -> list[tuple[int, list[int]]]:
+    """The swizzle mode and the box that the compiler chose for each of a kernel's descriptors."""
+    with needed_for("a launch plan"):
+        chosen = compiled.metadata.tensordesc_meta or ()
+        return [(each["swizzle"], each["block_size"]) for each in chosen]
+
+
 def triton_abi(compiled: Any) -> tuple[int, int, int, tuple[Any, ...]]:
     """Returns a compiled kernel's handle, threads, shared bytes and the types of its arguments."""
     with needed_for("a launch plan"):
         types, facts = tuple(compiled.src.signature.values()), compiled.metadata
-        ours = len(re.findall(r"'(?!constexpr')[^', ]+'", str(types))) + TRITON_SCRATCH
+        ours = sum(kind != "constexpr" for kind in re.findall("'([^']+)'", str(types)))
+        # A descriptor is followed by its shape and its strides.
+        ours += sum(2 * len(box) for _, box in tma_boxes(compiled)) + TRITON_SCRATCH
         found = len(set(re.findall(r"\.param [^,)]*_param_(\d+)", compiled.asm["ptx"])))
         if found != ours or facts.global_scratch_size:
             raise ValueError(f"{compiled.name} takes {found} parameters, and {ours} were expected")

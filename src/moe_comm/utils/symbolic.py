@@ -116,6 +116,11 @@ class Arg:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    @property
+    def mT(self) -> "Arg":
+        shape, strides = ((*n[:-2], n[-1], n[-2]) for n in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
     def dim(self) -> int:
         return len(self.shape)
 

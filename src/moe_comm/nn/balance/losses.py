@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.module_tracker import ModuleTracker
 
+from moe_comm import stored
 from moe_comm.errors import MoECommError
 from moe_comm.nn.sharding import pickled_group
 from moe_comm.ops import order
@@ -75,8 +76,8 @@ def _count_recomputed(earlier: Tensor) -> None:
     _recomputed[key] = count = _recomputed.get(key, 0) + 1 if _tracker.is_bw else 0
     if count > _PASSES:
         raise MoECommError(
-            f"global_balance remembers {_PASSES} checkpointed forward passes, and more were waiting "
-            "for their backward passes. Discard these gradients, and call backward() more often."
+            f"global_balance remembers {_PASSES} checkpointed forward passes, and more were "
+            "waiting. Discard these gradients, and call backward() more often."
         )
 
 
@@ -131,6 +132,7 @@ def _end_batches_at_steps() -> None:
     register_optimizer_step_post_hook(end)
 
 
+@stored.private
 class GlobalBatch:
     """The ids of all ranks of a group, in all micro-batches since the last optimizer step."""
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from moe_comm import stored
 from moe_comm.errors import MoECommError
 from moe_comm.nn.balance.table import Lists
 from moe_comm.nn.sharding import local
@@ -10,6 +11,7 @@ from moe_comm.runtime.all_to_all import all_to_all
 from moe_comm.runtime.engine import Engine
 
 
+@stored.private
 class Moved:
     """Each rank has its own pickle, so the rows are exchanged at the first collective use."""
 

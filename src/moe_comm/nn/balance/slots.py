@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from moe_comm import stored
 from moe_comm.formats.config import MAX_EXPERTS, EPConfig
 from moe_comm.formats.placement import Replicas
 from moe_comm.nn import buffers
@@ -18,7 +19,6 @@ from moe_comm.nn.balance.replicas import Fetched, Kept, SlotWeights
 from moe_comm.nn.balance.table import Table
 from moe_comm.nn.pool import Pool
 from moe_comm.nn.sharding import Sharding
-from moe_comm.ops import Operators
 from moe_comm.ops.placement import to_slots
 from moe_comm.ops.plans import engines
 from moe_comm.ops.replicas import choose_slots, spares_of
@@ -31,7 +31,7 @@ _ATTRIBUTE = "_moe_comm_slots"
 _warn_once = cache(logging.getLogger("moe_comm").warning)
 
 
-class Options(NamedTuple):
+class BalanceOptions(NamedTuple):
     """The keywords that `MoELayer` and `parallelize` share."""
 
     redundant_experts: int = 0
@@ -81,6 +81,7 @@ def _report_no_choice(cause: str) -> bool:
     return True
 
 
+@stored.private
 class Slots:
     """It belongs to the module that has the experts' parameters, as `slots_of(module)`.
 
@@ -98,7 +99,12 @@ class Slots:
     _STORED = "sharding", "pool", "recurse", "table", "capacity_factor", "divisor", "moved"
 
     def __init__(
-        self, sharding: Sharding, pool: Pool, options: Options, device: torch.device, recurse: bool
+        self,
+        sharding: Sharding,
+        pool: Pool,
+        options: BalanceOptions,
+        device: torch.device,
+        recurse: bool,
     ) -> None:
         self.table, self.capacity_factor = options.table(sharding), options.capacity_factor
         self.sharding, self.pool, self.recurse = sharding, pool, recurse
@@ -135,10 +141,10 @@ class Slots:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self._STORED}, frozen=0)
-        stored, initial = self.table, Table.initial(self.sharding, self.table.layout.total)
-        self.moved, self.table = state["moved"] or None, stored.with_spares(stored.spares)
-        if stored.primaries != initial.primaries:
-            self.moved, self.table = Moved(stored.primaries), initial
+        saved, initial = self.table, Table.initial(self.sharding, self.table.layout.total)
+        self.moved, self.table = state["moved"] or None, saved.with_spares(saved.spares)
+        if saved.primaries != initial.primaries:
+            self.moved, self.table = Moved(saved.primaries), initial
         self._start(validate.device(None if state["on_gpu"] else "cpu"))
 
     def before_saving(self) -> None:
@@ -171,15 +177,16 @@ class Slots:
     def route(
         self,
         module: nn.Module,
-        calls: Operators,
+        name: str,
         ids: Tensor,
         weights: Tensor,
         waits: bool,
         ours: bool,
-    ) -> tuple[Tensor, Operators, SlotWeights]:
-        """Begins a forward pass. Returns the slot of each id, the calls to use, and the weights.
+    ) -> tuple[Tensor, bool, SlotWeights]:
+        """Begins a forward pass on the engine of that `name`.
 
-        `waits` says that the host waits for the dispatch, and `ours` that our GEMMs follow it.
+        Returns the slot of each id, whether the dispatch is to raise earlier faults, and the slots'
+        weights. `waits` says that the host waits for the dispatch, and `ours` that our GEMMs run.
         """
         if isinstance(ids, Tensor) and ids.device != self.routed.device and not ids.is_meta:
             self._start(ids.device)
@@ -193,11 +200,11 @@ class Slots:
         if self.kept is not None and unwatched and self.buffers(module):
             _report_no_choice("its compiled experts have per-expert buffers. Call them eagerly.")
         elif self.kept is not None:
-            large = _is_large(calls.name, waits)
-            chooses = large and not _masks_ranks(calls.name)
+            large = _is_large(name, waits)
+            chooses = large and not _masks_ranks(name)
             if (self.has_replicas or not chooses) and self._uses_kept(module):
-                slots = to_slots(ids, keep, self.kept.tables, counters, True, waits, calls.name)
-                return slots, calls.without_faults(), self.kept
+                slots = to_slots(ids, keep, self.kept.tables, counters, True, waits, name)
+                return slots, False, self.kept
             if not torch.compiler.is_compiling():
                 self.kept.make_room(module, self.parameters(module), self.table.width)
                 if self.has_replicas and not chooses:
@@ -205,9 +212,9 @@ class Slots:
             if large and not chooses:
                 _report_no_choice("mask_silent_ranks is set. Leave that out for training.")
             if chooses:
-                slots, held = self._choose(module, calls.name, (ids, keep), counters, waits, ours)
-                return slots, calls.without_faults(), held
-        return to_slots(ids, keep, self.tables, counters, False, waits, calls.name), calls, self.own
+                slots, held = self._choose(module, name, (ids, keep), counters, waits, ours)
+                return slots, False, held
+        return to_slots(ids, keep, self.tables, counters, False, waits, name), True, self.own
 
     def _choose(
         self,
@@ -279,9 +286,7 @@ def slots_of(module: nn.Module) -> Slots:
     return getattr(module, _ATTRIBUTE)
 
 
-# Stored pickles name these three hooks.
-
-
+@stored.private
 def _save_in_order(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     slots = slots_of(module)
     slots.before_saving()
@@ -289,11 +294,13 @@ def _save_in_order(module: nn.Module, state: dict[str, Any], prefix: str, *_: An
     buffers.shard_in(state, prefix, slots.buffers(module), slots.sharding)
 
 
+@stored.private
 def _load_in_place(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     slots = slots_of(module)
     slots.put_in_order(module)
     buffers.unshard_in(state, prefix, slots.buffers(module), slots.sharding, rest[-1])
 
 
+@stored.private
 def _after_loading(module: nn.Module, _: Any) -> None:
     slots_of(module).keep_replicas(module)

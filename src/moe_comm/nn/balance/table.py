@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from moe_comm import stored
 from moe_comm.formats.spares import Spares
 from moe_comm.nn.sharding import Sharding
 
 Lists = tuple[tuple[int, ...], ...]  # Expert ids for each rank.
 
 
+@stored.private
 class Table(NamedTuple):
     """A rank's slots are its `primaries`, which are its rows of each parameter, and then `spares`.
 

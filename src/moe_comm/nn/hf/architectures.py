@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from moe_comm.formats.config import DTYPES
-from moe_comm.nn.grouped_mm import require_aligned
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.experts import projections
 from moe_comm.nn.sharding import sharding_of
+from moe_comm.ops.grouped_mm import require_aligned
 
 OURS = "moe_comm"
 # Transformers' own implementations in PyTorch, one of which a model has unless the user chose.

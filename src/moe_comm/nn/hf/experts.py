@@ -9,24 +9,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from moe_comm import stored
 from moe_comm.nn import pickling
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import Slots
-from moe_comm.nn.grouped_mm import grouped_mm
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.generation import Turn
 from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import compute_dtype
+from moe_comm.nn.routed import RoutedCall, RoutedOptions
 from moe_comm.nn.sharding import depending_on, scale_gradient
+from moe_comm.ops.grouped_mm import grouped_mm
 from moe_comm.plan import Batch, Layout
-from moe_comm.quantization import dequantize_fp8
-from moe_comm.runtime.experts.forward import Weights
+from moe_comm.runtime.dispatch_spec import cast_options
+from moe_comm.runtime.experts.spec import Weights
 
 
 def projections(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+@stored.private
 @dataclass(eq=False)
 class ParallelForward:
     """Takes the place of `module.forward`.
@@ -56,31 +59,27 @@ class ParallelForward:
         x = hidden_states.to(compute_dtype(hidden_states))
         if self.turn is not None and not self.turn.take(x, top_k_index):
             return hidden_states
-        # Unlike `int`, `index` makes a size a constant under `torch.compile(dynamic=True)`.
-        slots, sizes = self.slots, (index(x.shape[-1]), index(top_k_index.shape[-1]))
-        activation = None if self.own else private_api.known_activation(self.module)
-        calls = slots.pool.calls(x, *sizes, slots.divisor, activation is not None)
         if self.padding is not None:
             top_k_index = self.padding.leave_out(top_k_index)
-        routing = top_k_index, top_k_weights
-        ids, calls, held = slots.route(self.module, calls, *routing, True, not self.own)
+        options = RoutedOptions(*cast_options(self.fp8), redispatch=self.redispatch)
+        top_k = index(top_k_index.shape[-1])
+        call = RoutedCall(self.module, x, top_k_index, top_k_weights, top_k, options, not self.own)
+        held = call.slot_weights
+        activation = None if self.own else private_api.known_activation(self.module)
         if activation is not None:
             names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
             used = names[: 4 if self.module.has_bias else 2]
             weights = Weights(*[self._weight(held, name) for name in used])
-            given = (x, ids, top_k_weights), weights, activation, self.module.is_transposed
-            out = calls.experts(*given, self.fp8, redispatch=self.redispatch)
-            return held.finish(out).to(hidden_states.dtype)
+            out = call.fused(x, weights, activation, self.module.is_transposed)
+            return out.to(hidden_states.dtype)
+
+        def compute(rows: Tensor, batch: Batch) -> Tensor:
+            if self.own:
+                return self._own(rows, batch, held, top_k_weights.dtype).to(x.dtype)
+            return self._grouped(rows, batch, held).to(x.dtype)
+
         layout: Layout = "rank" if self.own and self._skips_unknown_ids() else "expert"
-        batch = calls.dispatch(x, ids, top_k_weights, layout, fp8=self.fp8)
-        rows = batch.tokens
-        if batch.scales is not None:
-            rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
-        if self.own:
-            y = self._own(rows, batch, held, top_k_weights.dtype)
-        else:
-            y = self._grouped(rows, batch, held)
-        return held.finish(calls.combine(y.to(x.dtype), batch.plan)).to(hidden_states.dtype)
+        return call.with_callback(x, compute, layout).to(hidden_states.dtype)
 
     def _skips_unknown_ids(self) -> bool:
         """The eager implementation is each architecture's own, and not all of those do."""
@@ -161,6 +160,7 @@ def _parameter_names(module: Any) -> list[str]:
     return [*names, *getattr(module, "parametrizations", ())]
 
 
+@stored.private
 def _routed_mxfp4(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, weights, ids = block.router(tokens)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from moe_comm import stored
 from moe_comm.errors import MoECommError
 from moe_comm.nn.balance.load import frozen_weights
 from moe_comm.nn.pool import check_layers
@@ -119,6 +120,7 @@ def _has_fsdp(model: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
+@stored.private
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own `generate`, with each rank's own prompts."""
     own = partial(type(model).generate, model, *args)
@@ -136,6 +138,7 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         return result
 
 
+@stored.private
 def generate_batch(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own `generate_batch`, with each rank's own prompts."""
     from transformers import ContinuousBatchingConfig
@@ -155,6 +158,7 @@ def generate_batch(model: Any, *args: Any, **kwargs: Any) -> Any:
         return _in_turns(_Order([model]), model, partial(own, *call.args, **call.kwargs))
 
 
+@stored.private
 def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Outside `generate_batch`, nothing tells a rank with no requests to serve its experts."""
     if _Order([model]).modules[0][0].forward.turn is None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_comm import stored
 from moe_comm.utils import private_api
 
 
@@ -25,6 +26,7 @@ def _mask_of(given: dict[str, Any]) -> Tensor | None:
     return mask[:, past:].reshape(-1, 1) == 0
 
 
+@stored.private
 class Padding:
     """The mask of the pass that a model is running, or that checkpointing may recompute now."""
 

@@ -97,15 +97,21 @@ def gate_of(experts: Any) -> Any:
     return experts._apply_gate
 
 
+@torch.compiler.assume_constant_result
+def _gate_name(kind: Any) -> str:
+    """The compiler runs this while it traces, since it does not see a function's own names."""
+    gate = gate_of(kind)
+    return f"{getattr(gate, '__module__', '')}:{getattr(gate, '__qualname__', '')}"
+
+
 def known_activation(experts: Any) -> Activation | None:
     """An experts module's activation, if it is SwiGLU or GPT-OSS's, and no norm follows."""
     if not experts.has_gate or getattr(experts, "has_post_expert_norm", False):
         return None
-    gate = getattr(gate_of(experts), "__func__", None)
-    name = getattr(gate, "__module__", None), getattr(gate, "__qualname__", None)
-    if name == ("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts._apply_gate"):
+    name = None if "_apply_gate" in vars(experts) else _gate_name(type(experts))
+    if name == "transformers.models.gpt_oss.modeling_gpt_oss:GptOssExperts._apply_gate":
         return Activation(experts.alpha, 1.0, experts.limit, True)
-    if name != ("transformers.integrations.moe", "_default_apply_gate"):
+    if name != "transformers.integrations.moe:_default_apply_gate":
         return None
     silu = type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation")
     return Activation() if silu and not has_hooks(experts.act_fn) else None

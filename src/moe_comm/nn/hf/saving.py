@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moe_comm import stored
 from moe_comm.cluster.group import Group
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.sharding import sharded_experts
@@ -126,6 +127,7 @@ def save_adapters(own: Callable[..., None], model: Any, *args: Any, **kwargs: An
     return None
 
 
+@stored.private
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     """The model's own `save_pretrained`. Every rank calls it, and rank 0 writes."""
     own = type(model).save_pretrained

@@ -1,53 +1,66 @@
-"""The backward pass, which does not need the experts' output.
+"""The backward pass: the order of its transfers and of `ExpertStages`."""
 
-With g a row of the dispatched gradient, a its activation and w its router's weight, the row's part
-of the loss is g · w (a D), where D is the down projection. That equals w (g Dᵀ) · a. So g Dᵀ, which
-is needed anyway and is only as wide as an expert, gives the gradients of both w and a.
-"""
-
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-from moe_comm.formats.experts import RowWeights
 from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.calls import Calls, Sums, split
-from moe_comm.runtime.experts.forward import Kept, Options, Weights, rows_of
-from moe_comm.runtime.experts.gemm import Rows, outer
-from moe_comm.utils.device import DeviceLimits
+from moe_comm.runtime.experts.forward import Kept, dequantize, take_tokens
+from moe_comm.runtime.experts.gemm import ExpertGemm
+from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+from moe_comm.runtime.experts.stages import ExpertArgs
 
 INPUTS = "x", "topk_weights", *Weights._fields  # Those that have a gradient.
 
-
-class _Narrow(NamedTuple):
-    """One micro-batch, after the activation's backward pass. The gradients are scaled."""
-
-    routing: RowWeights
-    weighted: Tensor  # The activation times the router's weights.
-    of_both: Tensor
+_GRADIENT = DispatchSpec(reports_faults=False)
 
 
-def _narrow(
-    engine: Engine,
-    rows: Rows,
-    grads: Tensor,
-    kept: Kept,
-    weights: Weights,
-    options: Options,
-    scale: float,
-) -> _Narrow:
-    routing, bias = engine.row_weights(kept.plan), weights.down_bias
-    inner, of_both = (
-        rows.product(grads, options.matrices(weights)[1].mT),
-        torch.empty_like(kept.both),
-    )
-    more = None if bias is None else rows.product(grads, bias[:, :, None], dtype=torch.float32)
-    if rows.ends.shape[0]:
-        given = kept.both, inner, of_both, routing, more, rows.ends, scale, options.activation
-        engine.context.kernels.activate_backward(*given, DeviceLimits.of(engine.device))
-    return _Narrow(routing, inner, of_both)
+def _is_kept_once(kept: Kept) -> bool:
+    return kept.tokens is not None and len(kept.tokens) != kept.plan.rows
+
+
+def _stages(kept: Kept, spec: ExpertsSpec, wanted: set[str]) -> tuple[str, ...]:
+    needed = {
+        "grad_activation": True,
+        "grad_down": "down" in wanted,
+        "grad_tokens": "x" in wanted,
+        "expand": "gate_up" in wanted and _is_kept_once(kept),
+        "dequantize": "gate_up" in wanted and spec.cast is not None,
+        "grad_gate_up": "gate_up" in wanted,
+    }
+    return tuple(name for name, runs in needed.items() if runs)
+
+
+def _restore_tokens(args: ExpertArgs, kept: Kept) -> None:
+    assert kept.tokens is not None
+    if _is_kept_once(kept):
+        args.kept, args.kept_scales = kept.tokens, kept.scales
+        args.new_tensors(*("tokens",) if kept.scales is None else ("arrived", "arrived_scales"))
+        args.play_rounds("expand")
+    else:
+        take_tokens(args, kept.tokens, kept.scales)
+
+
+def _weight_grad(batches: list[ExpertArgs], name: str) -> Tensor:
+    """Runs the stage of this name over all micro-batches, and returns the tensor of this name."""
+    first, *others = batches
+    first.new_tensors(name)
+    first.others = tuple(others)
+    first.play(name)
+    first.others = ()
+    return getattr(first, name)
+
+
+def _bias_grad(
+    gemm: ExpertGemm, batches: list[ExpertArgs], factors: list[Tensor], grads: list[Tensor]
+) -> Tensor:
+    """For each expert, the sum of its rows of `grads`, each times its factor."""
+    out = grads[0].new_empty(batches[0].experts, 1, grads[0].shape[1])
+    columns = [factor.to(out.dtype)[:, None] for factor in factors]
+    if len(out):
+        gemm.weight_grad(tuple(zip(columns, grads, [b.ends() for b in batches], strict=True)), out)
+    return out.squeeze(1)
 
 
 def backward(
@@ -55,57 +68,72 @@ def backward(
     grad: Tensor,
     x: Tensor | None,
     weights: Weights,
-    options: Options,
+    spec: ExpertsSpec,
     kept: list[Kept],
     wanted: set[str],
     scale: float,
 ) -> dict[str, Tensor]:
-    """The `wanted` gradients of `INPUTS`. Those of the experts are multiplied by `scale`.
+    """Returns the `wanted` gradients of `INPUTS`. Those of the experts are multiplied by `scale`.
 
     `x` is given if it has to be dispatched again. With two micro-batches or a limit on SMs, all
     communication but the first dispatch runs beside GEMMs.
     """
-    count, plans, found = len(kept), [part.plan for part in kept], {}
+    count, found = len(kept), {}
     calls = Calls(engine, count > 1 or engine.context.limits.sm_limited)
     early = calls.overlap and (count > 1 or x is not None)  # Else only the last GEMM has company.
-    batches = [rows_of(engine, plan, weights, early) for plan in plans]
-
-    def of_matrix(inputs: list[Tensor], outputs: list[Tensor]) -> Tensor:
-        return outer(batches, *((inputs, outputs) if options.transposed else (outputs, inputs)))
-
-    def of_bias(factors: list[Tensor], outputs: list[Tensor]) -> Tensor:
-        return outer(batches, [f.to(grad.dtype)[:, None] for f in factors], outputs).squeeze(1)
-
-    pairs = zip(split(grad, count), plans, strict=True)
-    arrivals, grads, narrows = [calls.dispatch(part, plan=plan) for part, plan in pairs], [], []
-    for rows, part in zip(batches, kept, strict=True):
-        grads.append(arrivals.pop(0)().tokens)
-        narrows.append(_narrow(engine, rows, grads[-1], part, weights, options, scale))
-    routings, weighted, of_both = map(list, zip(*narrows, strict=True))
+    shares_gpu = early, calls.overlap
+    batches = [
+        ExpertArgs(engine, part.plan, weights, spec, _stages(part, spec, wanted), shares_gpu, scale)
+        for part in kept
+    ]
+    pairs = zip(split(grad, count), batches, strict=True)
+    arrivals = [calls.dispatch(_GRADIENT, part, plan=args.plan) for part, args in pairs]
+    for args, part in zip(batches, kept, strict=True):
+        args.grad_y, args.pre_activation = arrivals.pop(0)().tokens, part.pre_activation
+        args.new_tensors(
+            "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
+        )
+        if weights.down_bias is not None:
+            args.new_tensors("bias_dots")
+        args.play("grad_activation")
     if "down" in wanted:
-        found["down"] = of_matrix(weighted, grads)
+        found["down"] = _weight_grad(batches, "grad_down")
     if "down_bias" in wanted:
-        found["down_bias"] = of_bias([scale * routing.weights for routing in routings], grads)
-    del grads, narrows, weighted
+        factors = [scale * args.row_weights for args in batches]
+        grads = [args.grad_y for args in batches]
+        found["down_bias"] = _bias_grad(batches[0].gemm, batches, factors, grads)
+        del grads
+    for args in batches:
+        args.grad_y = args.activated = None
 
     if x is not None:
-        pairs = zip(split(x, count), plans, strict=True)
-        arrivals = [calls.dispatch(part, plan=plan, fp8=options.fp8) for part, plan in pairs]
+        again = DispatchSpec(cast=spec.cast, reports_faults=False)
+        pairs = zip(split(x, count), batches, strict=True)
+        arrivals = [calls.dispatch(again, part, plan=args.plan) for part, args in pairs]
     modes = {
         "topk_weights": CombineMode(any_width=True, per_token=True),
         "x": CombineMode(weighted=False, scale=1 / scale),
     }
     sums = {name: Sums(calls, len(grad), count, modes[name]) for name in modes if name in wanted}
-    for rows, plan, routing, part in zip(batches, plans, routings, of_both, strict=True):
+    for args in batches:
         if "topk_weights" in sums:
-            sums["topk_weights"].add(routing.grads, plan)
+            sums["topk_weights"].add(args.grad_weights, args.plan)
         if "x" in sums:
-            sums["x"].add(rows.product(part, options.matrices(weights)[0].mT), plan)
-    batches = [rows._replace(shares_gpu=calls.overlap) for rows in batches]
+            args.new_tensors("grad_tokens")
+            args.play("grad_tokens")
+            sums["x"].add(args.grad_tokens, args.plan)
+            args.grad_tokens = None
     if "gate_up" in wanted:
-        arrived = kept if x is None else [arrival() for arrival in arrivals]
-        tokens = [calls.in_full_precision(part.tokens, part.scales) for part in arrived]
-        found["gate_up"] = of_matrix(tokens, of_both)
+        for args, part in zip(batches, kept, strict=True):
+            if x is None:
+                _restore_tokens(args, part)
+            else:
+                batch = arrivals.pop(0)()
+                take_tokens(args, batch.tokens, batch.scales)
+            dequantize(args)
+        found["gate_up"] = _weight_grad(batches, "grad_gate_up")
     if "gate_up_bias" in wanted:
-        found["gate_up_bias"] = of_bias([part.new_ones(len(part)) for part in of_both], of_both)
+        grads = [args.grad_pre_activation for args in batches]
+        ones = [part.new_ones(len(part)) for part in grads]
+        found["gate_up_bias"] = _bias_grad(batches[0].last_gemm, batches, ones, grads)
     return found | {name: total.result() for name, total in sums.items()}

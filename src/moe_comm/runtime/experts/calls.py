@@ -1,17 +1,15 @@
 """The dispatches and combines of the experts' passes, in line or beside their GEMMs."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.combine_args import CombineMode
-from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.utils.device import DeviceLimits
 
 
 def split(tensor: Tensor, parts: int) -> list[Tensor]:
@@ -31,35 +29,30 @@ class Calls:
         self.engine, self.overlap = engine, overlap and engine.device.type == "cuda"
         self._start = torch.cuda.current_stream().record_event() if self.overlap else None
 
-    def dispatch(self, *given: Any, report: bool = False, **options: Any) -> Callable[[], Batch]:
-        """`report` has it raise the faults of earlier calls."""
+    def dispatch(
+        self,
+        spec: DispatchSpec,
+        x: Tensor,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        capacity: int | None = None,
+        plan: Plan | None = None,
+    ) -> Callable[[], Batch]:
         engine = self.engine
-
-        def check(*given: Any, **options: Any) -> DispatchArgs:
-            args = engine.dispatch_args(*given, **options)
-            args.reports_faults = report
-            return args
-
+        check = partial(engine.dispatch_args, spec, x, topk_idx, topk_weights, capacity, plan)
         if self.overlap:
-            return engine.dispatch_async(*given, after=self._start, check=check, **options).wait
-        batch = engine.dispatch(check(*given, **options))
+            return engine.dispatch_async(check, [x, topk_idx, topk_weights, plan], self._start).wait
+        batch = engine.dispatch(check())
         return lambda: batch
 
     def combine(
         self, y: Tensor, plan: Plan, out: Tensor | None, mode: CombineMode
     ) -> Callable[[], Tensor]:
+        check = partial(self.engine.combine_args, y, plan, out=out, mode=mode)
         if self.overlap:
-            return self.engine.combine_async(y, plan, after=None, out=out, mode=mode).wait
-        result = self.engine.combine(self.engine.combine_args(y, plan, out=out, mode=mode))
+            return self.engine.combine_async(check, [y, plan, out], None).wait
+        result = self.engine.combine(check())
         return lambda: result
-
-    def in_full_precision(self, tokens: Tensor, scales: Tensor | None) -> Tensor:
-        if scales is None:
-            return tokens
-        out = torch.empty_like(tokens, dtype=self.engine.config.dtype)
-        rows = Rows(as_bytes(tokens), scales), Rows(out), Span(len(out))
-        self.engine.context.kernels.reduce(*rows, 1, Terms(), DeviceLimits.of(out.device))
-        return out
 
 
 class Sums:

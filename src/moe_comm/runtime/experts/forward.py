@@ -1,96 +1,122 @@
 """The forward pass. It keeps the first GEMM's input and output, and nothing of the second's."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from moe_comm.formats.experts import Activation
-from moe_comm.fp8_format import FP8Options
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.rows import as_bytes
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.calls import Calls, Sums, split
-from moe_comm.runtime.experts.gemm import Rows
+from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+from moe_comm.runtime.experts.stages import ExpertArgs
 
-
-class Weights(NamedTuple):
-    """Of this rank's experts."""
-
-    gate_up: Tensor  # [L, 2 I, H]
-    down: Tensor  # [L, H, I]
-    gate_up_bias: Tensor | None = None  # [L, 2 I]
-    down_bias: Tensor | None = None  # [L, H]
-
-
-class Options(NamedTuple):
-    activation: Activation
-    transposed: bool  # Whether the matrices have their last two axes the other way round.
-    fp8: bool | FP8Options
-
-    def matrices(self, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Both as `[L, in, out]`."""
-        return weights[:2] if self.transposed else (weights.gate_up.mT, weights.down.mT)
+_WEIGHTED = CombineMode()
 
 
 class Kept(NamedTuple):
     """What the backward pass needs of one micro-batch."""
 
     plan: Plan
-    both: Tensor  # The gate and `up`, before the activation.
-    tokens: Any  # The batch's, as they arrived. None if they are to be dispatched again.
+    pre_activation: Tensor
+    # The tokens as they arrived, unless they are to be dispatched again. See `rows_to_keep`.
+    tokens: Tensor | None
     scales: Tensor | None
 
 
-def rows_of(engine: Engine, plan: Plan, weights: Weights, shares_gpu: bool) -> Rows:
-    config, ends = engine.config, plan.meta.offsets
-    assert ends is not None
-    most = plan.num_tokens * config.top_k if config.ranks == 1 else plan.rows
-    if (held := weights.down.shape[0]) < ends.shape[0]:  # Other ranks have more experts.
-        ends = ends[:held]
-    return Rows(ends, min(most, plan.rows), shares_gpu)
+def most_padded_tokens(config: EPConfig) -> int:
+    """Up to so many tokens, a capacity of T K spares a host sync. That needs a lone rank."""
+    return config.max_tokens if config.ranks == 1 else -1
+
+
+def rows_to_keep(tokens: int, rows: int) -> int:
+    """Each of a batch's tokens is kept once if that halves the memory. Otherwise its rows are."""
+    return tokens if 2 * tokens <= rows else rows
+
+
+def take_tokens(args: ExpertArgs, tokens: Tensor, scales: Tensor | None) -> None:
+    """Gives the stages a batch's rows as they arrived."""
+    if scales is None:
+        args.tokens = tokens
+    else:
+        args.arrived, args.arrived_scales = as_bytes(tokens), scales
+
+
+def dequantize(args: ExpertArgs) -> None:
+    if args.spec.cast is not None:
+        args.new_tensors("tokens")
+        args.play("dequantize")
+        args.arrived = args.arrived_scales = None
+
+
+def _experts(
+    engine: Engine, batch: Batch, weights: Weights, spec: ExpertsSpec, tokens: int, overlap: bool
+) -> tuple[Tensor, Kept]:
+    """Returns the experts' output. The batch has at most so many `tokens`."""
+    plan, arrived, scales = batch.plan, as_bytes(batch.tokens), batch.scales
+    once = spec.keeps_tokens and rows_to_keep(tokens, plan.rows) < plan.rows
+    stages = ("keep",) * once + ("dequantize",) * (scales is not None) + ("gate_up", "down")
+    args = ExpertArgs(engine, plan, weights, spec, stages, (overlap, overlap))
+    take_tokens(args, arrived, scales)
+    if once:
+        arrived = args.kept = arrived.new_empty(tokens, arrived.shape[1])
+        if scales is not None:
+            scales = args.kept_scales = scales.new_empty(tokens, scales.shape[1])
+        args.play_rounds("keep")
+    dequantize(args)
+    if spec.keeps or not args.gemm.fuses(args.matrices()[0], spec.activation):
+        args.new_tensors("pre_activation")
+    args.new_tensors("activated", "y")
+    args.play("gate_up", "down")
+    kept = (arrived, scales) if spec.keeps_tokens else (None, None)
+    return args.y, Kept(plan, args.pre_activation, *kept)
 
 
 def forward(
     engine: Engine,
-    routed: tuple[Tensor, Tensor, Tensor],
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
     weights: Weights,
-    options: Options,
-    capacities: list[int | None],
-    keep: bool,
-    keep_tokens: bool,
-    report: bool,
+    capacity: int | None,
+    spec: ExpertsSpec,
 ) -> tuple[Tensor, list[Kept]]:
-    """`routed` is `(x, topk_idx, topk_weights)`. Each micro-batch has its own capacity.
+    """Dispatches, runs the experts, and combines. `capacity` is that of each micro-batch.
 
     With two, the second is dispatched beside the first's GEMMs, and the first is combined beside
     the second's.
     """
-    count, kept = len(capacities), []
+    config, count, kept = engine.config, spec.micro_batches, []
     if count > 1:  # The shapes are checked before they are cut.
-        engine.dispatch_args(*routed)
-    calls, (gate_up, down) = Calls(engine, count > 1), options.matrices(weights)
-    sums = Sums(calls, len(routed[0]), count, CombineMode())
-    parts = [*zip(*(split(tensor, count) for tensor in routed), strict=True)]
+        engine.dispatch_args(DispatchSpec(), x, topk_idx, topk_weights)
+    calls = Calls(engine, count > 1)
+    sums = Sums(calls, len(x), count, _WEIGHTED)
+    parts = [*zip(*(split(tensor, count) for tensor in (x, topk_idx, topk_weights)), strict=True)]
 
-    def send(number: int, report: bool) -> Callable[[], Batch]:
-        given = *parts[number], "expert", 1, capacities[number], options.fp8
-        return calls.dispatch(*given, report=report)
+    def send(number: int) -> Callable[[], Batch]:
+        options = DispatchSpec(cast=spec.cast, reports_faults=spec.reports_faults and not number)
+        tokens, ids, routing_weights = parts[number]
+        padded = capacity is None and len(tokens) <= most_padded_tokens(config)
+        rows = len(tokens) * config.top_k if padded else capacity
+        return calls.dispatch(options, tokens, ids, routing_weights, rows)
 
-    def experts(batch: Batch) -> tuple[Tensor, Plan]:
-        rows = rows_of(engine, batch.plan, weights, calls.overlap)
-        first = calls.in_full_precision(batch.tokens, batch.scales), gate_up, weights.gate_up_bias
-        inner, both = rows.gated_product(*first, options.activation, keep)
-        if both is not None:
-            arrived = (batch.tokens, batch.scales) if keep_tokens else (None, None)
-            kept.append(Kept(batch.plan, both, *arrived))
-        return rows.product(inner, down, weights.down_bias), batch.plan
+    def compute(batch: Batch) -> tuple[Tensor, Plan]:
+        alone = config.ranks == 1 and capacity is None
+        tokens = batch.plan.num_tokens if alone else engine.view(batch.plan).room
+        y, for_backward = _experts(engine, batch, weights, spec, tokens, calls.overlap)
+        if spec.keeps:
+            kept.append(for_backward)
+        return y, batch.plan
 
-    results = experts(send(0, report)())
+    results = compute(send(0)())
     if count > 1:
         # It may block the host, so it follows the first GEMMs there. On the GPU it does not.
-        second = send(1, False)
+        second = send(1)
         sums.add(*results)
-        results = experts(second())
+        results = compute(second())
     sums.add(*results)
     return sums.result(), kept

@@ -1,27 +1,80 @@
-"""Chooses between our grouped GEMMs and PyTorch's.
+"""The experts' grouped GEMMs behind one interface, and the choice of who computes them.
 
-Large batches go to PyTorch's, except where ours have been measured and are faster.
+Rows are contiguous. `ends`, int32 `[L]`, says where each expert's rows end. Those after the last
+are neither read nor written. Weights are `[L, in, out]`, with any strides.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_comm.formats.experts import Activated, Activation
+from moe_comm.formats.config import MAX_ROWS
+from moe_comm.formats.experts import FEW_ROWS, MANY_ROWS, SOME_ROWS, Activated, Activation
 from moe_comm.transports.context import kernels_for
-from moe_comm.utils.device import DeviceLimits, allocator, capturing
+from moe_comm.utils.device import DeviceLimits, capturing
 
-# Elsewhere, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
+# On other GPUs, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
 _ONE_KERNEL = 90, 100, 103
-_MANY_ROWS = 96  # For each expert.
 _MOST_GROUPS = 1023  # That PyTorch's takes.
 
+Part = tuple[Tensor, Tensor, Tensor]  # A batch's `(left, right, ends)`.
 
-def _new(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    """With as many rows as `like`."""
-    return allocator(like.device)((like.shape[0], width), (width, 1), dtype or like.dtype)
+
+@dataclass(frozen=True, eq=False)
+class ExpertGemm:
+    """Uses moe_comm's kernels. Each method writes to `out`. Equal GEMMs are one object.
+
+    Attributes:
+        rows_each: A bound on an expert's mean number of rows, by which tiles are chosen.
+        shares_gpu: Whether communication runs beside the GEMMs, whose blocks are then kept short.
+    """
+
+    has_launch_plans: ClassVar = True
+    kernels: Any
+    limits: DeviceLimits
+    rows_each: int
+    shares_gpu: bool
+
+    def product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, out: Tensor
+    ) -> None:
+        """`x` times its expert's `weight`, plus a contiguous `[L, out]`."""
+        self.kernels.grouped_gemm(
+            x, weight, bias, out, None, ends, self.rows_each, self.shares_gpu, self.limits
+        )
+
+    def fuses(self, weight: Tensor, activation: Activation) -> bool:
+        """Whether `gated` applies the activation in the GEMM, and so needs no `pre_activation`."""
+        # TMA cannot take one tile from two distant parts of the weights' rows.
+        return weight.stride(2) != 1 or activation.interleaved or self.rows_each <= MANY_ROWS
+
+    def gated(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ends: Tensor,
+        pre_activation: Tensor | None,
+        activated: Activated,
+    ) -> None:
+        """Writes the activation of `product`, and the product itself if there is a place for it."""
+        if pre_activation is None or self.fuses(weight, activated.activation):
+            self.kernels.grouped_gemm(
+                x, weight, bias, pre_activation, activated, ends, self.rows_each, self.shares_gpu,
+                self.limits,
+            )  # fmt: skip
+        else:
+            self.product(x, weight, bias, ends, pre_activation)
+            activation, out = activated
+            self.kernels.activate(pre_activation, out, ends, activation, self.limits)
+
+    def weight_grad(self, parts: tuple[Part, ...], out: Tensor) -> None:
+        """For each expert, its rows of `left`, transposed, times its rows of `right`, summed."""
+        self.kernels.weight_grad(parts, out, self.rows_each, self.shares_gpu, self.limits)
 
 
 def _is_aligned(matrix: Tensor) -> bool:
@@ -31,86 +84,53 @@ def _is_aligned(matrix: Tensor) -> bool:
     return min(one, other) == 1 and not any(n % 16 for n in (matrix.data_ptr(), *steps))
 
 
-class Rows(NamedTuple):
-    """Where the experts' rows end in a batch. Those after the last are neither read nor written.
+def _grouped_mm_into(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """PyTorch's has no `out`. So ours gives up its memory, and takes over the result's."""
+    out.data = out.new_empty(0)
+    out.data = F.grouped_mm(left, right, offs=ends)
 
-    Attributes:
-        ends: int32 `[L]`.
-        most: A bound on the rows in use, by which kernels are chosen.
-        shares_gpu: Whether communication runs beside the GEMMs. PyTorch's would keep it off the
-            SMs, since its blocks stay until the whole GEMM is done.
-    """
 
-    ends: Tensor
-    most: int
-    shares_gpu: bool = False
+class TorchGemm(ExpertGemm):
+    """Uses `torch.nn.functional.grouped_mm` where that takes the operands."""
 
-    @property
-    def _each(self) -> int:
-        return self.most // max(self.ends.shape[0], 1)
-
-    def suits_pytorch(self, x: Tensor, other: Tensor, for_weights: bool = False) -> bool:
-        """For the product of these two. `for_weights` asks about `outer`."""
-        arch, experts = DeviceLimits.of(x.device).arch, self.ends.shape[0]
-        if (
-            not (arch and 0 < experts <= _MOST_GROUPS)
-            or self._each <= _MANY_ROWS
-            or self.shares_gpu
-        ):
-            return False
-        if arch == 90 and x.itemsize == 2:
-            suits = for_weights and x.dtype == torch.bfloat16
-        else:
-            suits = (x.dtype == torch.bfloat16 and arch in _ONE_KERNEL) or not capturing(x.device)
-        return suits and _is_aligned(x) and _is_aligned(other)
-
-    def _ours(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, *outs: Tensor | Activated | None
-    ) -> None:
-        if self.ends.shape[0]:
-            given: Any = x, weight, bias if bias is None else bias.contiguous(), *outs, self.ends
-            given += self._each, self.shares_gpu
-            kernels_for(x.device).grouped_gemm(*given, DeviceLimits.of(x.device))
+    has_launch_plans: ClassVar = False
 
     def product(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        """Contiguous `[rows, in]` times `[L, in, out]`, plus `[L, out]`."""
-        if bias is dtype is None and self.suits_pytorch(x, weight):
-            return F.grouped_mm(x, weight, offs=self.ends)
-        out = _new(x, weight.shape[2], dtype)
-        self._ours(x, weight, bias, out, None)
-        return out
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, out: Tensor
+    ) -> None:
+        if bias is None and out.dtype == x.dtype and all(map(_is_aligned, (x, weight, out))):
+            _grouped_mm_into(out, x, weight, ends)
+        else:
+            super().product(x, weight, bias, ends, out)
 
-    def gated_product(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, form: Activation, keep: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The activation of `product`, and with `keep` the product too."""
-        out = _new(x, weight.shape[2] // 2)
-        # TMA cannot take one tile from two distant parts of the weights' rows.
-        apart = weight.stride(2) == 1 and not form.interleaved and self._each > _MANY_ROWS
-        if self.ends.shape[0] and (apart or (bias is None and self.suits_pytorch(x, weight))):
-            both = self.product(x, weight, bias)
-            kernels_for(x.device).activate(both, out, self.ends, form, DeviceLimits.of(x.device))
-            return out, both if keep else None
-        kept = _new(x, weight.shape[2]) if keep else None
-        self._ours(x, weight, bias, kept, Activated(form, out))
-        return out, kept
+    def fuses(self, weight: Tensor, activation: Activation) -> bool:
+        return False
 
-
-def outer(batches: list[Rows], lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
-    """For each expert, its rows of `lefts`, transposed, times its rows of `rights`, summed."""
-    rows, left, right, limits = batches[0], lefts[0], rights[0], DeviceLimits.of(lefts[0].device)
-    size = rows.ends.shape[0], left.shape[1], right.shape[1]
-    if len(batches) == 1 and size[1] > 1 and rows.suits_pytorch(left, right, True):
-        out, ends = F.grouped_mm(left.T, right, offs=rows.ends), rows.ends
-        if limits.arch != 90:  # Only there is it known to write zeros for an expert with no rows.
+    def weight_grad(self, parts: tuple[Part, ...], out: Tensor) -> None:
+        (left, right, ends), *others = parts
+        if others or left.shape[1] == 1 or not all(map(_is_aligned, (left, right))):
+            return super().weight_grad(parts, out)
+        _grouped_mm_into(out, left.T, right, ends)
+        if self.limits.arch != 90:  # Only there is it known to write zeros for an empty expert.
             out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
-        return out
-    parts = zip(lefts, rights, (batch.ends for batch in batches), strict=True)
-    kernels_for(left.device).grouped_outer(tuple(parts), out := left.new_empty(size), limits)
-    return out
+
+
+@cache
+def _gemm(kind: type[ExpertGemm], device: torch.device, rows_each: int, shares: bool) -> ExpertGemm:
+    return kind(kernels_for(device), DeviceLimits.of(device), rows_each, shares)
+
+
+def choose_gemm(like: Tensor, experts: int, rows: int, shares_gpu: bool = False) -> ExpertGemm:
+    """The GEMM for at most so many rows of `like`'s dtype and device.
+
+    Large batches go to PyTorch's, but for 16-bit ones on Hopper, where ours are as fast or faster.
+    PyTorch's blocks stay until the whole GEMM is done, and so would keep communication waiting.
+    """
+    device, each = like.device, rows // max(experts, 1)
+    rows_each = next(n for n in (FEW_ROWS, SOME_ROWS, MANY_ROWS, MAX_ROWS) if each <= n)
+    arch, kind = DeviceLimits.of(device).arch, ExpertGemm
+    large = arch and rows_each > MANY_ROWS and experts <= _MOST_GROUPS and not shares_gpu
+    if large and not (arch == 90 and like.itemsize == 2):
+        one_kernel = like.dtype == torch.bfloat16 and arch in _ONE_KERNEL
+        kind = TorchGemm if one_kernel or not capturing(device) else kind
+    return _gemm(kind, device, rows_each, shares_gpu)

@@ -1,0 +1,148 @@
+"""One forward pass through a module's routed experts, for `MoELayer` and `parallelize` alike."""
+
+from collections.abc import Callable
+from operator import index
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moe_comm.formats.experts import Activation
+from moe_comm.fp8_format import Cast
+from moe_comm.nn.balance.slots import slots_of
+from moe_comm.nn.streams import Branch
+from moe_comm.ops import Operators, order
+from moe_comm.ops.calls import are_tensors
+from moe_comm.ops.define import direct, needs_grad
+from moe_comm.ops.experts import experts, run_experts
+from moe_comm.ops.plans import engines
+from moe_comm.ops.specs import experts_key
+from moe_comm.plan import Batch, Layout
+from moe_comm.quantization import dequantize_fp8
+from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.experts.forward import most_padded_tokens
+from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+
+
+@torch.compiler.assume_constant_result
+def _most_padded(name: str) -> int:
+    return most_padded_tokens(engines[name].config)
+
+
+class RoutedOptions(NamedTuple):
+    """`MoELayer` describes these. The first two are `fp8`, as in `DispatchSpec`."""
+
+    cast: Cast | None = None
+    column_major: bool = False
+    capacity: int | None = None
+    micro_batches: int = 1
+    redispatch: bool = False
+
+
+class RoutedCall:
+    """Making it counts the ids, and turns them into slots. One of its two routes then ends it.
+
+    Args:
+        module: The one that holds the experts.
+        x: `[T, hidden]`, in the dtype to compute in.
+        our_gemms: Whether moe_comm's GEMMs compute the experts.
+
+    Attributes:
+        slot_weights: Gives the rows of a parameter for this rank's slots, replicas included.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        top_k: int,
+        options: RoutedOptions,
+        our_gemms: bool,
+    ) -> None:
+        self._slots, self._top_k, self._options = slots_of(module), top_k, options
+        self._topk_weights, self._calls = topk_weights, self._operators(x)
+        self._ids, self._reports_faults, self.slot_weights = self._slots.route(
+            module, self._calls.name, topk_idx, topk_weights, options.capacity is None, our_gemms
+        )
+
+    def _operators(self, x: Tensor) -> Operators:
+        # Unlike `int`, `index` makes a size a constant under `torch.compile(dynamic=True)`.
+        return self._slots.pool.operators(x, index(x.shape[-1]), self._top_k, self._slots.divisor)
+
+    def fused(
+        self, x: Tensor, weights: Weights, activation: Activation, transposed: bool
+    ) -> Tensor:
+        """Dispatches, runs gated experts, and combines, in one operator."""
+        options, ids, topk_weights = self._options, self._ids, self._topk_weights
+        # FSDP2 may have cast the tokens on their way into the experts.
+        calls = self._calls if x.dtype == self._calls.dtype else self._operators(x)
+        if topk_weights is None:
+            topk_weights = torch.ones_like(ids, dtype=torch.float32)
+        if not (torch.compiler.is_compiling() or are_tensors(x, ids, topk_weights)):
+            with torch.no_grad():
+                engines[calls.name].dispatch_args(DispatchSpec(), x, ids, topk_weights)
+        gate_up, down = weights.gate_up.to(x.dtype), weights.down.to(x.dtype)
+        gate_up_bias, down_bias = (
+            None if bias is None else bias.to(x.dtype).contiguous()
+            for bias in (weights.gate_up_bias, weights.down_bias)
+        )
+        spec = ExpertsSpec(
+            activation=activation,
+            transposed=transposed,
+            cast=options.cast,
+            micro_batches=index(options.micro_batches),
+            keeps=needs_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias),
+            keeps_tokens=needs_grad(gate_up) and not options.redispatch,
+            reports_faults=self._reports_faults,
+        )
+        run = direct(experts) if spec.keeps or torch.compiler.is_compiling() else run_experts
+        out = run(
+            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, options.capacity,
+            experts_key(spec), calls.name, calls.scale, order.begin(x, calls.alone),
+        )[0]  # fmt: skip
+        order.end(out, calls.alone)
+        return self.slot_weights.finish(out)
+
+    def with_callback(
+        self,
+        x: Tensor,
+        compute: Callable[[Tensor, Batch], Tensor],
+        layout: Layout = "expert",
+        dequantize: bool = True,
+        pad: bool = False,
+    ) -> Tensor:
+        """Dispatches, calls `compute(rows, batch)` on each micro-batch, and combines.
+
+        With `pad` a batch may have spare rows, if that saves a wait on the host.
+        """
+        options, calls = self._options, self._calls
+        parts = [(x, self._ids, self._topk_weights)]
+        if options.micro_batches == 2:
+            halves = slice(x.shape[0] // 2), slice(x.shape[0] // 2, None)
+            parts = [(x[half], self._ids[half], self._topk_weights[half]) for half in halves]
+        branches, computed, sums = [Branch(n, *part) for n, part in enumerate(parts)], [], []
+        for number, (branch, part) in enumerate(zip(branches, parts, strict=True)):
+            spec = DispatchSpec(
+                layout,
+                cast=options.cast,
+                column_major=options.column_major,
+                zero_fill=torch.is_grad_enabled(),
+                # An error between the halves would leave the caller no call to repeat.
+                reports_faults=self._reports_faults and not number,
+            )
+            capacity = options.capacity
+            if pad and capacity is None and part[0].shape[0] <= _most_padded(calls.name):
+                capacity = part[0].shape[0] * self._top_k
+            with branch.scope():
+                batch = calls.dispatch(spec, *part, capacity)
+                rows = batch.tokens
+                if dequantize and batch.scales is not None:
+                    rows = dequantize_fp8(rows, batch.scales, x.dtype, source=batch.source)
+                computed.append((compute(rows, batch), batch.plan))
+        for branch, (y, plan) in zip(branches, computed, strict=True):
+            with branch.scope():
+                out = calls.combine(y, plan)
+            sums.append(branch.join(out))
+        return self.slot_weights.finish(sums[0] if len(sums) == 1 else torch.cat(sums))

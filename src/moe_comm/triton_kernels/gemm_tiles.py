@@ -1,0 +1,53 @@
+"""The tiles of the grouped GEMMs."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm.formats.config import power_of_two
+from moe_comm.formats.experts import FEW_ROWS, SOME_ROWS
+
+_ROOMY = 90, 100, 103  # The architectures with 227 KiB of shared memory for a block, and not 99.
+
+
+class GemmTile(NamedTuple):
+    rows: int
+    cols: int
+    depth: int  # Of a step, in 16-bit elements.
+    stages: int
+    warps: int
+
+
+LARGE = GemmTile(128, 256, 64, 4, 8)
+
+
+def tile_for(rows_each: int, itemsize: int, arch: int) -> GemmTile:
+    """For experts with about this many rows. A few are bound by reading the weights."""
+    if rows_each <= FEW_ROWS:
+        return GemmTile(16, 64, 64, 5, 4)
+    if rows_each <= SOME_ROWS or itemsize == 4:
+        return GemmTile(64, 128, 64, 3, 4)
+    return LARGE if arch in _ROOMY else GemmTile(128, 128, 32, 4, 8)
+
+
+@cache
+def fitted(tile: GemmTile, rows: int, cols: int, depth: int, itemsize: int) -> GemmTile:
+    """No larger than the problem, and no smaller than the tensor cores take."""
+    most = tile.rows, tile.cols, tile.depth * 2 // itemsize
+    sizes = zip((rows, cols, depth), most, strict=True)
+    rows, cols, depth = (max(min(power_of_two(size), limit), 16) for size, limit in sizes)
+    return GemmTile(rows, cols, depth, tile.stages, 4 if rows * cols < 2**14 else tile.warps)
+
+
+def precision(x: Tensor) -> str:
+    fast = x.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if fast else "ieee"
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
