@@ -20,7 +20,7 @@ def hinted(backend):
         ranks = dist.get_world_size()
         size = deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, ranks, 256)
         buffer = deep_ep.Buffer(dist.group.WORLD, 0, size, True)
-    assert buffer._engines.base().heap_bytes <= 128 * MIB
+    assert buffer._engines.base().transport.heap_bytes <= 128 * MIB
     device = buffer._engines.device
     for top_k in 1, 8, 11:
         engine = buffer._engines.engine(device, 7168, torch.bfloat16, 256, top_k, None, 128, True)

@@ -120,7 +120,7 @@ def bad_arguments(backend):
             for call in ep.dispatch, ep.dispatch_send:
                 with pytest.raises(kind, match=text):
                     call(x, ids, layout="batched", **options)
-        with pytest.raises(ValueError, match=r"quant=QuantFormat.* quantised already"):
+        with pytest.raises(ValueError, match=r"quant asks for a cast .*nvfp4.* quantised already"):
             ep.dispatch(quantize(x, NVFP4), ids, quant=NVFP4)
         ep.dispatch(quantize(x, NVFP4), ids)
 

@@ -20,10 +20,9 @@ from moe_comm import FP8Options, quantize_fp8
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.rows import Rows, Span
 from moe_comm.plan import BatchMeta
-from moe_comm.runtime import engine
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.dispatch import DispatchStages
-from moe_comm.runtime.launch_plan import assemble
+from moe_comm.runtime.launch_plan import Stages, assemble
 from moe_comm.transports.nvshmem import build, copy, decode, rdma, signals
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel
@@ -37,7 +36,7 @@ ALONE = "nvshmem" if GPU else "model"
 def only_known_plans(ep):
     """Fails a call that builds a plan, or that runs its stages without one."""
     refuse = {"side_effect": AssertionError("no plan was ready")}
-    with mock.patch.object(engine.Engine, "_player", **refuse):
+    with mock.patch.object(Stages, "__init__", **refuse):
         yield
     assert ep._engine._launch_plans
 

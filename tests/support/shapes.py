@@ -163,14 +163,14 @@ class _Rank:
             return args.batch()
 
     def experts(self, plan, chance):
-        """The stages around narrow experts. `_layer` has GEMMs of the model's own width."""
+        """Some stages of narrow experts. `_layer` has GEMMs of the model's own width."""
         config, cast = self.context.config, chance.choice([None, None, "float32"])
-        sizes = (16, config.hidden), (config.hidden, 8)
+        sizes = (256, config.hidden), (config.hidden, 128)
         new = partial(torch.empty, config.local_experts, dtype=config.dtype, device="meta")
         spec = ExpertsSpec(Activation(), False, cast, 1, True, True, True)
         engine = SimpleNamespace(context=self.context, config=config)
-        gemm = ExpertGemm(triton_kernels, self.context.limits, 1, False)
-        names = "keep", "expand", "grad_activation"
+        gemm = ExpertGemm(triton_kernels, self.context.limits, chance.choice([1, 999]), False)
+        names = "keep", "expand", chance.choice(["gate_up", "grad_activation", "grad_gate_up"])
         with mock.patch.object(stages, "choose_gemm", lambda *_: gemm):
             weights = Weights(*(new(*size) for size in sizes))
             args = stages.ExpertArgs(engine, plan, weights, spec, names, (False, False))

@@ -43,6 +43,7 @@ def own_plan(name: str, value: object) -> Plan:
 class CallArgs(PlanView):
     # The caller's tensors, each with the attribute that counts its rows.
     INPUTS: ClassVar[dict[str, str]] = {}
+    NUMBERS: ClassVar[tuple[str, ...]] = "num_tokens", "rows", "unread", "label"  # Not in `key`.
     key: tuple[Any, ...]
     routed = False  # Whether the call makes a new plan.
     unread = 0  # 1 if a combine in flight forbids leaving out a barrier. It joins a dispatch's tag.
@@ -81,7 +82,7 @@ class CallArgs(PlanView):
 
     def symbolic(self) -> Self:
         """Returns a copy that stands for every call with this key."""
-        numbers, call = ["num_tokens", "rows", "unread", "label"], copy.copy(self)
+        numbers, call = [*self.NUMBERS], copy.copy(self)
         if not self.fixed or self.rounds > 1:
             numbers += ["round"] if self.fixed else ["round", "room", "rounds"]
         if not (self.fixed or self.routed):

@@ -79,7 +79,8 @@ def _weight_grad_by_tma(
             total = tl.dot(a.T, load_ragged(right, start, count, [done, col]), total)
         parts = halves(total.to(out.dtype))  # A half needs less shared memory.
         for part in tl.static_range(2):
-            out.store([expert, row, col + part * (COLS // 2)], parts[part][None, :, :])
+            half = parts[part].reshape(1, ROWS, COLS // 2)
+            out.store([expert, row, col + part * (COLS // 2)], half)
 
 
 @checked

@@ -35,7 +35,7 @@ def _stages(kept: Kept, spec: ExpertsSpec, wanted: set[str]) -> tuple[str, ...]:
 def _restore_tokens(args: ExpertArgs, kept: Kept) -> None:
     assert kept.tokens is not None
     if _is_kept_once(kept):
-        args.kept, args.kept_scales = kept.tokens, kept.scales
+        args.kept, args.kept_scales, args.kept_rows = kept.tokens, kept.scales, len(kept.tokens)
         args.new_tensors(*("tokens",) if kept.scales is None else ("arrived", "arrived_scales"))
         args.play_rounds("expand")
     else:

@@ -63,6 +63,7 @@ def _experts(
     args = ExpertArgs(engine, plan, weights, spec, stages, (overlap, overlap))
     take_tokens(args, arrived, scales)
     if once:
+        args.kept_rows = tokens
         arrived = args.kept = arrived.new_empty(tokens, arrived.shape[1])
         if scales is not None:
             scales = args.kept_scales = scales.new_empty(tokens, scales.shape[1])

@@ -38,6 +38,8 @@ class ExpertArgs(CallArgs):
         scale: Multiplies the experts' gradients.
     """
 
+    NUMBERS: ClassVar = *CallArgs.NUMBERS, "kept_rows"
+    kept_rows = 0
     # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
     arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
     pre_activation = activated = y = ABSENT
@@ -79,7 +81,7 @@ class ExpertArgs(CallArgs):
             **dict.fromkeys(("tokens", "y", "grad_y", "grad_tokens"), (rows, hidden, dtype)),
             **dict.fromkeys(("pre_activation", "grad_pre_activation"), (rows, 2 * width, dtype)),
             "activated": (rows, width, dtype),
-            "kept": (self.room, hidden, dtype),
+            "kept": (self.kept_rows, hidden, dtype),
             "row_weights": (rows, 1, torch.float32),
             "bias_dots": (rows, 1, torch.float32),
             "places": (rows, 1, torch.int64),
@@ -87,7 +89,7 @@ class ExpertArgs(CallArgs):
         }
         if self.spec.cast is not None:
             form = row_format(hidden, self.spec.cast)
-            for name, count in ("arrived", rows), ("kept", self.room):
+            for name, count in ("arrived", rows), ("kept", self.kept_rows):
                 sizes[name] = count, hidden, torch.uint8
                 sizes[f"{name}_scales"] = count, form.scale_width, form.scale_dtype
         made: Shapes = {name: ((n, m), (m, 1), kind) for name, (n, m, kind) in sizes.items()}
