@@ -18,7 +18,7 @@ from moe_comm import reference_kernels
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import NodeSendMaps, SendMaps
-from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import LINE
@@ -69,7 +69,7 @@ def plan(messages: NodeMessageLayout, ids: Tensor) -> Load:
     rank_map, lines = RankMap.of(nodes, 0, cpu), messages.front_room // LINE
     block = torch.zeros(routing.block_words(config, config.round_size), dtype=torch.int32)
     new, status = block.new_zeros, torch.zeros(4, dtype=torch.int64)
-    slots = Slots(new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines)
+    slots = MessageBanks(new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines)
     maps = SendMaps(new(len(ids), config.fanout), new(len(ids)), new(ids.shape), None)
     histogram = new(routing.histogram_shape(config, len(ids)))
     reference_kernels.histogram(ids, histogram, config, limits)

@@ -20,7 +20,7 @@ from moe_comm.formats.quant import (
     row_format,
 )
 from moe_comm.formats.rows import Rows, Span, Terms
-from moe_comm.fp8_format import BlockKind, FP8Options, QuantFormat, ScaleKind, cast_of
+from moe_comm.fp8_format import Cast, FP8Options, QuantFormat, cast_of
 from moe_comm.ops.define import differentiable, is_traced, operator
 from moe_comm.runtime.quant_args import checked_format, checked_global_scale, require_nvfp4
 from moe_comm.transports.context import kernels_for
@@ -38,49 +38,29 @@ def _require_rows(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> 
     return rows
 
 
-def _quantize(x: Tensor, kind: str, column_major: bool) -> tuple[Tensor, Tensor]:
-    x = _require_rows("x", x, DTYPES)
-    scale = cast(ScaleKind, kind)
-    rows = Rows(*empty_quantized(x.shape, scale, column_major, x.device))
-    with on_device(x.device):
-        kernels_for(x.device).quantize(x, rows, scale, DeviceLimits.of(x.device))
-    return rows.data, cast(Tensor, rows.scales)
-
-
-def _dequantize(data: Tensor, scales: Tensor, source: Tensor | None, dtype: torch.dtype) -> Tensor:
-    data = _require_rows("data", data, (torch.uint8,))
-    scales = checks.tensor("scales", scales, None, (torch.float32, torch.int32), data.device)
-    kind: ScaleKind = "ue8m0" if scales.dtype == torch.int32 else "float32"
-    size = *data.shape[:-1], row_format(data.shape[-1], kind).scale_width
-    checks.tensor("scales", scales, size)
-    if source is not None:
-        checks.tensor("source", source, data.shape, DTYPES, data.device)
-    out = torch.empty(data.shape, dtype=dtype, device=data.device)
-    with on_device(data.device):
-        span, limits = Span(data.shape[:-1].numel()), DeviceLimits.of(data.device)
-        kernels_for(data.device).reduce(Rows(data, scales), Rows(out), span, 1, Terms(), limits)
-    return out
-
-
-def _quantize_blocks(
+def _quantize(
     x: Tensor, kind: str, column_major: bool, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     x = _require_rows("x", x, DTYPES)
     if global_scale is not None:
         global_scale = checked_global_scale(global_scale, kind, x.device)
-    rows = Rows(*empty_quantized(x.shape, cast(BlockKind, kind), column_major, x.device))
+    data, scales = empty_quantized(x.shape, cast(Cast, kind), column_major, x.device)
     with on_device(x.device):
-        limits, status = DeviceLimits.of(x.device), cast_faults.words(x.device)
-        kernels_for(x.device).quantize_blocks(x, rows, kind, global_scale, status, limits)
-    cast_faults.raise_any()
-    return rows.data, cast(Tensor, rows.scales)
+        kernels, limits, rows = kernels_for(x.device), DeviceLimits.of(x.device), Rows(data, scales)
+        if kind in BLOCKS:
+            status = cast_faults.words(x.device)
+            kernels.quantize_blocks(x, rows, kind, global_scale, status, limits)
+            cast_faults.raise_any()
+        else:
+            kernels.quantize(x, rows, kind, limits)
+    return data, scales
 
 
 def _empty_plain(data: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     return data.new_empty(*data.shape[:-1], data.shape[-1] * per_byte(kind), dtype=dtype)
 
 
-def _dequantize_blocks(
+def _dequantize(
     data: Tensor,
     scales: Tensor,
     source: Tensor | None,
@@ -88,18 +68,27 @@ def _dequantize_blocks(
     kind: str,
     global_scale: Tensor | None,
 ) -> Tensor:
+    """For FP8, the dtype of `scales` tells their kind."""
     data = _require_rows("data", data, (torch.uint8,))
-    out, device = _empty_plain(data, kind, dtype), data.device
-    size = *data.shape[:-1], row_format(out.shape[-1], cast(BlockKind, kind)).scale_width
-    rows = Rows(data, checks.tensor("scales", scales, size, (torch.int32,), device))
+    out, device, blocks = _empty_plain(data, kind, dtype), data.device, kind in BLOCKS
+    dtypes = (torch.int32,) if blocks else (torch.float32, torch.int32)
+    scales = checks.tensor("scales", scales, None, dtypes, device)
+    if not blocks:
+        kind = "ue8m0" if scales.dtype == torch.int32 else "float32"
+    size = *data.shape[:-1], row_format(out.shape[-1], cast(Cast, kind)).scale_width
+    rows = Rows(data, checks.tensor("scales", scales, size))
     if source is not None:
         checks.tensor("source", source, out.shape, DTYPES, device)
     if global_scale is not None:
         global_scale = checked_global_scale(global_scale, kind, device)
     with on_device(device):
-        limits, status = DeviceLimits.of(device), cast_faults.words(device)
-        kernels_for(device).dequantize_blocks(rows, out, kind, global_scale, status, limits)
-    cast_faults.raise_any()
+        kernels, limits = kernels_for(device), DeviceLimits.of(device)
+        if blocks:
+            status = cast_faults.words(device)
+            kernels.dequantize_blocks(rows, out, kind, global_scale, status, limits)
+            cast_faults.raise_any()
+        else:
+            kernels.reduce(rows, Rows(out), Span(data.shape[:-1].numel()), 1, Terms(), limits)
     return out
 
 
@@ -120,33 +109,19 @@ def _tile_scales(scales: Tensor, counts: Tensor | None) -> Tensor:
 
 
 _tile_scales_op = operator("tile_scales", _tile_scales, lambda scales, _: empty_tiles(scales))
-_quantize_blocks_op = differentiable(
-    "quantize_blocks",
-    _quantize_blocks,
+_quantize_op = differentiable(
+    "quantize",
+    _quantize,
     lambda x, kind, by_column, _: empty_quantized(x.shape, kind, by_column, x.device),
     lambda ctx, _, output: ctx.mark_non_differentiable(*output),
     lambda ctx, *grads: (None,) * 4,
 )
-_dequantize_blocks_op = differentiable(
-    "dequantize_blocks",
-    _dequantize_blocks,
+_dequantize_op = differentiable(
+    "dequantize",
+    _dequantize,
     lambda data, _, __, dtype, kind, ___: _empty_plain(data, kind, dtype),
     lambda *_: None,
     lambda ctx, grad: (None, None, grad if ctx.needs_input_grad[2] else None, None, None, None),
-)
-_quantize_op = differentiable(
-    "quantize_fp8",
-    _quantize,
-    lambda x, kind, by_column: empty_quantized(x.shape, kind, by_column, x.device),
-    lambda ctx, _, output: ctx.mark_non_differentiable(*output),
-    lambda ctx, *grads: (None,) * 3,
-)
-_dequantize_op = differentiable(
-    "dequantize_fp8",
-    _dequantize,
-    lambda data, _, __, dtype: data.new_empty(data.shape, dtype=dtype),
-    lambda *_: None,
-    lambda ctx, grad: (None, None, grad if ctx.needs_input_grad[2] else None, None),
 )
 
 
@@ -157,11 +132,8 @@ def quantize(
     kind, traced = cast_of(checked_format(quant)), is_traced(x)
     if global_scale is not None:
         require_nvfp4(kind)
-    if kind in BLOCKS:
-        run = _quantize_blocks_op if traced else _quantize_blocks
-        data, scales = run(x, kind, quant.column_major, global_scale)
-    else:
-        data, scales = (_quantize_op if traced else _quantize)(x, kind, quant.column_major)
+    run = _quantize_op if traced else _quantize
+    data, scales = run(x, kind, quant.column_major, global_scale)
     return data.view(data_dtype(kind)), scales
 
 
@@ -183,9 +155,7 @@ def dequantize(
     kind = cast_of(checked_format(quant))
     if global_scale is not None:
         require_nvfp4(kind)
-    if kind not in BLOCKS:
-        return dequantize_fp8(data, scales, dtype, source=source)
-    run = _dequantize_blocks_op if is_traced(source, scales) else _dequantize_blocks
+    run = _dequantize_op if is_traced(source, scales) else _dequantize
     return run(_bytes_of(data, kind, dtype), scales, source, dtype, kind, global_scale)
 
 
@@ -230,4 +200,4 @@ def dequantize_fp8(
 ) -> Tensor:
     """`dequantize` for FP8, whose scales may have any form that `FP8Options` offers."""
     run = _dequantize_op if is_traced(source, scales) else _dequantize
-    return run(_bytes_of(data, "float32", dtype), scales, source, dtype)
+    return run(_bytes_of(data, "float32", dtype), scales, source, dtype, "float32", None)

@@ -153,5 +153,5 @@ def opcheck(backend):
 @pytest.mark.parametrize("backend", marked("gloo", "nvshmem"))
 def test_opcheck(backend, on_ranks):
     names = "dispatch dispatch_along_plan dispatch_backward combine combine_backward"
-    names += " quantize_fp8 dequantize_fp8"
+    names += " quantize dequantize"
     assert on_ranks(2, opcheck, backend)[0] == {*names.split(), "batch_meta"}

@@ -17,7 +17,7 @@ import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps, SendMaps
-from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.placement import Replicas
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
@@ -121,7 +121,7 @@ def every_launch(limits):
     ]
     # Two ranks cannot make nodes that have relays, and no plan has the adapter's layout.
     messages, words = NodeMessageLayout(replace(engine.config, ranks=32), 8), torch.zeros(8).int()
-    sent = Slots(words, words.long(), 1), NodeSendMaps(*[words] * 4), RankMap(words, words)
+    sent = MessageBanks(words, words.long(), 1), NodeSendMaps(*[words] * 4), RankMap(words, words)
     received = RecvRouting(words, words.long(), 0, 0, 8), words, NodeRecvMaps(*[words] * 4)
     config, counters = replace(engine.config, experts=72), [words.long()] * 2
     replicas = Replicas.of([*range(64), *range(8)], config, None)

@@ -20,7 +20,7 @@ from moe_comm.formats.maps import (
     RecvMaps,
     SendMaps,
 )
-from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import DirectPuts, MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.placement import CHOICES
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.routing import RecvRouting, SendRouting
@@ -350,7 +350,9 @@ def test_node_messages(name, device, limits):
     reference_kernels.route(ids, weights, *args)
 
     count, lines = len(nodes), messages.front_room // LINE
-    slots = Slots(new((count * lines + 1) * routing.LINE_WORDS)[:1], torch.tensor([lines]), lines)
+    slots = MessageBanks(
+        new((count * lines + 1) * routing.LINE_WORDS)[:1], torch.tensor([lines]), lines
+    )
     node_maps = NodeSendMaps(
         new(1 + count), new(count), *(new(*maps.ranks.shape) for _ in range(2))
     )

@@ -86,7 +86,7 @@ class DirectPuts(NamedTuple):
     returned: Tensor | None = None
 
 
-class Slots(NamedTuple):
+class MessageBanks(NamedTuple):
     """The origin of the first slot is at `words`, moved by `table[0]` lines."""
 
     words: Tensor

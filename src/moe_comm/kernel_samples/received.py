@@ -10,7 +10,7 @@ from moe_comm import reference_kernels
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.maps import BatchLayout, KeptMeta, NodeRecvMaps, NodeSendMaps, RecvMaps
-from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, Span
 from moe_comm.kernel_samples.draw import Draw, blank, blank_like, filled, status
@@ -117,7 +117,7 @@ def _packed(draw: Draw, messages: NodeMessageLayout, limits: Any) -> tuple[Any, 
     sent = NodeSendMaps(*(blank(torch.int32, *size) for size in sizes))
     members = tuple(tuple(range(node, config.ranks, nodes)) for node in range(nodes))
     rank_map = RankMap.of(members, config.rank, torch.device("cpu"))
-    slots = Slots(words, filled(torch.tensor([lines])), lines)
+    slots = MessageBanks(words, filled(torch.tensor([lines])), lines)
     return maps.ranks, block, slots, sent, rank_map, messages, limits
 
 

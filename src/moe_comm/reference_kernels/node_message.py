@@ -4,7 +4,14 @@ from torch import Tensor
 from moe_comm.formats import routing
 from moe_comm.formats.config import round_up
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
-from moe_comm.formats.node_message import HEADERS, RECORDS, ROWS, NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import (
+    HEADERS,
+    RECORDS,
+    ROWS,
+    MessageBanks,
+    NodeMessageLayout,
+    RankMap,
+)
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import LINE
 from moe_comm.reference_kernels.addressing import words_at
@@ -14,7 +21,7 @@ from moe_comm.utils.device import DeviceLimits
 def pack_node_messages(
     dst_ranks: Tensor,
     block: Tensor,
-    slots: Slots,
+    slots: MessageBanks,
     maps: NodeSendMaps,
     rank_map: RankMap,
     messages: NodeMessageLayout,

@@ -59,15 +59,16 @@ class Engine:
         self._launch_plans: dict[tuple[Any, ...], Player] = {}
         self._fuses: dict[tuple[Any, ...], bool] = {}
         region = transport.expert_rows
-        self.dispatch_args: Callable[..., Any] = DispatchChecker(context, region).check
-        self.combine_args: Callable[..., Any] = partial(CombineArgs, context, region)
+        self.dispatch_args = DispatchChecker(context, region).check
+        self.combine_args: Callable[..., CombineArgs] = partial(CombineArgs, context, region)
         family.engines.add(self)
 
     def drop_heap(self) -> None:
         """Lets go of all that holds views of the heap, once it is closed."""
         self._launch_plans.clear()
         self.siblings.clear()
-        self.dispatch_args = self.combine_args = self._scheduler.require_running
+        refuse: Any = self._scheduler.require_running
+        self.dispatch_args = self.combine_args = refuse
         del self.transport
 
     def ready(self) -> Transport:

@@ -61,12 +61,13 @@ class Streams:
         return nullcontext() if stream is self.current() else torch.cuda.stream(stream)
 
     def hold(self, plan: Plan) -> None:
-        """Keeps a plan's memory until the current stream is done with it, which callers cannot."""
+        """Keeps a plan's maps until the current stream is done with it, which callers cannot."""
         if self._gpu is not None and private_api.raw_stream(self._gpu) != self._only:
             stream = self.current()
             assert stream is not None
-            for tensor in gpu_tensors(plan):
-                tensor.record_stream(stream)
+            plan.send_buffer.record_stream(stream)
+            if plan.recv_buffer.numel():
+                plan.recv_buffer.record_stream(stream)
 
     def can_follow(self, stream: Stream | None, captured: bool) -> bool:
         """Whether the current stream can wait for another: both eager, or in one capture."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_comm.formats import routing
 from moe_comm.formats.config import power_of_two
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
-from moe_comm.formats.node_message import NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.triton_kernels.addressing import LINE_BITS, moved
 from moe_comm.triton_kernels.constants import (
@@ -119,7 +119,7 @@ def _pack_node_messages(
 def pack_node_messages(
     dst_ranks: Tensor,
     block: Tensor,
-    slots: Slots,
+    slots: MessageBanks,
     maps: NodeSendMaps,
     rank_map: RankMap,
     messages: NodeMessageLayout,

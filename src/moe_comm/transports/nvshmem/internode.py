@@ -14,7 +14,13 @@ from moe_comm.cluster.topology import Nodes
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps
-from moe_comm.formats.node_message import HEADERS, DirectPuts, NodeMessageLayout, RankMap, Slots
+from moe_comm.formats.node_message import (
+    HEADERS,
+    DirectPuts,
+    MessageBanks,
+    NodeMessageLayout,
+    RankMap,
+)
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms, row_room
 from moe_comm.transports.base import CombineTransfer, DispatchTransfer, Message
@@ -186,7 +192,10 @@ class InternodeTransport(HeapTransport):
         banks, words = self.channels.banks[DISPATCH], memory[:LINE].view(torch.int32)
         self.block = SendRouting(words.new_empty(routing.block_words(config, config.round_size)))
         slot_lines = layout.dispatch.bank_bytes // messages.slots // LINE
-        self._slots, head_at = Slots(words, banks.own_write, slot_lines), -messages.head_words
+        self._slots, head_at = (
+            MessageBanks(words, banks.own_write, slot_lines),
+            -messages.head_words,
+        )
         header_at = head_at + HEADERS + self.channels.local_rank * routing.header_words(config)
         self.received = RecvRouting(words, banks.read, header_at, head_at, messages.fanout)
         self.decode: DirectDecodeKernel | None = None
