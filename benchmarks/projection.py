@@ -69,7 +69,9 @@ def plan(messages: NodeMessageLayout, ids: Tensor) -> Load:
     rank_map, lines = RankMap.of(nodes, 0, cpu), messages.front_room // LINE
     block = torch.zeros(routing.block_words(config, config.round_size), dtype=torch.int32)
     new, status = block.new_zeros, torch.zeros(4, dtype=torch.int64)
-    slots = MessageBanks(new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines)
+    slots = MessageBanks(
+        new((len(nodes) * lines + 1) * routing.LINE_WORDS), torch.tensor([lines]), lines
+    )
     maps = SendMaps(new(len(ids), config.fanout), new(len(ids)), new(ids.shape), None)
     histogram = new(routing.histogram_shape(config, len(ids)))
     reference_kernels.histogram(ids, histogram, config, limits)
