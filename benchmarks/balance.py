@@ -6,7 +6,7 @@ is timed. With --broad, each of rank 0's experts is busier than the others.
 
 For ranks that share a GPU, give each its part of it:
 CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=12 python balance.py
-CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=50 python balance.py --broad 512 --ranks 2 --spares 1 16 80
+CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=50 python balance.py --broad 512 --ranks 2 --spares 1 16 80 --turns 1
 """
 
 import argparse
@@ -72,7 +72,8 @@ def times(options: argparse.Namespace, x: Tensor, **cases: tuple[Any, Tensor]) -
     found: Record = {name: [] for name in cases}
     for backward in False, True:
         calls = [partial(step, *case, backward) for case in cases.values()]
-        samples = [[harness.wall_times(call, 8, 2) for call in calls] for _ in range(4)]
+        turns = options.turns if backward else 2
+        samples = [[harness.wall_times(call, 8, 4) for call in calls] for _ in range(turns)]
         for name, call, *own in zip(cases, calls, *samples, strict=True):
             found[name].append(round(statistics.median(chain(*own))))
             if options.profile and backward:
@@ -161,6 +162,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.set_defaults(hidden=2048)
     parser.add_argument("--width", type=int, default=768, help="of an expert")
     parser.add_argument("--spares", type=int, nargs="+", default=[1], help="slots for each rank")
+    parser.add_argument("--turns", type=int, default=6, help="of four samples of both passes")
     parser.add_argument("--batches", type=int, default=12, help="of texts, at random")
     parser.add_argument(
         "--broad", type=int, metavar="EXPERTS", help="in place of Granite's routing"

@@ -34,7 +34,7 @@ from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.nn.layer import _report_callback
 from moe_comm.runtime.experts.gemm import choose_gemm
-from moe_comm.runtime.experts.stages import ExpertStages
+from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
 
 TOKENS = 9, 0, 20
 
@@ -62,6 +62,26 @@ def test_only_each_token_and_the_first_gemms_output_are_kept():
     layer = make_layer(intermediate=24)
     layer.experts.gate_up_proj.requires_grad_(False)
     assert shapes_kept(layer, x) == [pre_activation]
+
+
+def kept_once(backend, options):
+    """Each token has several rows on each rank, and the largest batch takes three rounds."""
+    with arranged(backend) as settings:
+        layer = make_layer(experts=18, top_k=16, **settings | options)
+        layer(inputs([2])[0].to(settings["device"]))
+    sizes = (30, 0, 20 if "capacity" in options else 70, 1, 9, 4)[: dist.get_world_size()]
+    xs, stages = [x.to(settings["device"]) for x in inputs(sizes)], []
+    play = ExpertArgs.play
+    with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
+        check(layer, layer, xs, 0.08 if "fp8" in options else 0.002)
+    assert {"keep", "expand"} <= {*stages}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"fp8": True}, {"capacity": 700}], ids=["plain", "fp8", "capacity"]
+)
+def test_tokens_are_kept_once_on_several_ranks(small_backend, options, on_ranks):
+    on_ranks(3, kept_once, small_backend, options)
 
 
 def test_saved_tensors_may_come_back_in_other_memory():
@@ -126,6 +146,16 @@ def test_tokens_that_change_before_they_are_dispatched_again_are_noticed():
     x += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_layer_that_takes_anothers_experts_keeps_its_own_options():
+    first, second = make_layer(), make_layer(max_tokens=4, capacity=3)
+    second.experts = first.experts
+    with pytest.raises(ValueError, match="above max_tokens=4"):
+        second(inputs([9])[0])
+    second(inputs([4])[0])
+    with pytest.raises(moe_comm.CapacityError):
+        second.check()
 
 
 def test_hooks_on_the_experts_see_each_batch(caplog):

@@ -248,7 +248,7 @@ class MoELayer(nn.Module):
                 "redispatch=True cannot serve experts that have hooks or a wrapper. Remove those, "
                 "or set layer.redispatch = False."
             )
-        call = RoutedCall(self.experts, x, ids, weights, self.top_k, options, built_in)
+        call = RoutedCall(self.experts, self._pool, x, ids, weights, self.top_k, options, built_in)
         if fused:
             return self.experts(x, call=call)
         if not (torch.compiler.is_compiling() or isinstance(self.experts, OwnExperts)):

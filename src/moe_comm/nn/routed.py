@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from moe_comm.formats.experts import Activation
 from moe_comm.fp8_format import Cast
 from moe_comm.nn.balance.slots import slots_of
+from moe_comm.nn.pool import Pool
 from moe_comm.nn.streams import Branch
 from moe_comm.ops import Operators, order
 from moe_comm.ops.calls import are_tensors
@@ -44,6 +45,7 @@ class RoutedCall:
 
     Args:
         module: The one that holds the experts.
+        pool: The layer's dispatchers. Layers with other options may share that module.
         x: `[T, hidden]`, in the dtype to compute in.
         our_gemms: Whether moe_comm's GEMMs compute the experts.
 
@@ -54,6 +56,7 @@ class RoutedCall:
     def __init__(
         self,
         module: nn.Module,
+        pool: Pool,
         x: Tensor,
         topk_idx: Tensor,
         topk_weights: Tensor,
@@ -61,7 +64,7 @@ class RoutedCall:
         options: RoutedOptions,
         our_gemms: bool,
     ) -> None:
-        self._slots, self._top_k, self._options = slots_of(module), top_k, options
+        self._slots, self._pool, self._top_k, self._options = slots_of(module), pool, top_k, options
         self._topk_weights, self._calls = topk_weights, self._operators(x)
         self._ids, self._reports_faults, self.slot_weights = self._slots.route(
             module, self._calls.name, topk_idx, topk_weights, options.capacity is None, our_gemms
@@ -69,7 +72,7 @@ class RoutedCall:
 
     def _operators(self, x: Tensor) -> Operators:
         # Unlike `int`, `index` makes a size a constant under `torch.compile(dynamic=True)`.
-        return self._slots.pool.operators(x, index(x.shape[-1]), self._top_k, self._slots.divisor)
+        return self._pool.operators(x, index(x.shape[-1]), self._top_k, self._slots.divisor)
 
     def fused(
         self, x: Tensor, weights: Weights, activation: Activation, transposed: bool

@@ -63,7 +63,16 @@ class ParallelForward:
             top_k_index = self.padding.leave_out(top_k_index)
         options = RoutedOptions(*cast_options(self.fp8), redispatch=self.redispatch)
         top_k = index(top_k_index.shape[-1])
-        call = RoutedCall(self.module, x, top_k_index, top_k_weights, top_k, options, not self.own)
+        call = RoutedCall(
+            self.module,
+            self.slots.pool,
+            x,
+            top_k_index,
+            top_k_weights,
+            top_k,
+            options,
+            not self.own,
+        )
         held = call.slot_weights
         activation = None if self.own else private_api.known_activation(self.module)
         if activation is not None:
