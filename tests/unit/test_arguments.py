@@ -90,6 +90,23 @@ def test_dispatch(options, error, text, ep):
             call(**{"x": X, "topk_idx": IDS} | options)
 
 
+@torch.no_grad()
+def test_options_are_remembered_by_value_and_type(ep):
+    align = torch.tensor(8)
+    assert ep.dispatch(X, IDS, align=align).offsets[0] == 24
+    assert ep.dispatch(X, IDS, align=align.fill_(16)).offsets[0] == 32
+    assert ep.dispatch(X, IDS, align=1).offsets[0] == 20
+    for wrong in True, 1.0, [1]:
+        with pytest.raises(TypeError, match=r"align=.* Pass an integer"):
+            ep.dispatch(X, IDS, align=wrong)
+
+
+def test_a_compiled_call_names_a_bad_option(ep):
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match="layout='token' is not supported"):
+        torch.compile(lambda x: ep.dispatch(x, IDS, layout="token").tokens, backend="eager")(X)
+
+
 def test_plans_and_combine(ep):
     batch = ep.dispatch(X, IDS)
     y, plan = batch.tokens, batch.plan
