@@ -6,7 +6,7 @@ is timed. With --broad, each of rank 0's experts is busier than the others.
 
 For ranks that share a GPU, give each its part of it:
 CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=12 python balance.py
-CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=50 python balance.py --broad 512 --ranks 2 --spares 1 16 80 --turns 1
+CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=50 python balance.py --broad 512 --ranks 2 --spares 1 16 80
 """
 
 import argparse
