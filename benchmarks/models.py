@@ -62,7 +62,7 @@ def as_experts(theirs: Any, top_k: int, max_tokens: int) -> Callable[..., Tensor
     return call
 
 
-def in_turns(calls: dict[str, harness.Call], repeats: int) -> Record:
+def compare(calls: dict[str, harness.Call], repeats: int) -> Record:
     """The calls take turns, so that a drift in the GPU's clock falls on all alike."""
     rounds = [{n: harness.wall_times(c, repeats, 1)[0] for n, c in calls.items()} for _ in range(3)]
     return {f"{name}_us": round(statistics.median(r[name] for r in rounds)) for name in calls}
@@ -90,7 +90,7 @@ def experts_alone(
         with torch.no_grad():
             for experts in sides.values():
                 harness.require_close(experts(*inputs), theirs(*inputs).float(), 0.02)
-        times = in_turns({name: partial(both_passes, e, *inputs) for name, e in sides.items()}, 3)
+        times = compare({name: partial(both_passes, e, *inputs) for name, e in sides.items()}, 3)
         records.append(harness.report(**labels, call="experts", tokens=tokens, skew=skew, **times))
     return records
 
@@ -126,10 +126,10 @@ def whole_model(models: dict[str, Any], **labels: str) -> list[Record]:
         # Rounding changes the experts of a few tokens.
         ours, theirs = (model(ids).logits.float() for model in models.values())
         harness.require_close(ours, theirs, 0.2)
-        times = in_turns({name: partial(model, ids) for name, model in models.items()}, 3)
+        times = compare({name: partial(model, ids) for name, model in models.items()}, 3)
     records = [harness.report(**labels, call="forward", tokens=ids.numel(), **times)]
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
-    times = in_turns({n: partial(m.generate, ids[:, :8], **lengths) for n, m in models.items()}, 1)
+    times = compare({n: partial(m.generate, ids[:, :8], **lengths) for n, m in models.items()}, 1)
     times = {name: round(us / NEW_TOKENS) for name, us in times.items()}
     records.append(harness.report(**labels, call="generate", tokens=len(ids), **times))
     times = {f"{name}_us": trainer_step(model, ids) for name, model in models.items()}

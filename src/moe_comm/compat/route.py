@@ -71,10 +71,9 @@ class Payload:
         align: int = 1,
         capacity: int | None = None,
         plan: Plan | None = None,
-        out: Tokens | None = None,
     ) -> Batch:
         spec = cached_spec(layout, align, self.fp8, None, False, 0, False, self.reports_faults)
-        args = engine.dispatch_args(spec, self.rows, topk_idx, topk_weights, capacity, plan, out)
+        args = engine.dispatch_args(spec, self.rows, topk_idx, topk_weights, capacity, plan)
         return engine.dispatch(args)
 
     def received(self, batch: Batch) -> Tokens:

@@ -1,6 +1,7 @@
 """One forward pass through a module's routed experts, for `MoELayer` and `parallelize` alike."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import index
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from moe_comm.ops.specs import experts_key
 from moe_comm.plan import Batch, Layout
 from moe_comm.quantization import dequantize_fp8
 from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.experts.calls import split
 from moe_comm.runtime.experts.forward import most_padded_tokens
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 
@@ -121,10 +123,8 @@ class RoutedCall:
         With `pad` a batch may have spare rows, if that saves a wait on the host.
         """
         options, calls = self._options, self._calls
-        parts = [(x, self._ids, self._topk_weights)]
-        if options.micro_batches == 2:
-            halves = slice(x.shape[0] // 2), slice(x.shape[0] // 2, None)
-            parts = [(x[half], self._ids[half], self._topk_weights[half]) for half in halves]
+        cut = partial(split, parts=options.micro_batches)
+        parts = [*zip(cut(x), cut(self._ids), cut(self._topk_weights), strict=True)]
         branches, computed, sums = [Branch(n, *part) for n, part in enumerate(parts)], [], []
         for number, (branch, part) in enumerate(zip(branches, parts, strict=True)):
             spec = DispatchSpec(

@@ -17,6 +17,7 @@ from moe_comm.ops.plans import engines
 from moe_comm.ops.specs import spec_of
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
 from moe_comm.runtime.experts.backward import INPUTS, backward
+from moe_comm.runtime.experts.calls import split
 from moe_comm.runtime.experts.forward import Kept, forward, rows_to_keep
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.utils.device import on_device
@@ -124,11 +125,9 @@ def _experts_backward(
 ) -> list[Tensor]:
     """Returns the gradients of those of `INPUTS` that are `wanted`."""
     engine, options, each = engines[name], spec_of(spec), len(_Saved._fields)
-    half = len(grad) // 2
-    sizes = [len(grad)] if options.micro_batches == 1 else [half, len(grad) - half]
     kept = [
-        _Saved._make(saved[number * each :][:each]).restore(name, size, options)
-        for number, size in enumerate(sizes)
+        _Saved._make(saved[number * each :][:each]).restore(name, len(part), options)
+        for number, part in enumerate(split(grad, options.micro_batches))
     ]
     names = [name for name, asked in zip(INPUTS, wanted, strict=True) if asked]
     sent = ("x" in names) + 2 * ("topk_weights" in names) + 4 * (x is not None)

@@ -98,7 +98,7 @@ def fetch(engine: Engine, own: Tensor, words: Tensor, known: Tensor, spares: Spa
         # Each bound makes launch plans of its own.
         sent, arriving, most = _used(host.takers), _used(host.owners), power_of_two(int(known[0]))
     sent = sent if len(own) else 0
-    # For a few long rows, `index_select` takes five times as long.
+    # For a few long rows, `index_select` is slow on a GPU.
     parts = own.detach()[plan.rows[:sent]] if sent else own[:0]
     return all_to_all(engine, parts, plan.takers[:sent], arriving, most, bool(known.numel()))
 

@@ -230,9 +230,8 @@ class Kept(SlotWeights):
             whole[taken[rank]] = replicas.fetch(engine, own, *fetch).to(whole.device)
         if engine.context.status.masking:
             engine.in_order().drain()
-        if (
-            engine.context.status.silent()
-        ):  # Their copies are missing, so the others are out of place.
+        # Masked ranks' copies are missing, so the others are out of place.
+        if engine.context.status.silent():
             for _, rows in self._weights.values():
                 rows[held:] = 0
         else:

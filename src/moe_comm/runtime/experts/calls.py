@@ -14,8 +14,10 @@ from moe_comm.runtime.engine import Engine
 
 def split(tensor: Tensor, parts: int) -> list[Tensor]:
     """A tensor's rows, by micro-batch."""
+    if parts == 1:
+        return [tensor]
     half = tensor.shape[0] // 2
-    return [tensor] if parts == 1 else [tensor[:half], tensor[half:]]
+    return [tensor[:half], tensor[half:]]
 
 
 class Calls:

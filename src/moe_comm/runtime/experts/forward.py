@@ -54,22 +54,22 @@ def dequantize(args: ExpertArgs) -> None:
 
 
 def _experts(
-    engine: Engine, batch: Batch, weights: Weights, spec: ExpertsSpec, tokens: int, overlap: bool
+    engine: Engine, batch: Batch, weights: Weights, spec: ExpertsSpec, kept_rows: int, overlap: bool
 ) -> tuple[Tensor, Kept]:
-    """Returns the experts' output. The batch has at most so many `tokens`."""
+    """Returns the experts' output. `kept_rows` comes from `rows_to_keep`, or is all rows."""
     plan, arrived, scales = batch.plan, as_bytes(batch.tokens), batch.scales
-    once = spec.keeps_tokens and rows_to_keep(tokens, plan.rows) < plan.rows
+    once = kept_rows < plan.rows
     stages = ("keep",) * once + ("dequantize",) * (scales is not None) + ("gate_up", "down")
     args = ExpertArgs(engine, plan, weights, spec, stages, (overlap, overlap))
     take_tokens(args, arrived, scales)
     if once:
-        args.kept_rows = tokens
-        arrived = args.kept = arrived.new_empty(tokens, arrived.shape[1])
+        args.kept_rows = kept_rows
+        arrived = args.kept = arrived.new_empty(kept_rows, arrived.shape[1])
         if scales is not None:
-            scales = args.kept_scales = scales.new_empty(tokens, scales.shape[1])
+            scales = args.kept_scales = scales.new_empty(kept_rows, scales.shape[1])
         args.play_rounds("keep")
     dequantize(args)
-    if spec.keeps or not args.gemm.fuses(args.matrices()[0], spec.activation):
+    if args.needs_pre_activation():
         args.new_tensors("pre_activation")
     args.new_tensors("activated", "y")
     args.play("gate_up", "down")
@@ -106,9 +106,12 @@ def forward(
         return calls.dispatch(options, tokens, ids, routing_weights, rows)
 
     def compute(batch: Batch) -> tuple[Tensor, Plan]:
-        alone = config.ranks == 1 and capacity is None
-        tokens = batch.plan.num_tokens if alone else engine.view(batch.plan).room
-        y, for_backward = _experts(engine, batch, weights, spec, tokens, calls.overlap)
+        kept_rows = batch.plan.rows
+        if spec.keeps_tokens:
+            alone = config.ranks == 1 and capacity is None
+            tokens = batch.plan.num_tokens if alone else engine.view(batch.plan).room
+            kept_rows = rows_to_keep(tokens, kept_rows)
+        y, for_backward = _experts(engine, batch, weights, spec, kept_rows, calls.overlap)
         if spec.keeps:
             kept.append(for_backward)
         return y, batch.plan

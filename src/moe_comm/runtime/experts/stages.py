@@ -121,6 +121,10 @@ class ExpertArgs(CallArgs):
             (self.gate_up, self.down) if self.spec.transposed else (self.gate_up.mT, self.down.mT)
         )
 
+    def needs_pre_activation(self) -> bool:
+        """Whether the first GEMM stores its product, for the backward pass or to be activated."""
+        return self.spec.keeps or not self.gemm.fuses(self.matrices()[0], self.spec.activation)
+
     def new_tensors(self, *names: str) -> None:
         empty = allocator(self.engine.device)
         for name in names:
@@ -181,13 +185,12 @@ class ExpertStages(Stages):
 
     def gate_up(self) -> None:
         args, (weight, _) = self.args, self.args.matrices()
-        needed = args.spec.keeps or not args.gemm.fuses(weight, args.spec.activation)
         args.gemm.gated(
             args.tokens,
             weight,
             args.gate_up_bias,
             args.ends(),
-            args.pre_activation if needed else None,
+            args.pre_activation if args.needs_pre_activation() else None,
             Activated(args.spec.activation, args.activated),
         )
 
