@@ -4,7 +4,7 @@ import argparse
 import json
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
@@ -185,21 +185,7 @@ def kernels_of(call: Call, calls: int) -> list[Any]:
     return sorted(events, key=lambda event: event.time_range.start)
 
 
-def time_side_by_side(call: Call, calls: int = 5) -> float:
-    """The microseconds of a call in which kernels run on two streams at once."""
-    edges = sorted(
-        (moment, step, event.device_resource_id)
-        for event in kernels_of(call, calls)
-        for moment, step in ((event.time_range.start, 1), (event.time_range.end, -1))
-    )
-    running, total = Counter[int](), 0.0
-    for (moment, step, stream), (later, *_) in pairwise(edges):
-        running[stream] += step
-        total += (later - moment) * (len(+running) > 1)
-    return total / calls
-
-
-def _name(event: Any) -> str:
+def name_of(event: Any) -> str:
     name: str = event.name.replace("(anonymous namespace)::", "").split("(")[0].split("<")[0]
     return name.split("::")[-1][:40]
 
@@ -208,7 +194,7 @@ def show_chain(call: Call, calls: int = 3) -> str:
     """Each kernel that a call repeats, timed from the end of the one before, which it overlaps."""
     times = defaultdict(list)
     for before, event in pairwise(kernels_of(call, calls)):
-        times[_name(event)].append(event.time_range.end - before.time_range.end)
+        times[name_of(event)].append(event.time_range.end - before.time_range.end)
     repeated = {name: ts for name, ts in times.items() if len(ts) > 2 * calls}
     steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for name, ts in repeated.items())
     say(f"    kernels, µs: {steps}")
@@ -219,7 +205,7 @@ def show_profile(call: Call, calls: int = 10) -> str:
     """Each kernel of a call, with its median microseconds."""
     events, by_step = kernels_of(call, calls), defaultdict(list)
     for number, event in enumerate(events):
-        by_step[number % max(len(events) // calls, 1), _name(event)].append(event.device_time)
+        by_step[number % max(len(events) // calls, 1), name_of(event)].append(event.device_time)
     steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for (_, name), ts in by_step.items())
     say(f"    kernels, µs: {steps}")
     return steps

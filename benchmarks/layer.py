@@ -1,17 +1,18 @@
-"""An MoE layer at Qwen3-30B-A3B's shape: the time and memory of its passes, decoding and overlap.
+"""An MoE layer at Qwen3-30B-A3B's shape: the time and memory of its passes, and decoding.
 
 One rank is compared with Transformers and with Liger's fused MoE, if they are installed. Several
-are compared with a layer on `all_to_all_single`, which over gloo is good only for its memory.
+are compared with a layer on DeepEP if that is installed, and with one on `all_to_all_single`, which
+over gloo is good only for its memory.
 """
 
 import argparse
 import statistics
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import harness
 import other_layers
+import rivals
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -23,7 +24,6 @@ from moe_comm import MoELayer
 from moe_comm.nn.sharding import local
 
 PASSES = 10  # In a graph, each on tokens of its own, so that L2 does not hold their experts.
-HEAD_START = 40_000_000  # GPU cycles, in which the host can queue both passes.
 
 
 def new_layer(options: argparse.Namespace, like: Any = None, **more: Any) -> Any:
@@ -115,17 +115,24 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
     modules["moe_comm redispatch"] = new_layer(options, layer, redispatch=True)
     if alone and find_spec("liger_kernel"):
         modules["liger"] = other_layers.liger(layer)
+    if not alone and rivals.real_deep_ep():
+        example = new_tokens(options, max(options.tokens))
+        modules["deep_ep"] = other_layers.on_deep_ep(layer, options.deep_ep_sms, example)
     if not alone:
         modules["all_to_all_single"] = other_layers.all_to_all(layer)
     for tokens in options.tokens:
         x = new_tokens(options, tokens)
         gemms, expected = gemm_times(layer, x[0]), layer(x.requires_grad_()).detach().float()
+        (expected_grad,) = torch.autograd.grad(layer(x), x, x.detach())
         records.append(harness.report(tokens=tokens, **gemms))
         for name, module in modules.items():
             if options.layers and name not in options.layers:
                 continue
             # Rounding in a router changes the experts of a few tokens.
             harness.require_close(module(x).detach(), expected, 0.2)
+            harness.require_close(
+                torch.autograd.grad(module(x), x, x.detach())[0], expected_grad, 0.2
+            )
             (both := both_passes(module, layer, x))()
             found = memory(module, layer, x)
             if name != "all_to_all_single" or dist.get_backend() != "gloo":
@@ -164,33 +171,13 @@ def decoding(options: argparse.Namespace, layer: Any) -> list[Record]:
     return records
 
 
-def overlap(options: argparse.Namespace, layer: Any) -> list[Record]:
-    """The GPU's time, with communication made slow by a limit on its SMs, as a link would."""
-    x, records = new_tokens(options, max(options.tokens)).requires_grad_(), []
-    for sms in (None, *options.sms) if options.sms else ():
-        whole, halves = (new_layer(options, layer, num_sms=sms, micro_batches=n) for n in (1, 2))
-        modules = {"whole": whole}
-        if sms is not None:
-            modules |= {"halves": halves, "halves compiled": torch.compile(halves, fullgraph=True)}
-        for name, module in modules.items():
-            harness.require_close(module(x).detach(), layer(x).detach().float(), 0.01)
-            calls = {"forward": lambda: module(x), "both": both_passes(module, layer, x)}  # noqa: B023
-            found: Record = {}
-            for passes, call in calls.items():
-                queued = partial(harness.gpu_time, call, HEAD_START)
-                found[f"{passes}_us"] = round(statistics.median(queued() for _ in range(9)))
-                found[f"{passes}_hidden_us"] = round(harness.time_side_by_side(queued))
-            records.append(harness.report(sms=sms, layer=name, **found))
-    return records
-
-
 def run(options: argparse.Namespace) -> list[Record]:
     torch.manual_seed(0)
     layer = new_layer(options)
     torch.manual_seed(1 + dist.get_rank())
     records = training(options, layer)
     if dist.get_world_size() == 1:
-        records += decoding(options, layer) + overlap(options, layer)
+        records += decoding(options, layer)
     return records
 
 
@@ -199,7 +186,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.set_defaults(hidden=2048)
     parser.add_argument("--tokens", type=int, nargs="+", default=[4096, 16384], help="a rank")
     parser.add_argument("--decode", type=int, nargs="*", default=[1, 8, 128], help="tokens")
-    parser.add_argument("--sms", type=int, nargs="*", default=[16], help="for timing overlap")
+    parser.add_argument("--deep-ep-sms", type=int, default=16, help="for its transfers")
     parser.add_argument("--layers", nargs="+", help="only these, by their names in the results")
     parser.add_argument("--experts", type=int, default=128, help="in all")
     parser.add_argument("--width", type=int, default=768, help="of an expert")

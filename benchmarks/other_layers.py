@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import rivals
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -65,5 +67,81 @@ def all_to_all(layer: Any) -> Layer:
         rows = F.grouped_mm(F.silu(gate) * up, local(layer.experts.down_proj).mT, offs=ends)
         rows = exchange(rows[by_expert.argsort()], received, sent)[order.argsort()]
         return (rows.view(*ids.shape, -1) * weights.to(x.dtype)[:, :, None]).sum(1)[None]
+
+    return run
+
+
+class _Pair(torch.autograd.Function):
+    """A linear map, given with its transpose. Both take and return tuples."""
+
+    @staticmethod
+    def forward(ctx: Any, there: Any, back: Any, *tensors: Tensor) -> Any:
+        ctx.back = back
+        return there(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *ctx.back(*(grad.contiguous() for grad in grads))
+
+
+@torch.compile(dynamic=True)
+def _gathered(tokens: Tensor, sources: Tensor) -> tuple[Tensor]:
+    return (tokens[sources],)
+
+
+@torch.compile(dynamic=True)
+def _summed(rows: Tensor, places: Tensor) -> tuple[Tensor]:
+    """A token's rows. An unused slot has the place -1."""
+    terms = rows[places.clamp(min=0)].float().where(places[:, :, None] >= 0, 0)
+    return (terms.sum(1).to(rows.dtype),)
+
+
+@torch.compile(dynamic=True)
+def _weighted_swiglu(both: Tensor, weights: Tensor) -> Tensor:
+    gate, up = both.float().chunk(2, 1)
+    return (F.silu(gate) * up * weights[:, None]).to(both.dtype)
+
+
+def on_deep_ep(layer: Any, sms: int, x: Tensor) -> Layer:
+    """DeepEP's normal mode, a permute and PyTorch's grouped GEMMs, as Megatron arranges them.
+
+    The permute, its inverse and the activation are compiled, and none uses atomics. DeepEP gets the
+    chunk sizes that are fastest for `x`.
+    """
+    mode, experts = rivals.NormalMode(rivals.real_deep_ep()), layer.num_experts
+    with torch.no_grad():
+        example = partial(mode.dispatch, x[0], *layer.router(x[0])[:2], experts)
+        there = (best := mode.at_its_best(example, sms)).keywords["config"]
+        arrived, *_, handle, _ = best()
+        back = mode.at_its_best(partial(mode.combine, arrived, handle), sms).keywords["config"]
+
+    def run(x: Tensor) -> Tensor:
+        (ids, weights, _), state = layer.router(x[0]), dict[str, Any]()
+
+        def dispatch(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+            found = mode.dispatch(x, ids, weights, experts, there)
+            state.update(ids=found[1], counts=found[3], handle=found[4])
+            return found[0], found[2]
+
+        def combine(y: Tensor, weights: Tensor | None = None) -> tuple[Tensor, ...]:
+            sums = mode.buffer.combine(y, state["handle"], weights, config=back)
+            return sums[: 1 + (weights is not None)]
+
+        def dispatch_again(grad: Tensor) -> tuple[Tensor]:
+            return mode.buffer.dispatch(grad, handle=state["handle"], config=there)[:1]
+
+        tokens, weights = _Pair.apply(dispatch, combine, x[0], weights)
+        slots, rows = state["ids"].flatten(), sum(state["counts"])
+        # Sorted as bytes, the unused slots' -1 comes last.
+        order = slots.to(torch.uint8).argsort(stable=True)[:rows]
+        places = torch.full_like(slots, -1).scatter_(0, order, torch.arange(rows, device=x.device))
+        ends = torch.tensor(state["counts"]).cumsum(0).int().to(x.device, non_blocking=True)
+        permute = partial(_gathered, sources=order // layer.top_k)
+        unpermute = partial(_summed, places=places.view(-1, layer.top_k))
+        (batch,) = _Pair.apply(permute, unpermute, tokens)
+        both = F.grouped_mm(batch, local(layer.experts.gate_up_proj).mT, offs=ends)
+        inner = _weighted_swiglu(both, weights.flatten().gather(0, order))
+        y = F.grouped_mm(inner, local(layer.experts.down_proj).mT, offs=ends)
+        return _Pair.apply(combine, dispatch_again, *_Pair.apply(unpermute, permute, y))[0][None]
 
     return run

@@ -46,7 +46,7 @@ class NormalMode:
     def config(self, sms: int, chunk: int = 8) -> Any:
         return self._api.Config(sms, chunk, 256, 16, 128)
 
-    def at_its_best(self, call: Callable[..., Any], sms: int) -> Callable[[], Any]:
+    def at_its_best(self, call: Callable[..., Any], sms: int) -> partial[Any]:
         """`call` with the fastest chunk size. The adapter has none."""
         calls = [partial(call, config=self.config(sms, chunk)) for chunk in _CHUNKS]
         if self._api is ADAPTER:

@@ -25,10 +25,12 @@ from moe_comm.formats.spares import Costs, Spares
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.experts.schedule import Part, Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
+from moe_comm.runtime.experts.waves import PullStages, pull_args
 from moe_comm.runtime.opening import for_config
-from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.device import DeviceLimits, allocator
 from moe_comm.utils.launch import NativeKernel, recording, report_compile
 from moe_comm.utils.symbolic import evaluate, term_of
 
@@ -101,10 +103,14 @@ def every_launch(limits):
         engine.player(CombineStages, by_slot)  # Built but not played: this heap has no room.
         engine.combine_backward(y.clone(), y, plan, 0.5)
         weights = Weights(*(inputs[0].new_zeros(32, *size) for size in ((16, 2880), (2880, 8))))
-        spec = ExpertsSpec(Activation(), False, None, 1, True, True, True)
+        spec = ExpertsSpec(Activation(), False, None, True, True, True)
         plan = ep.dispatch(*inputs).plan
-        stages = "keep", "expand", "grad_activation"
-        engine.player(ExpertStages, ExpertArgs(engine, plan, weights, spec, stages, (False, False)))
+        stages = "keep", "expand", "row_weights", "grad_activation"
+        engine.player(ExpertStages, ExpertArgs(engine, plan, weights, spec, stages))
+        args = engine.dispatch_args(DispatchSpec(), *inputs, capacity=99)
+        args.allocate(allocator(engine.device), args.new)
+        schedule = Schedule(1, (Part(), Part()), range(0), 0)
+        engine.player(PullStages, pull_args(args, schedule, args.send_buffer, 1, 1))
         adapters = for_config(engine, replace(engine.config, shares_rows=True, by_last_slot=True))
         for given, capacity in (inputs, None), (few, None), (few, 99):
             adapters.dispatch(adapters.dispatch_args(DispatchSpec(), *given, capacity=capacity))
@@ -175,15 +181,15 @@ def every_launch(limits):
         routing, gated = RowWeights(rows.float(), words.long(), rows.float()), Activated(form, rows)
         calls += [
             *(
-                ("grouped_gemm", rows, weight.mT, rows, rows, gated, words, n, False, limits)
+                ("grouped_gemm", rows, weight.mT, rows, rows, gated, words, n, words, limits)
                 for n in (999, 50, 1)
             ),
             *(
-                ("weight_grad", ((rows, rows, words),) * n, weight, 99, False, limits)
-                for n in (1, 2)
+                ("weight_grad", rows, rows, words[None], weight, each, rounds, limits)
+                for each, rounds in ((99, 1), (99, 32), (1, 1))
             ),
-            ("activate", rows, rows, words, form, limits),
-            ("activate_backward", rows, rows, rows, routing, None, words, 0.5, form, limits),
+            ("activate", rows, rows, words, form, None, limits),
+            ("activate_backward", rows, rows, rows, routing, None, words, 0.5, form, words, limits),
             ("top_k", rows, rows, words.long(), routing.grads, routing.grads, scoring, limits),
             (
                 "top_k_backward",

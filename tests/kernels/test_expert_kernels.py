@@ -84,7 +84,7 @@ def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed)
     bias = None if transposed else torch.randn(5, width).to(where, dtype)
     out, ends = x.new_full((len(x), width), 7), ends_of(COUNTS, where)
     activated = form and Activated(FORMS[form], x.new_full((len(x), width // 2), 7))
-    module.grouped_gemm(x, weight, bias, out, activated, ends, rows_each, False, limits)
+    module.grouped_gemm(x, weight, bias, out, activated, ends, rows_each, None, limits)
     experts = torch.repeat_interleave(torch.tensor(COUNTS, device=where))
     expected = torch.einsum("ri,rio->ro", x[:-SPARE].double(), weight.double()[experts])
     close(out[:-SPARE], expected if bias is None else expected + bias[experts])
@@ -93,8 +93,8 @@ def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed)
         close(activated.out[:-SPARE], activation(out[:-SPARE].double(), FORMS[form]))
         again, apart = torch.full_like(activated.out, 7), torch.full_like(activated.out, 7)
         only = Activated(FORMS[form], again)
-        module.grouped_gemm(x, weight, bias, None, only, ends, rows_each, False, limits)
-        module.activate(out, apart, ends, FORMS[form], limits)
+        module.grouped_gemm(x, weight, bias, None, only, ends, rows_each, None, limits)
+        module.activate(out, apart, ends, FORMS[form], None, limits)
         assert untouched(again) and torch.equal(again, activated.out) and torch.equal(apart, again)
 
 
@@ -102,31 +102,50 @@ def test_an_expert_with_more_tiles_than_run_together(kernels):
     (module, where, limits), counts = kernels, (1, 11 * 16 + 3, 0)
     x, weight = batch(16, torch.float32, where, counts), torch.randn(3, 16, 136, device=where)
     out = x.new_full((len(x), 136), 7)
-    module.grouped_gemm(x, weight, None, out, None, ends_of(counts, where), 1, False, limits)
+    module.grouped_gemm(x, weight, None, out, None, ends_of(counts, where), 1, None, limits)
     close(out[1:-SPARE], x[1:-SPARE].double() @ weight[1].double())
 
 
+@pytest.mark.parametrize(("dtype", "rows_each"), [(torch.float32, 1), (DTYPES[-1], 999)])
+def test_only_the_rows_of_a_window_are_computed(kernels, dtype, rows_each):
+    module, where, limits = kernels
+    limits = (limits if limits.arch else DeviceLimits(3, True, 90))._replace(reserved=1)
+    x, weight = batch(72, dtype, where), (torch.randn(5, 272, 72) / 8).to(where, dtype).mT
+    ends, cuts = ends_of(COUNTS, where), ends_of((0, 2, 129, 0, 40), where)
+    whole, both, fused, apart = (x.new_full((len(x), n), 7) for n in (272, 272, 136, 136))
+    module.grouped_gemm(x, weight, None, whole, None, ends, rows_each, None, limits)
+    for wave in range(4):
+        window, gated = cuts[wave : wave + 2], Activated(Activation(), fused)
+        module.grouped_gemm(x, weight, None, both, gated, ends, rows_each, window, limits)
+        module.activate(whole, apart, ends, Activation(), window, limits)
+        done = int(window[1])
+        assert all((part[done:] == 7).all() for part in (both, fused, apart))
+    close(both[:-SPARE], whole[:-SPARE].double())
+    close(fused[:-SPARE], activation(both[:-SPARE].double(), Activation()))
+    close(apart[:-SPARE], activation(whole[:-SPARE].double(), Activation()))
+
+
 @pytest.mark.parametrize(
-    ("dtype", "height", "width", "batches"),
+    ("dtype", "height", "width", "rounds"),
     [
         (torch.float32, 72, 136, 1),
-        (DTYPES[-1], 136, 264, 2),
+        (DTYPES[-1], 136, 264, 3),
         (DTYPES[-1], 136, 264, 1),
         (torch.float16, 72, 520, 1),
         (torch.float16, 1, 24, 2),
     ],
 )
-def test_weight_grad(kernels, dtype, height, width, batches):
-    (module, where, limits), parts = kernels, []
-    expected = torch.zeros(5, height, width, dtype=torch.float64, device=where)
-    for counts in (COUNTS, (0, 0, 2, 70, 0))[:batches]:
-        left, right = (batch(size, dtype, where, counts) for size in (height, width))
-        parts.append((left, right, ends := ends_of(counts, where)))
-        for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
-            expected[expert] += left[start:stop].double().T @ right[start:stop].double()
-    out = torch.full_like(expected, torch.nan, dtype=dtype)
+def test_weight_grad(kernels, dtype, height, width, rounds):
+    """Each round has a slot more than there are experts."""
+    module, where, limits = kernels
+    counts = (*COUNTS, 0, 0, 0, 2, 70, 0, 0, 64, 0, 65, 0, 1, 0)[: 6 * rounds]
+    left, right = (batch(size, dtype, where, counts) for size in (height, width))
+    expected, ends = left.new_zeros(6, height, width, dtype=torch.float64), ends_of(counts, where)
+    for group, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+        expected[group % 6] += left[start:stop].double().T @ right[start:stop].double()
+    out = torch.full_like(expected := expected[:5], torch.nan, dtype=dtype)
     limits = limits if limits.arch else DeviceLimits(3, True, 90)  # For the kernel that uses TMA.
-    module.weight_grad(tuple(parts), out, 99, False, limits)
+    module.weight_grad(left, right, ends.view(rounds, 6), out, 99, 32 if rounds > 1 else 1, limits)
     close(out, expected)
     assert not out[1].any()
 
@@ -145,7 +164,7 @@ def test_activate_backward(kernels, form, dtype):
 
     grad_pre_activation, ends = torch.full_like(both, 7), ends_of(COUNTS, where)
     module.activate_backward(
-        both, grads, grad_pre_activation, routing, more, ends, 0.25, FORMS[form], limits
+        both, grads, grad_pre_activation, routing, more, ends, 0.25, FORMS[form], None, limits
     )
     close(grad_pre_activation[:rows], expected[0] / 4)
     close(grads[:rows], weighted.detach() / 4)

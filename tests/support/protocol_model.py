@@ -28,6 +28,7 @@ class Design:
     relay_banks: int = heap.RELAY_INBOX_BANKS
     without: str = ""  # The flag whose waits are left out.
     flags_per_bank: bool = True
+    waves: bool = False
 
 
 def one_node(design, me, call, n, done, barrier=True):
@@ -56,6 +57,23 @@ def one_node(design, me, call, n, done, barrier=True):
     else:
         yield from [*publish, *(("wait", ("combine", rank, n)) for rank in ranks)]
         yield from (("read", ("inbox", me, n % design.inbox_banks, rank), n) for rank in ranks)
+
+
+def in_waves(design, me, call, n, done):
+    """`one_node` for a pipeline, whose rows move on a second stream, at any later time.
+
+    The rank goes on with its GEMMs, and waits for that stream before it sets its next flag.
+    """
+    steps, channel = [*one_node(design, me, call, n, done)], call.split()[1]
+    moves = [step for step in steps if step[1][0] in ("outbox", "inbox")]
+    if call not in ("receive dispatch", "send combine") or me % 2:  # Odd ranks have no waves.
+        yield from steps
+        return
+    first, moved = steps.index(moves[0]), (f"{channel} waves", me, n)
+    rest = [step for step in steps[first:] if step not in moves]
+    yield from [*steps[:first], *(step for step in rest if step[0] != "signal")]
+    yield "put", [*moves, *moves, ("signal", moved)]
+    yield from [("wait", moved), *(step for step in rest if step[0] == "signal")]
 
 
 def relayed(design, me, call, n, done):
@@ -104,7 +122,7 @@ def steps(design, me, program):
     counts = defaultdict(int)
     for call in program:
         for _ in range(design.pipeline_depth):
-            half = one_node if design.nodes == 1 else relayed
+            half = relayed if design.nodes > 1 else in_waves if design.waves else one_node
             yield from half(design, me, call, counts[call], counts["receive combine"])
             counts[call] += 1
 

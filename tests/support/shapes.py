@@ -28,7 +28,9 @@ from moe_comm.runtime.dispatch_checker import DispatchChecker
 from moe_comm.runtime.dispatch_spec import checked_spec
 from moe_comm.runtime.experts import stages
 from moe_comm.runtime.experts.gemm import ExpertGemm
+from moe_comm.runtime.experts.schedule import Part, Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+from moe_comm.runtime.experts.waves import PullStages, pull_args
 from moe_comm.runtime.launch_plan import LaunchPlan
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.bootstrap import Heap
@@ -167,14 +169,23 @@ class _Rank:
         config, cast = self.context.config, chance.choice([None, None, "float32"])
         sizes = (256, config.hidden), (config.hidden, 128)
         new = partial(torch.empty, config.local_experts, dtype=config.dtype, device="meta")
-        spec = ExpertsSpec(Activation(), False, cast, 1, True, True, True)
+        spec = ExpertsSpec(Activation(), False, cast, True, True, True)
         engine = SimpleNamespace(context=self.context, config=config)
-        gemm = ExpertGemm(triton_kernels, self.context.limits, chance.choice([1, 999]), False)
-        names = "keep", "expand", chance.choice(["gate_up", "grad_activation", "grad_gate_up"])
+        gemm = ExpertGemm(triton_kernels, self.context.limits, chance.choice([1, 999]))
+        one = chance.choice(["gate_up", "grad_activation", "grad_gate_up"])
+        names, by_round = ("keep", "expand", "row_weights", one), chance.random() < 0.5
+        schedule = chance.choice([None, Schedule(8, (Part(),) * (1 + by_round), range(0), 0)])
         with mock.patch.object(stages, "choose_gemm", lambda *_: gemm):
             weights = Weights(*(new(*size) for size in sizes))
-            args = stages.ExpertArgs(engine, plan, weights, spec, names, (False, False))
+            args = stages.ExpertArgs(engine, plan, weights, spec, names, schedule)
         self.trace(stages.ExpertStages, args)
+        if schedule is not None:
+            shape, slots = self.shape, (plan.num_tokens, config.top_k)
+            x = shape.tensor(shape.dtype, plan.num_tokens, config.hidden)
+            routing = shape.tensor(shape.id_dtype, *slots), shape.tensor(torch.float32, *slots)
+            dispatch = self._check(checked_spec(), x, *routing, plan.rows)
+            dispatch.allocate(allocator(CPU), dispatch.new)
+            self.trace(PullStages, pull_args(dispatch, schedule, args.cuts, 1, 1))
 
     def results(self, batch):
         return self.shape.tensor(self.shape.dtype, *batch.tokens.shape[:-1], self.shape.hidden)
@@ -295,18 +306,32 @@ def _layer(shape, limits, chance):
         (inner, new(held, hidden, width).mT, None, x, None),
         (x, new(held, hidden, width), None, inner, None),
     ]
-    each = chance.choice([1, 50, 999])
+    each, window = chance.choice([1, 50, 999]), chance.choice([None, ends])
+    limits = limits if window is None else limits._replace(reserved=8)
     calls += chance.sample(
         [
-            ("activate", both, inner, ends, form),
-            ("activate_backward", both, inner, both, routing, more, ends, 1 / shape.ranks, form),
-            ("grouped_gemm", *chance.choice(gemms), ends, each, chance.random() < 0.3),
+            ("activate", both, inner, ends, form, window),
+            (
+                "activate_backward",
+                both,
+                inner,
+                both,
+                routing,
+                more,
+                ends,
+                1 / shape.ranks,
+                form,
+                window,
+            ),
+            ("grouped_gemm", *chance.choice(gemms), ends, each, window),
             (
                 "weight_grad",
-                ((x, inner, ends),) * chance.randint(1, 2),
+                x,
+                inner,
+                ends[None],
                 new(held, hidden, width),
                 each,
-                False,
+                chance.choice([1, 32]),
             ),
         ],
         2,

@@ -14,6 +14,7 @@ ALONE = [*programs(["dispatch"], 14), *programs(["combine"], 14)]
 MIXED = [*programs(["dispatch", "combine"], 8)]
 
 NODE, RELAYS, DIRECT = Design(1, 3), Design(2, 2), Design(3, 1)
+WAVES = Design(1, 3, waves=True)
 
 
 def test_programs_include_two_micro_batches():
@@ -25,7 +26,9 @@ def test_programs_include_two_micro_batches():
     assert pipeline in MIXED and len(ALONE) == 2 * 2**6
 
 
-@pytest.mark.parametrize("design", [NODE, RELAYS, DIRECT, Design(3, 2, pipeline_depth=2)], ids=str)
+@pytest.mark.parametrize(
+    "design", [NODE, WAVES, RELAYS, DIRECT, Design(3, 2, pipeline_depth=2)], ids=str
+)
 def test_every_order_of_events_is_safe(design):
     for program in ALONE + MIXED:
         check(design, program)
@@ -40,6 +43,8 @@ def test_every_order_of_events_is_safe(design):
         (NODE, {"without": "routed"}, "read before arrival"),
         (NODE, {"without": "dispatch"}, "read before arrival"),
         (NODE, {"without": "combine"}, "read before arrival"),
+        (WAVES, {"without": "dispatch waves"}, "overwrite before use"),
+        (WAVES, {"without": "combine waves"}, "read before arrival"),
         (RELAYS, {"outbox_banks": 3}, "overwrite before use"),
         (RELAYS, {"relay_banks": 1}, "overwrite before use"),
         (RELAYS, {"flags_per_bank": False}, "overwrite before use: .'flag'"),

@@ -37,7 +37,7 @@ def _between(machines: list[tuple[Machine, int]], own: int, peer: int, far: bool
             "network", peer, max((float(rate[0]) / 8 for rate in rates if rate), default=None)
         )
     if gpu.nvlinks:
-        return _Link("NVLink", peer, gpu.nvlinks * (50 if gpu.arch >= 100 else 25))
+        return _Link("NVLink", peer, gpu.nvlink_rate)
     return _Link("PCIe", peer, gpu.pcie)
 
 

@@ -31,6 +31,11 @@ class Gpu(NamedTuple):
     rdma_ordering: int = 0  # Which of `ORDERINGS` see a NIC's writes in order, with no flush.
     pcie: float | None = None  # GB/s each way.
 
+    @property
+    def nvlink_rate(self) -> float | None:
+        """The nominal GB/s each way, if it has NVLink."""
+        return self.nvlinks * (50 if self.arch >= 100 else 25) if self.nvlinks else None
+
     def is_hidden(self, uuid: str) -> bool:
         """Whether another GPU of this host is one that NVSHMEM cannot ask about."""
         return self.uuid in self.siblings and uuid not in self.siblings

@@ -76,6 +76,7 @@ class PlanLayout:
         self._sent = _words(self.per_sent_token, _ALIGN), _words(self.per_sent_round)
         self._received = _words(self.per_received_token, _ALIGN), _words(self.per_received_round)
         self.fixed_sizes = config.ranks * config.max_tokens, config.fixed_rounds
+        self._ends = config.local_experts * (spec.layout == "expert")  # For each round.
         self._fixed_maps = self.send_words(config.max_tokens) + self.recv_words(*self.fixed_sizes)
         self._meta_without_rows = _words(self.meta_sizes(0))
         self._meta_per_row = config.top_k * (1 + spec.weighted) * by_rank
@@ -100,9 +101,20 @@ class PlanLayout:
         rounds = ceil_div(tokens, self.config.round_size) + 1 if rounds is None else rounds
         return _ALIGN + ceil_div(tokens, _ALIGN) * self._sent[0] + rounds * self._sent[1]
 
+    def map_words(self, tokens: int, rounds: int) -> int:
+        """The room for `RecvMaps`."""
+        return round_up(rounds + 1, _ALIGN) + ceil_div(tokens, _ALIGN) * self._received[0]
+
     def recv_words(self, tokens: int, rounds: int) -> int:
-        maps = ceil_div(tokens, _ALIGN) * self._received[0] + rounds * self._received[1]
-        return maps + round_up(rounds + 1, _ALIGN)
+        per_round = round_up(rounds * self._ends, _ALIGN) + rounds * self._received[1]
+        return self.map_words(tokens, rounds) + per_round
+
+    def recv_maps(self, buffer: Tensor, at: int, tokens: int, rounds: int) -> RecvMaps:
+        """Views a buffer, from word `at`, as the maps of so many tokens and rounds."""
+        bounds, room = _views(buffer, at, [(rounds + 1,)]), round_up(tokens, _ALIGN)
+        at += round_up(rounds + 1, _ALIGN)
+        *maps, weights = _views(buffer, at, self.per_received_token, (tokens,), room)
+        return RecvMaps._make((*bounds, *maps, _floats(weights)))
 
 
 class PlanView:
@@ -147,11 +159,14 @@ class PlanView:
         start = self.round * self.plan_layout.config.round_size
         return None if per_token is None else per_token[start : start + self.round_tokens()]
 
+    def most_received(self) -> int:
+        """A bound on the tokens that this rank receives in a round."""
+        config = self.plan_layout.config
+        return minimum(self.room, config.ranks * config.round_size)
+
     def span(self) -> Span:
         """The tokens that this rank receives in this round."""
-        config = self.plan_layout.config
-        most = minimum(self.room, config.ranks * config.round_size)
-        return Span(most, self.recv_maps().bounds, self.round)
+        return Span(self.most_received(), self.recv_maps().bounds, self.round)
 
     def splits(self) -> Tensor | None:
         """`[2, R]`: the tokens sent to and received from each rank in this round, unless fixed."""
@@ -176,11 +191,22 @@ class PlanView:
         return SendMaps(ranks, counts, slot_ranks, _floats(weights), ids)
 
     def recv_maps(self) -> RecvMaps:
-        layout, (buffer, at), room = self.plan_layout, self._received(), round_up(self.room, _ALIGN)
-        bounds = _views(buffer, at, [(self.rounds + 1,)])
-        at += round_up(self.rounds + 1, _ALIGN)
-        *maps, weights = _views(buffer, at, layout.per_received_token, (self.room,), room)
-        return RecvMaps._make((*bounds, *maps, _floats(weights)))
+        return self.plan_layout.recv_maps(*self._received(), self.room, self.rounds)
+
+    def group_ends(self, by_round: bool) -> Tensor:
+        """int32 `[1, L]`: where each expert's rows end. `[rounds, L]` with a `RoundOrder`."""
+        layout, (buffer, at) = self.plan_layout, self._received()
+        size = (layout.config.local_experts,)
+        if by_round:
+            at += layout.map_words(self.room, self.rounds)
+            return _views(buffer, at, [size], (self.rounds,))[0]
+        at += layout.recv_words(self.room, self.rounds)
+        return _views(buffer, at, [size, size], (1,))[1]  # `KeptMeta.offsets`
+
+    def part_ends(self, by_round: bool, part: int, experts: int) -> Tensor:
+        """The first entries of a row of `group_ends`."""
+        ends = self.group_ends(by_round)
+        return ends.as_strided((experts,), (1,), ends.storage_offset() + part * ends.shape[1])
 
     def kept_meta(self) -> KeptMeta:
         layout, (buffer, at) = self.plan_layout, self._received()

@@ -40,6 +40,10 @@ def _ends(draw: Draw, experts: int, used: int, rows: int) -> Tensor:
     return filled(owners[weights].bincount(minlength=experts).cumsum(0), torch.int32)
 
 
+def _window_like(window: Any, rows: int) -> Any:
+    return None if window is None else filled(torch.tensor([rows // 5, rows - 1]), torch.int32)
+
+
 def _matrix(tensor: Any, rows: int) -> Tensor:
     """Contiguous, with that tensor's width and alignment."""
     width = tensor.shape[1]
@@ -51,14 +55,21 @@ def _normal_like(draw: Draw, tensor: Any, *size: int) -> Any:
 
 
 def activate(
-    draw: Draw, pre_activation: Any, activated: Any, ends: Any, form: Activation, limits: Any
+    draw: Draw,
+    pre_activation: Any,
+    activated: Any,
+    ends: Any,
+    form: Activation,
+    window: Any,
+    limits: Any,
 ) -> Iterator[Sample]:
     rows, experts = rows_for(pre_activation.shape[1]), ends.shape[0]
     given = (
         draw.fill(_matrix(pre_activation, rows + 2), -40, 41, 0.25),
         _matrix(activated, rows + 2),
     )
-    yield Sample((*given, _ends(draw, experts, experts, rows), form, limits), rounds=True)
+    rest = _ends(draw, experts, experts, rows), form, _window_like(window, rows), limits
+    yield Sample((*given, *rest), rounds=True)
 
 
 def activate_backward(
@@ -71,6 +82,7 @@ def activate_backward(
     ends: Any,
     scale: float,
     form: Activation,
+    window: Any,
     limits: Any,
 ) -> Iterator[Sample]:
     """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
@@ -82,7 +94,13 @@ def activate_backward(
     places = filled(draw.order(2 * rows)[:rows], torch.int64)
     routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
     extra = None if more is None else filled(draw.quarters(rows, 1))
-    rest = _ends(draw, experts, experts, rows - 2), scale, form, limits
+    rest = (
+        _ends(draw, experts, experts, rows - 2),
+        scale,
+        form,
+        _window_like(window, rows - 2),
+        limits,
+    )
     yield Sample((*given, _matrix(grad_pre_activation, rows), routing, extra, *rest), rounds=True)
 
 
@@ -99,7 +117,9 @@ def grouped_gemm(
     out: Any,
     activated: Activated | None,
     ends: Any,
-    *rest: Any,
+    rows_each: int,
+    window: Any,
+    limits: Any,
 ) -> Iterator[Sample]:
     """Sums are exact. Only the first experts have rows, so the others need no weights."""
     _, depth, width = weight.shape
@@ -111,20 +131,26 @@ def grouped_gemm(
     if activated is not None:
         activated = activated._replace(out=_matrix(activated.out, rows + 2))
     given = tokens, draw.fill(weights, -1, 2), biases, written, activated
-    yield Sample((*given, _ends(draw, experts, used, rows), *rest), rounds=True)
+    rest = _ends(draw, experts, used, rows), rows_each, _window_like(window, rows), limits
+    yield Sample((*given, *rest), rounds=True)
 
 
-def weight_grad(draw: Draw, parts: Any, out: Any, *rest: Any) -> Iterator[Sample]:
-    experts, height, width = out.shape
+def weight_grad(
+    draw: Draw,
+    left: Any,
+    right: Any,
+    _given: Any,
+    out: Any,
+    rows_each: int,
+    most_rounds: int,
+    limits: Any,
+) -> Iterator[Sample]:
+    (experts, height, width), rounds = out.shape, min(most_rounds, 3)
     used, rows = _sizes(experts, height * width)
-    batches = tuple(
-        (
-            *(draw.fill(_matrix(side, rows + 2), -1, 2) for side in part[:2]),
-            _ends(draw, used, used, rows),
-        )
-        for part in parts
-    )
-    yield Sample((batches, blank_like(out, used, height, width), *rest), rounds=True)
+    sides = (draw.fill(_matrix(side, rows + 2), -1, 2) for side in (left, right))
+    ends = _ends(draw, rounds * used, rounds * used, rows).view(rounds, used)
+    rest = blank_like(out, used, height, width), rows_each, most_rounds, limits
+    yield Sample((*sides, ends, *rest), rounds=True)
 
 
 def _logits(draw: Draw, given: Any, bias: Tensor | None, form: Scoring) -> Tensor:

@@ -13,13 +13,20 @@ from moe_comm.formats.maps import BatchLayout, KeptMeta, NodeRecvMaps, NodeSendM
 from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import LINE, Span
+from moe_comm.formats.waves import RoundOrder
 from moe_comm.kernel_samples.draw import Draw, blank, blank_like, filled, status
 from moe_comm.kernel_samples.routing import in_rounds, send_maps
 from moe_comm.kernel_samples.sample import Sample
 from moe_comm.plan import BatchMeta
 from moe_comm.reference_kernels.route import places_of
 
-__all__ = ["build_recv_maps", "pack_node_messages", "recv_counts", "unpack_node_messages"]
+__all__ = [
+    "build_recv_maps",
+    "count_round",
+    "pack_node_messages",
+    "recv_counts",
+    "unpack_node_messages",
+]
 
 _OWNERS = 5  # That send tokens. The others send only a header.
 _SLOTS = 2500  # From each, at most: a little over the largest tile.
@@ -61,6 +68,16 @@ def recv_counts(
     yield Sample((arrived, 4, blank(torch.int64, 3 + config.local_experts), config, limits))
 
 
+def count_round(
+    draw: Draw, received: RecvRouting, _round: int, _counts: Any, config: EPConfig, limits: Any
+) -> Iterator[Sample]:
+    config = replace(config, rank=0)
+    for round_ in 0, 1:
+        arrived, _ = _received(draw, config, received.fanout, 4 * _most(config), 0)
+        counts = filled(draw.ints(0, 9, 2, config.ranks, config.local_experts))
+        yield Sample((arrived, round_, counts, config, limits))
+
+
 def build_recv_maps(
     draw: Draw,
     received: RecvRouting,
@@ -73,6 +90,7 @@ def build_recv_maps(
     _status: Any,
     config: EPConfig,
     limits: Any,
+    order: RoundOrder | None = None,
 ) -> Iterator[Sample]:
     """With rows to spare, with too few, and a later round."""
     config, (layout, _, _, pitch) = replace(config, rank=0), batch
@@ -100,7 +118,11 @@ def build_recv_maps(
                     if part is not None:
                         part.fill_(value)
         totals = blank(torch.int64, local), status()
-        yield Sample((arrived, *written, *placed, *totals, config, limits))
+        if order is not None:
+            counts = filled(draw.ints(0, 2, 2, config.ranks, local))
+            reference_kernels.count_round(arrived, round_, counts, config, limits)
+            order = RoundOrder(counts, blank(torch.int32, local))
+        yield Sample((arrived, *written, *placed, *totals, config, limits, order))
 
 
 def _packed(draw: Draw, messages: NodeMessageLayout, limits: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import RowWeights
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.rows import LINE, Rows, Span, Terms
+from moe_comm.formats.waves import MOST_CUTS, SORTED_TOGETHER, Cuts
 from moe_comm.kernel_samples.draw import (
     PEERS,
     Draw,
@@ -25,8 +26,8 @@ from moe_comm.kernel_samples.draw import (
 from moe_comm.kernel_samples.sample import Sample
 
 __all__ = [
-    *("combine_backward", "permute", "reduce", "row_weights", "scatter_by_topk"),
-    *("send_row_indices", "zero_gaps"),
+    *("combine_backward", "cut_waves", "permute", "reduce", "row_weights", "scatter_by_topk"),
+    *("send_row_indices", "sort_by_wave", "zero_gaps"),
 ]
 
 
@@ -149,3 +150,34 @@ def row_weights(draw: Draw, maps: RecvMaps, _out: Any, limits: Any) -> Iterator[
     per_row = (blank(dtype, items * fan) for dtype in (torch.float32, torch.int64))
     out = RowWeights._make((*per_row, blank(torch.float32, items, fan)))
     yield Sample((_recv_maps(draw, maps, items), out, limits))
+
+
+def cut_waves(
+    draw: Draw, ends: Any, _round: int, _wanted: Any, _cuts: Any, _edges: Any, limits: Any
+) -> Iterator[Sample]:
+    experts = ends.shape[1]
+    for round_, pulled, pushed in (0, 3, 2), (1, 0, 4), (1, 0, 0):
+        counts = draw.ints(-300, 2000, 2 * experts).clamp(min=0)
+        own = filled(counts.cumsum(0).view(2, experts), torch.int32)
+        shares = filled(draw.ints(0, experts + 1, 5).sort().values)
+        written = blank(torch.int32, 7), blank(torch.int32, 5)
+        yield Sample((own, round_, Cuts(shares, pulled, pushed, 3, 14), *written, limits))
+
+
+def sort_by_wave(
+    draw: Draw,
+    maps: RecvMaps,
+    _span: Span,
+    _edges: Any,
+    by_last: bool,
+    _out: Any,
+    _totals: Any,
+    limits: Any,
+) -> Iterator[Sample]:
+    items, fan = 6 * SORTED_TOGETHER + 9, maps.rows.shape[1]
+    own, waves = _recv_maps(draw, maps, items), MOST_CUTS + 1
+    edges = filled(draw.ints(0, items * fan, 4).sort().values)
+    likes: Any = own[1:]
+    out = RecvMaps(blank(torch.int32, waves + 1), *(blank_like(t, *t.shape) for t in likes))
+    args = own, Span(items, own.bounds, 1), edges, by_last, out, blank(torch.int32, 7 * waves)
+    yield Sample((*args, limits), forget=lambda *given: given[-2].zero_())

@@ -64,7 +64,8 @@ class MoELayer(nn.Module):
             need not keep their input.
         capacity: The rows that this rank's experts take in a micro-batch. With it the layer never
             waits on the host, and so can be captured in a CUDA graph.
-        micro_batches: With 2, one half of the tokens travels while the other's experts run.
+        micro_batches: With 2, one half of the tokens travels while your own experts run on the
+            other. SwiGLU experts hide their communication without it, and take the whole batch.
         redundant_experts: Spare slots over all ranks, for replicas of a batch's busy experts.
         capacity_factor: In training, an expert takes at most this times an even share of a rank's
             tokens. Those of least weight are dropped, and counted in `expert_load`.

@@ -22,7 +22,6 @@ from moe_comm.ops.specs import experts_key
 from moe_comm.plan import Batch, Layout
 from moe_comm.quantization import dequantize_fp8
 from moe_comm.runtime.dispatch_spec import DispatchSpec
-from moe_comm.runtime.experts.calls import split
 from moe_comm.runtime.experts.forward import most_padded_tokens
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 
@@ -30,6 +29,12 @@ from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 @torch.compiler.assume_constant_result
 def _most_padded(name: str) -> int:
     return most_padded_tokens(engines[name].config)
+
+
+def _split(tensor: Tensor, parts: int) -> list[Tensor]:
+    """A tensor's rows, by micro-batch."""
+    half = tensor.shape[0] // 2
+    return [tensor] if parts == 1 else [tensor[:half], tensor[half:]]
 
 
 class RoutedOptions(NamedTuple):
@@ -79,7 +84,7 @@ class RoutedCall:
     def fused(
         self, x: Tensor, weights: Weights, activation: Activation, transposed: bool
     ) -> Tensor:
-        """Dispatches, runs gated experts, and combines, in one operator."""
+        """Dispatches, runs gated experts, and combines, in one operator on the whole batch."""
         options, ids, topk_weights = self._options, self._ids, self._topk_weights
         # FSDP2 may have cast the tokens on their way into the experts.
         calls = self._calls if x.dtype == self._calls.dtype else self._operators(x)
@@ -97,14 +102,14 @@ class RoutedCall:
             activation=activation,
             transposed=transposed,
             cast=options.cast,
-            micro_batches=index(options.micro_batches),
             keeps=needs_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias),
             keeps_tokens=needs_grad(gate_up) and not options.redispatch,
             reports_faults=self._reports_faults,
         )
+        capacity = options.capacity and options.capacity * options.micro_batches
         run = direct(experts) if spec.keeps or torch.compiler.is_compiling() else run_experts
         out = run(
-            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, options.capacity,
+            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, capacity,
             experts_key(spec), calls.name, calls.scale, order.begin(x, calls.alone),
         )[0]  # fmt: skip
         order.end(out, calls.alone)
@@ -123,7 +128,7 @@ class RoutedCall:
         With `pad` a batch may have spare rows, if that saves a wait on the host.
         """
         options, calls = self._options, self._calls
-        cut = partial(split, parts=options.micro_batches)
+        cut = partial(_split, parts=options.micro_batches)
         parts = [*zip(cut(x), cut(self._ids), cut(self._topk_weights), strict=True)]
         branches, computed, sums = [Branch(n, *part) for n, part in enumerate(parts)], [], []
         for number, (branch, part) in enumerate(zip(branches, parts, strict=True)):

@@ -1,7 +1,7 @@
 """The operators `experts` and `experts_backward`: dispatch, gated experts and combine in one.
 
 Both take the fields of `Weights`, and the key of an `ExpertsSpec`. `experts` returns its output,
-and then the fields of a `_Saved` for each micro-batch.
+and then the fields of a `_Saved` if a backward pass may follow.
 """
 
 from typing import Any, NamedTuple
@@ -16,8 +16,7 @@ from moe_comm.ops.dispatch import fake_rows, or_empty
 from moe_comm.ops.plans import engines
 from moe_comm.ops.specs import spec_of
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
-from moe_comm.runtime.experts.backward import INPUTS, backward
-from moe_comm.runtime.experts.calls import split
+from moe_comm.runtime.experts.backward import INPUTS, Backward
 from moe_comm.runtime.experts.forward import Kept, forward, rows_to_keep
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.utils.device import on_device
@@ -70,14 +69,10 @@ def run_experts(
     engine, weights = engines[name], Weights(gate_up, down, gate_up_bias, down_bias)
     with on_device(engine.device), torch.no_grad(), order.numbered(engine, after):
         out, kept = forward(engine, x, topk_idx, topk_weights, weights, capacity, spec_of(spec))
-    results = [out]
-    for plan, pre_activation, tokens, scales in kept:
-        results += (
-            *plans.buffers(plan, capacity is None),
-            pre_activation,
-            *or_empty(x, tokens, scales),
-        )
-    return results
+    if not spec_of(spec).keeps:
+        return [out]
+    buffers = plans.buffers(kept.plan, capacity is None)
+    return [out, *buffers, kept.pre_activation, *or_empty(x, kept.tokens, kept.scales)]
 
 
 def _fake_experts(
@@ -94,19 +89,18 @@ def _fake_experts(
     *_: object,
 ) -> list[Tensor]:
     engine, options, results = engines[name], spec_of(spec), [x.new_empty(x.shape)]
-    for _number in range(options.micro_batches * options.keeps):
-        rows, buffers = plans.fake_buffers(engine, _PLAN, capacity, x)
-        results += *buffers, x.new_empty(rows, gate_up.shape[2 if options.transposed else 1])
-        if not options.keeps_tokens:
-            results += or_empty(x, None, None)
-            continue
-        kept: Any
-        if capacity is None:
-            kept = torch.library.get_ctx().new_dynamic_size()
-        else:
-            kept = rows_to_keep(engine.context.plan_layout(_PLAN).fixed_sizes[0], capacity)
-        results += fake_rows(x, None, options.cast, False, (kept,))[1:3]
-    return results
+    if not options.keeps:
+        return results
+    rows, buffers = plans.fake_buffers(engine, _PLAN, capacity, x)
+    results += *buffers, x.new_empty(rows, gate_up.shape[2 if options.transposed else 1])
+    if not options.keeps_tokens:
+        return [*results, *or_empty(x, None, None)]
+    kept: Any
+    if capacity is None:
+        kept = torch.library.get_ctx().new_dynamic_size()
+    else:
+        kept = rows_to_keep(engine.context.plan_layout(_PLAN).fixed_sizes[0], capacity)
+    return [*results, *fake_rows(x, None, options.cast, False, (kept,))[1:3]]
 
 
 def _experts_backward(
@@ -124,18 +118,14 @@ def _experts_backward(
     after: Tensor | None,
 ) -> list[Tensor]:
     """Returns the gradients of those of `INPUTS` that are `wanted`."""
-    engine, options, each = engines[name], spec_of(spec), len(_Saved._fields)
-    kept = [
-        _Saved._make(saved[number * each :][:each]).restore(name, len(part), options)
-        for number, part in enumerate(split(grad, options.micro_batches))
-    ]
+    engine, options = engines[name], spec_of(spec)
+    kept = _Saved._make(saved).restore(name, len(grad), options)
     names = [name for name, asked in zip(INPUTS, wanted, strict=True) if asked]
     sent = ("x" in names) + 2 * ("topk_weights" in names) + 4 * (x is not None)
     weights = Weights(gate_up, down, gate_up_bias, down_bias)
     with on_device(engine.device), torch.no_grad(), engine.labelled(tags.label(sent, True)):
-        found = backward(engine, grad, x, weights, options, kept, {*names}, scale)
-    for part in kept:
-        step_guard.after_backward(engine, part.plan)
+        found = Backward(engine, x, weights, options, kept, {*names}, scale).run(grad)
+    step_guard.after_backward(engine, kept.plan)
     return [found[name] for name in names]
 
 

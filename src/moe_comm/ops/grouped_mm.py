@@ -35,7 +35,7 @@ def _weight_grad(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     out, gemm = _weight_grad_like(left, right, ends), choose_gemm(left, len(ends), len(left))
     if len(ends):
         with on_device(left.device):
-            gemm.weight_grad(((left.contiguous(), right.contiguous(), ends.contiguous()),), out)
+            gemm.weight_grad(left.contiguous(), right.contiguous(), ends.contiguous()[None], out)
     return out
 
 

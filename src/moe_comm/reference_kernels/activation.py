@@ -21,11 +21,20 @@ def _factors(pre_activation: Tensor, form: Activation) -> tuple[Tensor, Tensor, 
     return gate, (form.alpha * gate).sigmoid(), up + form.shift
 
 
+def rows_in(ends: Tensor, window: Tensor | None) -> slice:
+    return slice(0, int(ends[-1])) if window is None else slice(*window.tolist())
+
+
 def activate(
-    pre_activation: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
+    pre_activation: Tensor,
+    activated: Tensor,
+    ends: Tensor,
+    form: Activation,
+    window: Tensor | None,
+    limits: DeviceLimits,
 ) -> None:
-    gate, sigmoid, up = _factors(pre_activation[: ends[-1]], form)
-    activated[: ends[-1]] = gate * sigmoid * up
+    gate, sigmoid, up = _factors(pre_activation[rows := rows_in(ends, window)], form)
+    activated[rows] = gate * sigmoid * up
 
 
 def activate_backward(
@@ -37,9 +46,10 @@ def activate_backward(
     ends: Tensor,
     scale: float,
     form: Activation,
+    window: Tensor | None,
     limits: DeviceLimits,
 ) -> None:
-    rows = slice(int(ends[-1]))
+    rows = rows_in(ends, window)
     (gate, sigmoid, up), grad = _factors(pre_activation[rows], form), grads[rows].float()
     weight, activated = scale * routing.weights[rows, None], gate * sigmoid * up
     dots = (grad * activated).sum(1) + (0 if more is None else more[rows].flatten())

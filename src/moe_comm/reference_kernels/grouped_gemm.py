@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats.experts import Activated
-from moe_comm.reference_kernels.activation import activate
+from moe_comm.reference_kernels.activation import activate, rows_in
 from moe_comm.utils.device import DeviceLimits
 
 
-def _rows(ends: Tensor) -> list[tuple[int, slice]]:
-    spans = enumerate(pairwise([0, *ends.tolist()]))
+def _rows(ends: Tensor, window: Tensor | None = None) -> list[tuple[int, slice]]:
+    rows = rows_in(ends, window)
+    spans = enumerate(pairwise([rows.start, *ends.clamp(rows.start, rows.stop).tolist()]))
     return [(expert, slice(start, stop)) for expert, (start, stop) in spans if start < stop]
 
 
@@ -22,29 +23,30 @@ def grouped_gemm(
     activated: Activated | None,
     ends: Tensor,
     rows_each: int,
-    shares_gpu: bool,
+    window: Tensor | None,
     limits: DeviceLimits,
 ) -> None:
     out = x.new_empty(x.shape[0], weight.shape[2]) if out is None else out
-    for expert, rows in _rows(ends):
+    for expert, rows in _rows(ends, window):
         product = x[rows].float() @ weight[expert].float()
         out[rows] = product if bias is None else product + bias[expert]
     if activated is not None:
-        activate(out, activated.out, ends, activated.activation, limits)
+        activate(out, activated.out, ends, activated.activation, window, limits)
 
 
 @torch.autocast("cpu", enabled=False)
 def weight_grad(
-    parts: tuple[tuple[Tensor, Tensor, Tensor], ...],
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
     out: Tensor,
     rows_each: int,
-    shares_gpu: bool,
+    most_rounds: int,
     limits: DeviceLimits,
 ) -> None:
-    products: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    for left, right, ends in parts:
-        for expert, rows in _rows(ends):
-            products.setdefault(expert, []).append((left[rows], right[rows]))
+    parts: dict[int, list[slice]] = {}
+    for group, rows in _rows(ends.flatten()):
+        parts.setdefault(group % ends.shape[1], []).append(rows)
     out.zero_()
-    for expert, pairs in products.items():
-        out[expert] = sum(left.T.float() @ right.float() for left, right in pairs)
+    for expert, spans in parts.items():
+        out[expert] = sum(left[rows].T.float() @ right[rows].float() for rows in spans)

@@ -7,6 +7,7 @@ from moe_comm.formats.maps import BatchLayout, KeptMeta, RecvMaps
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Span
 from moe_comm.formats.status import OVERFLOW
+from moe_comm.formats.waves import RoundOrder
 from moe_comm.plan import BatchMeta
 from moe_comm.reference_kernels.addressing import words_at
 from moe_comm.utils.device import DeviceLimits
@@ -39,6 +40,24 @@ def recv_counts(
     counts = sizes[3 : 3 + config.local_experts] = headers[:, routing.COUNTS :].sum(0)
     sizes[0] = _padded(counts, align).sum()
     sizes[1], sizes[2] = headers[:, routing.TOTAL].sum(), headers[:, routing.TOKENS].max()
+
+
+def _records(received: RecvRouting, headers: Tensor, config: EPConfig) -> tuple[Tensor, Tensor]:
+    """This round's, and the owner of each."""
+    runs, size = headers[:, [routing.START, routing.RECORDS]].tolist(), routing.record_words(config)
+    base = received.records_at
+    parts = [_words(received, r, base + at * size, n * size) for r, (at, n) in enumerate(runs)]
+    return torch.cat(parts).view(-1, size), torch.repeat_interleave(headers[:, routing.RECORDS])
+
+
+def count_round(
+    received: RecvRouting, round_: int, counts: Tensor, config: EPConfig, limits: DeviceLimits
+) -> None:
+    records, owner = _records(received, _headers(received, config), config)
+    expert = records[:, routing.SLOTS :][:, : config.top_k]
+    cells = (owner[:, None] * config.local_experts + expert)[expert >= 0]
+    counts[0] = counts.sum(0) if round_ else 0
+    counts[1] = cells.bincount(minlength=counts[1].numel()).view_as(counts[1])
 
 
 def _write_meta(
@@ -74,9 +93,10 @@ def build_recv_maps(
     status: Tensor,
     config: EPConfig,
     limits: DeviceLimits,
+    order: RoundOrder | None = None,
 ) -> None:
     (layout, align, capacity, pitch), round_ = batch, span.round
-    headers, size = _headers(received, config), routing.record_words(config)
+    headers = _headers(received, config)
     counts, per_owner = headers[:, routing.COUNTS :], headers[:, routing.TOTAL]
     if round_ == 0:
         maps.bounds[0] = 0
@@ -87,11 +107,7 @@ def build_recv_maps(
         if needed > capacity:
             status[OVERFLOW] = needed << 32 | capacity
 
-    runs = headers[:, [routing.START, routing.RECORDS]].tolist()
-    base = received.records_at
-    parts = [_words(received, r, base + at * size, n * size) for r, (at, n) in enumerate(runs)]
-    records = torch.cat(parts).view(-1, size)
-    owner = torch.repeat_interleave(headers[:, routing.RECORDS])
+    records, owner = _records(received, headers, config)
     expert, place, weight = records[:, routing.SLOTS :].split(config.top_k, dim=1)
     here, weight = expert >= 0, weight.view(torch.float32)
     items = slice(int(maps.bounds[round_]), int(maps.bounds[round_]) + len(records))
@@ -117,16 +133,21 @@ def build_recv_maps(
         return
 
     firsts = counts.cumsum(0) - counts
-    if layout == "expert":
+    if order is not None:
+        earlier, now = order.counts
+        stops = earlier.sum() + now.sum(0).cumsum(0)
+        firsts = stops - now.sum(0) + now.cumsum(0) - now - earlier
+        order.ends[:] = stops.clamp(max=capacity)
+    elif layout == "expert":
         padded = _padded(counts.sum(0), align)
         firsts = firsts + padded.cumsum(0) - padded
     row = firsts[owner[:, None], expert.clamp(min=0)] + place
     fits = here & (row < capacity)
     if layout == "batched":
         row = row + expert * capacity
-    order = (~here).argsort(dim=1, stable=True)
+    used_first = (~here).argsort(dim=1, stable=True)
     maps.num_valid[items] = here.sum(1)
-    maps.rows[items] = torch.where(fits, row, -1).gather(1, order)
-    maps.slots[items] = order
+    maps.rows[items] = torch.where(fits, row, -1).gather(1, used_first)
+    maps.slots[items] = used_first
     if maps.weights is not None:
-        maps.weights[items] = weight.gather(1, order)
+        maps.weights[items] = weight.gather(1, used_first)

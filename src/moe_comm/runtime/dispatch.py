@@ -11,6 +11,7 @@ from moe_comm.formats.maps import Destinations
 from moe_comm.formats.quant import BLOCKS
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
+from moe_comm.formats.waves import RoundOrder
 from moe_comm.plan import Batch
 from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.dispatch_args import DispatchArgs
@@ -127,11 +128,15 @@ class DispatchStages(Stages):
         words = context.host_counts.words
         context.kernels.recv_counts(received, align, words, context.config, context.limits)
 
-    def place(self) -> None:
+    def place(self, order: RoundOrder | None = None) -> None:
         args, context = self.args, self.context
         plan = args.recv_maps(), args.meta(), args.kept_meta(), args.batch_layout(), args.span()
         shared = context.rows_seen, context.status.words, context.config, context.limits
-        context.kernels.build_recv_maps(self._transfer().received, *plan, *shared)
+        received = self._transfer().received
+        if order is not None:
+            context.kernels.count_round(received, args.round, order.counts, *shared[2:])
+        context.kernels.build_recv_maps(received, *plan, *shared, order)
+        self._transfer().keep_routing()
 
     def pull(self) -> None:
         args, arrived, span = self.args, self._transfer().rows(), self.args.span()

@@ -33,6 +33,9 @@ from moe_comm.utils.device import allocator, on_device, refuse_in_capture
 # The stages of a whole call, without its barrier and with it.
 _DISPATCHES, _COMBINES = ((stages, ("barrier", *stages)) for stages in (DISPATCH, COMBINE))
 
+# Stands in for a call's `Player`, which is its first argument.
+Through = Callable[[Player, tuple[str, ...], Any], None]
+
 
 @dataclass
 class Family:
@@ -55,7 +58,7 @@ class Engine:
         self.name, self.config, self.device = context.name, context.config, context.device
         self.transport_name, self.nodes = transport.name, transport.nodes
         self.faults = Faults(context, family.scheduler)
-        self.siblings: dict[EPConfig, Engine] = {}
+        self.siblings: dict[EPConfig | int, Engine] = {}  # By config, or by SMs.
         self._launch_plans: dict[tuple[Any, ...], Player] = {}
         self._fuses: dict[tuple[Any, ...], bool] = {}
         region = transport.expert_rows
@@ -143,7 +146,9 @@ class Engine:
             self._fuses[args.key] = bool(fused_kernels(self.ready(), args.symbolic()))
         return self._fuses[args.key]
 
-    def _dispatch(self, args: DispatchArgs, whole: bool) -> Iterator[Batch | None]:
+    def _dispatch(
+        self, args: DispatchArgs, whole: bool, through: Through | None = None
+    ) -> Iterator[Batch | None]:
         transport = self.ready()
         if args.spec.reports_faults:
             self.faults.raise_earlier()
@@ -158,17 +163,18 @@ class Engine:
         if args.extent is not None:
             require_free(scheduler, transport.expert_rows, range(*args.extent))
         play = self.player(dispatch_stages, args)
+        play = play if through is None else partial(through, play)
         whole = whole and not scheduler.queues["dispatch"]
         self._allocate(args)
         if args.zero_fill:
             args.clear_batch()
         return run_dispatch(transport, args, play, scheduler.barriers, whole)
 
-    def dispatch(self, args: DispatchArgs) -> Batch:
-        plain = not (args.syncs or args.zero_fill or self._scheduler.queues["combine"])
+    def dispatch(self, args: DispatchArgs, through: Through | None = None) -> Batch:
+        plain = not (through or args.syncs or args.zero_fill or self._scheduler.queues["combine"])
         if plain and self._play_at_once("dispatch", args):
             return args.batch()
-        batch = self._scheduler.run("dispatch", self._dispatch(args, True))
+        batch = self._scheduler.run("dispatch", self._dispatch(args, True, through))
         # If the host has waited, it knows this call's faults.
         if args.routed and not args.fixed and not self.context.status.is_clear():
             self.faults.require_usable()
@@ -187,18 +193,21 @@ class Engine:
             "dispatch", lambda: self._dispatch(check(), True), after, inputs
         )
 
-    def _combine(self, args: CombineArgs, whole: bool) -> Iterator[Tensor | None]:
+    def _combine(
+        self, args: CombineArgs, whole: bool, through: Through | None = None
+    ) -> Iterator[Tensor | None]:
         transport = self.ready()
         self._scheduler.streams.hold(args.plan)
         play = self.player(combine_stages, args)
+        play = play if through is None else partial(through, play)
         whole = whole and not self._scheduler.queues["combine"]
         self._allocate(args)
         return run_combine(transport, args, play, self._scheduler.barriers, whole)
 
-    def combine(self, args: CombineArgs) -> Tensor:
-        if self._play_at_once("combine", args):
+    def combine(self, args: CombineArgs, through: Through | None = None) -> Tensor:
+        if through is None and self._play_at_once("combine", args):
             return args.result()
-        return self._scheduler.run("combine", self._combine(args, True))
+        return self._scheduler.run("combine", self._combine(args, True, through))
 
     def combine_send(self, args: CombineArgs) -> Pending[Tensor]:
         held = args.y if args.zero_copy else None

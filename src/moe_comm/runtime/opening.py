@@ -104,6 +104,15 @@ def for_config(engine: Engine, config: EPConfig) -> Engine:
     return engine.siblings[config]
 
 
+def on_sms(engine: Engine, sms: int) -> Engine:
+    """An engine that plays this one's calls on so many SMs, made once for each number."""
+    if (limits := DeviceLimits.of(engine.device, sms)) == engine.context.limits:
+        return engine
+    if sms not in engine.siblings:
+        engine.siblings[sms] = _sibling(engine, replace(engine.context, limits=limits))
+    return engine.siblings[sms]
+
+
 def with_max_tokens(engine: Engine, max_tokens: int) -> Engine:
     """Another engine on this one's heap, for fewer tokens in fewer rounds, with the same totals."""
     config = replace(engine.config, max_tokens=max_tokens)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moe_comm.cluster.topology import Nodes
 from moe_comm.formats.config import EPConfig
+from moe_comm.formats.link import Link
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import RowFormat, Rows, Span, Terms
@@ -78,6 +79,9 @@ class DispatchTransfer(Transfer):
     block: SendRouting  # and this their routing, unless a plan is reused.
     received: RecvRouting  # The other ranks' routing, after `wait`.
 
+    def keep_routing(self) -> None:
+        """Writes what the transport keeps in a new plan. It follows `wait`."""
+
     def notify(self) -> RecvRouting:
         """Exchanges the routing ahead of the rows. Only for a transport that `notifies`."""
         raise NotImplementedError
@@ -97,6 +101,7 @@ class Transport(ABC):
     peer_lines: Tensor | None = None
     waited_ns: Tensor | None = None  # int64 [2, R], where the wait can be told apart by peer.
     meter: Meter | None = None
+    link: Link | None = None  # None if its rows never leave the GPU's memory, or that is not known.
     nodes: Nodes | None = None  # Where the transport knows them.
     silent: Tensor  # int64 [R]: nonzero for a rank that is no longer waited for.
     by_slot = True  # Whether a combine can send a row for each slot.

@@ -195,7 +195,9 @@ def _open_nvshmem(
     one_host = expected.hosts == len(expected.nodes) == 1 < group.size
     one_host = one_host and not any(group.gather("NVSHMEM_HEAP_KIND" in host.variables()))
     transport, text = on_one_host() if one_host else through_nvshmem()
-    nodes = transport.nodes or ()
+    nodes, node_size = transport.nodes or (), transport.context.node_size or group.size
+    in_host = host.variables().get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
+    transport.link = costs.link_of(context.config, gpu, sharing, node_size, kind, in_host)
     torch.cuda.synchronize(device)
     lacks_ibgda = len(nodes) > 1 and not build.load_network(arch, build.NETWORK).uses_ibgda()
     # No rank signals before every rank has cleared its flags.

@@ -1,6 +1,7 @@
 """The experts' gated activation, and its backward pass together with the router's weights'.
 
-Rows are contiguous. Those from `ends[-1]` on are neither read nor written.
+Rows are contiguous. Those from `ends[-1]` on are neither read nor written. A `window`, int32 `[2]`,
+has the first row and the end instead.
 """
 
 import triton
@@ -79,10 +80,23 @@ def store_pairs(
 
 
 @triton.jit
+def _my_rows(
+    ends: tl.tensor, window: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
+    """This program's first row, and the end of all."""
+    if window is not None:
+        begin, end = tl.load(window), tl.load(window + 1)
+    else:
+        begin, end = 0, tl.load(ends + EXPERTS - 1)
+    return begin + tl.program_id(0) * ROWS, end
+
+
+@triton.jit
 def _activate(
     pre_activation: tl.tensor,
     out: tl.tensor,
     ends: tl.tensor,
+    window: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -94,8 +108,8 @@ def _activate(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
-    end = tl.load(ends + EXPERTS - 1)
-    for start in range(tl.program_id(0) * ROWS, end, tl.num_programs(0) * ROWS):
+    begin, end = _my_rows(ends, window, EXPERTS, ROWS)
+    for start in range(begin, end, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         for first in range(0, WIDTH, COLS):
             pairs = load_pairs(
@@ -108,13 +122,19 @@ def _activate(
 
 @checked
 def activate(
-    pre_activation: Tensor, activated: Tensor, ends: Tensor, form: Activation, limits: DeviceLimits
+    pre_activation: Tensor,
+    activated: Tensor,
+    ends: Tensor,
+    form: Activation,
+    window: Tensor | None,
+    limits: DeviceLimits,
 ) -> None:
     """From `[rows, 2 I]` to `[rows, I]`."""
     rows, width = activated.shape
     constants = ends.shape[0], width, TILE.rows, TILE.cols, *form
     units = ceil_div(rows, TILE.rows)
-    launch(_activate, limits, units, TILE.warps, (pre_activation, activated, ends), (), constants)
+    operands = pre_activation, activated, ends, window
+    launch(_activate, limits, units, TILE.warps, operands, (), constants)
 
 
 @triton.jit
@@ -125,6 +145,7 @@ def _activate_backward(
     routing: RowWeights,
     more: tl.tensor,
     ends: tl.tensor,
+    window: tl.tensor,
     SCALE: tl.constexpr,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -137,8 +158,8 @@ def _activate_backward(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
-    end = tl.load(ends + EXPERTS - 1)
-    for start in range(tl.program_id(0) * ROWS, end, tl.num_programs(0) * ROWS):
+    begin, end = _my_rows(ends, window, EXPERTS, ROWS)
+    for start in range(begin, end, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         real = rows < end
         weight = SCALE * tl.load(routing.weights + rows, real, other=0)
@@ -185,6 +206,7 @@ def activate_backward(
     ends: Tensor,
     scale: float,
     form: Activation,
+    window: Tensor | None,
     limits: DeviceLimits,
 ) -> None:
     """`grads` is the gradient of the activation, before the router's weights.
@@ -193,7 +215,7 @@ def activate_backward(
     `grad_pre_activation`, and the activation over `grads`, each times the weight and `scale`.
     """
     rows, width = grads.shape
-    operands = pre_activation, grads, grad_pre_activation, routing, more, ends
+    operands = pre_activation, grads, grad_pre_activation, routing, more, ends, window
     constants = scale, ends.shape[0], width, TILE.rows, TILE.cols, *form
     units = ceil_div(rows, TILE.rows)
     launch(_activate_backward, limits, units, TILE.warps, operands, (), constants)

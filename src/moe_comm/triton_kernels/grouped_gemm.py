@@ -1,6 +1,6 @@
 """A grouped GEMM over a batch in the expert layout, which reads the experts' row counts on the GPU.
 
-Rows are contiguous. Those from `ends[-1]` on are neither read nor written.
+Rows are contiguous. Those from `ends[-1]` on, and those outside any `window`, are not written.
 """
 
 import triton
@@ -92,6 +92,7 @@ def _grouped_gemm(
     out: tl.tensor,
     activated: tl.tensor,
     ends: tl.tensor,
+    window: tl.tensor,
     EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -116,6 +117,10 @@ def _grouped_gemm(
     numbers = tl.arange(0, EXPERTS_POW2)
     stops = tl.load(ends + numbers, numbers < EXPERTS, other=0)
     starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < EXPERTS), other=0)
+    if window is not None:
+        begin, end = tl.load(window), tl.load(window + 1)
+        starts = tl.minimum(tl.maximum(starts, begin), end)
+        stops = tl.minimum(tl.maximum(stops, begin), end)
     units = tl.sum(tl.cdiv(stops - starts, ROWS)) * ACROSS
     # Flattened, the loop loads the next tile's operands while it stores this one.
     for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=TMA):
@@ -143,9 +148,8 @@ def _grouped_gemm(
                 half = across * COLS + part * HALF + tl.arange(0, HALF)[None, :]
                 tl.store(out + rows * WIDTH + half, parts[part], real & (half < WIDTH))
         else:
-            pre_activation = total.to(
-                activated.dtype.element_ty
-            )  # As the backward pass will see them.
+            # Rounded, as the backward pass will see them.
+            pre_activation = total.to(activated.dtype.element_ty)
             gate, up = (
                 tl.split(pre_activation.reshape(ROWS, HALF, 2))
                 if INTERLEAVED
@@ -186,13 +190,13 @@ def grouped_gemm(
     activated: Activated | None,
     ends: Tensor,
     rows_each: int,
-    shares_gpu: bool,
+    window: Tensor | None,
     limits: DeviceLimits,
 ) -> None:
     """`[rows, in]` times `[L, in, out]` of any strides, plus `[L, out]`.
 
-    `rows_each` is a guess of an expert's rows, which only the speed depends on. `shares_gpu` keeps
-    blocks short, so that another stream's kernels need not wait for the whole GEMM.
+    `rows_each` is a guess of an expert's rows, which only the speed depends on. `window` is
+    int32 `[2]`: the first row to compute, and the end.
     """
     experts, (depth, width), rows = ends.shape[0], weight.shape[1:], x.shape[0]
     tile = fitted(tile_for(rows_each, x.itemsize, limits.arch), MAX_ROWS, width, depth, x.itemsize)
@@ -200,9 +204,9 @@ def grouped_gemm(
     (form, second), described = activated or (Activation(), None), None
     if tile == LARGE:
         described = _descriptors(x, weight, tile, 1 if second is None or form.interleaved else 2)
-    if described and not shares_gpu:
-        units = minimum(units, limits.sms)
+    if described:
+        units = minimum(units, limits.sms - limits.reserved)
     sizes = experts, depth, width, *weight.stride(), power_of_two(experts)
     constants = *sizes, *tile[:3], described is not None, precision(x), *form
-    operands = *(described or (x, weight)), bias, out, second, ends
+    operands = *(described or (x, weight)), bias, out, second, ends, window
     launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)

@@ -11,6 +11,7 @@ from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
 from moe_comm.formats.maps import BatchLayout, KeptMeta, RecvMaps
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Span
+from moe_comm.formats.waves import RoundOrder
 from moe_comm.plan import BatchMeta
 from moe_comm.triton_kernels.addressing import moved
 from moe_comm.triton_kernels.constants import (
@@ -33,6 +34,7 @@ from moe_comm.utils.device import DeviceLimits
 TILES = {True: (16, 2048), False: (4, 256)}
 # Single warps start and end sooner. They serve up to this many slots, and counts in the headers.
 _FEW_SLOTS, _FEW_COUNTS = 2**14, 512
+_COUNTED_SLOTS = 8192  # In a step of `count_round`.
 
 
 @triton.jit
@@ -90,6 +92,53 @@ def recv_counts(
     launch(_recv_counts, limits, 1, 4, operands, numbers, _padded_sizes(config))
 
 
+@triton.jit(do_not_specialize=["header_at", "records_at", "local", "round_"])
+def _count_round(
+    words: tl.tensor,
+    table: tl.tensor,
+    counts: tl.tensor,
+    header_at: tl.tensor,
+    records_at: tl.tensor,
+    local: tl.tensor,
+    round_: tl.tensor,
+    R: tl.constexpr,
+    LP: tl.constexpr,
+    K: tl.constexpr,
+    B: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    experts = tl.arange(0, LP)
+    for owner in range(tl.program_id(0), R, tl.num_programs(0)):
+        block = moved(words, tl.load(table + owner))
+        start = tl.load(block + header_at + START).to(tl.int64)
+        ids = block + records_at + start * (SLOTS + 3 * K) + SLOTS
+        end, now = tl.load(block + header_at + RECORDS) * K, tl.zeros((LP,), tl.int32)
+        for first in range(0, end, B):
+            cell = first + tl.arange(0, B)
+            at = (cell // K).to(tl.int64) * (SLOTS + 3 * K) + cell % K
+            expert = tl.load(ids + at, cell < end, other=-1)
+            now += tl.histogram(tl.where(expert < 0, LP - 1, expert), LP)
+        earlier, real = counts + owner * local + experts, experts < local
+        known = experts < tl.where(round_ > 0, local, 0)
+        before = tl.load(earlier, known, other=0) + tl.load(earlier + R * local, known, other=0)
+        tl.debug_barrier()  # A cell may be written by another thread than has read it.
+        tl.store(earlier, before, real)
+        tl.store(earlier + R * local, now, real)
+
+
+@checked
+def count_round(
+    received: RecvRouting, round_: int, counts: Tensor, config: EPConfig, limits: DeviceLimits
+) -> None:
+    """Moves `RoundOrder.counts` on from the last round to this one."""
+    operands = received.words, received.table, counts
+    numbers = received.header_at, received.records_at, config.local_experts, round_
+    bins = max(power_of_two(config.most_local_experts + 1), 32)  # The last takes unused slots.
+    constants = config.ranks, bins, config.top_k, _COUNTED_SLOTS
+    launch(_count_round, limits, config.ranks, 32, operands, numbers, constants)
+
+
 @triton.jit
 def _store_twice(
     one: tl.tensor, other: tl.tensor, cell: tl.tensor, values: tl.tensor, wanted: tl.tensor
@@ -144,6 +193,7 @@ def _build_recv_maps(
     kept: KeptMeta,
     seen: tl.tensor,
     status: tl.tensor,
+    order: RoundOrder,
     header_at: tl.tensor,
     records_at: tl.tensor,
     local: tl.tensor,
@@ -182,6 +232,16 @@ def _build_recv_maps(
             totals = per_expert, starts, padded, per_owner
             _write_meta(meta, kept, seen, status, totals, local, capacity, R, LAYOUT, PITCH)
 
+    if order.counts is not None:
+        experts = tl.arange(0, LP)
+        at = order.counts + owners[:, None] * local + experts[None, :]
+        counted = (owners < R)[:, None] & (experts < local)[None, :]
+        earlier, counts = tl.load(at, counted, other=0), tl.load(at + R * local, counted, other=0)
+        stops = tl.sum(earlier) + tl.cumsum(tl.sum(counts, axis=0))
+        starts = stops - tl.sum(counts, axis=0)
+        if tl.program_id(0) == 0:
+            tl.store(order.ends + experts, tl.minimum(stops, capacity), experts < local)
+
     slot = tl.arange(0, KP)[None, :]
     tiles = tl.cdiv(tl.max(this_round), B)
     for unit in range(tl.program_id(0), R * tiles, tl.num_programs(0)):
@@ -217,6 +277,8 @@ def _build_recv_maps(
             _store_twice(meta.topk_weights, kept.topk_weights, cell, weight, fits)
         else:
             firsts = starts + tl.sum(tl.where(owners[:, None] < owner, counts, 0), axis=0)
+            if order.counts is not None:  # A record's place counts the earlier rounds' rows.
+                firsts -= tl.sum(tl.where(owners[:, None] == owner, earlier, 0), axis=0)
             first = tl.gather(firsts, tl.reshape(tl.maximum(expert, 0), (B * KP,)), 0)
             row = tl.reshape(first, (B, KP)) + tl.load(record + SLOTS + K + slot, inside)
             fits = here & (row < capacity)
@@ -257,15 +319,20 @@ def build_recv_maps(
     status: Tensor,
     config: EPConfig,
     limits: DeviceLimits,
+    order: RoundOrder | None = None,
 ) -> None:
-    """Fills one round's part of `maps`. Round 0 also fills the counts, and adds to `seen`."""
+    """Fills one round's part of `maps`. Round 0 also fills the counts, and adds to `seen`.
+
+    An `order` is for the expert layout with no alignment.
+    """
     slots, (warps, tile) = power_of_two(config.top_k), TILES[limits.sm_limited]
     most, sizes = config.ranks * config.round_size, _padded_sizes(config)
     if not limits.sm_limited and most * slots <= _FEW_SLOTS and sizes[1] * sizes[2] <= _FEW_COUNTS:
         warps, tile = 1, max(32, slots)
     units = ceil_div(span.most, tile // slots) + config.ranks + 1
     layout, align, rows, pitch = batch
-    operands = received.words, received.table, maps, meta, kept, seen, status
+    by_round = order or RoundOrder._make((None, None))
+    operands = received.words, received.table, maps, meta, kept, seen, status, by_round
     numbers = received.header_at, received.records_at, config.local_experts, align, rows, span.round
     constants = *sizes, config.top_k, slots, received.fanout, layout, pitch, tile // slots
     launch(_build_recv_maps, limits, units, warps, operands, numbers, constants)

@@ -13,11 +13,21 @@ from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit
+def _rows_of(ends: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    start = tl.load(ends + group - 1, wanted & (group > 0), other=0)
+    return start, tl.load(ends + group, wanted, other=0)
+
+
+@triton.jit(do_not_specialize=["experts", "rounds", "slots"])
 def _weight_grad(
-    parts: tl.tuple,
+    left: tl.tensor,
+    right: tl.tensor,
     out: tl.tensor,
+    ends: tl.tensor,
     experts: tl.tensor,
+    rounds: tl.tensor,
+    slots: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -34,33 +44,35 @@ def _weight_grad(
         rows = (unit % TILES // ACROSS * ROWS + tl.arange(0, ROWS))[:, None]
         cols = (unit % ACROSS * COLS + tl.arange(0, COLS))[None, :]
         total = tl.zeros((ROWS, COLS), tl.float32)
-        for part in tl.static_range(len(parts)):
-            left, right, ends = parts[part]
-            start, stop = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
-            left = left + start.to(tl.int64) * HEIGHT + steps[None, :] * HEIGHT + rows
-            right = right + start.to(tl.int64) * WIDTH + steps[:, None] * WIDTH + cols
+        for round_ in range(rounds):
+            start, stop = _rows_of(ends, round_ * slots + expert, True)
+            a_at = left + start.to(tl.int64) * HEIGHT + steps[None, :] * HEIGHT + rows
+            b_at = right + start.to(tl.int64) * WIDTH + steps[:, None] * WIDTH + cols
             for done in range(start, stop, STEP):
-                a = tl.load(left, (rows < HEIGHT) & (steps < stop - done)[None, :], other=0)
-                b = tl.load(right, (cols < WIDTH) & (steps < stop - done)[:, None], other=0)
+                a = tl.load(a_at, (rows < HEIGHT) & (steps < stop - done)[None, :], other=0)
+                b = tl.load(b_at, (cols < WIDTH) & (steps < stop - done)[:, None], other=0)
                 total = tl.dot(a, b, total, input_precision=PRECISION)
-                left += STEP * HEIGHT
-                right += STEP * WIDTH
+                a_at += STEP * HEIGHT
+                b_at += STEP * WIDTH
         cell = out + (tl.cast(expert, tl.int64) * HEIGHT + rows) * WIDTH + cols
         tl.store(cell, total, (rows < HEIGHT) & (cols < WIDTH))
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["experts", "rounds", "slots"])
 def _weight_grad_by_tma(
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     ends: tl.tensor,
     experts: tl.tensor,
+    rounds: tl.tensor,
+    slots: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     STEP: tl.constexpr,
+    MOST_ROUNDS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
@@ -69,14 +81,27 @@ def _weight_grad_by_tma(
     # Flattened, the loop loads the next tile's operands while it stores this one.
     for unit in tl.range(tl.program_id(0), experts * TILES, tl.num_programs(0), flatten=True):
         expert, row, col = unit // TILES, unit % TILES // ACROSS * ROWS, unit % ACROSS * COLS
-        start = tl.load(ends + expert - 1, expert > 0, other=0)
-        count = tl.load(ends + expert) - start
-        depth = tl.maximum(count, 1)  # Flattening needs a step in each tile.
+        if MOST_ROUNDS == 1:
+            start, stop = _rows_of(ends, expert, True)
+            depth = stop - start
+        else:  # One loop takes all rounds, each of which is padded to whole steps.
+            numbers = tl.arange(0, MOST_ROUNDS)
+            starts, stops = _rows_of(ends, numbers * slots + expert, numbers < rounds)
+            depths = tl.cdiv(stops - starts, STEP) * STEP
+            lasts, depth = tl.cumsum(depths), tl.sum(depths)
+            firsts = lasts - depths
+        depth = tl.maximum(depth, 1)  # Flattening needs a step in each tile.
         tl.assume(depth > 0)
         total = tl.zeros((ROWS, COLS), tl.float32)
         for done in range(0, depth, STEP):
-            a = load_ragged(left, start, count, [done, row])
-            total = tl.dot(a.T, load_ragged(right, start, count, [done, col]), total)
+            if MOST_ROUNDS == 1:
+                first, count, skip = start, stop - start, done
+            else:
+                now = (firsts <= done) & (done < lasts)
+                first, skip = tl.sum(tl.where(now, starts - firsts + done, 0)), 0
+                count = tl.sum(tl.where(now, stops, 0)) - first
+            a = load_ragged(left, first, count, [skip, row])
+            total = tl.dot(a.T, load_ragged(right, first, count, [skip, col]), total)
         parts = halves(total.to(out.dtype))  # A half needs less shared memory.
         for part in tl.static_range(2):
             half = parts[part].reshape(1, ROWS, COLS // 2)
@@ -85,23 +110,26 @@ def _weight_grad_by_tma(
 
 @checked
 def weight_grad(
-    parts: tuple[tuple[Tensor, Tensor, Tensor], ...],
+    left: Tensor,
+    right: Tensor,
+    ends: Tensor,
     out: Tensor,
     rows_each: int,
-    shares_gpu: bool,
+    most_rounds: int,
     limits: DeviceLimits,
 ) -> None:
     """Writes, for each expert, the transpose of its rows of `left` times its rows of `right`.
 
-    Each part is a batch's contiguous `(left, right, ends)`. `out` is contiguous, and gets their
-    sum. `grouped_gemm` describes the other arguments.
+    All are contiguous. `ends` is `[rounds, slots]`, for rows that are ordered by round and then by
+    expert. Slots after the last expert are empty. `most_rounds` is a power of two that bounds the
+    rounds, and `rows_each` is as for `grouped_gemm`.
     """
-    (experts, height, width), (left, right, ends) = out.shape, parts[0]
+    experts, height, width = out.shape
     tile = tile_for(MAX_ROWS, left.itemsize, limits.arch)
     tile = fitted(tile, height, width, MAX_ROWS, left.itemsize)
     units = experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols)
-    constants = height, width, tile.rows, tile.cols, tile.depth
-    large = limits.arch == 90 and tile == LARGE and rows_each > FEW_ROWS and len(parts) == 1
+    numbers, sizes = (experts, *ends.shape), (height, width, tile.rows, tile.cols, tile.depth)
+    large = limits.arch == 90 and tile == LARGE and rows_each > FEW_ROWS
     if large and all(can_describe(tensor, height, width) for tensor in (left, right, out)):
         operands = (
             Descriptor.ragged(left, (tile.depth, tile.rows)),
@@ -111,9 +139,9 @@ def weight_grad(
             ),
             ends,
         )
-        units = units if shares_gpu else min(units, limits.sms)
+        units, constants = min(units, limits.sms - limits.reserved), (*sizes, most_rounds)
         kernel = _weight_grad_by_tma
-        launch(kernel, limits, units, tile.warps, operands, (experts,), constants, tile.stages)
+        launch(kernel, limits, units, tile.warps, operands, numbers, constants, tile.stages)
     else:
-        more = *constants, precision(left)
-        launch(_weight_grad, limits, units, tile.warps, (parts, out), (experts,), more, tile.stages)
+        plain, more = (left, right, out, ends), (*sizes, precision(left))
+        launch(_weight_grad, limits, units, tile.warps, plain, numbers, more, tile.stages)

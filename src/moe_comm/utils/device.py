@@ -23,15 +23,16 @@ class DeviceLimits(NamedTuple):
     sm_limited: bool  # Whether `sms` is less than the whole GPU.
     arch: int  # Compute capability: 90 for 9.0. Zero for a CPU.
     gpu: int = 0  # Its CUDA device index.
+    reserved: int = 0  # Of the SMs, those that persistent kernels leave to another stream.
 
     @property
     def use_pdl(self) -> bool:
         """Whether to use programmatic dependent launch (PDL).
 
         A kernel is then loaded while the one before still runs, which saves over a microsecond.
-        Two kernels hold SMs at once, so it is not used under a limit on SMs.
+        Two kernels hold SMs at once, so it is not used if any are left to other work.
         """
-        return self.arch >= 90 and not self.sm_limited
+        return self.arch >= 90 and not (self.sm_limited or self.reserved)
 
     @property
     def stream(self) -> Callable[[], int]:

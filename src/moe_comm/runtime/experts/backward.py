@@ -1,139 +1,180 @@
-"""The backward pass: the order of its transfers and of `ExpertStages`."""
+"""The backward pass: the order of its transfers and of `ExpertStages`.
+
+With and without waves, the calls are the same and in one order, so ranks need not agree on that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
-from moe_comm.runtime.combine_args import CombineMode
+from moe_comm.plan import Batch
+from moe_comm.runtime.combine_args import CombineArgs, CombineMode
+from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.calls import Calls, Sums, split
-from moe_comm.runtime.experts.forward import Kept, dequantize, take_tokens
-from moe_comm.runtime.experts.gemm import ExpertGemm
+from moe_comm.runtime.experts.forward import Kept, take_tokens
+from moe_comm.runtime.experts.pipeline import Pipeline
+from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
+from moe_comm.runtime.experts.workload import backward_schedule, can_overlap
 
 INPUTS = "x", "topk_weights", *Weights._fields  # Those that have a gradient.
 
 _GRADIENT = DispatchSpec(reports_faults=False)
+_BY_TOKEN = CombineMode(any_width=True, per_token=True)
+_WAVE = "grad_activation", "grad_tokens"
 
 
-def _is_kept_once(kept: Kept) -> bool:
-    return kept.tokens is not None and len(kept.tokens) != kept.plan.rows
-
-
-def _stages(kept: Kept, spec: ExpertsSpec, wanted: set[str]) -> tuple[str, ...]:
-    needed = {
-        "grad_activation": True,
-        "grad_down": "down" in wanted,
-        "grad_tokens": "x" in wanted,
-        "expand": "gate_up" in wanted and _is_kept_once(kept),
-        "dequantize": "gate_up" in wanted and spec.cast is not None,
-        "grad_gate_up": "gate_up" in wanted,
-    }
-    return tuple(name for name, runs in needed.items() if runs)
-
-
-def _restore_tokens(args: ExpertArgs, kept: Kept) -> None:
-    assert kept.tokens is not None
-    if _is_kept_once(kept):
-        args.kept, args.kept_scales, args.kept_rows = kept.tokens, kept.scales, len(kept.tokens)
-        args.new_tensors(*("tokens",) if kept.scales is None else ("arrived", "arrived_scales"))
-        args.play_rounds("expand")
-    else:
-        take_tokens(args, kept.tokens, kept.scales)
-
-
-def _weight_grad(batches: list[ExpertArgs], name: str) -> Tensor:
-    """Runs the stage of this name over all micro-batches, and returns the tensor of this name."""
-    first, *others = batches
-    first.new_tensors(name)
-    first.others = tuple(others)
-    first.play(name)
-    first.others = ()
-    return getattr(first, name)
-
-
-def _bias_grad(
-    gemm: ExpertGemm, batches: list[ExpertArgs], factors: list[Tensor], grads: list[Tensor]
-) -> Tensor:
+def _bias_grad(args: ExpertArgs, factors: Tensor, grads: Tensor) -> Tensor:
     """For each expert, the sum of its rows of `grads`, each times its factor."""
-    out = grads[0].new_empty(batches[0].experts, 1, grads[0].shape[1])
-    columns = [factor.to(out.dtype)[:, None] for factor in factors]
+    out = grads.new_empty(args.experts, 1, grads.shape[1])
     if len(out):
-        gemm.weight_grad(tuple(zip(columns, grads, [b.ends() for b in batches], strict=True)), out)
+        args.weight_grad(factors.to(out.dtype)[:, None], grads, out)
     return out.squeeze(1)
 
 
-def backward(
-    engine: Engine,
-    grad: Tensor,
-    x: Tensor | None,
-    weights: Weights,
-    spec: ExpertsSpec,
-    kept: list[Kept],
-    wanted: set[str],
-    scale: float,
-) -> dict[str, Tensor]:
-    """Returns the `wanted` gradients of `INPUTS`. Those of the experts are multiplied by `scale`.
+@dataclass
+class Backward:
+    """`run` returns the `wanted` gradients of `INPUTS`. The experts' are multiplied by `scale`.
 
-    `x` is given if it has to be dispatched again. With two micro-batches or a limit on SMs, all
-    communication but the first dispatch runs beside GEMMs.
+    `x` is given if it has to be dispatched again.
     """
-    count, found = len(kept), {}
-    calls = Calls(engine, count > 1 or engine.context.limits.sm_limited)
-    early = calls.overlap and (count > 1 or x is not None)  # Else only the last GEMM has company.
-    shares_gpu = early, calls.overlap
-    batches = [
-        ExpertArgs(engine, part.plan, weights, spec, _stages(part, spec, wanted), shares_gpu, scale)
-        for part in kept
-    ]
-    pairs = zip(split(grad, count), batches, strict=True)
-    arrivals = [calls.dispatch(_GRADIENT, part, plan=args.plan) for part, args in pairs]
-    for args, part in zip(batches, kept, strict=True):
-        args.grad_y, args.pre_activation = arrivals.pop(0)().tokens, part.pre_activation
+
+    engine: Engine
+    x: Tensor | None
+    weights: Weights
+    spec: ExpertsSpec
+    kept: Kept
+    wanted: set[str]
+    scale: float
+    found: dict[str, Tensor] = field(default_factory=dict)
+
+    def run(self, grad: Tensor) -> dict[str, Tensor]:
+        engine, schedule = self.engine, None
+        dispatch = engine.dispatch_args(_GRADIENT, grad, plan=self.kept.plan)
+        if can_overlap(engine, dispatch):
+            given = self.weights.down, self.spec, self.wanted, self.x is not None
+            schedule = backward_schedule(engine, dispatch, *given)
+        if schedule is None:
+            args = self._prepare(engine.dispatch(dispatch), None)
+            del dispatch
+            self._in_turn(args)
+        else:
+            widest = (
+                engine.config.hidden
+                if "x" in self.wanted
+                else self.kept.pre_activation.shape[1] // 2
+            )
+            with Pipeline(engine, lambda _: schedule, self._prepare, _WAVE, widest) as pipeline:
+                pipeline.dispatch(dispatch)
+                del dispatch
+                self._beside_transfers(pipeline)
+        return self.found
+
+    def _in_turn(self, args: ExpertArgs) -> None:
+        """The order that takes the least memory."""
+        engine = self.engine
+        args.play("grad_activation")
+        self._down(args, lambda: None)
+        batch = None if self.x is None else engine.dispatch(self._again())
+        if "x" in self.wanted:
+            args.new_tensors("grad_tokens")
+            args.play("grad_tokens")
+        self._combines(args, engine.combine, engine.combine)
+        args.grad_tokens = None
+        self._gate_up(args, None if batch is None else lambda: batch, lambda: None)
+
+    def _beside_transfers(self, pipeline: Pipeline) -> None:
+        """What follows the waves: the other calls run beside the weights' gradients."""
+        args = pipeline.experts
+        assert args is not None
+        arrival = None if self.x is None else pipeline.dispatch_again(self._again())
+        self._combines(args, pipeline.combine, pipeline.combine_whole)
+        pipeline.release_batch()
+        self._down(args, pipeline.before_gemm)
+        self._gate_up(args, arrival, pipeline.before_gemm)
+
+    def _is_kept_once(self) -> bool:
+        return self.kept.tokens is not None and len(self.kept.tokens) != self.kept.plan.rows
+
+    def _prepare(self, batch: Batch, schedule: Schedule | None) -> ExpertArgs:
+        wanted, kept = self.wanted, self.kept
+        needed = {
+            "row_weights": True,
+            "grad_activation": True,
+            "grad_down": "down" in wanted,
+            "grad_tokens": "x" in wanted,
+            "expand": "gate_up" in wanted and self._is_kept_once(),
+            "dequantize_all": "gate_up" in wanted and self.spec.cast is not None,
+            "grad_gate_up": "gate_up" in wanted,
+        }
+        stages = tuple(name for name, runs in needed.items() if runs)
+        given = self.engine, kept.plan, self.weights, self.spec, stages, schedule, self.scale
+        args = ExpertArgs(*given, kept_rows=0 if kept.tokens is None else len(kept.tokens))
+        args.grad_y, args.pre_activation = batch.tokens, kept.pre_activation
         args.new_tensors(
             "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
         )
-        if weights.down_bias is not None:
+        if self.weights.down_bias is not None:
             args.new_tensors("bias_dots")
-        args.play("grad_activation")
-    if "down" in wanted:
-        found["down"] = _weight_grad(batches, "grad_down")
-    if "down_bias" in wanted:
-        factors = [scale * args.row_weights for args in batches]
-        grads = [args.grad_y for args in batches]
-        found["down_bias"] = _bias_grad(batches[0].gemm, batches, factors, grads)
-        del grads
-    for args in batches:
+        if schedule is not None and "x" in wanted:
+            args.new_tensors("grad_tokens")
+        args.play("row_weights")
+        return args
+
+    def _again(self) -> DispatchArgs:
+        spec = DispatchSpec(cast=self.spec.cast, reports_faults=False)
+        return self.engine.dispatch_args(spec, self.x, plan=self.kept.plan)
+
+    def _combines(
+        self,
+        args: ExpertArgs,
+        of_rows: Callable[[CombineArgs], Tensor],
+        of_tokens: Callable[[CombineArgs], Tensor],
+    ) -> None:
+        check = partial(self.engine.combine_args, plan=args.plan)
+        if "x" in self.wanted:
+            mode = CombineMode(weighted=False, scale=1 / self.scale)
+            self.found["x"] = of_rows(check(args.grad_tokens, mode=mode))
+        if "topk_weights" in self.wanted:
+            self.found["topk_weights"] = of_tokens(check(args.grad_weights, mode=_BY_TOKEN))
+
+    def _down(self, args: ExpertArgs, before_gemm: Callable[[], None]) -> None:
+        if "down" in self.wanted:
+            before_gemm()
+            args.new_tensors("grad_down")
+            args.play("grad_down")
+            self.found["down"] = args.grad_down
+        if "down_bias" in self.wanted:
+            self.found["down_bias"] = _bias_grad(args, self.scale * args.row_weights, args.grad_y)
         args.grad_y = args.activated = None
 
-    if x is not None:
-        again = DispatchSpec(cast=spec.cast, reports_faults=False)
-        pairs = zip(split(x, count), batches, strict=True)
-        arrivals = [calls.dispatch(again, part, plan=args.plan) for part, args in pairs]
-    modes = {
-        "topk_weights": CombineMode(any_width=True, per_token=True),
-        "x": CombineMode(weighted=False, scale=1 / scale),
-    }
-    sums = {name: Sums(calls, len(grad), count, modes[name]) for name in modes if name in wanted}
-    for args in batches:
-        if "topk_weights" in sums:
-            sums["topk_weights"].add(args.grad_weights, args.plan)
-        if "x" in sums:
-            args.new_tensors("grad_tokens")
-            args.play("grad_tokens")
-            sums["x"].add(args.grad_tokens, args.plan)
-            args.grad_tokens = None
-    if "gate_up" in wanted:
-        for args, part in zip(batches, kept, strict=True):
-            if x is None:
-                _restore_tokens(args, part)
-            else:
-                batch = arrivals.pop(0)()
-                take_tokens(args, batch.tokens, batch.scales)
-            dequantize(args)
-        found["gate_up"] = _weight_grad(batches, "grad_gate_up")
-    if "gate_up_bias" in wanted:
-        grads = [args.grad_pre_activation for args in batches]
-        ones = [part.new_ones(len(part)) for part in grads]
-        found["gate_up_bias"] = _bias_grad(batches[0].last_gemm, batches, ones, grads)
-    return found | {name: total.result() for name, total in sums.items()}
+    def _restore_tokens(self, args: ExpertArgs, arrival: Callable[[], Batch] | None) -> None:
+        kept = self.kept
+        if arrival is not None:
+            take_tokens(args, (batch := arrival()).tokens, batch.scales)
+        elif self._is_kept_once():
+            args.kept, args.kept_scales = kept.tokens, kept.scales
+            args.new_tensors("tokens", *("arrived", "arrived_scales") * (kept.scales is not None))
+            args.play_rounds("expand")
+        else:
+            assert kept.tokens is not None
+            take_tokens(args, kept.tokens, kept.scales)
+        args.play("dequantize_all")
+        args.arrived = args.arrived_scales = None
+
+    def _gate_up(
+        self, args: ExpertArgs, arrival: Callable[[], Batch] | None, before_gemm: Callable[[], None]
+    ) -> None:
+        if "gate_up" in self.wanted:
+            self._restore_tokens(args, arrival)
+            before_gemm()
+            args.new_tensors("grad_gate_up")
+            args.play("grad_gate_up")
+            self.found["gate_up"] = args.grad_gate_up
+        if "gate_up_bias" in self.wanted:
+            grads = args.grad_pre_activation
+            self.found["gate_up_bias"] = _bias_grad(args, grads.new_ones(len(grads)), grads)

@@ -1,6 +1,6 @@
 """The forward pass. It keeps the first GEMM's input and output, and nothing of the second's."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,18 +8,19 @@ from torch import Tensor
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.rows import as_bytes
 from moe_comm.plan import Batch, Plan
-from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.calls import Calls, Sums, split
+from moe_comm.runtime.experts.pipeline import Pipeline
+from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
+from moe_comm.runtime.experts.workload import can_overlap, forward_schedule
 
-_WEIGHTED = CombineMode()
+_WAVE = "dequantize", "gate_up", "down"
 
 
 class Kept(NamedTuple):
-    """What the backward pass needs of one micro-batch."""
+    """What the backward pass needs."""
 
     plan: Plan
     pre_activation: Tensor
@@ -39,42 +40,50 @@ def rows_to_keep(tokens: int, rows: int) -> int:
 
 
 def take_tokens(args: ExpertArgs, tokens: Tensor, scales: Tensor | None) -> None:
-    """Gives the stages a batch's rows as they arrived."""
+    """Gives the stages a batch's rows as they arrived, and room to dequantise them."""
     if scales is None:
         args.tokens = tokens
     else:
         args.arrived, args.arrived_scales = as_bytes(tokens), scales
-
-
-def dequantize(args: ExpertArgs) -> None:
-    if args.spec.cast is not None:
         args.new_tensors("tokens")
-        args.play("dequantize")
-        args.arrived = args.arrived_scales = None
 
 
-def _experts(
-    engine: Engine, batch: Batch, weights: Weights, spec: ExpertsSpec, kept_rows: int, overlap: bool
-) -> tuple[Tensor, Kept]:
-    """Returns the experts' output. `kept_rows` comes from `rows_to_keep`, or is all rows."""
-    plan, arrived, scales = batch.plan, as_bytes(batch.tokens), batch.scales
+def _prepare(
+    engine: Engine,
+    weights: Weights,
+    spec: ExpertsSpec,
+    padded: bool,
+    batch: Batch,
+    schedule: Schedule | None,
+) -> ExpertArgs:
+    """The experts' arguments, with all of their tensors."""
+    plan, kept_rows = batch.plan, batch.plan.rows
+    if spec.keeps_tokens:
+        kept_rows = rows_to_keep(plan.num_tokens if padded else engine.view(plan).room, plan.rows)
     once = kept_rows < plan.rows
-    stages = ("keep",) * once + ("dequantize",) * (scales is not None) + ("gate_up", "down")
-    args = ExpertArgs(engine, plan, weights, spec, stages, (overlap, overlap))
-    take_tokens(args, arrived, scales)
+    stages = ("keep",) * once + _WAVE[spec.cast is None :]
+    args = ExpertArgs(engine, plan, weights, spec, stages, schedule, kept_rows=kept_rows * once)
+    take_tokens(args, batch.tokens, batch.scales)
+    args.new_tensors("activated", "y", *("pre_activation",) * args.needs_pre_activation())
     if once:
-        args.kept_rows = kept_rows
-        arrived = args.kept = arrived.new_empty(kept_rows, arrived.shape[1])
-        if scales is not None:
-            scales = args.kept_scales = scales.new_empty(kept_rows, scales.shape[1])
+        args.new_tensors("kept", *("kept_scales",) * (spec.cast is not None))
+    return args
+
+
+def _keep(args: ExpertArgs) -> Kept:
+    tokens, scales = None, None
+    if "keep" in args.stages:
         args.play_rounds("keep")
-    dequantize(args)
-    if args.needs_pre_activation():
-        args.new_tensors("pre_activation")
-    args.new_tensors("activated", "y")
-    args.play("gate_up", "down")
-    kept = (arrived, scales) if spec.keeps_tokens else (None, None)
-    return args.y, Kept(plan, args.pre_activation, *kept)
+        tokens, scales = args.kept, args.kept_scales
+    elif args.spec.keeps_tokens:
+        tokens, scales = args.arrived if args.spec.cast else args.tokens, args.arrived_scales
+    return Kept(args.plan, args.pre_activation, tokens, scales)
+
+
+def _in_turn(args: ExpertArgs) -> tuple[Tensor, Kept]:
+    """Returns the experts' output."""
+    args.play(*_WAVE)
+    return args.y, _keep(args)
 
 
 def forward(
@@ -85,42 +94,27 @@ def forward(
     weights: Weights,
     capacity: int | None,
     spec: ExpertsSpec,
-) -> tuple[Tensor, list[Kept]]:
-    """Dispatches, runs the experts, and combines. `capacity` is that of each micro-batch.
-
-    With two, the second is dispatched beside the first's GEMMs, and the first is combined beside
-    the second's.
-    """
-    config, count, kept = engine.config, spec.micro_batches, []
-    if count > 1:  # The shapes are checked before they are cut.
-        engine.dispatch_args(DispatchSpec(), x, topk_idx, topk_weights)
-    calls = Calls(engine, count > 1)
-    sums = Sums(calls, len(x), count, _WEIGHTED)
-    parts = [*zip(*(split(tensor, count) for tensor in (x, topk_idx, topk_weights)), strict=True)]
-
-    def send(number: int) -> Callable[[], Batch]:
-        options = DispatchSpec(cast=spec.cast, reports_faults=spec.reports_faults and not number)
-        tokens, ids, routing_weights = parts[number]
-        padded = capacity is None and len(tokens) <= most_padded_tokens(config)
-        rows = len(tokens) * config.top_k if padded else capacity
-        return calls.dispatch(options, tokens, ids, routing_weights, rows)
-
-    def compute(batch: Batch) -> tuple[Tensor, Plan]:
-        kept_rows = batch.plan.rows
-        if spec.keeps_tokens:
-            alone = config.ranks == 1 and capacity is None
-            tokens = batch.plan.num_tokens if alone else engine.view(batch.plan).room
-            kept_rows = rows_to_keep(tokens, kept_rows)
-        y, for_backward = _experts(engine, batch, weights, spec, kept_rows, calls.overlap)
-        if spec.keeps:
-            kept.append(for_backward)
-        return y, batch.plan
-
-    results = compute(send(0)())
-    if count > 1:
-        # It may block the host, so it follows the first GEMMs there. On the GPU it does not.
-        second = send(1)
-        sums.add(*results)
-        results = compute(second())
-    sums.add(*results)
-    return sums.result(), kept
+) -> tuple[Tensor, Kept]:
+    """Dispatches, runs the experts, and combines. Where that pays, it does so in waves."""
+    config, options = (
+        engine.config,
+        DispatchSpec(cast=spec.cast, reports_faults=spec.reports_faults),
+    )
+    padded = capacity is None and x.shape[0] <= most_padded_tokens(config)
+    rows = x.shape[0] * config.top_k if padded else capacity
+    dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
+    prepare = partial(_prepare, engine, weights, spec, padded)
+    if can_overlap(engine, dispatch):
+        choose = partial(forward_schedule, engine, down=weights.down, spec=spec)
+        with Pipeline(
+            engine, choose, prepare, _WAVE, weights.gate_up.shape[1 + spec.transposed]
+        ) as pipeline:
+            batch = pipeline.dispatch(dispatch)
+            if (args := pipeline.experts) is not None:
+                kept = _keep(args)
+                return pipeline.combine(engine.combine_args(args.y, args.plan)), kept
+    else:
+        batch = engine.dispatch(dispatch)
+    y, kept = _in_turn(prepare(batch, None))
+    del dispatch, batch
+    return engine.combine(engine.combine_args(y, kept.plan)), kept

@@ -1,7 +1,8 @@
 """The experts' grouped GEMMs behind one interface, and the choice of who computes them.
 
 Rows are contiguous. `ends`, int32 `[L]`, says where each expert's rows end. Those after the last
-are neither read nor written. Weights are `[L, in, out]`, with any strides.
+are neither read nor written. Weights are `[L, in, out]`, with any strides. A `window`, int32 `[2]`,
+has the first row to compute and the end.
 """
 
 from dataclasses import dataclass
@@ -21,8 +22,6 @@ from moe_comm.utils.device import DeviceLimits, capturing
 _ONE_KERNEL = 90, 100, 103
 _MOST_GROUPS = 1023  # That PyTorch's takes.
 
-Part = tuple[Tensor, Tensor, Tensor]  # A batch's `(left, right, ends)`.
-
 
 @dataclass(frozen=True, eq=False)
 class ExpertGemm:
@@ -30,21 +29,25 @@ class ExpertGemm:
 
     Attributes:
         rows_each: A bound on an expert's mean number of rows, by which tiles are chosen.
-        shares_gpu: Whether communication runs beside the GEMMs, whose blocks are then kept short.
     """
 
     has_launch_plans: ClassVar = True
     kernels: Any
     limits: DeviceLimits
     rows_each: int
-    shares_gpu: bool
 
     def product(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ends: Tensor,
+        out: Tensor,
+        window: Tensor | None = None,
     ) -> None:
         """`x` times its expert's `weight`, plus a contiguous `[L, out]`."""
         self.kernels.grouped_gemm(
-            x, weight, bias, out, None, ends, self.rows_each, self.shares_gpu, self.limits
+            x, weight, bias, out, None, ends, self.rows_each, window, self.limits
         )
 
     def fuses(self, weight: Tensor, activation: Activation) -> bool:
@@ -60,21 +63,34 @@ class ExpertGemm:
         ends: Tensor,
         pre_activation: Tensor | None,
         activated: Activated,
+        window: Tensor | None = None,
     ) -> None:
         """Writes the activation of `product`, and the product itself if there is a place for it."""
         if pre_activation is None or self.fuses(weight, activated.activation):
             self.kernels.grouped_gemm(
-                x, weight, bias, pre_activation, activated, ends, self.rows_each, self.shares_gpu,
+                x,
+                weight,
+                bias,
+                pre_activation,
+                activated,
+                ends,
+                self.rows_each,
+                window,
                 self.limits,
-            )  # fmt: skip
+            )
         else:
-            self.product(x, weight, bias, ends, pre_activation)
+            self.product(x, weight, bias, ends, pre_activation, window)
             activation, out = activated
-            self.kernels.activate(pre_activation, out, ends, activation, self.limits)
+            self.kernels.activate(pre_activation, out, ends, activation, window, self.limits)
 
-    def weight_grad(self, parts: tuple[Part, ...], out: Tensor) -> None:
-        """For each expert, its rows of `left`, transposed, times its rows of `right`, summed."""
-        self.kernels.weight_grad(parts, out, self.rows_each, self.shares_gpu, self.limits)
+    def weight_grad(
+        self, left: Tensor, right: Tensor, ends: Tensor, out: Tensor, most_rounds: int = 1
+    ) -> None:
+        """For each expert, its rows of `left`, transposed, times its rows of `right`.
+
+        Here `ends` has a row for each round. `most_rounds` is a power of two that bounds those.
+        """
+        self.kernels.weight_grad(left, right, ends, out, self.rows_each, most_rounds, self.limits)
 
 
 def _is_aligned(matrix: Tensor) -> bool:
@@ -91,12 +107,18 @@ def _grouped_mm_into(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> 
 
 
 class TorchGemm(ExpertGemm):
-    """Uses `torch.nn.functional.grouped_mm` where that takes the operands."""
+    """Uses `torch.nn.functional.grouped_mm` where that takes the operands. It has no waves."""
 
     has_launch_plans: ClassVar = False
 
     def product(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ends: Tensor,
+        out: Tensor,
+        window: Tensor | None = None,
     ) -> None:
         if bias is None and out.dtype == x.dtype and all(map(_is_aligned, (x, weight, out))):
             _grouped_mm_into(out, x, weight, ends)
@@ -106,31 +128,39 @@ class TorchGemm(ExpertGemm):
     def fuses(self, weight: Tensor, activation: Activation) -> bool:
         return False
 
-    def weight_grad(self, parts: tuple[Part, ...], out: Tensor) -> None:
-        (left, right, ends), *others = parts
-        if others or left.shape[1] == 1 or not all(map(_is_aligned, (left, right))):
-            return super().weight_grad(parts, out)
-        _grouped_mm_into(out, left.T, right, ends)
+    def weight_grad(
+        self, left: Tensor, right: Tensor, ends: Tensor, out: Tensor, most_rounds: int = 1
+    ) -> None:
+        if left.shape[1] == 1 or not all(map(_is_aligned, (left, right))):
+            return super().weight_grad(left, right, ends, out)
+        _grouped_mm_into(out, left.T, right, ends := ends[0, : len(out)])
         if self.limits.arch != 90:  # Only there is it known to write zeros for an empty expert.
             out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
 
 
 @cache
-def _gemm(kind: type[ExpertGemm], device: torch.device, rows_each: int, shares: bool) -> ExpertGemm:
-    return kind(kernels_for(device), DeviceLimits.of(device), rows_each, shares)
+def _gemm(
+    kind: type[ExpertGemm], device: torch.device, rows_each: int, reserved: int
+) -> ExpertGemm:
+    limits = DeviceLimits.of(device)._replace(reserved=reserved)
+    return kind(kernels_for(device), limits, rows_each)
 
 
-def choose_gemm(like: Tensor, experts: int, rows: int, shares_gpu: bool = False) -> ExpertGemm:
+def prefers_torch(arch: int, itemsize: int) -> bool:
+    """Whether PyTorch's suit large batches. For 16-bit ones on Hopper, ours are no slower."""
+    return bool(arch) and not (arch == 90 and itemsize == 2)
+
+
+def choose_gemm(like: Tensor, experts: int, rows: int, reserved: int | None = None) -> ExpertGemm:
     """The GEMM for at most so many rows of `like`'s dtype and device.
 
-    Large batches go to PyTorch's, but for 16-bit ones on Hopper, where ours are as fast or faster.
-    PyTorch's blocks stay until the whole GEMM is done, and so would keep communication waiting.
+    With waves, `reserved` is the number of SMs that it leaves to transfers. PyTorch's cannot.
     """
     device, each = like.device, rows // max(experts, 1)
     rows_each = next(n for n in (FEW_ROWS, SOME_ROWS, MANY_ROWS, MAX_ROWS) if each <= n)
     arch, kind = DeviceLimits.of(device).arch, ExpertGemm
-    large = arch and rows_each > MANY_ROWS and experts <= _MOST_GROUPS and not shares_gpu
-    if large and not (arch == 90 and like.itemsize == 2):
+    large = rows_each > MANY_ROWS and experts <= _MOST_GROUPS and reserved is None
+    if large and prefers_torch(arch, like.itemsize):
         one_kernel = like.dtype == torch.bfloat16 and arch in _ONE_KERNEL
         kind = TorchGemm if one_kernel or not capturing(device) else kind
-    return _gemm(kind, device, rows_each, shares_gpu)
+    return _gemm(kind, device, rows_each, reserved or 0)

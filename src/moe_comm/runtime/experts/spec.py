@@ -23,7 +23,6 @@ class ExpertsSpec(NamedTuple):
     Attributes:
         transposed: Whether the matrices of `Weights` have their last two axes swapped.
         cast: The kind of FP8 scale that tokens travel with, if any.
-        micro_batches: 1 or 2.
         keeps: Whether a backward pass may follow.
         keeps_tokens: Whether the tokens are kept for it. Otherwise it may dispatch them again.
         reports_faults: As in `DispatchSpec`, for the first dispatch.
@@ -32,7 +31,6 @@ class ExpertsSpec(NamedTuple):
     activation: Activation
     transposed: bool
     cast: Cast | None
-    micro_batches: int
     keeps: bool
     keeps_tokens: bool
     reports_faults: bool

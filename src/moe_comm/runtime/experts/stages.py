@@ -6,23 +6,29 @@ projection. That equals w (g Dᵀ) · a. So g Dᵀ, which is needed anyway and i
 expert, gives the gradients of both w and a.
 """
 
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from moe_comm.formats.config import power_of_two
 from moe_comm.formats.experts import Activated, RowWeights
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import Rows, Span, Terms
+from moe_comm.formats.waves import CUT_WORDS
 from moe_comm.plan import Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.gemm import ExpertGemm, choose_gemm
+from moe_comm.runtime.experts.gemm import choose_gemm
+from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.base import Transport
 from moe_comm.utils.device import allocator
 from moe_comm.utils.symbolic import Arg
+
+_ROUNDS = 32  # The weights' gradients are compiled once for up to so many.
 
 
 def _describe(weight: Tensor | None) -> object:
@@ -30,22 +36,24 @@ def _describe(weight: Tensor | None) -> object:
 
 
 class ExpertArgs(CallArgs):
-    """One micro-batch in one pass. `shapes` lists its tensors, which are contiguous and aligned.
+    """One pass. `shapes` lists its tensors, which are contiguous and aligned.
 
     Args:
         stages: Those that the pass will run.
-        shares_gpu: As for `ExpertGemm`: in all GEMMs but the last weight's gradient, and in that.
+        schedule: If it runs in waves.
         scale: Multiplies the experts' gradients.
+        kept_rows: Those of `kept`.
     """
 
-    NUMBERS: ClassVar = *CallArgs.NUMBERS, "kept_rows"
-    kept_rows = 0
+    NUMBERS: ClassVar = *CallArgs.NUMBERS, "kept_rows", "part", "first_cut"
+    # The wave to compute: its part of the batch, and where its first row and its end are in `cuts`.
+    part = first_cut = 0
+    cuts = ABSENT
     # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
     arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
     pre_activation = activated = y = ABSENT
     row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
     grad_y = bias_dots = grad_pre_activation = grad_tokens = grad_gate_up = grad_down = ABSENT
-    others: tuple["ExpertArgs", ...] = ()  # Later micro-batches, for the weights' gradients.
 
     def __init__(
         self,
@@ -54,8 +62,9 @@ class ExpertArgs(CallArgs):
         weights: Weights,
         spec: ExpertsSpec,
         stages: tuple[str, ...],
-        shares_gpu: tuple[bool, bool],
+        schedule: Schedule | None = None,
         scale: float = 1.0,
+        kept_rows: int = 0,
     ) -> None:
         super().__init__(engine.context, plan)
         config, like = engine.config, weights.down
@@ -63,15 +72,23 @@ class ExpertArgs(CallArgs):
         self.gate_up, self.down, self.gate_up_bias, self.down_bias = weights
         self.experts, self.width = like.shape[0], like.shape[1 if spec.transposed else 2]
         rows = min(plan.num_tokens * config.top_k, plan.rows) if config.ranks == 1 else plan.rows
-        self.gemm = self.last_gemm = choose_gemm(like, self.experts, rows, shares_gpu[0])
-        if shares_gpu[0] != shares_gpu[1]:
-            self.last_gemm = choose_gemm(like, self.experts, rows, shares_gpu[1])
+        self.kept_rows, self.by_round = kept_rows, schedule is not None and schedule.by_round
+        self._most_rounds = max(power_of_two(self.rounds), _ROUNDS) if self.by_round else 1
         precision = like.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision
-        self.key = (
-            *(stages, spec, self.gemm, self.last_gemm, self.plan_layout, self.fixed),
+        self._choose_gemm = partial(choose_gemm, like, self.experts, rows)
+        self._options = (
+            *(stages, spec, schedule is None, self._most_rounds, self.plan_layout, self.fixed),
             *(scale, precision, *map(_describe, weights)),
         )
+        self.reserve(None if schedule is None else 0)
+        if schedule is not None:
+            self.cuts = self.send_buffer.new_empty(len(schedule.parts) * CUT_WORDS)
         self._shapes = self.shapes()
+
+    def reserve(self, sms: int | None) -> None:
+        """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
+        self.gemm = self._choose_gemm(sms)
+        self.key = self.gemm, self._options
 
     def shapes(self) -> Shapes:
         config, rows, width = self.engine.config, self.rows, self.width
@@ -110,10 +127,14 @@ class ExpertArgs(CallArgs):
         return call
 
     def ends(self) -> Tensor:
-        """Where each expert's rows end. Other ranks may have more experts, and the plan as many."""
-        offsets = self.kept_meta().offsets
-        assert offsets is not None
-        return offsets[0 : self.experts]
+        """Where each expert's rows end. The plan may have more experts, as other ranks do."""
+        return self.part_ends(self.by_round, self.part if self.by_round else 0, self.experts)
+
+    def window(self) -> Tensor | None:
+        return None if self.cuts is None else self.cuts[self.first_cut : self.first_cut + 2]
+
+    def weight_grad(self, left: Tensor, right: Tensor, out: Tensor) -> None:
+        self.gemm.weight_grad(left, right, self.group_ends(self.by_round), out, self._most_rounds)
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         """`gate_up` and `down`, as `[L, in, out]`."""
@@ -131,9 +152,8 @@ class ExpertArgs(CallArgs):
             setattr(self, name, empty(*self._shapes[name]))
 
     def play(self, *stages: str) -> None:
-        """Runs stages. PyTorch's GEMMs, and those over two micro-batches, need Python."""
-        planned = self.gemm.has_launch_plans and self.last_gemm.has_launch_plans and not self.others
-        if planned:
+        """Runs stages. PyTorch's GEMMs need Python."""
+        if self.gemm.has_launch_plans:
             self.engine.player(ExpertStages, self)(stages, self)
         else:
             ExpertStages(self.engine.ready(), self).run(stages, self)
@@ -148,8 +168,8 @@ class ExpertStages(Stages):
     RANGES: ClassVar = {
         name: (name,)
         for name in (
-            *("keep", "expand", "dequantize", "gate_up", "down"),
-            *("grad_activation", "grad_down", "grad_tokens", "grad_gate_up"),
+            *("keep", "expand", "dequantize", "dequantize_all", "gate_up", "down"),
+            *("row_weights", "grad_activation", "grad_down", "grad_tokens", "grad_gate_up"),
         )
     }
     args: ExpertArgs
@@ -178,10 +198,16 @@ class ExpertStages(Stages):
         kept = Rows(args.kept, args.kept_scales)
         self._kernels.permute(kept, self._batch(), args.span(), top_k, self._limits)
 
-    def dequantize(self) -> None:
-        args = self.args
+    def _dequantize(self, window: Tensor | None) -> None:
+        args, span = self.args, Span(self.args.rows, window)
         arrived = Rows(args.arrived, args.arrived_scales)
-        self._kernels.reduce(arrived, Rows(args.tokens), Span(args.rows), 1, Terms(), self._limits)
+        self._kernels.reduce(arrived, Rows(args.tokens), span, 1, Terms(), self._limits)
+
+    def dequantize(self) -> None:
+        self._dequantize(self.args.window())
+
+    def dequantize_all(self) -> None:
+        self._dequantize(None)
 
     def gate_up(self) -> None:
         args, (weight, _) = self.args, self.args.matrices()
@@ -192,11 +218,20 @@ class ExpertStages(Stages):
             args.ends(),
             args.pre_activation if args.needs_pre_activation() else None,
             Activated(args.spec.activation, args.activated),
+            args.window(),
         )
 
     def down(self) -> None:
-        args = self.args
-        args.gemm.product(args.activated, args.matrices()[1], args.down_bias, args.ends(), args.y)
+        args, (_, weight) = self.args, self.args.matrices()
+        args.gemm.product(
+            args.activated, weight, args.down_bias, args.ends(), args.y, args.window()
+        )
+
+    def _routing(self) -> RowWeights:
+        return RowWeights(self.args.row_weights, self.args.places, self.args.grad_weights)
+
+    def row_weights(self) -> None:
+        self._kernels.row_weights(self.args.recv_maps(), self._routing(), self._limits)
 
     def grad_activation(self) -> None:
         """Writes the gradients of the router's weights and of `pre_activation`.
@@ -204,39 +239,34 @@ class ExpertStages(Stages):
         `activated` first holds g Dᵀ, and ends as the activation times the router's weights.
         """
         args, gemm, ends, bias = self.args, self.args.gemm, self.args.ends(), self.args.down_bias
-        routing = RowWeights(args.row_weights, args.places, args.grad_weights)
-        self._kernels.row_weights(args.recv_maps(), routing, self._limits)
-        gemm.product(args.grad_y, args.matrices()[1].mT, None, ends, args.activated)
+        gemm.product(args.grad_y, args.matrices()[1].mT, None, ends, args.activated, args.window())
         if bias is not None:
             column = bias.as_strided((*bias.shape, 1), (*bias.stride(), 1), bias.storage_offset())
-            gemm.product(args.grad_y, column, None, ends, args.bias_dots)
+            gemm.product(args.grad_y, column, None, ends, args.bias_dots, args.window())
         self._kernels.activate_backward(
             args.pre_activation,
             args.activated,
             args.grad_pre_activation,
-            routing,
+            self._routing(),
             None if bias is None else args.bias_dots,
             ends,
             args.scale,
             args.spec.activation,
+            args.window(),
             self._limits,
         )
 
-    def _weight_grad(self, gemm: ExpertGemm, inputs: str, grads: str, out: Tensor) -> None:
-        """`inputs` and `grads` name a GEMM's input and the gradient of its output."""
+    def _weight_grad(self, inputs: Tensor, grads: Tensor, out: Tensor) -> None:
+        """From a GEMM's input and the gradient of its output."""
         left, right = (inputs, grads) if self.args.spec.transposed else (grads, inputs)
-        batches = self.args, *self.args.others
-        gemm.weight_grad(
-            tuple((getattr(b, left), getattr(b, right), b.ends()) for b in batches), out
-        )
+        self.args.weight_grad(left, right, out)
 
     def grad_down(self) -> None:
-        self._weight_grad(self.args.gemm, "activated", "grad_y", self.args.grad_down)
+        self._weight_grad(self.args.activated, self.args.grad_y, self.args.grad_down)
 
     def grad_tokens(self) -> None:
-        args, weight = self.args, self.args.matrices()[0].mT
-        args.gemm.product(args.grad_pre_activation, weight, None, args.ends(), args.grad_tokens)
+        args, weight, grads = self.args, self.args.matrices()[0].mT, self.args.grad_pre_activation
+        args.gemm.product(grads, weight, None, args.ends(), args.grad_tokens, args.window())
 
     def grad_gate_up(self) -> None:
-        args = self.args
-        self._weight_grad(args.last_gemm, "tokens", "grad_pre_activation", args.grad_gate_up)
+        self._weight_grad(self.args.tokens, self.args.grad_pre_activation, self.args.grad_gate_up)

@@ -1,11 +1,14 @@
 """The cost model that chooses the rounds between nodes, and relays or direct puts."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from moe_comm.cluster.gpus import Gpu
 from moe_comm.formats.config import EPConfig, ceil_div
+from moe_comm.formats.link import Link
 from moe_comm.formats.node_message import NodeMessageLayout
 from moe_comm.formats.rows import row_room
 from moe_comm.transports.nvshmem.heap import RelayLayout
@@ -19,12 +22,33 @@ BLOCK_RATE = 8e3
 KERNEL_TIME = 2.5
 PUT_TIME = 0.1
 LATENCY = 5.0  # Of one put; an assumption too.
+_USABLE = 0.82  # Of a link's nominal rate.
+_PCIE = 32.0  # GB/s, if the driver does not say.
 
 _ROUND_BYTES = 2**24  # A third of a millisecond on the network.
 _MOST_IN_FLIGHT = 8
 HEAP_BUDGET = 2**31  # Between nodes, unless the caller sets one.
 _ROUND_KERNELS = 8
 _DIRECT_HEAP = 2**28  # Direct puts need room for each rank. They may always have this much.
+
+
+def link_of(
+    config: EPConfig, gpu: Gpu, sharing: int, node_size: int, kind: str | None, in_host: bool
+) -> Link | None:
+    """`sharing` ranks use this GPU. `node_size` is 1 for direct puts, and `kind` is the network's.
+
+    `in_host` says that the heap is in host memory.
+    """
+    link, nodes, pcie = Link(), config.ranks // node_size, 1e3 * _USABLE * (gpu.pcie or _PCIE)
+    if in_host and config.ranks > 1:
+        link = Link(pcie / sharing, pcie / sharing)
+    elif node_size > sharing:
+        rate = 1e3 * _USABLE * gpu.nvlink_rate if gpu.nvlink_rate else pcie
+        link = Link(rate * node_size / (node_size - sharing) / sharing)
+    if nodes > 1:
+        visits = (nodes - 1) * (1 - (1 - 1 / nodes) ** config.top_k)
+        link = link._replace(network_rate=(NETWORK_RATE if kind else BLOCK_RATE) / visits)
+    return None if min(link) == math.inf else link
 
 
 def pipelined(config: EPConfig) -> EPConfig:

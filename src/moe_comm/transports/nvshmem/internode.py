@@ -85,11 +85,11 @@ class Outbound(DispatchTransfer):
         counts = None if self._routed else view.node_recv_maps().counts[2:]
         transport.channels.wait_and_rewrite(stamp, counts, form.stride, transport.messages)
 
+    def keep_routing(self) -> None:
+        self._transport.unpack_node_messages(self._message.view.node_recv_maps())
+
     def rows(self) -> Rows:
-        view, (data, scales, *_) = self._message.view, self.outbox
-        if self._routed:
-            self._transport.unpack_node_messages(view.node_recv_maps())
-        maps = view.recv_maps()
+        maps, (data, scales, *_) = self._message.view.recv_maps(), self.outbox
         return Rows(data, scales, maps.tokens, self._banks.read, maps.owners)
 
 
@@ -185,6 +185,7 @@ class InternodeTransport(HeapTransport):
 
     def set_config(self, context: RankContext) -> None:
         super().set_config(context)
+        self.channels = self.channels.on(context.limits)
         config, memory, layout = context.config, self._heap.memory, self._layout
         messages = self.messages = NodeMessageLayout(config, self._node_size)
         rows = context.zero_copy_rows if context.shared_heap is None else 0

@@ -148,6 +148,7 @@ class IntranodeTransport(HeapTransport):
 
     def set_config(self, context: RankContext) -> None:
         super().set_config(context)
+        self.signals = self.signals.on(context.limits)
         config, memory, layout = context.config, self._heap.memory, self._layout
         size = context.zero_copy_rows * config.hidden
         rows = memory[layout.expert_rows.start :].view(config.dtype)

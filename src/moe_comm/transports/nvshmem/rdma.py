@@ -1,7 +1,8 @@
 """The flags between nodes, and the kernels that put and await messages (rdma.h)."""
 
+import copy
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.heap import RelayLayout
 from moe_comm.transports.nvshmem.signals import Banks
+from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel, issue
 
 # The channels: a dispatch's node messages; the barrier after a node's ranks have written their
@@ -79,6 +81,8 @@ def _rewriters(messages: NodeMessageLayout, context: RankContext) -> int:
 
 
 class RdmaChannels:
+    kernel: NativeKernel
+
     def __init__(
         self,
         network: ModuleType,
@@ -132,8 +136,6 @@ class RdmaChannels:
             "nodes": messages.nodes,
             "node_size": messages.node_size,
             "local_rank": self.local_rank,
-            "sms": context.limits.sms,
-            "use_pdl": context.limits.use_pdl,
             "window": WINDOW * config.pipeline_depth,
             "zeros_line": layout.zeros.end // LINE,
             "heap": memory.data_ptr(),
@@ -151,7 +153,13 @@ class RdmaChannels:
             "rewritten": self.rewritten.data_ptr(),
             **record.reports(),
         }
-        self._kernel = NativeKernel(network.Network(common, *channels), context.limits)
+        self._make = lambda more: network.Network(common | more, *channels)
+
+    def on(self, limits: DeviceLimits) -> Self:
+        """The same flags, with kernels that keep to these limits. Only such a copy can launch."""
+        other, launches = copy.copy(self), {"sms": limits.sms, "use_pdl": limits.use_pdl}
+        other.kernel = NativeKernel(self._make(launches), limits)
+        return other
 
     def put_signal(
         self,
@@ -166,7 +174,7 @@ class RdmaChannels:
 
         With `wait`, the same launch then does what `wait_signal` does.
         """
-        issue(self._kernel, RdmaStep(True, wait, channel, *stamp, counts, header_bytes, stride))
+        issue(self.kernel, RdmaStep(True, wait, channel, *stamp, counts, header_bytes, stride))
 
     def raise_alarm(self, rank: int) -> None:
         """Tells the other nodes which rank has failed: one that was lost, or else `rank`."""
@@ -183,7 +191,7 @@ class RdmaChannels:
         `counts` are the messages' rows. Without them each has routing, whose head gives its size.
         """
         sizes = stride, messages.head_words, routing.record_words(messages.config)
-        issue(self._kernel, RdmaStep(False, True, DISPATCH, *stamp, counts, None, *sizes))
+        issue(self.kernel, RdmaStep(False, True, DISPATCH, *stamp, counts, None, *sizes))
 
     def wait_signal(self, channel: int, stamp: Stamp) -> None:
-        issue(self._kernel, RdmaStep(False, True, channel, *stamp))
+        issue(self.kernel, RdmaStep(False, True, channel, *stamp))

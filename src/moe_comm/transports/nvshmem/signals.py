@@ -1,7 +1,8 @@
 """The flags between the ranks of a node, and the kernel that sets and awaits them (signals.h)."""
 
+import copy
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from moe_comm.formats.rows import LINE
 from moe_comm.transports.base import WINDOW
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.heap import FLAG_BANKS, FLAGS, HeapLayout
+from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.launch import NativeKernel, issue
 
 NO_CHANNEL, DISPATCH, COMBINE = -1, 0, 1
@@ -41,6 +43,8 @@ class Banks(NamedTuple):
 
 
 class Signals:
+    kernel: NativeKernel
+
     def __init__(
         self,
         native: ModuleType,
@@ -85,7 +89,6 @@ class Signals:
         common = {
             "rank": config.rank,
             "ranks": config.ranks,
-            "use_pdl": context.limits.use_pdl,
             "window": WINDOW,
             "timeout_ns": int(record.timeout * 1e9),
             "zeros_line": layout.zeros.start // LINE,
@@ -98,11 +101,20 @@ class Signals:
             "routing_table": self.routing_table.data_ptr(),
             **record.reports(),
         }
-        self.native = native.Signals(common, *channels)
-        self._kernel = NativeKernel(self.native, context.limits)
+        self._make = lambda limits: native.Signals(common | {"use_pdl": limits.use_pdl}, *channels)
+
+    def on(self, limits: DeviceLimits) -> Self:
+        """The same flags, with a kernel that keeps to these limits. Only such a copy can `run`."""
+        other = copy.copy(self)
+        other.kernel = NativeKernel(self._make(limits), limits)
+        return other
+
+    @property
+    def native(self) -> object:
+        return self.kernel.launcher
 
     def run(self, step: Step) -> None:
-        issue(self._kernel, step)
+        issue(self.kernel, step)
 
     def skip_to(self, counts: Tensor) -> None:
         """Moves each channel on to its count of messages, unless it is there already."""

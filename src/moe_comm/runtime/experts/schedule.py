@@ -1,0 +1,267 @@
+"""The cost model that cuts a pass into waves, and chooses the SMs for its transfers.
+
+The first waves run beside the rest of the dispatch, and the last beside the start of the combine.
+Those in between have the whole GPU. Times are in microseconds.
+"""
+
+import math
+from bisect import bisect_right
+from functools import lru_cache
+from itertools import accumulate, pairwise, product
+from typing import NamedTuple
+
+from moe_comm.formats.link import Link
+from moe_comm.formats.waves import MOST_CUTS, TILE_ROWS
+
+# Measured on an H200. Rates are bytes a microsecond.
+_MEMORY_RATE = 4e6
+_PULL_RATE, _PUSH_RATE = 50e3, 50e3  # Of the batch's rows, for one SM.
+_ROUND_TIME = 25.0  # The small kernels of a round.
+_WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
+_HOST_TIME = 60.0  # For a wave and its transfers.
+
+_SMS = 4, 8, 12, 16, 24
+_NETWORK_SMS = 16  # A relay has as many blocks that rewrite messages.
+_WORTHWHILE = 0.98  # Of the time that the pass takes in turn.
+
+
+class Machine(NamedTuple):
+    """
+    Attributes:
+        flops: A microsecond, for one SM in moe_comm's GEMMs.
+        handicap: Their time over that of the GEMMs which a pass without waves has.
+        transfer_sms: The caller's limit, if there is one.
+    """
+
+    sms: int
+    flops: float
+    handicap: float
+    transfer_sms: int | None
+    link: Link
+
+
+class Work(NamedTuple):
+    """One pass on one rank.
+
+    Attributes:
+        received, sent: Tokens.
+        filled: How many of the rounds those fill.
+        pulled_bytes, pushed_bytes: Of a row. Zero if there is no such call.
+        again_bytes: Of a row of a second dispatch, which follows the first.
+        in_waves: The `(in, out)` of an expert's matrix, for each GEMM of a wave.
+        afterwards: The same for the GEMMs that follow the last wave.
+    """
+
+    experts: int
+    rows: int
+    received: int
+    sent: int
+    rounds: int
+    filled: float
+    itemsize: int
+    pulled_bytes: int
+    pushed_bytes: int
+    again_bytes: int
+    in_waves: tuple[tuple[int, int], ...]
+    afterwards: tuple[tuple[int, int], ...]
+
+
+class Part(NamedTuple):
+    """The cuts of a round, or of a batch that is not ordered by round. See `Cuts`."""
+
+    pulled: tuple[int, ...] = ()
+    pushed: tuple[int, ...] = ()
+
+    @property
+    def waves(self) -> int:
+        return len(self.pulled) + len(self.pushed) + 1
+
+
+class Schedule(NamedTuple):
+    """
+    Attributes:
+        sms: For the transfers that run beside GEMMs.
+        alone: The waves, numbered through all parts, that have the whole GPU.
+        beside: How many of the GEMMs `afterwards` leave those SMs free.
+    """
+
+    sms: int
+    parts: tuple[Part, ...]
+    alone: range
+    beside: int
+
+    @property
+    def by_round(self) -> bool:
+        return len(self.parts) > 1
+
+
+class _Transfers:
+    """The times of a dispatch or a combine. A `share` is a part of the batch."""
+
+    def __init__(self, machine: Machine, work: Work, row_bytes: int, combines: bool) -> None:
+        self._machine, self._work, self._row_bytes = machine, work, row_bytes
+        self._sm_rate = _PUSH_RATE if combines else _PULL_RATE
+        self._own = work.received if combines else work.sent
+
+    def rows(self, share: float, experts: int, sms: int) -> float:
+        """To pull or push the tokens of a part's outermost experts, with all of their rows."""
+        work, link = self._work, self._machine.link
+        tokens = 1 - (1 - experts / work.experts) ** max(work.rows / work.received, 1)
+        each = max(
+            work.received / link.rate,
+            work.rows / (sms * self._sm_rate),
+            (work.received + work.rows) / _MEMORY_RATE,
+        )
+        return share * tokens * each * self._row_bytes
+
+    def rest(self, share: float, rounds: int, sms: int) -> float:
+        """The owner's pack or sum, the network, and the flags."""
+        link, size = self._machine.link, share * self._row_bytes
+        own = self._own * size / min(link.heap_rate, sms * self._sm_rate, _MEMORY_RATE)
+        return own + self._work.sent * size / link.network_rate + rounds * _ROUND_TIME * (size > 0)
+
+
+class Model:
+    """The time of a pass. With `by_round` each round is a part, and otherwise the whole batch."""
+
+    def __init__(self, machine: Machine, work: Work, by_round: bool) -> None:
+        self.machine, self.work = machine, work
+        filled = [min(max(work.filled - n, 0), 1) / work.filled for n in range(work.rounds)]
+        self._shares, self._rounds = (filled, 1) if by_round else ([1.0], work.rounds)
+        self._dispatch = _Transfers(machine, work, work.pulled_bytes, False)
+        self._again = _Transfers(machine, work, work.again_bytes, False)
+        self._combine = _Transfers(machine, work, work.pushed_bytes, True)
+        self._all_sms = machine.transfer_sms or machine.sms
+        # A tile of each GEMM.
+        self._tiles = 512 * TILE_ROWS * sum(depth for depth, _ in work.in_waves) / machine.flops
+
+    def _gemms(self, matrices: tuple[tuple[int, int], ...], share: float, reserved: int) -> float:
+        """For one expert."""
+        work, size = self.work, sum(map(math.prod, matrices)) * (share > 0)
+        rows = share * work.rows / work.experts + TILE_ROWS / 2
+        products = 2 * rows * size / (self.machine.flops * (self.machine.sms - reserved))
+        return max(products, size * work.itemsize / _MEMORY_RATE)
+
+    def _afterwards(self, reserved: int) -> list[float]:
+        work = self.work
+        return [work.experts * self._gemms((sizes,), 1, reserved) for sizes in work.afterwards]
+
+    def _whole(self, call: _Transfers, sms: int) -> float:
+        return call.rows(1, self.work.experts, sms) + call.rest(1, self.work.rounds, sms)
+
+    def transfers(self) -> float:
+        """All of them, with nothing beside them."""
+        calls = self._dispatch, self._again, self._combine
+        return sum(self._whole(call, self._all_sms) for call in calls)
+
+    def in_turn(self) -> float:
+        """Without waves."""
+        gemms = self.work.experts * self._gemms(self.work.in_waves, 1, 0) + sum(self._afterwards(0))
+        return self.transfers() + gemms / self.machine.handicap + self._tiles / 2 + _WAVE_TIME
+
+    def _cut(
+        self, call: _Transfers, shares: list[float], first: int, clock: float, sms: int
+    ) -> tuple[list[int], int]:
+        """Makes each wave as large as has arrived when the one before ends, until all has.
+
+        Returns the cuts, and the end of the last such wave, in experts through all parts. A combine
+        is the same backwards in time, in which the GEMMs that follow it take until `clock`.
+        """
+        experts, total = self.work.experts, len(shares) * self.work.experts
+        rests = [call.rest(share, self._rounds, sms) for share in shares]
+        wholes = (rest + call.rows(s, experts, sms) for rest, s in zip(rests, shares, strict=True))
+        starts = [0.0, *accumulate(wholes)]
+
+        def arrival(end: int) -> float:
+            part, last = divmod(end - 1, experts)
+            return starts[part] + rests[part] + call.rows(shares[part], last + 1, sms)
+
+        cuts, done = list[int](), 0
+        while clock < starts[-1]:
+            part_end = done - done % experts + experts
+            each = self._gemms(self.work.in_waves, shares[done // experts], sms)
+            arrived = bisect_right(range(1, total + 1), clock, key=arrival)
+            enough = done + math.ceil((starts[-1] - clock) / each) if each else total
+            end = min(max(min(arrived, enough), done + first if each else total), part_end)
+            if end < part_end:  # The other half of the batch is the other call's to cut.
+                end = (
+                    min(end, total // 2)
+                    if done < total // 2 and len(cuts) < MOST_CUTS
+                    else part_end
+                )
+            if end == total:
+                break
+            cuts += [end] * (end < part_end)
+            clock, done = max(clock, arrival(end)) + each * (end - done) + _WAVE_TIME, end
+        return cuts, done
+
+    def schedule(self, sms: int, first: int, beside: int) -> Schedule:
+        """The outermost waves have at least `first` experts."""
+        experts, count = self.work.experts, len(self._shares)
+        pulled, begin = self._cut(self._dispatch, self._shares, first, 0, sms)
+        later = sum(self._afterwards(sms)[:beside]) - self._whole(self._again, sms)
+        back, reach = self._cut(self._combine, self._shares[::-1], first, max(later, 0), sms)
+        pushed = [count * experts - cut for cut in reversed(back)]
+        parts = (
+            Part(
+                *((*(c % experts for c in cuts if c // experts == n),) for cuts in (pulled, pushed))
+            )
+            for n in range(count)
+        )
+        ends = sorted([*pulled, *pushed, *range(experts, (count + 1) * experts, experts)])
+        before = sum(end <= begin for end in ends[: len(pulled) + begin // experts])
+        after = len(back) + reach // experts
+        return Schedule(sms, (*parts,), range(before, max(len(ends) - after, before)), beside)
+
+    def _steps(
+        self, call: _Transfers, share: float, cuts: list[int], sms: int, exposed: bool
+    ) -> list[float]:
+        """A part's pulls, or backwards its pushes. An `exposed` first one has the whole GPU."""
+        ends = [0, *cuts, self.work.experts]
+        times = [call.rows(share, b, sms) - call.rows(share, a, sms) for a, b in pairwise(ends)]
+        if exposed:
+            sms = self._all_sms
+        times[0] = call.rows(share, ends[1], sms) + call.rest(share, self._rounds, sms)
+        return times
+
+    def time(self, schedule: Schedule) -> float:
+        (sms, parts, alone, beside), experts = schedule, self.work.experts
+        link, arrivals, sizes = 0.0, list[float](), list[tuple[float, int]]()
+        for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):
+            for step in self._steps(self._dispatch, share, [*part.pulled], sms, not number):
+                arrivals.append(link := link + step)
+            arrivals += [link] * len(part.pushed)
+            sizes += [(share, b - a) for a, b in pairwise([0, *part.pulled, *part.pushed, experts])]
+        gpu, ends = len(parts) * self._tiles / 2, list[float]()
+        for wave, (share, size) in enumerate(sizes):
+            gemms = size * self._gemms(self.work.in_waves, share, sms * (wave not in alone))
+            start = max(gpu, link if wave in alone else arrivals[wave])
+            ends.append(gpu := start + max(gemms, self._tiles * (share > 0)) + _WAVE_TIME)
+        link = max(link, ends[alone[-1]] if alone else 0) + self._whole(self._again, sms)
+        wave = 0
+        for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):
+            exposed, wave = number == len(parts) - 1 and not beside, wave + len(part.pulled)
+            cuts = [experts - cut for cut in reversed(part.pushed)]
+            for step in reversed(self._steps(self._combine, share, cuts, sms, exposed)):
+                link, wave = max(link, ends[wave]) + step, wave + 1
+        gpu = max(gpu + sum(self._afterwards(sms)[:beside]), link)
+        return max(gpu + sum(self._afterwards(0)[beside:]), len(ends) * _HOST_TIME)
+
+    def fastest(self) -> Schedule:
+        machine, experts = self.machine, self.work.experts
+        counts = _SMS if machine.link.network_rate == math.inf else (_NETWORK_SMS,)
+        sms = {machine.transfer_sms or min(count, machine.sms // 4) for count in counts}
+        # The rounds of a batch that is one part are pulled before any of its rows can be used.
+        firsts = {max(experts >> n, 1) for n in range(5)} if self._rounds == 1 else {experts}
+        choices = product(sorted(sms), sorted(firsts), range(len(self.work.afterwards) + 1))
+        schedules = (self.schedule(*choice) for choice in choices)
+        uncut = (s for s in schedules if self._rounds == 1 or s.parts == (Part(),))
+        return min(uncut, key=self.time)
+
+
+@lru_cache(1024)
+def choose_schedule(machine: Machine, work: Work, by_round: bool, forced: bool) -> Schedule | None:
+    """The fastest one, if it is `forced` or beats a pass without waves."""
+    model = Model(machine, work, by_round)
+    schedule = model.fastest()
+    return schedule if forced or model.time(schedule) < _WORTHWHILE * model.in_turn() else None

@@ -1,0 +1,100 @@
+"""Describes a pass to the cost model. The same call always gets the same schedule."""
+
+from collections.abc import Set
+
+from torch import Tensor
+
+from moe_comm.formats.experts import MANY_ROWS
+from moe_comm.formats.link import Link
+from moe_comm.formats.plan_buffer import PlanView
+from moe_comm.formats.quant import row_format
+from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.experts.gemm import prefers_torch
+from moe_comm.runtime.experts.schedule import Machine, Schedule, Work, choose_schedule
+from moe_comm.runtime.experts.spec import ExpertsSpec
+from moe_comm.utils.device import DeviceLimits
+
+# 16-bit FLOP a microsecond for one SM. Hopper's is measured, and the others are assumptions.
+_FLOPS, _OTHER_FLOPS = {80: 1.8e6, 90: 4.5e6, 100: 6e6, 103: 6e6}, 1e6
+_FLOAT32_SLOWER = 10
+_TORCH_FASTER = 1.3  # Where PyTorch's GEMMs are preferred. An assumption too.
+_FEWEST_SMS = 16
+
+
+def can_overlap(engine: Engine, view: PlanView) -> bool:
+    """Whether a call has slow transfers, and is not one for the decode kernels."""
+    transport, small = engine.transport, view.num_tokens <= engine.config.most_direct_tokens
+    slow = transport.link is not None or engine.context.limits.sm_limited
+    return slow and transport.has_launch_plans and not (view.fixed and small)
+
+
+def _coarse(number: float) -> int:
+    """Its three leading bits, so that similar batches share a schedule."""
+    shift = max(int(number).bit_length() - 3, 0)
+    return round(number / 2**shift) << shift
+
+
+def machine_of(engine: Engine, like: Tensor) -> Machine:
+    gpu, limits = DeviceLimits.of(engine.device), engine.context.limits
+    flops = _FLOPS.get(gpu.arch, _OTHER_FLOPS) / (_FLOAT32_SLOWER if like.itemsize == 4 else 1)
+    handicap = _TORCH_FASTER if prefers_torch(gpu.arch, like.itemsize) else 1
+    transfer_sms = limits.sms if limits.sm_limited else None
+    return Machine(gpu.sms, flops, handicap, transfer_sms, engine.transport.link or Link())
+
+
+def _forward_work(engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpec) -> Work:
+    """With no host sync, other ranks are taken to have as many tokens, and to route evenly."""
+    config, rows, received, sent = engine.config, view.rows, view.room, view.num_tokens
+    if view.fixed:
+        here, tokens = config.local_experts / config.experts, config.ranks * sent
+        rows = min(rows, round(tokens * config.top_k * here))
+        received = min(rows, round(tokens * (1 - (1 - here) ** config.top_k)))
+    hidden, width = config.hidden, down.shape[1 if spec.transposed else 2]
+    row_bytes = hidden * down.itemsize
+    return Work(
+        experts=config.local_experts,
+        rows=_coarse(rows),
+        received=_coarse(received),
+        sent=_coarse(sent),
+        rounds=view.rounds,
+        filled=min(_coarse(8 * sent / config.round_size) / 8, view.rounds) or view.rounds,
+        itemsize=down.itemsize,
+        pulled_bytes=row_bytes if spec.cast is None else row_format(hidden, spec.cast).stride,
+        pushed_bytes=row_bytes,
+        again_bytes=0,
+        in_waves=((hidden, 2 * width), (width, hidden)),
+        afterwards=(),
+    )
+
+
+def _choose(machine: Machine, work: Work, by_round: bool, forced: bool) -> Schedule | None:
+    room = machine.sms >= max(_FEWEST_SMS, 2 * (machine.transfer_sms or 0))
+    if forced or (room and work.rows > MANY_ROWS * work.experts):
+        return choose_schedule(machine, work, by_round, forced)
+    return None
+
+
+def forward_schedule(
+    engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpec
+) -> Schedule | None:
+    """None is for a pass without waves. With them, rows are ordered by round first."""
+    work = _forward_work(engine, view, down, spec)
+    return _choose(machine_of(engine, down), work, work.rounds > 1, False)
+
+
+def backward_schedule(
+    engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpec, wanted: Set[str], again: bool
+) -> Schedule | None:
+    """It keeps the forward pass's order of rows. `again` is whether tokens are dispatched again."""
+    by_round = view.rounds > 1 and forward_schedule(engine, view, down, spec) is not None
+    forward = _forward_work(engine, view, down, spec)
+    (gate_up, to_hidden), has_x = forward.in_waves, "x" in wanted
+    matrices = {"down": to_hidden, "gate_up": gate_up}
+    work = forward._replace(
+        pulled_bytes=forward.pushed_bytes,
+        pushed_bytes=forward.pushed_bytes * has_x,
+        again_bytes=forward.pulled_bytes * again,
+        in_waves=(to_hidden[::-1], gate_up[::-1])[: 1 + has_x],
+        afterwards=tuple(sizes for name, sizes in matrices.items() if name in wanted),
+    )
+    return _choose(machine_of(engine, down), work, by_round, by_round)
