@@ -14,7 +14,7 @@ endif
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 CLANG_FORMAT = $(PYTHON) -c 'import clang_format; clang_format.clang_format()'
 
-.PHONY: demo test test-quick test-shapes test-remote test-frameworks install-check lint format
+.PHONY: demo test test-quick test-shapes test-remote time-remote test-frameworks install-check lint format
 
 demo: $(SETUP)
 	$(PYTHON) -m moe_comm demo $(ARGS)
@@ -30,6 +30,9 @@ test-shapes: $(SETUP)
 
 test-remote: $(SETUP)
 	MOE_COMM_TEST_REMOTE=1 $(PYTHON) -m pytest -m quick $(ARGS)
+
+time-remote: $(SETUP)
+	PYTHONPATH=tests:benchmarks:$$PYTHONPATH $(PYTHON) -m support.slow_network $(ARGS)
 
 # Each framework gets new processes, since importing one changes PyTorch's state.
 test-frameworks: .frameworks/.ready

@@ -42,10 +42,10 @@ def main(run: Run, options: argparse.Namespace, *more: Run) -> None:
         raise SystemExit("This benchmark needs a GPU, and PyTorch sees none.")
     earlier: list[Record] = []
     for each in run, *more:
-        earlier = run_ranks(options.ranks, True, _on_rank, each, options, earlier)
+        earlier = run_ranks(options.ranks, True, on_rank, each, options, earlier)
 
 
-def _on_rank(run: Run, options: argparse.Namespace, earlier: list[Record]) -> list[Record]:
+def on_rank(run: Run, options: argparse.Namespace, earlier: list[Record]) -> list[Record]:
     torch.manual_seed(dist.get_rank())
     setting = {
         "hardware": describe_hardware(torch.device("cuda", torch.cuda.current_device())),

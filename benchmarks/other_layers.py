@@ -110,7 +110,8 @@ def on_deep_ep(layer: Any, sms: int, x: Tensor) -> Layer:
     """
     mode, experts = rivals.NormalMode(rivals.real_deep_ep()), layer.num_experts
     with torch.no_grad():
-        example = partial(mode.dispatch, x[0], *layer.router(x[0])[:2], experts)
+        ids, weights, _ = layer.router(x[0])
+        example = partial(mode.dispatch, x[0], ids, weights, experts)
         there = (best := mode.at_its_best(example, sms)).keywords["config"]
         arrived, *_, handle, _ = best()
         back = mode.at_its_best(partial(mode.combine, arrived, handle), sms).keywords["config"]

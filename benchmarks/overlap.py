@@ -1,6 +1,6 @@
 """How much of a layer's communication its waves hide, against the same layer without them.
 
-One rank takes the experts and the tokens that it would have among `--of-ranks`, over a paced link.
+A lone rank stands for one of `--of-ranks`, and runs the layer's operator over a paced link.
 Several ranks use the link that they have. For a slow one on a single GPU, put the heap in host
 memory with NVSHMEM_HEAP_KIND=SYSMEM, and give `--against` the results of a run without that.
 """
@@ -9,7 +9,6 @@ import argparse
 import json
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,12 +17,19 @@ import harness
 import torch
 import torch.distributed as dist
 from harness import Record
-from pacing import PacedLink
+from pacing import PacedTransport, paced_engine
 from torch import Tensor
 
 from moe_comm import MoELayer
+from moe_comm.formats.config import EPConfig
+from moe_comm.formats.experts import Activation
 from moe_comm.nn.pool import MAX_TOKENS
 from moe_comm.nn.sharding import local
+from moe_comm.ops.define import direct
+from moe_comm.ops.experts import experts as experts_operator
+from moe_comm.ops.plans import engines
+from moe_comm.ops.specs import experts_key
+from moe_comm.runtime.experts.spec import ExpertsSpec
 
 # Hidden size, an expert's width, experts and top-k.
 SHAPES = {
@@ -35,41 +41,54 @@ GEMMS = "grouped_gemm", "weight_grad", "activate"
 
 
 class Case:
-    """A layer with given routing, and its passes."""
+    """A layer with uniform routing, and its passes."""
 
     def __init__(self, options: argparse.Namespace, shape: str, max_tokens: int) -> None:
         hidden, width, experts, top_k = SHAPES[shape]
-        alone, router = dist.get_world_size() == 1, harness.Recorded()
-        owners = options.of_ranks if alone else 1
-        ids, _ = harness.uniform_routing(owners * options.tokens, experts, top_k)
-        experts //= owners
-        ids = ids.where(ids < experts, -1)[(ids < experts).any(1)]
-        if alone:  # It has as many rounds as the ranks would.
-            max_tokens = -(-len(ids) // -(-options.tokens // max_tokens))
-        router.play(ids)
-        router.weights.requires_grad_()
+        ids, self.weights = harness.uniform_routing(options.tokens, experts, top_k)
+        self.x = torch.randn(options.tokens, hidden, dtype=torch.bfloat16, device="cuda")
+        self._direction, router = torch.randn_like(self.x.requires_grad_()), harness.Recorded()
+        router.ids, router.weights = ids, self.weights.requires_grad_()
+        share = options.of_ranks if dist.get_world_size() == 1 else 1
         settings = {"max_tokens": max_tokens, "ranks_per_node": options.ranks_per_node}
         self.layer: Any = MoELayer(
-            hidden, width, experts, top_k, router=router, dtype=torch.bfloat16, **settings
+            hidden, width, experts // share, top_k, router=router, dtype=self.x.dtype, **settings
         )
-        self.x = torch.randn(len(ids), hidden, dtype=torch.bfloat16, device="cuda")
-        self._direction = torch.randn_like(self.x.requires_grad_())
-        kind = hidden, top_k, self.x.dtype, self.x.device
-        self.transport = self.layer._pool.dispatcher(*kind)._engine.transport
+        self._run: Any = self.layer
+        self.engine: Any
+        if share == 1:
+            kind = hidden, top_k, self.x.dtype, self.x.device
+            self.engine = self.layer._pool.dispatcher(*kind)._engine
+            return
+        config = EPConfig(0, share, experts, hidden, top_k, max_tokens, self.x.dtype)
+        self.engine = engines["paced"] = paced_engine(config, self.x.device)
+        spec = experts_key(ExpertsSpec(Activation(), False, None, True, True, True))
+        given = ids, self.weights, *self.layer.parameters(), *[None] * 6, spec, "paced", 1.0, None
+        self._run = lambda x: direct(experts_operator)(x, *given)[0]
+        self._require_right(ids % (experts // share))
+
+    @torch.no_grad()
+    def _require_right(self, ids: Tensor) -> None:
+        """Compares a few tokens with the dense experts."""
+        self.engine.transport.set_rate(1e4)
+        some = slice(None, None, len(ids) // 4)
+        gate_up, down = (weight[ids[some]].float() for weight in self.layer.parameters())
+        gate, up = torch.einsum("th,tkih->tki", self.x[some].float(), gate_up).chunk(2, 2)
+        inner = gate * gate.sigmoid() * up * self.weights[some, :, None]
+        harness.require_close(
+            self._run(self.x)[some], torch.einsum("tki,tkhi->th", inner, down), 0.01
+        )
 
     def forward(self) -> list[Tensor]:
-        return [self.layer(self.x)]
+        return [self._run(self.x)]
 
     def both(self) -> list[Tensor]:
-        given = self.x, self.layer.router.weights, *self.layer.parameters()
-        out = self.layer(self.x)
+        out, given = self._run(self.x), (self.x, self.weights, *self.layer.parameters())
         return [out, *torch.autograd.grad(out, given, self._direction)]
 
-    @contextmanager
-    def in_turn(self) -> Iterator[None]:
-        """A layer that knows of no link has no waves."""
-        with mock.patch.object(self.transport, "link", None):
-            yield
+    def in_turn(self) -> Any:
+        """A scope in which the layer knows of no link, and so has no waves."""
+        return mock.patch.object(self.engine.transport, "link", None)
 
 
 def timeline(call: harness.Call) -> list[tuple[str, int, int, int]]:
@@ -100,7 +119,7 @@ def gemm_time(kernels: list[tuple[str, int, int, int]]) -> int:
     return total
 
 
-def compare(case: Case, call: Any, link: PacedLink | None, calls: int) -> Record:
+def compare(case: Case, call: Any, calls: int) -> Record:
     """The two ways take turns, since a GPU's clock drifts."""
     with case.in_turn():
         expected = call()
@@ -116,7 +135,7 @@ def compare(case: Case, call: Any, link: PacedLink | None, calls: int) -> Record
         times["waves"] += harness.wall_times(call, calls, 1)
     in_turn, waves = map(statistics.median, times.values())
     found: Record = {"in_turn_us": round(in_turn), "waves_us": round(waves)}
-    if link is None:
+    if not isinstance(link := case.engine.transport, PacedTransport):
         return found
     with case.in_turn():
         link.take_time()
@@ -133,11 +152,10 @@ def compare(case: Case, call: Any, link: PacedLink | None, calls: int) -> Record
 
 
 def paced(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Record]:
-    link = PacedLink(case.transport)
     for rate in options.rates:
-        link.set_rate(1e3 * rate * options.of_ranks / (options.of_ranks - 1))  # Own rows stay here.
+        case.engine.transport.set_rate(rate)
         for passes in "forward", "both":
-            found = compare(case, getattr(case, passes), link, options.calls)
+            found = compare(case, getattr(case, passes), options.calls)
             timelines = found.pop("timelines")
             record = harness.report(**names, gb_per_s=rate, passes=passes, **found)
             yield record | ({"timelines": timelines} if options.profile else {})
@@ -147,7 +165,7 @@ def on_ranks(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[
     earlier = json.loads(options.against.read_text())["results"] if options.against else []
     for passes in "forward", "both":
         found, key = (
-            compare(case, getattr(case, passes), None, options.calls),
+            compare(case, getattr(case, passes), options.calls),
             names | {"passes": passes},
         )
         for fast in (record for record in earlier if key.items() <= record.items()):
@@ -158,13 +176,9 @@ def on_ranks(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[
 
 def run(options: argparse.Namespace) -> list[Record]:
     records, measure = list[Record](), paced if dist.get_world_size() == 1 else on_ranks
-    # Like one of several ranks, a lone one then waits on the host for its row count.
-    with mock.patch("moe_comm.runtime.experts.forward.most_padded_tokens", lambda _: -1):
-        for shape in options.shapes:
-            for most in dict.fromkeys(options.max_tokens or [MAX_TOKENS, options.tokens]):
-                records += measure(
-                    options, Case(options, shape, most), shape=shape, max_tokens=most
-                )
+    for shape in options.shapes:
+        for most in dict.fromkeys(options.max_tokens or [MAX_TOKENS, options.tokens]):
+            records += measure(options, Case(options, shape, most), shape=shape, max_tokens=most)
     return records
 
 

@@ -110,7 +110,7 @@ def every_launch(limits):
         args = engine.dispatch_args(DispatchSpec(), *inputs, capacity=99)
         args.allocate(allocator(engine.device), args.new)
         schedule = Schedule(1, (Part(), Part()), range(0), 0)
-        engine.player(PullStages, pull_args(args, schedule, args.send_buffer, 1, 1))
+        engine.player(PullStages, pull_args(args, schedule, None, 1, 1))
         adapters = for_config(engine, replace(engine.config, shares_rows=True, by_last_slot=True))
         for given, capacity in (inputs, None), (few, None), (few, 99):
             adapters.dispatch(adapters.dispatch_args(DispatchSpec(), *given, capacity=capacity))
@@ -185,7 +185,7 @@ def every_launch(limits):
                 for n in (999, 50, 1)
             ),
             *(
-                ("weight_grad", rows, rows, words[None], weight, each, rounds, limits)
+                ("weight_grad", rows, rows, words[None], weight, 0, each, rounds, limits)
                 for each, rounds in ((99, 1), (99, 32), (1, 1))
             ),
             ("activate", rows, rows, words, form, None, limits),

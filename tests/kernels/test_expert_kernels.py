@@ -144,9 +144,12 @@ def test_weight_grad(kernels, dtype, height, width, rounds):
     for group, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
         expected[group % 6] += left[start:stop].double().T @ right[start:stop].double()
     out = torch.full_like(expected := expected[:5], torch.nan, dtype=dtype)
+    most, some = 32 if rounds > 1 else 1, torch.full_like(out[2:4], torch.nan)
     limits = limits if limits.arch else DeviceLimits(3, True, 90)  # For the kernel that uses TMA.
-    module.weight_grad(left, right, ends.view(rounds, 6), out, 99, 32 if rounds > 1 else 1, limits)
+    module.weight_grad(left, right, ends.view(rounds, 6), out, 0, 99, most, limits)
+    module.weight_grad(left, right, ends.view(rounds, 6), some, 2, 99, most, limits)
     close(out, expected)
+    assert torch.equal(some, out[2:4])
     assert not out[1].any()
 
 

@@ -189,7 +189,7 @@ def worth_a_copy():
     for cost, used in (1, True), (1000, False):
         with (
             cheap_copies(cost),
-            mock.patch.object(replicas, "fetch", wraps=replicas.fetch) as fetch,
+            mock.patch.object(replicas, "fetching", wraps=replicas.fetching) as fetch,
         ):
             layer(x)
         rows = expert_load(layer, reset=True)[""].per_rank
@@ -427,7 +427,7 @@ def data_parallel(form):
         if form == "fsdp-2d":
             fully_shard(layer.experts, mesh=mesh["dp"])
         fully_shard(layer, mesh=mesh._flatten())
-    with mock.patch.object(replicas, "fetch", wraps=replicas.fetch) as fetch:
+    with mock.patch.object(replicas, "fetching", wraps=replicas.fetching) as fetch:
         Run(layer, model, (*TOKENS, 9), averages=True).train(range(4))
     assert fetch.called
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import dense_layer
-from support.dense_layer import check, close, inputs, make_layer, traced
+from support.dense_layer import cheap_copies, check, close, inputs, make_layer, traced
 from support.harness import arranged, poisoned
 from support.models import small
 from support.waves import late, scheduled
@@ -92,8 +92,11 @@ def test_a_batch_of_several_rounds(fast_backend, name, on_ranks):
 def careless():
     with late(False), mock.patch.object(Pipeline, "_follow", lambda *_: None):
         layer, batches = opened("model")
-        with scheduled(1), poisoned(), torch.no_grad():
-            assert layer(batches(150)[0]).isnan().any()
+        spoilt = []
+        for seed in range(4):
+            with scheduled(seed), poisoned(), torch.no_grad():
+                spoilt.append(layer(batches(150)[0]).isnan().any())
+        assert any(spoilt)
 
 
 def test_the_late_stream_shows_a_push_that_does_not_wait(on_ranks):
@@ -152,6 +155,26 @@ def transformers_experts(backend, name):
 def test_transformers_experts_have_waves(fast_backend, name, on_ranks):
     """Three ranks hold 3, 3 and 2 of the experts."""
     on_ranks(3, transformers_experts, fast_backend, name)
+
+
+def replicas(backend, options, compiles):
+    """Every rank's tokens favour the same experts. Each pass takes the other's spare slots."""
+    with late(dist.get_rank() % 2 == 0) if backend.startswith("model") else nullcontext():
+        layer, batches = opened(backend, redundant_experts=5, top_k=4, max_tokens=600, **options)
+        run, first = traced(layer) if compiles else layer, batches(600, 20, 590)
+        for seed in range(3):
+            xs = [x + first[0][seed] for x in first]
+            with scheduled(seed, 0.8), cheap_copies(), poisoned():
+                both = lambda x: run(x) + 0 * layer(-x.detach()).detach()  # noqa: E731
+                check(layer, both, xs, 0.08 if "fp8" in options else TOLERANCE[xs[0].dtype])
+            load = moe_comm.expert_load(layer, reset=True)[""]
+            held = load.per_expert.split(-(-18 // len(xs)))
+            assert load.per_rank.max() < max(map(sum, held))
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "compiled"])
+def test_replicas_travel_beside_the_gemms(heap_backend, name, on_ranks):
+    on_ranks(3, replicas, heap_backend, OPTIONS.get(name, {}), name == "compiled")
 
 
 def out_of_memory(backend):

@@ -21,6 +21,7 @@ from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.formats.spares import Costs, Spares
 from moe_comm.formats.status import Status
+from moe_comm.formats.waves import Waves
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.decode import combine_stages, dispatch_stages
@@ -177,7 +178,9 @@ class _Rank:
         schedule = chance.choice([None, Schedule(8, (Part(),) * (1 + by_round), range(0), 0)])
         with mock.patch.object(stages, "choose_gemm", lambda *_: gemm):
             weights = Weights(*(new(*size) for size in sizes))
-            args = stages.ExpertArgs(engine, plan, weights, spec, names, schedule)
+            args = stages.ExpertArgs(
+                engine, plan, weights, spec, names, schedule and Waves(by_round, plan.send_buffer)
+            )
         self.trace(stages.ExpertStages, args)
         if schedule is not None:
             shape, slots = self.shape, (plan.num_tokens, config.top_k)
@@ -185,7 +188,7 @@ class _Rank:
             routing = shape.tensor(shape.id_dtype, *slots), shape.tensor(torch.float32, *slots)
             dispatch = self._check(checked_spec(), x, *routing, plan.rows)
             dispatch.allocate(allocator(CPU), dispatch.new)
-            self.trace(PullStages, pull_args(dispatch, schedule, args.cuts, 1, 1))
+            self.trace(PullStages, pull_args(dispatch, schedule, None, 1, 1))
 
     def results(self, batch):
         return self.shape.tensor(self.shape.dtype, *batch.tokens.shape[:-1], self.shape.hidden)
@@ -330,6 +333,7 @@ def _layer(shape, limits, chance):
                 inner,
                 ends[None],
                 new(held, hidden, width),
+                0,
                 each,
                 chance.choice([1, 32]),
             ),

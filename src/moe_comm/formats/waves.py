@@ -17,14 +17,23 @@ class Cuts(NamedTuple):
         shares: int32, rising. Each cut is near this many L-ths of the round's rows.
         pulled: How many of them end a wave that is pulled on its own.
         pushed: How many more begin a wave that is pushed on its own.
+        at_hand: The experts within which those that are pulled on their own must end.
         tiles_across: The GEMM's tiles in `TILE_ROWS` rows, and `blocks` those that run at a time.
     """
 
     shares: Tensor
     pulled: int
     pushed: int
+    at_hand: int
     tiles_across: int
     blocks: int
+
+
+class Waves(NamedTuple):
+    """A batch that is computed in waves."""
+
+    by_round: bool  # Whether it has a `RoundOrder`. Each round is then a part, or else the batch.
+    cuts: Tensor  # int32: for each part `CUT_WORDS`, with the rows at which its waves begin.
 
 
 class RoundOrder(NamedTuple):

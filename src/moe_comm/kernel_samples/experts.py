@@ -141,15 +141,16 @@ def weight_grad(
     right: Any,
     _given: Any,
     out: Any,
+    _first_slot: Any,
     rows_each: int,
     most_rounds: int,
     limits: Any,
 ) -> Iterator[Sample]:
-    (experts, height, width), rounds = out.shape, min(most_rounds, 3)
-    used, rows = _sizes(experts, height * width)
+    (_, height, width), rounds = out.shape, min(most_rounds, 3)
+    used, rows = _sizes(8, height * width)
     sides = (draw.fill(_matrix(side, rows + 2), -1, 2) for side in (left, right))
-    ends = _ends(draw, rounds * used, rounds * used, rows).view(rounds, used)
-    rest = blank_like(out, used, height, width), rows_each, most_rounds, limits
+    ends = _ends(draw, groups := rounds * (used + 1), groups, rows).view(rounds, used + 1)
+    rest = blank_like(out, used, height, width), 1, rows_each, most_rounds, limits
     yield Sample((*sides, ends, *rest), rounds=True)
 
 

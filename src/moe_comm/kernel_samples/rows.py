@@ -161,7 +161,9 @@ def cut_waves(
         own = filled(counts.cumsum(0).view(2, experts), torch.int32)
         shares = filled(draw.ints(0, experts + 1, 5).sort().values)
         written = blank(torch.int32, 7), blank(torch.int32, 5)
-        yield Sample((own, round_, Cuts(shares, pulled, pushed, 3, 14), *written, limits))
+        yield Sample(
+            (own, round_, Cuts(shares, pulled, pushed, experts // 2, 3, 14), *written, limits)
+        )
 
 
 def sort_by_wave(

@@ -73,9 +73,10 @@ class SwiGLUExperts(nn.Module):
         The layer calls this module for that, since FSDP2 gathers the weights only for such a call.
         """
         held = call.slot_weights if call is not None else replicas or slots_of(self).own
+        rows_of = held.weight if call is None else held.matrix
         weights = Weights(
-            held.weight(self, "gate_up_proj", self.gate_up_proj),
-            held.weight(self, "down_proj", self.down_proj),
+            rows_of(self, "gate_up_proj", self.gate_up_proj),
+            rows_of(self, "down_proj", self.down_proj),
         )
         if call is not None:
             return call.fused(tokens, weights, Activation(), transposed=False)

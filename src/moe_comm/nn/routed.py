@@ -98,6 +98,7 @@ class RoutedCall:
             None if bias is None else bias.to(x.dtype).contiguous()
             for bias in (weights.gate_up_bias, weights.down_bias)
         )
+        choice, later = self.slot_weights.choice, self.slot_weights.later
         spec = ExpertsSpec(
             activation=activation,
             transposed=transposed,
@@ -105,12 +106,15 @@ class RoutedCall:
             keeps=needs_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias),
             keeps_tokens=needs_grad(gate_up) and not options.redispatch,
             reports_faults=self._reports_faults,
+            experts=0 if choice is None else choice.experts,
+            redundant=0 if choice is None else choice.redundant,
         )
+        words, known = (None, None) if choice is None else choice[:2]
         capacity = options.capacity and options.capacity * options.micro_batches
         run = direct(experts) if spec.keeps or torch.compiler.is_compiling() else run_experts
         out = run(
-            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, capacity,
-            experts_key(spec), calls.name, calls.scale, order.begin(x, calls.alone),
+            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, words, known, later,
+            capacity, experts_key(spec), calls.name, calls.scale, order.begin(x, calls.alone),
         )[0]  # fmt: skip
         order.end(out, calls.alone)
         return self.slot_weights.finish(out)

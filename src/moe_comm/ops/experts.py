@@ -1,7 +1,8 @@
 """The operators `experts` and `experts_backward`: dispatch, gated experts and combine in one.
 
 Both take the fields of `Weights`, and the key of an `ExpertsSpec`. `experts` returns its output,
-and then the fields of a `_Saved` if a backward pass may follow.
+and then the fields of a `_Saved` if a backward pass may follow. `words` and `known` are those of
+the batch's replicas, if it has any, and `later` is the backward pass's `known` if that is another.
 """
 
 from typing import Any, NamedTuple
@@ -10,15 +11,19 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import tags
+from moe_comm.formats.spares import Spares
 from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.dispatch import fake_rows, or_empty
 from moe_comm.ops.plans import engines
 from moe_comm.ops.specs import spec_of
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
+from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.backward import INPUTS, Backward
 from moe_comm.runtime.experts.forward import Kept, forward, rows_to_keep
+from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+from moe_comm.runtime.replicas import is_empty
 from moe_comm.utils.device import on_device
 
 _PLAN = PlanSpec("expert", 1, True)
@@ -33,6 +38,8 @@ class _Saved(NamedTuple):
     pre_activation: Tensor
     tokens: Tensor
     scales: Tensor
+    gate_up_replicas: Tensor
+    down_replicas: Tensor
 
     def restore(self, name: str, tokens: int, spec: ExpertsSpec) -> Kept:
         """`tokens` is the number that this rank sent."""
@@ -43,6 +50,7 @@ class _Saved(NamedTuple):
             _dense(self.pre_activation),
             _dense(self.tokens) if spec.keeps_tokens else None,
             _dense(self.scales) if spec.keeps_tokens and spec.cast else None,
+            (self.gate_up_replicas, self.down_replicas),
         )
 
 
@@ -50,6 +58,16 @@ def _dense(saved: Tensor) -> Tensor:
     """Hooks on saved tensors may bring one back in any memory."""
     usable = saved.is_contiguous() and not saved.data_ptr() % 16
     return saved if usable else saved.clone(memory_format=torch.contiguous_format)
+
+
+def _spare_slots(
+    engine: Engine, spec: ExpertsSpec, words: Tensor | None, known: Tensor | None
+) -> SpareSlots | None:
+    if words is None or known is None or is_empty(known):
+        return None
+    return SpareSlots(
+        engine, Spares(spec.experts, engine.config.ranks, spec.redundant), words, known
+    )
 
 
 def run_experts(
@@ -60,6 +78,9 @@ def run_experts(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    words: Tensor | None,
+    known: Tensor | None,
+    later: Tensor | None,
     capacity: int | None,
     spec: str,
     name: str,
@@ -68,11 +89,13 @@ def run_experts(
 ) -> list[Tensor]:
     engine, weights = engines[name], Weights(gate_up, down, gate_up_bias, down_bias)
     with on_device(engine.device), torch.no_grad(), order.numbered(engine, after):
-        out, kept = forward(engine, x, topk_idx, topk_weights, weights, capacity, spec_of(spec))
-    if not spec_of(spec).keeps:
+        slots = _spare_slots(engine, options := spec_of(spec), words, known)
+        out, kept = forward(engine, x, topk_idx, topk_weights, weights, slots, capacity, options)
+    if not options.keeps:
         return [out]
     buffers = plans.buffers(kept.plan, capacity is None)
-    return [out, *buffers, kept.pre_activation, *or_empty(x, kept.tokens, kept.scales)]
+    replicas = kept.replicas or [w.new_empty(0, *w.shape[1:]) for w in (gate_up, down)]
+    return [out, *buffers, kept.pre_activation, *or_empty(x, kept.tokens, kept.scales), *replicas]
 
 
 def _fake_experts(
@@ -83,6 +106,9 @@ def _fake_experts(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    words: Tensor | None,
+    known: Tensor | None,
+    later: Tensor | None,
     capacity: int | None,
     spec: str,
     name: str,
@@ -93,14 +119,22 @@ def _fake_experts(
         return results
     rows, buffers = plans.fake_buffers(engine, _PLAN, capacity, x)
     results += *buffers, x.new_empty(rows, gate_up.shape[2 if options.transposed else 1])
+    arriving: Any = 0
+    if known is not None and known.shape[0]:
+        arriving = torch.library.get_ctx().new_dynamic_size()
+    elif known is not None:
+        arriving = Spares(options.experts, engine.config.ranks, options.redundant).on(
+            engine.config.rank
+        )
+    replicas = [weight.new_empty(arriving, *weight.shape[1:]) for weight in (gate_up, down)]
     if not options.keeps_tokens:
-        return [*results, *or_empty(x, None, None)]
+        return [*results, *or_empty(x, None, None), *replicas]
     kept: Any
     if capacity is None:
         kept = torch.library.get_ctx().new_dynamic_size()
     else:
         kept = rows_to_keep(engine.context.plan_layout(_PLAN).fixed_sizes[0], capacity)
-    return [*results, *fake_rows(x, None, options.cast, False, (kept,))[1:3]]
+    return [*results, *fake_rows(x, None, options.cast, False, (kept,))[1:3], *replicas]
 
 
 def _experts_backward(
@@ -110,6 +144,8 @@ def _experts_backward(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    words: Tensor | None,
+    known: Tensor | None,
     saved: list[Tensor],
     wanted: list[bool],
     spec: str,
@@ -124,7 +160,8 @@ def _experts_backward(
     sent = ("x" in names) + 2 * ("topk_weights" in names) + 4 * (x is not None)
     weights = Weights(gate_up, down, gate_up_bias, down_bias)
     with on_device(engine.device), torch.no_grad(), engine.labelled(tags.label(sent, True)):
-        found = Backward(engine, x, weights, options, kept, {*names}, scale).run(grad)
+        slots = _spare_slots(engine, options, words, known)
+        found = Backward(engine, x, weights, slots, options, kept, {*names}, scale).run(grad)
     step_guard.after_backward(engine, kept.plan)
     return [found[name] for name in names]
 
@@ -136,6 +173,8 @@ def _fake_experts_backward(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    words: Tensor | None,
+    known: Tensor | None,
     saved: list[Tensor],
     wanted: list[bool],
     spec: str,
@@ -148,7 +187,7 @@ def _fake_experts_backward(
 
 
 def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-    x, _, _, *weights, _, ctx.spec, name, ctx.scale, _ = inputs
+    x, _, _, *weights, words, known, later, _, ctx.spec, name, ctx.scale, _ = inputs
     needs_x, _, needs_weights, needs_gate_up, *others = ctx.needs_input_grad
     ctx.wanted = [needs_x, needs_weights, needs_gate_up, *others[: len(weights) - 1]]
     ctx.engine, ctx.shape = engines[name], x.shape  # The graph keeps the engine alive.
@@ -156,16 +195,18 @@ def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
     again = needs_gate_up and not spec_of(ctx.spec).keeps_tokens
-    ctx.save_for_backward(x if again else None, *weights, *saved)
+    ctx.save_for_backward(
+        x if again else None, *weights, words, known if later is None else later, *saved
+    )
 
 
 def _grads(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    x, gate_up, down, gate_up_bias, down_bias, *saved = ctx.saved_tensors
+    x, gate_up, down, gate_up_bias, down_bias, words, known, *saved = ctx.saved_tensors
     grad = gate_up.new_zeros(ctx.shape) if grad is None else grad
     found = iter(
         order.in_backward(
-            ctx, direct(experts_backward), grad, x, gate_up, down, gate_up_bias, down_bias, saved,
-            ctx.wanted, ctx.spec,
+            ctx, direct(experts_backward), grad, x, gate_up, down, gate_up_bias, down_bias, words,
+            known, saved, ctx.wanted, ctx.spec,
         )
     )  # fmt: skip
     return tuple(next(found) if asked else None for asked in ctx.needs_input_grad)

@@ -40,13 +40,14 @@ def weight_grad(
     right: Tensor,
     ends: Tensor,
     out: Tensor,
+    first_slot: int,
     rows_each: int,
     most_rounds: int,
     limits: DeviceLimits,
 ) -> None:
     parts: dict[int, list[slice]] = {}
     for group, rows in _rows(ends.flatten()):
-        parts.setdefault(group % ends.shape[1], []).append(rows)
+        parts.setdefault(group % ends.shape[1] - first_slot, []).append(rows)
     out.zero_()
-    for expert, spans in parts.items():
-        out[expert] = sum(left[rows].T.float() @ right[rows].float() for rows in spans)
+    for expert in parts.keys() & range(len(out)):
+        out[expert] = sum(left[rows].T.float() @ right[rows].float() for rows in parts[expert])

@@ -13,7 +13,7 @@ from moe_comm.utils.device import DeviceLimits
 def cut_waves(
     ends: Tensor, round_: int, wanted: Cuts, cuts: Tensor, edges: Tensor, limits: DeviceLimits
 ) -> None:
-    (shares, pulled, pushed, across, blocks), stops = wanted, ends[round_].tolist()
+    (shares, pulled, pushed, at_hand, across, blocks), stops = wanted, ends[round_].tolist()
     begin, end = int(ends[round_ - 1, -1]) if round_ else 0, stops[-1]
     tiles = [
         row for span in pairwise([begin, *stops]) for row in range(span[0], span[1], TILE_ROWS)
@@ -23,7 +23,8 @@ def cut_waves(
         at = 0 if sign > 0 else len(tiles)
         for number in numbers:
             near = begin + int(shares[number]) * (end - begin) // len(stops)
-            edges[number] = edge = min((abs(stop - near), stop) for stop in stops)[1]
+            edge = min((abs(stop - near), stop) for stop in stops)[1]
+            edges[number] = edge = min(edge, [begin, *stops][at_hand]) if sign > 0 else edge
             most = abs(sum(row < edge for row in tiles) - at)
             at += sign * (most * across // blocks * blocks // across or most)
             cuts[1 + number] = [*tiles, end][at]

@@ -4,15 +4,13 @@
 not wait for that. Each rank then sends a message of fixed size, of which only the copies travel.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from moe_comm.formats.config import power_of_two
 from moe_comm.formats.spares import Costs, Fetch, Spares
 from moe_comm.runtime import placement
-from moe_comm.runtime.all_to_all import all_to_all, constant
+from moe_comm.runtime.all_to_all import Exchange, constant, exchange
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils.device import on_device
 
@@ -31,17 +29,9 @@ def is_quicker_unknown(engine: Engine, spares: Spares) -> bool:
     return engine.transport_name == "nvshmem" and spares.most <= _MOST_UNKNOWN
 
 
-def learn_later(words: Tensor) -> Callable[[], Tensor]:
-    """Returns a function that gives `known`, at no cost once the host has waited for a dispatch."""
-    known = words.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(words.device).record_event() if words.is_cuda else None
-
-    def wait() -> Tensor:
-        if copied is not None:
-            copied.synchronize()
-        return known
-
-    return wait
+def learn_later(words: Tensor) -> Tensor:
+    """Returns `known`, which holds its values once the host has waited for a dispatch."""
+    return words.to("cpu", non_blocking=True)
 
 
 def fetch_size(spares: Spares, waits_on_host: bool) -> int:
@@ -86,10 +76,10 @@ def _used(ranks: Tensor) -> int:
     return sum(rank >= 0 for rank in ranks.tolist())
 
 
-def fetch(engine: Engine, own: Tensor, words: Tensor, known: Tensor, spares: Spares) -> Tensor:
-    """Collective. From this rank's experts' rows, returns those of its first spare slots."""
-    if is_empty(known):
-        return own[:0]
+def fetching(
+    engine: Engine, own: Tensor, words: Tensor, known: Tensor, spares: Spares, fill: bool
+) -> Exchange:
+    """From this rank's experts' rows to those of its first spare slots. Some rank has a replica."""
     plan = Fetch.of(words, spares.most)
     sent = most = len(plan.rows)
     arriving = spares.on(engine.config.rank)
@@ -100,7 +90,37 @@ def fetch(engine: Engine, own: Tensor, words: Tensor, known: Tensor, spares: Spa
     sent = sent if len(own) else 0
     # For a few long rows, `index_select` is slow on a GPU.
     parts = own.detach()[plan.rows[:sent]] if sent else own[:0]
-    return all_to_all(engine, parts, plan.takers[:sent], arriving, most, bool(known.numel()))
+    return exchange(engine, parts, plan.takers[:sent], arriving, most, bool(known.numel()), fill)
+
+
+def fetch(engine: Engine, own: Tensor, words: Tensor, known: Tensor, spares: Spares) -> Tensor:
+    """Collective. Runs `fetching`, if there is anything to fetch."""
+    return own[:0] if is_empty(known) else fetching(engine, own, words, known, spares, True).run()
+
+
+def returning(
+    engine: Engine, grad: Tensor, words: Tensor, known: Tensor, spares: Spares
+) -> Exchange:
+    """From the gradient of this rank's slots to those of its experts' replicas on other ranks."""
+    plan, held = Fetch.of(words, spares.most), len(spares.held(engine.config.rank))
+    host = Fetch.of(known, spares.most) if known.numel() else None
+    sent = len(grad) - held if host is None else _used(host.owners)
+    arriving = (len(plan.rows) if held else 0) if host is None else _used(host.takers)
+    given = grad[held : held + sent], plan.owners[:sent], arriving, spares.most
+    return exchange(engine, *given, host is not None, True)
+
+
+def add_gradients(
+    total: Tensor, arrived: Tensor, words: Tensor, known: Tensor, spares: Spares
+) -> None:
+    """Adds what `returning` has brought to the rows of this rank's experts."""
+    rows = Fetch.of(known if known.numel() else words, spares.most).rows
+    for number, part in enumerate(arrived):  # One at a time, so that the order of a sum is fixed.
+        if known.numel():
+            total[int(rows[number])].add_(part)
+        else:
+            row = rows[number : number + 1]
+            total[row] = total[row].add_(part)
 
 
 def sum_gradients(
@@ -109,18 +129,7 @@ def sum_gradients(
     """Collective. From the gradient of this rank's slots, returns that of its own experts."""
     held = len(spares.held(engine.config.rank))
     total = grad[:held] if in_place else grad[:held].clone(memory_format=torch.contiguous_format)
-    if is_empty(known):
-        return total
-    plan = Fetch.of(words, spares.most)
-    host = Fetch.of(known, spares.most) if known.numel() else None
-    sent = len(grad) - held if host is None else _used(host.owners)
-    arriving = (len(plan.rows) if held else 0) if host is None else _used(host.takers)
-    given = grad[held : held + sent], plan.owners[:sent], arriving, spares.most
-    arrived = all_to_all(engine, *given, host is not None)
-    for number in range(arriving):  # One at a time, so that the order of each sum is fixed.
-        if host is None:
-            row = plan.rows[number : number + 1]
-            total[row] = total[row].add_(arrived[number])
-        else:
-            total[int(host.rows[number])].add_(arrived[number])
+    if not is_empty(known):
+        arrived = returning(engine, grad, words, known, spares).run()
+        add_gradients(total, arrived, words, known, spares)
     return total

@@ -65,6 +65,15 @@ def make(own: Tensor, rows: int) -> Room | None:
     return room
 
 
+def write(slots: Tensor, held: int, arrived: Tensor) -> None:
+    """Puts replicas after a tensor's first `held` rows, unseen by autograd."""
+    if (room := _rooms.get(slots.untyped_storage())) is not None:
+        room.written = None
+        for kept in room.keepers:
+            kept.release()
+    slots.data[held : held + len(arrived)] = arrived
+
+
 def view(own: Tensor, rows: int) -> Tensor:
     """Its first `rows` rows. To autograd, a write to them is no write to `own`."""
     size = rows, *own.shape[1:]

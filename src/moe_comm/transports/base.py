@@ -102,6 +102,7 @@ class Transport(ABC):
     waited_ns: Tensor | None = None  # int64 [2, R], where the wait can be told apart by peer.
     meter: Meter | None = None
     link: Link | None = None  # None if its rows never leave the GPU's memory, or that is not known.
+    least_sms = 1  # That its kernels need at one time.
     nodes: Nodes | None = None  # Where the transport knows them.
     silent: Tensor  # int64 [R]: nonzero for a rank that is no longer waited for.
     by_slot = True  # Whether a combine can send a row for each slot.

@@ -45,6 +45,7 @@ class RankContext:
     empty: torch.Tensor  # int32 [0], for the tensors that a fixed plan does not have.
     host_counts: HostCounts
     own_sms: int | None = None  # This rank's share, if other ranks use the same GPU.
+    shares_gpu: bool = False  # Whether any do.
     node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
     # Whether what other nodes put here is sure to be visible to this node's other GPUs.
     peers_see_puts: bool = True

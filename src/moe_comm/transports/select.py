@@ -148,7 +148,7 @@ def _open_nvshmem(
     networks = cache(partial(group.run_on_all, own_network))
     infos = group.gather(RankInfo(host.identity(), gpu, read_process()))
     sharing = sum(info.gpu.uuid == gpu.uuid for info in infos)
-    context = replace(context, own_sms=own_sms(gpu, sharing))
+    context = replace(context, own_sms=own_sms(gpu, sharing), shares_gpu=sharing > 1)
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:
         for _, problem, remedy in launch_faults(infos, expected.network is not None):
@@ -197,7 +197,8 @@ def _open_nvshmem(
     transport, text = on_one_host() if one_host else through_nvshmem()
     nodes, node_size = transport.nodes or (), transport.context.node_size or group.size
     in_host = host.variables().get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
-    transport.link = costs.link_of(context.config, gpu, sharing, node_size, kind, in_host)
+    link = costs.link_of(context.config, gpu, sharing, node_size, kind, in_host)
+    transport.link = link and link._replace(least_sms=transport.least_sms)
     torch.cuda.synchronize(device)
     lacks_ibgda = len(nodes) > 1 and not build.load_network(arch, build.NETWORK).uses_ibgda()
     # No rank signals before every rank has cleared its flags.

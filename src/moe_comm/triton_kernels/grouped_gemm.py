@@ -205,7 +205,7 @@ def grouped_gemm(
     if tile == LARGE:
         described = _descriptors(x, weight, tile, 1 if second is None or form.interleaved else 2)
     if described:
-        units = minimum(units, limits.sms - limits.reserved)
+        units = limits.persistent(units)
     sizes = experts, depth, width, *weight.stride(), power_of_two(experts)
     constants = *sizes, *tile[:3], described is not None, precision(x), *form
     operands = *(described or (x, weight)), bias, out, second, ends, window

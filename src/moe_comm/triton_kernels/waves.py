@@ -24,7 +24,7 @@ def _whole_turns(tiles: tl.tensor, across: tl.tensor, blocks: tl.tensor) -> tl.t
     return tl.where(fewer > 0, fewer, tiles)
 
 
-@triton.jit(do_not_specialize=["round_", "pulled", "pushed", "across", "blocks"])
+@triton.jit(do_not_specialize=["round_", "pulled", "pushed", "at_hand", "across", "blocks"])
 def _cut_waves(
     ends: tl.tensor,
     shares: tl.tensor,
@@ -33,6 +33,7 @@ def _cut_waves(
     round_: tl.tensor,
     pulled: tl.tensor,
     pushed: tl.tensor,
+    at_hand: tl.tensor,
     across: tl.tensor,
     blocks: tl.tensor,
     L: tl.constexpr,
@@ -46,6 +47,7 @@ def _cut_waves(
     starts = tl.where(experts < L, tl.load(ends + at - 1, at > 0, other=0), stops)
     begin, end, heights = tl.min(starts), tl.max(stops), tl.cdiv(stops - starts, _ROWS)
     below, total = tl.cumsum(heights) - heights, tl.sum(heights)
+    limit = tl.max(tl.where(experts < at_hand, stops, begin))
     tl.store(cuts, begin)
     tl.store(cuts + pulled + pushed + 1, end)
     # The tiles are counted from the front for pulled waves, and then from the back.
@@ -56,6 +58,7 @@ def _cut_waves(
         wanted = begin + (tl.load(shares + number).to(tl.int64) * (end - begin) // L).to(tl.int32)
         distances = tl.abs(stops - wanted)
         edge = tl.min(tl.where(distances == tl.min(distances), stops, _NO_ROW))
+        edge = tl.where(front, tl.minimum(edge, limit), edge)
         tiles = tl.sum(tl.where(stops <= edge, heights, 0))
         done = tl.where(step == pulled, 0, done)
         done += _whole_turns(tl.where(front, tiles, total - tiles) - done, across, blocks)

@@ -19,7 +19,7 @@ def _rows_of(ends: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     return start, tl.load(ends + group, wanted, other=0)
 
 
-@triton.jit(do_not_specialize=["experts", "rounds", "slots"])
+@triton.jit(do_not_specialize=["experts", "rounds", "slots", "first_slot"])
 def _weight_grad(
     left: tl.tensor,
     right: tl.tensor,
@@ -28,6 +28,7 @@ def _weight_grad(
     experts: tl.tensor,
     rounds: tl.tensor,
     slots: tl.tensor,
+    first_slot: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -45,7 +46,7 @@ def _weight_grad(
         cols = (unit % ACROSS * COLS + tl.arange(0, COLS))[None, :]
         total = tl.zeros((ROWS, COLS), tl.float32)
         for round_ in range(rounds):
-            start, stop = _rows_of(ends, round_ * slots + expert, True)
+            start, stop = _rows_of(ends, round_ * slots + first_slot + expert, True)
             a_at = left + start.to(tl.int64) * HEIGHT + steps[None, :] * HEIGHT + rows
             b_at = right + start.to(tl.int64) * WIDTH + steps[:, None] * WIDTH + cols
             for done in range(start, stop, STEP):
@@ -58,7 +59,7 @@ def _weight_grad(
         tl.store(cell, total, (rows < HEIGHT) & (cols < WIDTH))
 
 
-@triton.jit(do_not_specialize=["experts", "rounds", "slots"])
+@triton.jit(do_not_specialize=["experts", "rounds", "slots", "first_slot"])
 def _weight_grad_by_tma(
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
@@ -67,6 +68,7 @@ def _weight_grad_by_tma(
     experts: tl.tensor,
     rounds: tl.tensor,
     slots: tl.tensor,
+    first_slot: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -82,11 +84,11 @@ def _weight_grad_by_tma(
     for unit in tl.range(tl.program_id(0), experts * TILES, tl.num_programs(0), flatten=True):
         expert, row, col = unit // TILES, unit % TILES // ACROSS * ROWS, unit % ACROSS * COLS
         if MOST_ROUNDS == 1:
-            start, stop = _rows_of(ends, expert, True)
+            start, stop = _rows_of(ends, first_slot + expert, True)
             depth = stop - start
         else:  # One loop takes all rounds, each of which is padded to whole steps.
             numbers = tl.arange(0, MOST_ROUNDS)
-            starts, stops = _rows_of(ends, numbers * slots + expert, numbers < rounds)
+            starts, stops = _rows_of(ends, numbers * slots + first_slot + expert, numbers < rounds)
             depths = tl.cdiv(stops - starts, STEP) * STEP
             lasts, depth = tl.cumsum(depths), tl.sum(depths)
             firsts = lasts - depths
@@ -114,6 +116,7 @@ def weight_grad(
     right: Tensor,
     ends: Tensor,
     out: Tensor,
+    first_slot: int,
     rows_each: int,
     most_rounds: int,
     limits: DeviceLimits,
@@ -121,14 +124,17 @@ def weight_grad(
     """Writes, for each expert, the transpose of its rows of `left` times its rows of `right`.
 
     All are contiguous. `ends` is `[rounds, slots]`, for rows that are ordered by round and then by
-    expert. Slots after the last expert are empty. `most_rounds` is a power of two that bounds the
-    rounds, and `rows_each` is as for `grouped_gemm`.
+    expert. `out` has the slots from `first_slot` on. `most_rounds` is a power of two that bounds
+    the rounds, and `rows_each` is as for `grouped_gemm`.
     """
     experts, height, width = out.shape
     tile = tile_for(MAX_ROWS, left.itemsize, limits.arch)
     tile = fitted(tile, height, width, MAX_ROWS, left.itemsize)
     units = experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols)
-    numbers, sizes = (experts, *ends.shape), (height, width, tile.rows, tile.cols, tile.depth)
+    numbers, sizes = (
+        (experts, *ends.shape, first_slot),
+        (height, width, tile.rows, tile.cols, tile.depth),
+    )
     large = limits.arch == 90 and tile == LARGE and rows_each > FEW_ROWS
     if large and all(can_describe(tensor, height, width) for tensor in (left, right, out)):
         operands = (
@@ -139,7 +145,7 @@ def weight_grad(
             ),
             ends,
         )
-        units, constants = min(units, limits.sms - limits.reserved), (*sizes, most_rounds)
+        units, constants = limits.persistent(units), (*sizes, most_rounds)
         kernel = _weight_grad_by_tma
         launch(kernel, limits, units, tile.warps, operands, numbers, constants, tile.stages)
     else:

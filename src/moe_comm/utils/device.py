@@ -10,6 +10,7 @@ import torch
 
 from moe_comm.errors import MoECommError
 from moe_comm.utils import private_api
+from moe_comm.utils.symbolic import minimum
 
 SPIN_SECONDS = 0.25  # How long a wait on the host polls before it starts to sleep.
 
@@ -24,6 +25,7 @@ class DeviceLimits(NamedTuple):
     arch: int  # Compute capability: 90 for 9.0. Zero for a CPU.
     gpu: int = 0  # Its CUDA device index.
     reserved: int = 0  # Of the SMs, those that persistent kernels leave to another stream.
+    shared: bool = False  # Whether other ranks' kernels run on the same SMs.
 
     @property
     def use_pdl(self) -> bool:
@@ -33,6 +35,13 @@ class DeviceLimits(NamedTuple):
         Two kernels hold SMs at once, so it is not used if any are left to other work.
         """
         return self.arch >= 90 and not (self.sm_limited or self.reserved)
+
+    def persistent(self, units: int) -> int:
+        """The blocks of a kernel that takes an SM for each, and loops over so many units.
+
+        On a shared GPU some blocks would wait for all of another rank's, so each takes one unit.
+        """
+        return units if self.shared else minimum(units, self.sms - self.reserved)
 
     @property
     def stream(self) -> Callable[[], int]:

@@ -7,8 +7,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
@@ -53,12 +55,25 @@ bool read_all(int socket, void* data, size_t bytes) {
   return true;
 }
 
+// With MOE_COMM_TEST_MB_PER_S, what follows a write on its link waits as long as the write would
+// take.
+void pace(uint64_t bytes) {
+  using Clock = std::chrono::steady_clock;
+  static const char* rate = getenv("MOE_COMM_TEST_MB_PER_S");
+  if (!rate) return;
+  thread_local Clock::time_point free;
+  const auto late = std::chrono::microseconds(200);  // That a sleep may have overrun by.
+  free = std::max(free, Clock::now() - late) + std::chrono::nanoseconds(bytes * 1000 / atoi(rate));
+  std::this_thread::sleep_until(free);
+}
+
 void serve(int socket) {
   for (Request request; read_all(socket, &request, sizeof request);) {
     auto* word = reinterpret_cast<uint64_t*>(request.address);
     switch (request.kind) {
       case Request::kWrite:
         read_all(socket, request.address, request.value);
+        pace(request.value);
         break;
       case Request::kSet:
         __atomic_store_n(word, request.value, __ATOMIC_SEQ_CST);

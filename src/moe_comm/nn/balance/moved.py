@@ -7,7 +7,7 @@ from moe_comm import stored
 from moe_comm.errors import MoECommError
 from moe_comm.nn.balance.table import Lists
 from moe_comm.nn.sharding import local
-from moe_comm.runtime.all_to_all import all_to_all
+from moe_comm.runtime.all_to_all import exchange
 from moe_comm.runtime.engine import Engine
 
 
@@ -34,11 +34,13 @@ class Moved:
         homes = torch.tensor([e // each for e in own], dtype=torch.int32, device=engine.device)
         arriving = [e for experts in self.held for e in experts if e // each == rank]
 
-        def exchange(rows: Tensor) -> Tensor:
-            arrived = all_to_all(engine, rows.to(engine.device), homes, len(arriving), each, True)
+        def at_home(rows: Tensor) -> Tensor:
+            arrived = exchange(
+                engine, rows.to(engine.device), homes, len(arriving), each, True, False
+            ).run()
             return arrived.to(rows.device)
 
         for value in parameters.values():
-            local(value)[[expert % each for expert in arriving]] = exchange(local(value))
+            local(value)[[expert % each for expert in arriving]] = at_home(local(value))
         for whole in buffers.values():
-            whole[arriving] = exchange(whole[own])
+            whole[arriving] = at_home(whole[own])

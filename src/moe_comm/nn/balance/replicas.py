@@ -4,7 +4,6 @@ The gradient of a replica is sent to its primary and added there, so an optimize
 once, and nothing has to notice a change of the weights.
 """
 
-from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
@@ -32,7 +31,12 @@ class SlotWeights:
 
     Attributes:
         size: The slots that may get tokens.
+        choice: The replicas that this batch has chosen, if any.
+        later: Its `known`, if only the backward pass may read that.
     """
+
+    choice: operators.Choice | None = None
+    later: Tensor | None = None
 
     def __init__(self, sharding: Sharding, spares: int = 0) -> None:
         self.sharding, self.size = sharding, len(sharding.held) + spares
@@ -40,6 +44,10 @@ class SlotWeights:
     def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
         """A parameter's rows. It may communicate, in both passes."""
         return local(value)
+
+    def matrix(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
+        """`weight` for a matrix of the experts' operator, which fetches `choice` by itself."""
+        return self.weight(module, name, value)
 
     def rows(self, whole: Tensor) -> Tensor:
         """The rows of a buffer that has all experts. It may communicate."""
@@ -83,10 +91,23 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         (grad,), choice = grads, ctx.choice
-        known = choice.known if ctx.later is None else ctx.later()
+        known = choice.known if ctx.later is None else ctx.later
         given = choice.words, known, operators.spares_of(*choice[2:])
         in_place = ctx.ours and grad.is_contiguous()
         return replicas.sum_gradients(ctx.engine, grad, *given, in_place), None, None, None, None
+
+
+class _WithScratch(torch.autograd.Function):
+    """The same view, for an operator that adds the spare slots' gradients itself."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, size: int) -> Tensor:
+        ctx.held = len(own)
+        return spare_rows.view(own, size)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return grads[0][: ctx.held], None
 
 
 class _WriteAgain(torch.autograd.Function):
@@ -102,7 +123,7 @@ class _WriteAgain(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         with ctx.engine.in_order():
-            for (room, rows), arrived in zip(ctx.places, saved[::2], strict=True):
+            for (room, rows), arrived in zip(ctx.places, saved, strict=False):
                 _write(room, rows, arrived)
         return grads[0], None, None, *[None] * len(saved)
 
@@ -117,17 +138,18 @@ class Fetched(SlotWeights):
         self, sharding: Sharding, table: Table, rank: int, choice: operators.Choice, ours: bool
     ) -> None:
         super().__init__(sharding, len(table.spares[rank]))
-        self._ours = ours
-        self._later: Callable[[], Tensor] | None = None
+        self._ours, self.choice = ours, choice
         self._choice, self._width, self._most = choice, table.width, len(table.spares[0])
         self._places: list[tuple[Room, Tensor]] = []
-        # For each place, the replicas, and the weight, so that autograd notices a change to it.
-        self._saved: list[Tensor] = []
+        self._arrived: list[Tensor] = []  # The replicas for each place.
+        self._watched: list[
+            Tensor
+        ] = []  # Weights read through views, whose changes autograd must see.
 
     def learn_later(self) -> None:
         """Has the backward pass send only the gradients that exist. Call it before a host wait."""
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self._later = replicas.learn_later(self._choice.words)
+            self.later = replicas.learn_later(self._choice.words)
 
     def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
         choice = self._choice
@@ -136,11 +158,20 @@ class Fetched(SlotWeights):
         own, engine, spares = local(value), engines[choice.name], operators.spares_of(*choice[2:])
         arrived = replicas.fetch(engine, own, choice.words, choice.known, spares)
         self._places.append(place := (room, spare_rows.view(own, self.size)[len(own) :]))
-        self._saved += arrived, own.detach()
+        self._arrived.append(arrived)
+        self._watched.append(own.detach())
         _write(*place, arrived)
         if needs_grad(own):
-            return _InPlace.apply(own, choice, self._later, self.size, self._ours)
+            return _InPlace.apply(own, choice, self.later, self.size, self._ours)
         return spare_rows.view(own, self.size)
+
+    def matrix(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
+        room = None if torch.compiler.is_compiling() else _room(module, value, self._width)
+        own = local(value)
+        if room is None:
+            return torch.cat([own, own.new_zeros(self.size - own.shape[0], *own.shape[1:])])
+        self._watched.append(own.detach())
+        return (_WithScratch.apply if needs_grad(own) else spare_rows.view)(own, self.size)
 
     def rows(self, whole: Tensor) -> Tensor:
         """Only the rank that holds an expert is sure to have loaded its row."""
@@ -152,9 +183,10 @@ class Fetched(SlotWeights):
         return torch.cat([super().experts(device), spares])[: self.size]
 
     def finish(self, out: Tensor) -> Tensor:
-        if not (self._places and needs_grad(out)):
+        if not (self._watched and needs_grad(out)):
             return out
-        return _WriteAgain.apply(out, engines[self._choice.name], self._places, *self._saved)
+        saved = *self._arrived, *self._watched
+        return _WriteAgain.apply(out, engines[self._choice.name], self._places, *saved)
 
 
 class Kept(SlotWeights):

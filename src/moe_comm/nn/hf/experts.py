@@ -76,9 +76,10 @@ class ParallelForward:
         held = call.slot_weights
         activation = None if self.own else private_api.known_activation(self.module)
         if activation is not None:
-            names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
-            used = names[: 4 if self.module.has_bias else 2]
-            weights = Weights(*[self._weight(held, name) for name in used])
+            names, module = ("gate_up_proj", "down_proj"), self.module
+            matrices = [held.matrix(module, name, getattr(module, name)) for name in names]
+            biases = [self._weight(held, f"{name}_bias") for name in names if module.has_bias]
+            weights = Weights(*matrices, *biases)
             out = call.fused(x, weights, activation, self.module.is_transposed)
             return out.to(hidden_states.dtype)
 

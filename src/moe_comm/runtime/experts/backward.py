@@ -9,14 +9,16 @@ from functools import partial
 
 from torch import Tensor
 
+from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch
+from moe_comm.runtime.all_to_all import Exchange
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.forward import Kept, take_tokens
-from moe_comm.runtime.experts.pipeline import Pipeline
-from moe_comm.runtime.experts.schedule import Schedule
+from moe_comm.runtime.experts.pipeline import Pass, Pipeline
+from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
 from moe_comm.runtime.experts.workload import backward_schedule, can_overlap
@@ -26,13 +28,14 @@ INPUTS = "x", "topk_weights", *Weights._fields  # Those that have a gradient.
 _GRADIENT = DispatchSpec(reports_faults=False)
 _BY_TOKEN = CombineMode(any_width=True, per_token=True)
 _WAVE = "grad_activation", "grad_tokens"
+_MATRICES = "down", "gate_up"  # In the order of their gradients.
 
 
 def _bias_grad(args: ExpertArgs, factors: Tensor, grads: Tensor) -> Tensor:
     """For each expert, the sum of its rows of `grads`, each times its factor."""
     out = grads.new_empty(args.experts, 1, grads.shape[1])
     if len(out):
-        args.weight_grad(factors.to(out.dtype)[:, None], grads, out)
+        args.weight_grad(factors.to(out.dtype)[:, None], grads, out, 0)
     return out.squeeze(1)
 
 
@@ -46,6 +49,7 @@ class Backward:
     engine: Engine
     x: Tensor | None
     weights: Weights
+    slots: SpareSlots | None
     spec: ExpertsSpec
     kept: Kept
     wanted: set[str]
@@ -54,6 +58,10 @@ class Backward:
 
     def run(self, grad: Tensor) -> dict[str, Tensor]:
         engine, schedule = self.engine, None
+        returns: list[tuple[Exchange, Batch | None]]
+        if self.slots is not None:  # Another pass may have taken the slots.
+            with engine.in_order():
+                self.slots.fill(self.weights, self.kept.replicas)
         dispatch = engine.dispatch_args(_GRADIENT, grad, plan=self.kept.plan)
         if can_overlap(engine, dispatch):
             given = self.weights.down, self.spec, self.wanted, self.x is not None
@@ -62,45 +70,78 @@ class Backward:
             args = self._prepare(engine.dispatch(dispatch), None)
             del dispatch
             self._in_turn(args)
+            returns = [(exchange, None) for exchange in self._returning()]
         else:
-            widest = (
-                engine.config.hidden
-                if "x" in self.wanted
-                else self.kept.pre_activation.shape[1] // 2
-            )
-            with Pipeline(engine, lambda _: schedule, self._prepare, _WAVE, widest) as pipeline:
+            width = self.kept.pre_activation.shape[1] // 2
+            widest = engine.config.hidden if "x" in self.wanted else width
+            with Pipeline(
+                engine, Pass(lambda _: schedule, self._prepare, _WAVE, widest)
+            ) as pipeline:
                 pipeline.dispatch(dispatch)
                 del dispatch
-                self._beside_transfers(pipeline)
+                returns = self._in_waves(pipeline)
+        for name, (exchange, batch) in zip(self._matrices(), returns, strict=False):
+            assert self.slots is not None
+            self.slots.add(self.found[name], exchange.parts(batch) if batch else exchange.run())
         return self.found
+
+    def _matrices(self) -> list[str]:
+        return [name for name in _MATRICES if name in self.wanted]
+
+    def _returning(self) -> list[Exchange]:
+        slots = self.slots
+        return [] if slots is None else [slots.returning(self.found[n]) for n in self._matrices()]
 
     def _in_turn(self, args: ExpertArgs) -> None:
         """The order that takes the least memory."""
         engine = self.engine
         args.play("grad_activation")
-        self._down(args, lambda: None)
+        self._weight_grad(args, "down")
+        self._after_down(args)
         batch = None if self.x is None else engine.dispatch(self._again())
         if "x" in self.wanted:
             args.new_tensors("grad_tokens")
             args.play("grad_tokens")
         self._combines(args, engine.combine, engine.combine)
         args.grad_tokens = None
-        self._gate_up(args, None if batch is None else lambda: batch, lambda: None)
+        self._restore_tokens(args, batch)
+        self._weight_grad(args, "gate_up")
+        self._after_gate_up(args)
 
-    def _beside_transfers(self, pipeline: Pipeline) -> None:
-        """What follows the waves: the other calls run beside the weights' gradients."""
-        args = pipeline.experts
-        assert args is not None
-        arrival = None if self.x is None else pipeline.dispatch_again(self._again())
+    def _in_waves(self, pipeline: Pipeline) -> list[tuple[Exchange, Batch | None]]:
+        """What follows the dispatch: the other calls run beside the weights' gradients.
+
+        Returns the exchanges of the replicas' gradients, and their batches.
+        """
+        pipeline.finish_waves()
+        args, returns = pipeline.experts, list[tuple[Exchange, Batch | None]]()
+        batch = None if self.x is None else pipeline.beside(self.engine, self._again())
+        wait_for_tokens = pipeline.mark()
         self._combines(args, pipeline.combine, pipeline.combine_whole)
+        if self.slots is not None:  # The spare slots come first, so that their gradients can leave.
+            wait_for_tokens()
+            self._restore_tokens(args, batch)
+            args.reserve(pipeline.schedule.sms)
+            args.first_slot, args.slots = self.slots.held, args.experts - self.slots.held
+            for name in self._matrices():
+                self._weight_grad(args, name)
+            args.first_slot, args.slots = 0, self.slots.held
+            returns = [(e, pipeline.beside(e.carrier, e.args, True)) for e in self._returning()]
         pipeline.release_batch()
-        self._down(args, pipeline.before_gemm)
-        self._gate_up(args, arrival, pipeline.before_gemm)
+        for name in _MATRICES:
+            if name == "gate_up" and self.slots is None:
+                wait_for_tokens()
+                self._restore_tokens(args, batch)
+            if name in self.wanted:
+                pipeline.before_gemm()
+            self._weight_grad(args, name)
+            (self._after_down if name == "down" else self._after_gate_up)(args)
+        return returns
 
     def _is_kept_once(self) -> bool:
         return self.kept.tokens is not None and len(self.kept.tokens) != self.kept.plan.rows
 
-    def _prepare(self, batch: Batch, schedule: Schedule | None) -> ExpertArgs:
+    def _prepare(self, batch: Batch, waves: Waves | None) -> ExpertArgs:
         wanted, kept = self.wanted, self.kept
         needed = {
             "row_weights": True,
@@ -112,7 +153,7 @@ class Backward:
             "grad_gate_up": "gate_up" in wanted,
         }
         stages = tuple(name for name, runs in needed.items() if runs)
-        given = self.engine, kept.plan, self.weights, self.spec, stages, schedule, self.scale
+        given = self.engine, kept.plan, self.weights, self.spec, stages, waves, self.scale
         args = ExpertArgs(*given, kept_rows=0 if kept.tokens is None else len(kept.tokens))
         args.grad_y, args.pre_activation = batch.tokens, kept.pre_activation
         args.new_tensors(
@@ -120,7 +161,7 @@ class Backward:
         )
         if self.weights.down_bias is not None:
             args.new_tensors("bias_dots")
-        if schedule is not None and "x" in wanted:
+        if waves is not None and "x" in wanted:
             args.new_tensors("grad_tokens")
         args.play("row_weights")
         return args
@@ -142,20 +183,24 @@ class Backward:
         if "topk_weights" in self.wanted:
             self.found["topk_weights"] = of_tokens(check(args.grad_weights, mode=_BY_TOKEN))
 
-    def _down(self, args: ExpertArgs, before_gemm: Callable[[], None]) -> None:
-        if "down" in self.wanted:
-            before_gemm()
-            args.new_tensors("grad_down")
-            args.play("grad_down")
-            self.found["down"] = args.grad_down
+    def _weight_grad(self, args: ExpertArgs, name: str) -> None:
+        if name in self.wanted:
+            if name not in self.found:
+                args.new_tensors(f"grad_{name}")
+                self.found[name] = getattr(args, f"grad_{name}")
+            args.play(f"grad_{name}")
+
+    def _after_down(self, args: ExpertArgs) -> None:
         if "down_bias" in self.wanted:
             self.found["down_bias"] = _bias_grad(args, self.scale * args.row_weights, args.grad_y)
         args.grad_y = args.activated = None
 
-    def _restore_tokens(self, args: ExpertArgs, arrival: Callable[[], Batch] | None) -> None:
+    def _restore_tokens(self, args: ExpertArgs, batch: Batch | None) -> None:
         kept = self.kept
-        if arrival is not None:
-            take_tokens(args, (batch := arrival()).tokens, batch.scales)
+        if "gate_up" not in self.wanted:
+            return
+        if batch is not None:
+            take_tokens(args, batch.tokens, batch.scales)
         elif self._is_kept_once():
             args.kept, args.kept_scales = kept.tokens, kept.scales
             args.new_tensors("tokens", *("arrived", "arrived_scales") * (kept.scales is not None))
@@ -166,15 +211,7 @@ class Backward:
         args.play("dequantize_all")
         args.arrived = args.arrived_scales = None
 
-    def _gate_up(
-        self, args: ExpertArgs, arrival: Callable[[], Batch] | None, before_gemm: Callable[[], None]
-    ) -> None:
-        if "gate_up" in self.wanted:
-            self._restore_tokens(args, arrival)
-            before_gemm()
-            args.new_tensors("grad_gate_up")
-            args.play("grad_gate_up")
-            self.found["gate_up"] = args.grad_gate_up
+    def _after_gate_up(self, args: ExpertArgs) -> None:
         if "gate_up_bias" in self.wanted:
             grads = args.grad_pre_activation
             self.found["gate_up_bias"] = _bias_grad(args, grads.new_ones(len(grads)), grads)

@@ -1,5 +1,6 @@
 """The forward pass. It keeps the first GEMM's input and output, and nothing of the second's."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -7,14 +8,16 @@ from torch import Tensor
 
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.rows import as_bytes
+from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch, Plan
+from moe_comm.runtime.all_to_all import Exchange
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.pipeline import Pipeline
-from moe_comm.runtime.experts.schedule import Schedule
+from moe_comm.runtime.experts.pipeline import Pass, Pipeline
+from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
-from moe_comm.runtime.experts.workload import can_overlap, forward_schedule
+from moe_comm.runtime.experts.workload import can_overlap, fetches_last, forward_schedule
 
 _WAVE = "dequantize", "gate_up", "down"
 
@@ -27,6 +30,7 @@ class Kept(NamedTuple):
     # The tokens as they arrived, unless they are to be dispatched again. See `rows_to_keep`.
     tokens: Tensor | None
     scales: Tensor | None
+    replicas: Sequence[Tensor] = ()  # Of the two matrices, as they arrived.
 
 
 def most_padded_tokens(config: EPConfig) -> int:
@@ -54,7 +58,7 @@ def _prepare(
     spec: ExpertsSpec,
     padded: bool,
     batch: Batch,
-    schedule: Schedule | None,
+    waves: Waves | None,
 ) -> ExpertArgs:
     """The experts' arguments, with all of their tensors."""
     plan, kept_rows = batch.plan, batch.plan.rows
@@ -62,7 +66,7 @@ def _prepare(
         kept_rows = rows_to_keep(plan.num_tokens if padded else engine.view(plan).room, plan.rows)
     once = kept_rows < plan.rows
     stages = ("keep",) * once + _WAVE[spec.cast is None :]
-    args = ExpertArgs(engine, plan, weights, spec, stages, schedule, kept_rows=kept_rows * once)
+    args = ExpertArgs(engine, plan, weights, spec, stages, waves, kept_rows=kept_rows * once)
     take_tokens(args, batch.tokens, batch.scales)
     args.new_tensors("activated", "y", *("pre_activation",) * args.needs_pre_activation())
     if once:
@@ -70,20 +74,36 @@ def _prepare(
     return args
 
 
-def _keep(args: ExpertArgs) -> Kept:
+def _keep(args: ExpertArgs, replicas: Sequence[Tensor]) -> Kept:
     tokens, scales = None, None
     if "keep" in args.stages:
         args.play_rounds("keep")
         tokens, scales = args.kept, args.kept_scales
     elif args.spec.keeps_tokens:
         tokens, scales = args.arrived if args.spec.cast else args.tokens, args.arrived_scales
-    return Kept(args.plan, args.pre_activation, tokens, scales)
+    return Kept(args.plan, args.pre_activation, tokens, scales, replicas)
 
 
-def _in_turn(args: ExpertArgs) -> tuple[Tensor, Kept]:
-    """Returns the experts' output."""
-    args.play(*_WAVE)
-    return args.y, _keep(args)
+def _fetched(slots: SpareSlots, weights: Weights, fetches: list[Exchange]) -> list[Tensor]:
+    slots.fill(weights, replicas := [fetch.run() for fetch in fetches])
+    return replicas
+
+
+def _finish_in_waves(
+    pipeline: Pipeline,
+    slots: SpareSlots | None,
+    weights: Weights,
+    fetches: list[Exchange],
+    replicas: Sequence[Tensor],
+) -> tuple[Tensor, Kept]:
+    """What follows the dispatch. Replicas arrive beside the first waves."""
+    if slots is not None and fetches:
+        batches = [pipeline.beside(fetch.carrier, fetch.args) for fetch in fetches]
+        pipeline.mark()()
+        slots.fill(weights, replicas := [*map(Exchange.parts, fetches, batches)])
+    pipeline.finish_waves()
+    kept = _keep(args := pipeline.experts, replicas)
+    return pipeline.combine(args.engine.combine_args(args.y, args.plan)), kept
 
 
 def forward(
@@ -92,6 +112,7 @@ def forward(
     topk_idx: Tensor,
     topk_weights: Tensor,
     weights: Weights,
+    slots: SpareSlots | None,
     capacity: int | None,
     spec: ExpertsSpec,
 ) -> tuple[Tensor, Kept]:
@@ -104,17 +125,22 @@ def forward(
     rows = x.shape[0] * config.top_k if padded else capacity
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
     prepare = partial(_prepare, engine, weights, spec, padded)
+    fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()
+    if slots is not None and not fetches_last(config):
+        fetches, replicas = [], _fetched(slots, weights, fetches)
     if can_overlap(engine, dispatch):
         choose = partial(forward_schedule, engine, down=weights.down, spec=spec)
-        with Pipeline(
-            engine, choose, prepare, _WAVE, weights.gate_up.shape[1 + spec.transposed]
-        ) as pipeline:
+        at_hand = slots.held if slots is not None and fetches else None
+        widest = weights.gate_up.shape[1 + spec.transposed]
+        with Pipeline(engine, Pass(choose, prepare, _WAVE, widest, at_hand)) as pipeline:
             batch = pipeline.dispatch(dispatch)
-            if (args := pipeline.experts) is not None:
-                kept = _keep(args)
-                return pipeline.combine(engine.combine_args(args.y, args.plan)), kept
+            if pipeline.schedule is not None:
+                return _finish_in_waves(pipeline, slots, weights, fetches, replicas)
     else:
         batch = engine.dispatch(dispatch)
-    y, kept = _in_turn(prepare(batch, None))
-    del dispatch, batch
+    if slots is not None and fetches:
+        fetches, replicas = [], _fetched(slots, weights, fetches)
+    (args := prepare(batch, None)).play(*_WAVE)
+    y, kept = args.y, _keep(args, replicas)
+    del dispatch, batch, args
     return engine.combine(engine.combine_args(y, kept.plan)), kept

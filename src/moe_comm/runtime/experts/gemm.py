@@ -84,13 +84,22 @@ class ExpertGemm:
             self.kernels.activate(pre_activation, out, ends, activation, window, self.limits)
 
     def weight_grad(
-        self, left: Tensor, right: Tensor, ends: Tensor, out: Tensor, most_rounds: int = 1
+        self,
+        left: Tensor,
+        right: Tensor,
+        ends: Tensor,
+        out: Tensor,
+        first_slot: int = 0,
+        most_rounds: int = 1,
     ) -> None:
         """For each expert, its rows of `left`, transposed, times its rows of `right`.
 
         Here `ends` has a row for each round. `most_rounds` is a power of two that bounds those.
+        `out` has the experts from `first_slot` on.
         """
-        self.kernels.weight_grad(left, right, ends, out, self.rows_each, most_rounds, self.limits)
+        self.kernels.weight_grad(
+            left, right, ends, out, first_slot, self.rows_each, most_rounds, self.limits
+        )
 
 
 def _is_aligned(matrix: Tensor) -> bool:
@@ -129,7 +138,13 @@ class TorchGemm(ExpertGemm):
         return False
 
     def weight_grad(
-        self, left: Tensor, right: Tensor, ends: Tensor, out: Tensor, most_rounds: int = 1
+        self,
+        left: Tensor,
+        right: Tensor,
+        ends: Tensor,
+        out: Tensor,
+        first_slot: int = 0,
+        most_rounds: int = 1,
     ) -> None:
         if left.shape[1] == 1 or not all(map(_is_aligned, (left, right))):
             return super().weight_grad(left, right, ends, out)
@@ -140,9 +155,9 @@ class TorchGemm(ExpertGemm):
 
 @cache
 def _gemm(
-    kind: type[ExpertGemm], device: torch.device, rows_each: int, reserved: int
+    kind: type[ExpertGemm], device: torch.device, rows_each: int, *sharing: Any
 ) -> ExpertGemm:
-    limits = DeviceLimits.of(device)._replace(reserved=reserved)
+    limits = DeviceLimits(*DeviceLimits.of(device)[:4], *sharing)
     return kind(kernels_for(device), limits, rows_each)
 
 
@@ -151,10 +166,13 @@ def prefers_torch(arch: int, itemsize: int) -> bool:
     return bool(arch) and not (arch == 90 and itemsize == 2)
 
 
-def choose_gemm(like: Tensor, experts: int, rows: int, reserved: int | None = None) -> ExpertGemm:
+def choose_gemm(
+    like: Tensor, experts: int, rows: int, shared: bool = False, reserved: int | None = None
+) -> ExpertGemm:
     """The GEMM for at most so many rows of `like`'s dtype and device.
 
-    With waves, `reserved` is the number of SMs that it leaves to transfers. PyTorch's cannot.
+    `shared` is as in `DeviceLimits`. With waves, `reserved` is the number of SMs that it leaves
+    to transfers, which PyTorch's cannot.
     """
     device, each = like.device, rows // max(experts, 1)
     rows_each = next(n for n in (FEW_ROWS, SOME_ROWS, MANY_ROWS, MAX_ROWS) if each <= n)
@@ -163,4 +181,4 @@ def choose_gemm(like: Tensor, experts: int, rows: int, reserved: int | None = No
     if large and prefers_torch(arch, like.itemsize):
         one_kernel = like.dtype == torch.bfloat16 and arch in _ONE_KERNEL
         kind = TorchGemm if one_kernel or not capturing(device) else kind
-    return _gemm(kind, device, rows_each, reserved or 0)
+    return _gemm(kind, device, rows_each, reserved or 0, shared)

@@ -1,32 +1,34 @@
 """Runs a pass's transfers on the communication stream, beside its GEMMs on the caller's.
 
-The engine still runs the dispatch and the combine, and a pipeline stands in for their `Player`.
+The engine still runs each dispatch and combine, and a pipeline stands in for their `Player`.
 Their messages are those of a pass without waves, so each rank has a schedule of its own.
 
-PyTorch's allocator knows only the caller's stream. So nothing may be freed between the first pull
-and the start of the last call, and what that stream uses must be held until `join`.
+PyTorch's allocator knows only the caller's stream. So a call's new tensors must not take memory
+that was freed after the first pull, and what a transfer uses must be held until the streams join.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.cuda import Event
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.plan_buffer import PlanView
-from moe_comm.formats.waves import CUT_WORDS
+from moe_comm.formats.waves import CUT_WORDS, Waves
 from moe_comm.plan import Batch
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineArgs
-from moe_comm.runtime.dispatch import DispatchStages
+from moe_comm.runtime.decode import dispatch_stages
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.stages import ExpertArgs
-from moe_comm.runtime.experts.waves import PullStages, PushStages, pull_args, push_args, select_part
+from moe_comm.runtime.experts.waves import PullStages, PushStages, for_round, pull_args, push_args
 from moe_comm.runtime.launch_plan import Player, StagesOf
 from moe_comm.runtime.opening import on_sms
 from moe_comm.runtime.side_stream import SideStream
@@ -35,36 +37,46 @@ from moe_comm.utils.device import DeviceLimits
 _TILE_COLUMNS = 256
 
 
-class Pipeline:
-    """A context manager, which joins the two streams at its end.
+class Pass(NamedTuple):
+    """What a pipeline needs to know of the experts.
 
-    Args:
+    Attributes:
         choose: Gives the schedule, once the batch's size is known. With None there are no waves.
         prepare: Makes the experts' arguments for a batch that has yet to arrive.
         stages: Those of `ExpertStages` that make a wave.
         widest: The columns of the largest of their GEMMs.
-
-    Attributes:
-        experts: From `prepare`, if there are waves.
+        at_hand: If replicas arrive after the batch, the number of experts that come before them.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        choose: Callable[[PlanView], Schedule | None],
-        prepare: Callable[[Batch, Schedule], ExpertArgs],
-        stages: tuple[str, ...],
-        widest: int,
-    ) -> None:
-        self._engine, self._choose, self._prepare = engine, choose, prepare
-        self._stages, self._tiles_across = stages, ceil_div(widest, _TILE_COLUMNS)
-        self._side = SideStream(engine.in_order())
-        self.experts: ExpertArgs | None = None
+    choose: Callable[[PlanView], Schedule | None]
+    prepare: Callable[[Batch, Waves], ExpertArgs]
+    stages: tuple[str, ...]
+    widest: int
+    at_hand: int | None = None
+
+
+class _Wave(NamedTuple):
+    pulls: Any  # The arguments of `PullStages` for its part.
+    number: int  # Within that.
+    arrived: Event | None
+
+
+class Pipeline:
+    """A context manager, which joins the two streams at its end.
+
+    Its calls come in this order: `dispatch`; any `beside`; `finish_waves`; then all others.
+
+    Attributes:
+        schedule: After `dispatch`. With None the caller goes on without the pipeline.
+    """
+
+    def __init__(self, engine: Engine, experts: Pass) -> None:
+        self._engine, self._pass, self._side = engine, experts, SideStream(engine.in_order())
+        self.schedule: Any = None
+        self.experts: Any = None  # From `Pass.prepare`.
         self._no_memory: torch.OutOfMemoryError | None = None
-        self._waiting: list[
-            tuple[int, int, Any]
-        ] = []  # A wave's part and number, and its rows' event.
-        self._done: list[Any] = []  # An event for each wave that has been launched.
+        self._waiting = deque[_Wave]()
+        self._done: list[Event | None] = []  # For each wave that has been launched.
         self._held: list[CallArgs] = []
         self._gemms_after = 0
 
@@ -72,28 +84,36 @@ class Pipeline:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._engine.in_order():  # A later call on another stream must follow both.
-            self._side.join()
+        if self.schedule is not None:
+            with self._engine.in_order():  # A later call on another stream must follow both.
+                self._side.join()
 
     def dispatch(self, args: DispatchArgs) -> Batch:
-        """Runs the pass's first dispatch. If there are waves, it launches all of them."""
+        """Runs the pass's first dispatch, and launches the waves that run beside it."""
         batch = self._engine.dispatch(args, self._receive)
         if self._no_memory is not None:  # Raised only now, so that the ranks stay in step.
             raise self._no_memory
         return batch
 
-    def dispatch_again(self, args: DispatchArgs) -> Callable[[], Batch]:
-        """Runs another dispatch beside the GEMMs. The function that it returns waits for that."""
+    def beside(self, engine: Engine, args: DispatchArgs, follows: bool = False) -> Batch:
+        """Runs another dispatch beside the GEMMs. One that `follows` waits for those launched."""
+
+        def play(_: Player, stages: tuple[str, ...], args: DispatchArgs) -> None:
+            if follows and self._side.forked and not args.round:
+                self._side.wait(self._side.mark(False), True)
+            self._transfer(dispatch_stages, stages, args, engine)
+
         self._held.append(args)
-        self._follow(0)
-        batch = self._engine.dispatch(args, partial(self._transfer, DispatchStages))
-        arrived = self._side.mark(True)
+        self._follow(-1)
+        return engine.dispatch(args, play)
 
-        def wait() -> Batch:
-            self._side.wait(arrived, False)
-            return batch
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that has the caller's stream wait for the transfers made so far."""
+        return partial(self._side.wait, self._side.mark(True), False)
 
-        return wait
+    def finish_waves(self) -> None:
+        """Launches the rest. The caller's stream must wait for any replicas first."""
+        self._launch(len(self._waiting), self._side.mark(True))
 
     def combine(self, args: CombineArgs) -> Tensor:
         """Combines the waves' results. The sums are ready once the streams are joined."""
@@ -104,7 +124,7 @@ class Pipeline:
         """The same for results that wait for the last wave."""
         self._held.append(args)
         self._follow(len(self._done) - 1)
-        return self._engine.combine(args, partial(self._transfer, CombineStages))
+        return self._engine.combine(args, lambda _, *call: self._transfer(CombineStages, *call))
 
     def release_batch(self) -> None:
         """Call it after the last call, so that the first dispatch's rows can be freed."""
@@ -112,96 +132,110 @@ class Pipeline:
 
     def before_gemm(self) -> None:
         """Call it for each GEMM after the last wave. One that has the whole GPU first joins."""
-        assert self.experts is not None
         self._gemms_after += 1
-        if self._gemms_after > self._schedule.beside:
+        if self._gemms_after > self.schedule.beside:
             self._side.join()
-        self.experts.reserve(self._schedule.sms * self._side.forked)
+        self.experts.reserve(self.schedule.sms * self._side.forked)
+
+    def _transfer(
+        self, kind: StagesOf, stages: tuple[str, ...], args: Any, engine: Engine | None = None
+    ) -> None:
+        """Plays stages beside the GEMMs, or on the whole GPU while the streams are joined."""
+        engine = engine or self._engine
+        if not self._side.forked:
+            return engine.player(kind, args)(stages, args)
+        play = on_sms(engine, self.schedule.sms).player(kind, args)
+        with self._side:
+            play(stages, args)
 
     def _begin(self, args: DispatchArgs) -> None:
-        """Allocates all that the waves need."""
-        if (schedule := self._choose(args)) is None:
+        """The GPU is idle if the host has just waited for it, so this does the least it can."""
+        if (schedule := self._pass.choose(args)) is None:
             return
         blocks = max(DeviceLimits.of(self._engine.device).sms - schedule.sms, 1)
+        tiles = ceil_div(self._pass.widest, _TILE_COLUMNS), blocks
         try:
-            experts = self._prepare(args.batch(), schedule)
-            self._pulls = pull_args(args, schedule, experts.cuts, self._tiles_across, blocks)
-            self._limited = on_sms(self._engine, schedule.sms)
+            self._pulls = pull_args(args, schedule, self._pass.at_hand, *tiles)
         except torch.OutOfMemoryError as error:
             self._no_memory = error
         else:
-            self.experts, self._schedule = experts, schedule
-
-    def _transfer(self, kind: StagesOf, _: object, stages: tuple[str, ...], args: Any) -> None:
-        """Plays stages beside the GEMMs, or on the whole GPU while the streams are joined."""
-        if not self._side.forked:
-            return self._engine.player(kind, args)(stages, args)
-        play = self._limited.player(kind, args)
-        with self._side:
-            play(stages, args)
+            self.schedule = schedule
 
     def _receive(self, play: Player, stages: tuple[str, ...], args: DispatchArgs) -> None:
         if "pull" in stages and not args.round:
             self._begin(args)
-        if self.experts is None:
+        if self.schedule is None:
             return play(stages, args)
-        transfer, by_round = partial(self._transfer, DispatchStages, play), self._schedule.by_round
         last = args.round == args.rounds - 1
-        if "pull" not in stages or not (by_round or last):
-            return transfer(stages, args)
-        transfer(stages[: stages.index("place")], args)
-        pulls, receive = self._pulls, partial(self._transfer, PullStages, play)
-        part = select_part(pulls, self._schedule, args.round)
-        sorts = ("sort_pulls",) * bool(part.pulled) + ("sort_pushes",) * bool(part.pushed)
-        receive(("place", "cut", *sorts), pulls)
-        for pulls.wave in range(len(part.pulled)):
-            receive(("pull",), pulls)
-            self._arrived(pulls.part, range(pulls.wave, pulls.wave + 1), False)
-        pulls.wave = len(part.pulled)
-        if part.pulled:
-            receive(("pull",), pulls)
-        else:
-            transfer(("pull",), args)
-        self._arrived(pulls.part, range(len(part.pulled), part.waves), last)
+        if "pull" not in stages or not (self.schedule.by_round or last):
+            return self._transfer(dispatch_stages, stages, args)
+        if sending := stages[: stages.index("place")]:
+            self._transfer(dispatch_stages, sending, args)
+        pulls = for_round(self._pulls, self.schedule, args.round)
+        if not pulls.pulled:
+            self._transfer(PullStages, ("place", "cut", "pull_all"), pulls)
+        for wave in range(pulls.pulled + 1):
+            pulls.wave = wave
+            if pulls.pulled:
+                first = () if wave else ("place", "cut", "sort_pulls")
+                self._transfer(PullStages, (*first, "pull"), pulls)
+            arrived = self._side.mark(True) if self._side.forked else None
+            if not self._side.forked:  # The first pull has the whole GPU.
+                self._side.fork()
+            self._launch_early(args)  # Each wave is queued after the pull that runs beside it.
+            stop = wave + 1 + pulls.pushed * (wave == pulls.pulled)
+            self._waiting += (_Wave(pulls, number, arrived) for number in range(wave, stop))
+        self._launch_early(args)
 
-    def _arrived(self, part: int, waves: range, last: bool) -> None:
-        """Launches the waves that the latest pull has completed.
+    def _launch_early(self, args: DispatchArgs) -> None:
+        """Launches the waves that need not wait for the end of the dispatch."""
+        if self._waiting and self.experts is None and self._no_memory is None:
+            try:
+                self.experts = self._pass.prepare(
+                    args.batch(), Waves(self.schedule.by_round, self._pulls.cuts)
+                )
+            except torch.OutOfMemoryError as error:
+                self._no_memory = error
+        while self._waiting and self._no_memory is None:
+            pulls, number, _ = self._waiting[0]
+            has_replicas = self._pass.at_hand is not None and number >= pulls.pulled
+            if has_replicas or len(self._done) in self.schedule.alone:
+                return
+            self._launch(1, None)
 
-        One that has the whole GPU would leave a transfer no SMs, and so waits for the `last` pull.
-        """
-        side, schedule, experts = self._side, self._schedule, self.experts
-        assert experts is not None
-        latest = side.mark(True) if side.forked else None
-        if not side.forked:  # The first pull had the whole GPU.
-            side.fork()
-        self._waiting += ((part, wave, latest) for wave in waves)
-        while self._waiting and (last or len(self._done) not in schedule.alone):
-            (part, wave, arrived), alone = self._waiting.pop(0), len(self._done) in schedule.alone
-            side.wait(latest if alone else arrived, False)
-            experts.reserve(0 if alone else schedule.sms)
-            experts.part, experts.first_cut = part, part * CUT_WORDS + wave
-            experts.play(*self._stages)
-            self._done.append(side.mark(False))
+    def _launch(self, count: int, all_arrived: Event | None) -> None:
+        """A wave that has the whole GPU would leave a transfer no SMs, and so waits for all."""
+        side, experts = self._side, self.experts
+        for _ in range(count):
+            pulls, number, arrived = self._waiting.popleft()
+            alone = len(self._done) in self.schedule.alone
+            side.wait(all_arrived if alone else arrived, False)
+            if pulls.pushed and number == pulls.pulled:
+                self._engine.player(PullStages, pulls)(("sort_pushes",), pulls)
+            experts.reserve(0 if alone else self.schedule.sms)
+            experts.part, experts.first_cut = pulls.part, pulls.part * CUT_WORDS + number
+            experts.play(*self._pass.stages)
+            self._done.append(side.mark(False) if number >= pulls.pulled or alone else None)
 
     def _follow(self, wave: int) -> None:
-        """Has the transfers wait for a wave, and for those that have the whole GPU."""
-        if self._side.forked:
-            self._side.wait(self._done[max(wave, *self._schedule.alone[-1:], 0)], True)
+        """Has the transfers wait for a wave, and for those launched that have the whole GPU."""
+        launched = range(self.schedule.alone.start, min(self.schedule.alone.stop, len(self._done)))
+        if self._side.forked and (last := max(wave, *launched[-1:], -1)) >= 0:
+            self._side.wait(self._done[last], True)
 
-    def _send(self, play: Player, stages: tuple[str, ...], args: CombineArgs) -> None:
-        transfer, schedule = partial(self._transfer, CombineStages, play), self._schedule
+    def _send(self, _: Player, stages: tuple[str, ...], args: CombineArgs) -> None:
         if "push" not in stages:
-            return transfer(stages, args)
-        number, at = args.round * schedule.by_round, stages.index("push")
+            return self._transfer(CombineStages, stages, args)
+        schedule, at = self.schedule, stages.index("push")
+        number = args.round * schedule.by_round
         part, pushes = schedule.parts[number], push_args(args, self._pulls, number)
         first = sum(earlier.waves for earlier in schedule.parts[:number]) + len(part.pulled)
-        for wave in range(len(part.pushed) + 1):
-            if first + wave == len(self._done) - 1 and not schedule.beside:
+        for pushes.wave in range(len(part.pushed) + 1):
+            if first + pushes.wave == len(self._done) - 1 and not schedule.beside:
                 self._side.join()  # No GEMM is left, so the rest may have the whole GPU.
-            self._follow(first + wave)
-            if at and not wave:
-                transfer(stages[:at], args)
+            self._follow(first + pushes.wave)
+            if at and not pushes.wave:
+                self._transfer(CombineStages, stages[:at], args)
             if part.pushed:
-                pushes.wave = wave
-                self._transfer(PushStages, play, ("push",), pushes)
-        transfer(stages[at + bool(part.pushed) :], args)
+                self._transfer(PushStages, ("push",), pushes)
+        self._transfer(CombineStages, stages[at + bool(part.pushed) :], args)

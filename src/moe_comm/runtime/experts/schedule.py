@@ -15,13 +15,12 @@ from moe_comm.formats.waves import MOST_CUTS, TILE_ROWS
 
 # Measured on an H200. Rates are bytes a microsecond.
 _MEMORY_RATE = 4e6
-_PULL_RATE, _PUSH_RATE = 50e3, 50e3  # Of the batch's rows, for one SM.
+_PULL_RATE, _PUSH_RATE = 35e3, 35e3  # Of the batch's rows, for one SM beside a GEMM.
 _ROUND_TIME = 25.0  # The small kernels of a round.
 _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
-_HOST_TIME = 60.0  # For a wave and its transfers.
+_HOST_TIME = 45.0  # To launch a wave and its pull.
 
-_SMS = 4, 8, 12, 16, 24
-_NETWORK_SMS = 16  # A relay has as many blocks that rewrite messages.
+_SMS = 1, 2, 3, 4, 6, 8, 12, 16, 18, 24
 _WORTHWHILE = 0.98  # Of the time that the pass takes in turn.
 
 
@@ -48,6 +47,8 @@ class Work(NamedTuple):
         filled: How many of the rounds those fill.
         pulled_bytes, pushed_bytes: Of a row. Zero if there is no such call.
         again_bytes: Of a row of a second dispatch, which follows the first.
+        fetched_bytes: Of the replicas, which arrive after the batch.
+        returned_bytes: Of their gradients, which leave after the combine.
         in_waves: The `(in, out)` of an expert's matrix, for each GEMM of a wave.
         afterwards: The same for the GEMMs that follow the last wave.
     """
@@ -62,6 +63,8 @@ class Work(NamedTuple):
     pulled_bytes: int
     pushed_bytes: int
     again_bytes: int
+    fetched_bytes: int
+    returned_bytes: int
     in_waves: tuple[tuple[int, int], ...]
     afterwards: tuple[tuple[int, int], ...]
 
@@ -94,6 +97,10 @@ class Schedule(NamedTuple):
     def by_round(self) -> bool:
         return len(self.parts) > 1
 
+    @property
+    def shares(self) -> tuple[int, ...]:
+        return tuple(share for part in self.parts for cuts in part for share in cuts)
+
 
 class _Transfers:
     """The times of a dispatch or a combine. A `share` is a part of the batch."""
@@ -117,7 +124,8 @@ class _Transfers:
     def rest(self, share: float, rounds: int, sms: int) -> float:
         """The owner's pack or sum, the network, and the flags."""
         link, size = self._machine.link, share * self._row_bytes
-        own = self._own * size / min(link.heap_rate, sms * self._sm_rate, _MEMORY_RATE)
+        own = (self._own + link.relayed * self._work.sent) * size
+        own /= min(link.heap_rate, sms * self._sm_rate, _MEMORY_RATE)
         return own + self._work.sent * size / link.network_rate + rounds * _ROUND_TIME * (size > 0)
 
 
@@ -149,10 +157,16 @@ class Model:
     def _whole(self, call: _Transfers, sms: int) -> float:
         return call.rows(1, self.work.experts, sms) + call.rest(1, self.work.rounds, sms)
 
+    def _replicas(self, size: int, sms: int) -> float:
+        """To pack and pull so many bytes of weights."""
+        link, rate = self.machine.link, min(sms * _PULL_RATE, _MEMORY_RATE / 2)
+        return size / rate + size / min(rate, link.rate) + 2 * _ROUND_TIME * (size > 0)
+
     def transfers(self) -> float:
         """All of them, with nothing beside them."""
         calls = self._dispatch, self._again, self._combine
-        return sum(self._whole(call, self._all_sms) for call in calls)
+        replicas = self._replicas(self.work.fetched_bytes + self.work.returned_bytes, self._all_sms)
+        return sum(self._whole(call, self._all_sms) for call in calls) + replicas
 
     def in_turn(self) -> float:
         """Without waves."""
@@ -160,12 +174,20 @@ class Model:
         return self.transfers() + gemms / self.machine.handicap + self._tiles / 2 + _WAVE_TIME
 
     def _cut(
-        self, call: _Transfers, shares: list[float], first: int, clock: float, sms: int
+        self,
+        call: _Transfers,
+        shares: list[float],
+        sms: int,
+        sizes: range,
+        clock: float,
+        more: float,
     ) -> tuple[list[int], int]:
         """Makes each wave as large as has arrived when the one before ends, until all has.
 
-        Returns the cuts, and the end of the last such wave, in experts through all parts. A combine
-        is the same backwards in time, in which the GEMMs that follow it take until `clock`.
+        Returns the cuts, and the end of the last such wave, in experts through all parts. A wave
+        has at least `sizes.start`, and no cut lies beyond `sizes.stop`. The transfers go on for
+        `more` after the batch. A combine is the same backwards in time, in which the GEMMs that
+        follow it take until `clock`.
         """
         experts, total = self.work.experts, len(shares) * self.work.experts
         rests = [call.rest(share, self._rounds, sms) for share in shares]
@@ -177,18 +199,14 @@ class Model:
             return starts[part] + rests[part] + call.rows(shares[part], last + 1, sms)
 
         cuts, done = list[int](), 0
-        while clock < starts[-1]:
+        while clock < starts[-1] + more:
             part_end = done - done % experts + experts
             each = self._gemms(self.work.in_waves, shares[done // experts], sms)
             arrived = bisect_right(range(1, total + 1), clock, key=arrival)
-            enough = done + math.ceil((starts[-1] - clock) / each) if each else total
-            end = min(max(min(arrived, enough), done + first if each else total), part_end)
-            if end < part_end:  # The other half of the batch is the other call's to cut.
-                end = (
-                    min(end, total // 2)
-                    if done < total // 2 and len(cuts) < MOST_CUTS
-                    else part_end
-                )
+            enough = done + math.ceil((starts[-1] + more - clock) / each) if each else total
+            end = max(min(arrived, enough), done + sizes.start if each else total)
+            may_cut = end < part_end and done < sizes.stop and len(cuts) < MOST_CUTS
+            end = min(end, sizes.stop) if may_cut else part_end
             if end == total:
                 break
             cuts += [end] * (end < part_end)
@@ -197,21 +215,24 @@ class Model:
 
     def schedule(self, sms: int, first: int, beside: int) -> Schedule:
         """The outermost waves have at least `first` experts."""
-        experts, count = self.work.experts, len(self._shares)
-        pulled, begin = self._cut(self._dispatch, self._shares, first, 0, sms)
+        work, shares = self.work, self._shares
+        experts, total = work.experts, len(shares) * work.experts
         later = sum(self._afterwards(sms)[:beside]) - self._whole(self._again, sms)
-        back, reach = self._cut(self._combine, self._shares[::-1], first, max(later, 0), sms)
-        pushed = [count * experts - cut for cut in reversed(back)]
-        parts = (
-            Part(
-                *((*(c % experts for c in cuts if c // experts == n),) for cuts in (pulled, pushed))
-            )
-            for n in range(count)
+        later = max(later - self._replicas(work.returned_bytes, sms), 0)
+        back, reach = self._cut(
+            self._combine, shares[::-1], sms, range(first, total // 2), later, 0
         )
-        ends = sorted([*pulled, *pushed, *range(experts, (count + 1) * experts, experts)])
-        before = sum(end <= begin for end in ends[: len(pulled) + begin // experts])
-        after = len(back) + reach // experts
-        return Schedule(sms, (*parts,), range(before, max(len(ends) - after, before)), beside)
+        pushed, fetch = [total - cut for cut in back[::-1]], self._replicas(work.fetched_bytes, sms)
+        sizes = range(first, min(pushed, default=total))
+        pulled, begin = self._cut(self._dispatch, shares, sms, sizes, 0, fetch)
+
+        def within(part: int, cuts: list[int]) -> tuple[int, ...]:
+            return tuple(cut % experts for cut in cuts if cut // experts == part)
+
+        parts = tuple(Part(within(n, pulled), within(n, pushed)) for n in range(len(shares)))
+        before, after = len(pulled) + begin // experts, len(back) + reach // experts
+        waves = sum(part.waves for part in parts)
+        return Schedule(sms, parts, range(before, max(waves - after, before)), beside)
 
     def _steps(
         self, call: _Transfers, share: float, cuts: list[int], sms: int, exposed: bool
@@ -229,13 +250,16 @@ class Model:
         link, arrivals, sizes = 0.0, list[float](), list[tuple[float, int]]()
         for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):
             for step in self._steps(self._dispatch, share, [*part.pulled], sms, not number):
-                arrivals.append(link := link + step)
+                arrivals.append(link := max(link, (len(arrivals) - 1) * _HOST_TIME) + step)
             arrivals += [link] * len(part.pushed)
             sizes += [(share, b - a) for a, b in pairwise([0, *part.pulled, *part.pushed, experts])]
+        link += self._replicas(self.work.fetched_bytes, sms)
+        if self.work.fetched_bytes:
+            arrivals[len(parts[0].pulled) :] = [link] * (len(arrivals) - len(parts[0].pulled))
         gpu, ends = len(parts) * self._tiles / 2, list[float]()
         for wave, (share, size) in enumerate(sizes):
             gemms = size * self._gemms(self.work.in_waves, share, sms * (wave not in alone))
-            start = max(gpu, link if wave in alone else arrivals[wave])
+            start = max(gpu, link if wave in alone else arrivals[wave], (wave + 1.5) * _HOST_TIME)
             ends.append(gpu := start + max(gemms, self._tiles * (share > 0)) + _WAVE_TIME)
         link = max(link, ends[alone[-1]] if alone else 0) + self._whole(self._again, sms)
         wave = 0
@@ -244,16 +268,23 @@ class Model:
             cuts = [experts - cut for cut in reversed(part.pushed)]
             for step in reversed(self._steps(self._combine, share, cuts, sms, exposed)):
                 link, wave = max(link, ends[wave]) + step, wave + 1
+        link += self._replicas(self.work.returned_bytes, sms)
         gpu = max(gpu + sum(self._afterwards(sms)[:beside]), link)
-        return max(gpu + sum(self._afterwards(0)[beside:]), len(ends) * _HOST_TIME)
+        return gpu + sum(self._afterwards(0)[beside:])
+
+    def _sms(self) -> list[int]:
+        """The numbers of SMs to try. More than fill the link would hold up the GEMMs' loads."""
+        machine, link, work = self.machine, self.machine.link, self.work
+        if machine.transfer_sms:
+            return [machine.transfer_sms]
+        most = min(link.rate * work.rows / work.received / _PULL_RATE, machine.sms / 4)
+        return sorted({max(n, link.least_sms) for n in [n for n in _SMS if n <= max(most, 1)][-5:]})
 
     def fastest(self) -> Schedule:
-        machine, experts = self.machine, self.work.experts
-        counts = _SMS if machine.link.network_rate == math.inf else (_NETWORK_SMS,)
-        sms = {machine.transfer_sms or min(count, machine.sms // 4) for count in counts}
+        experts = self.work.experts
         # The rounds of a batch that is one part are pulled before any of its rows can be used.
         firsts = {max(experts >> n, 1) for n in range(5)} if self._rounds == 1 else {experts}
-        choices = product(sorted(sms), sorted(firsts), range(len(self.work.afterwards) + 1))
+        choices = product(self._sms(), sorted(firsts), range(len(self.work.afterwards) + 1))
         schedules = (self.schedule(*choice) for choice in choices)
         uncut = (s for s in schedules if self._rounds == 1 or s.parts == (Part(),))
         return min(uncut, key=self.time)

@@ -26,6 +26,7 @@ class ExpertsSpec(NamedTuple):
         keeps: Whether a backward pass may follow.
         keeps_tokens: Whether the tokens are kept for it. Otherwise it may dispatch them again.
         reports_faults: As in `DispatchSpec`, for the first dispatch.
+        experts, redundant: As in `Spares`, if the pass is to fill spare slots with replicas.
     """
 
     activation: Activation
@@ -34,3 +35,5 @@ class ExpertsSpec(NamedTuple):
     keeps: bool
     keeps_tokens: bool
     reports_faults: bool
+    experts: int = 0
+    redundant: int = 0

@@ -6,22 +6,22 @@ projection. That equals w (g Dᵀ) · a. So g Dᵀ, which is needed anyway and i
 expert, gives the gradients of both w and a.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from moe_comm.formats.config import power_of_two
+from moe_comm.formats.config import EPConfig, power_of_two
 from moe_comm.formats.experts import Activated, RowWeights
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import Rows, Span, Terms
-from moe_comm.formats.waves import CUT_WORDS
+from moe_comm.formats.waves import Waves
+from moe_comm.fp8_format import Cast
 from moe_comm.plan import Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.gemm import choose_gemm
-from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.base import Transport
@@ -35,20 +35,42 @@ def _describe(weight: Tensor | None) -> object:
     return weight is None or (weight.shape, weight.stride(), weight.data_ptr() % 16)
 
 
+@cache
+def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> dict[str, tuple[Any, ...]]:
+    """For the tensors of `ExpertArgs`: the attribute that counts their rows, columns, and dtype."""
+    hidden, dtype = config.hidden, config.dtype
+    sizes: dict[str, tuple[Any, ...]] = {
+        **dict.fromkeys(("tokens", "y", "grad_y", "grad_tokens"), ("rows", hidden, dtype)),
+        **dict.fromkeys(("pre_activation", "grad_pre_activation"), ("rows", 2 * width, dtype)),
+        "activated": ("rows", width, dtype),
+        "kept": ("kept_rows", hidden, dtype),
+        "row_weights": ("rows", None, torch.float32),
+        "bias_dots": ("rows", 1, torch.float32),
+        "places": ("rows", None, torch.int64),
+        "grad_weights": ("room", config.top_k, torch.float32),
+    }
+    if cast is not None:
+        form = row_format(hidden, cast)
+        for name, count in ("arrived", "rows"), ("kept", "kept_rows"):
+            sizes[name] = count, hidden, torch.uint8
+            sizes[f"{name}_scales"] = count, form.scale_width, form.scale_dtype
+    return sizes
+
+
 class ExpertArgs(CallArgs):
     """One pass. `shapes` lists its tensors, which are contiguous and aligned.
 
     Args:
         stages: Those that the pass will run.
-        schedule: If it runs in waves.
         scale: Multiplies the experts' gradients.
         kept_rows: Those of `kept`.
     """
 
-    NUMBERS: ClassVar = *CallArgs.NUMBERS, "kept_rows", "part", "first_cut"
+    NUMBERS: ClassVar = *CallArgs.NUMBERS, "kept_rows", "part", "first_cut", "first_slot", "slots"
     # The wave to compute: its part of the batch, and where its first row and its end are in `cuts`.
     part = first_cut = 0
-    cuts = ABSENT
+    by_round, cuts = False, ABSENT  # The fields of `Waves`.
+    first_slot = 0  # With `slots`, the experts whose weights' gradients to compute.
     # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
     arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
     pre_activation = activated = y = ABSENT
@@ -62,7 +84,7 @@ class ExpertArgs(CallArgs):
         weights: Weights,
         spec: ExpertsSpec,
         stages: tuple[str, ...],
-        schedule: Schedule | None = None,
+        waves: Waves | None = None,
         scale: float = 1.0,
         kept_rows: int = 0,
     ) -> None:
@@ -72,50 +94,36 @@ class ExpertArgs(CallArgs):
         self.gate_up, self.down, self.gate_up_bias, self.down_bias = weights
         self.experts, self.width = like.shape[0], like.shape[1 if spec.transposed else 2]
         rows = min(plan.num_tokens * config.top_k, plan.rows) if config.ranks == 1 else plan.rows
-        self.kept_rows, self.by_round = kept_rows, schedule is not None and schedule.by_round
+        self.kept_rows, self.slots, self.in_waves = kept_rows, self.experts, waves is not None
+        if waves is not None:
+            self.by_round, self.cuts = waves
         self._most_rounds = max(power_of_two(self.rounds), _ROUNDS) if self.by_round else 1
         precision = like.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision
-        self._choose_gemm = partial(choose_gemm, like, self.experts, rows)
+        self._choose_gemm = partial(
+            choose_gemm, like, self.experts, rows, engine.context.shares_gpu
+        )
         self._options = (
-            *(stages, spec, schedule is None, self._most_rounds, self.plan_layout, self.fixed),
+            *(stages, spec, self.in_waves, self._most_rounds, self.plan_layout, self.fixed),
             *(scale, precision, *map(_describe, weights)),
         )
-        self.reserve(None if schedule is None else 0)
-        if schedule is not None:
-            self.cuts = self.send_buffer.new_empty(len(schedule.parts) * CUT_WORDS)
-        self._shapes = self.shapes()
+        self.reserve(0 if self.in_waves else None)
+        self._sizes = _row_sizes(config, self.width, spec.cast)
 
     def reserve(self, sms: int | None) -> None:
         """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
         self.gemm = self._choose_gemm(sms)
         self.key = self.gemm, self._options
 
+    def _shape(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        if name not in self._sizes:  # A weight's gradient.
+            _, height, across = size = tuple(getattr(self, name.removeprefix("grad_")).shape)
+            return size, (height * across, across, 1), self.down.dtype
+        count, cols, dtype = self._sizes[name]
+        rows = getattr(self, count)
+        return ((rows,), (1,), dtype) if cols is None else ((rows, cols), (cols, 1), dtype)
+
     def shapes(self) -> Shapes:
-        config, rows, width = self.engine.config, self.rows, self.width
-        hidden, dtype = config.hidden, config.dtype
-        # Rows, columns and dtype.
-        sizes: dict[str, tuple[Any, ...]] = {
-            **dict.fromkeys(("tokens", "y", "grad_y", "grad_tokens"), (rows, hidden, dtype)),
-            **dict.fromkeys(("pre_activation", "grad_pre_activation"), (rows, 2 * width, dtype)),
-            "activated": (rows, width, dtype),
-            "kept": (self.kept_rows, hidden, dtype),
-            "row_weights": (rows, 1, torch.float32),
-            "bias_dots": (rows, 1, torch.float32),
-            "places": (rows, 1, torch.int64),
-            "grad_weights": (self.room, config.top_k, torch.float32),
-        }
-        if self.spec.cast is not None:
-            form = row_format(hidden, self.spec.cast)
-            for name, count in ("arrived", rows), ("kept", self.kept_rows):
-                sizes[name] = count, hidden, torch.uint8
-                sizes[f"{name}_scales"] = count, form.scale_width, form.scale_dtype
-        made: Shapes = {name: ((n, m), (m, 1), kind) for name, (n, m, kind) in sizes.items()}
-        for name in "row_weights", "places":
-            made[name] = (rows,), (1,), made[name][2]
-        for name, weight in ("grad_gate_up", self.gate_up), ("grad_down", self.down):
-            _, height, across = size = tuple(weight.shape)
-            made[name] = size, (height * across, across, 1), dtype
-        return made
+        return {name: self._shape(name) for name in (*self._sizes, "grad_gate_up", "grad_down")}
 
     def symbolic(self) -> Self:
         call = super().symbolic()
@@ -131,10 +139,11 @@ class ExpertArgs(CallArgs):
         return self.part_ends(self.by_round, self.part if self.by_round else 0, self.experts)
 
     def window(self) -> Tensor | None:
-        return None if self.cuts is None else self.cuts[self.first_cut : self.first_cut + 2]
+        return self.cuts[self.first_cut : self.first_cut + 2] if self.in_waves else None
 
-    def weight_grad(self, left: Tensor, right: Tensor, out: Tensor) -> None:
-        self.gemm.weight_grad(left, right, self.group_ends(self.by_round), out, self._most_rounds)
+    def weight_grad(self, left: Tensor, right: Tensor, out: Tensor, first_slot: int) -> None:
+        ends = self.group_ends(self.by_round)
+        self.gemm.weight_grad(left, right, ends, out, first_slot, self._most_rounds)
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         """`gate_up` and `down`, as `[L, in, out]`."""
@@ -149,7 +158,7 @@ class ExpertArgs(CallArgs):
     def new_tensors(self, *names: str) -> None:
         empty = allocator(self.engine.device)
         for name in names:
-            setattr(self, name, empty(*self._shapes[name]))
+            setattr(self, name, empty(*self._shape(name)))
 
     def play(self, *stages: str) -> None:
         """Runs stages. PyTorch's GEMMs need Python."""
@@ -258,8 +267,11 @@ class ExpertStages(Stages):
 
     def _weight_grad(self, inputs: Tensor, grads: Tensor, out: Tensor) -> None:
         """From a GEMM's input and the gradient of its output."""
-        left, right = (inputs, grads) if self.args.spec.transposed else (grads, inputs)
-        self.args.weight_grad(left, right, out)
+        args, first = self.args, self.args.first_slot
+        left, right = (inputs, grads) if args.spec.transposed else (grads, inputs)
+        args.weight_grad(
+            left, right, out[first : first + args.slots] if args.in_waves else out, first
+        )
 
     def grad_down(self) -> None:
         self._weight_grad(self.args.activated, self.args.grad_y, self.args.grad_down)

@@ -3,6 +3,7 @@
 import copy
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div
@@ -16,9 +17,10 @@ from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.dispatch_args import DispatchArgs
-from moe_comm.runtime.experts.schedule import Part, Schedule
+from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.base import Transport
+from moe_comm.utils.device import allocator
 
 _WAVES = MOST_CUTS + 1
 
@@ -32,19 +34,19 @@ def _in_waves(args: CallArgs, by_round: bool, tensors: dict[str, Any], **numbers
 
 
 def pull_args(
-    args: DispatchArgs, schedule: Schedule, cuts: Tensor, tiles_across: int, blocks: int
+    args: DispatchArgs, schedule: Schedule, at_hand: int | None, tiles_across: int, blocks: int
 ) -> Any:
-    """The arguments of `PullStages`, for a dispatch whose sizes are known.
+    """The arguments of `PullStages`, for a dispatch whose sizes are known. See `Cuts`."""
+    config, device = args.context.config, args.context.device
+    empty, words, cuts = allocator(device), _sorted_words(args), len(schedule.parts) * CUT_WORDS
 
-    `cuts` takes each part's, and the numbers are as in `Cuts`.
-    """
-    config, new = args.context.config, args.send_buffer.new_empty
-    words = _sorted_words(args)
-    shares = tuple(share for part in schedule.parts for share in (*part.pulled, *part.pushed))
+    def new(size: int) -> Tensor:
+        return empty((size,), (1,), torch.int32)
+
     tensors = {
-        "shares": constant(shares or (0,), args.context.device),
-        "cuts": cuts,
-        "edges": new(len(cuts)),
+        "shares": constant(schedule.shares or (0,), device),
+        "cuts": new(cuts),
+        "edges": new(cuts),
         "round_counts": new(2 * config.ranks * config.local_experts),
         # The maps in the order of their waves. Those for pushes stay until the combine.
         "by_first": (by_first := new(words)),
@@ -52,17 +54,21 @@ def pull_args(
         "each_by_last": [new(words) if part.pushed else by_first for part in schedule.parts],
     }
     numbers = dict.fromkeys(("part", "wave", "first_share", "pulled", "pushed"), 0)
+    numbers["at_hand"] = config.local_experts if at_hand is None else at_hand
     numbers |= {"tiles_across": tiles_across, "blocks": blocks}
     return _in_waves(args, schedule.by_round, tensors, **numbers)
 
 
-def select_part(pulls: Any, schedule: Schedule, round_: int) -> Part:
-    """Points the arguments of `PullStages` at a round."""
-    number = pulls.part = round_ * schedule.by_round
-    pulls.round, pulls.by_last, part = round_, pulls.each_by_last[number], schedule.parts[number]
-    pulls.first_share = sum(earlier.waves - 1 for earlier in schedule.parts[:number])
-    pulls.pulled, pulls.pushed = map(len, part)
-    return part
+def for_round(pulls: Any, schedule: Schedule, round_: int) -> Any:
+    """A copy of the arguments of `PullStages`, for one round."""
+    other, number = object.__new__(type(pulls)), round_ * schedule.by_round
+    other.__dict__ = vars(pulls) | {"round": round_, "part": number}
+    other.by_last, (other.pulled, other.pushed) = (
+        pulls.each_by_last[number],
+        map(len, schedule.parts[number]),
+    )
+    other.first_share = sum(earlier.waves - 1 for earlier in schedule.parts[:number])
+    return other
 
 
 def push_args(args: CombineArgs, pulls: Any, part: int) -> Any:
@@ -96,7 +102,7 @@ class PullStages(Stages):
 
     RANGES: ClassVar = {
         **dict.fromkeys(("place", "cut", "sort_pulls", "sort_pushes"), ("place",)),
-        "pull": ("pull",),
+        **dict.fromkeys(("pull", "pull_all"), ("pull",)),
     }
 
     def __init__(self, transport: Transport, args: Any) -> None:
@@ -118,7 +124,9 @@ class PullStages(Stages):
     def cut(self) -> None:
         args, first = self.args, self.args.first_share
         shares = args.shares[first : first + args.pulled + args.pushed]
-        wanted = Cuts(shares, args.pulled, args.pushed, args.tiles_across, args.blocks)
+        wanted = Cuts(
+            shares, args.pulled, args.pushed, args.at_hand, args.tiles_across, args.blocks
+        )
         ends, written = args.group_ends(args.by_round), (self._cuts, self._edges)
         self.context.kernels.cut_waves(ends, args.part, wanted, *written, self.context.limits)
 
@@ -138,6 +146,9 @@ class PullStages(Stages):
 
     def pull(self) -> None:
         DispatchStages(self.transport, _one_wave(self.args, self.args.by_first)).pull()
+
+    def pull_all(self) -> None:
+        DispatchStages(self.transport, self.args).pull()
 
 
 class PushStages(Stages):

@@ -1,9 +1,11 @@
 """Describes a pass to the cost model. The same call always gets the same schedule."""
 
+import math
 from collections.abc import Set
 
 from torch import Tensor
 
+from moe_comm.formats.config import EPConfig
 from moe_comm.formats.experts import MANY_ROWS
 from moe_comm.formats.link import Link
 from moe_comm.formats.plan_buffer import PlanView
@@ -26,6 +28,14 @@ def can_overlap(engine: Engine, view: PlanView) -> bool:
     transport, small = engine.transport, view.num_tokens <= engine.config.most_direct_tokens
     slow = transport.link is not None or engine.context.limits.sm_limited
     return slow and transport.has_launch_plans and not (view.fixed and small)
+
+
+def fetches_last(config: EPConfig) -> bool:
+    """Whether replicas travel after the tokens. Ranks must agree before the first round.
+
+    Where every call has several rounds, the first round's waves could not wait for all of them.
+    """
+    return config.fixed_rounds == 1
 
 
 def _coarse(number: float) -> int:
@@ -51,6 +61,7 @@ def _forward_work(engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpe
         received = min(rows, round(tokens * (1 - (1 - here) ** config.top_k)))
     hidden, width = config.hidden, down.shape[1 if spec.transposed else 2]
     row_bytes = hidden * down.itemsize
+    replica_bytes = 3 * width * row_bytes * bool(spec.redundant)  # Most ranks take about one.
     return Work(
         experts=config.local_experts,
         rows=_coarse(rows),
@@ -62,6 +73,8 @@ def _forward_work(engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpe
         pulled_bytes=row_bytes if spec.cast is None else row_format(hidden, spec.cast).stride,
         pushed_bytes=row_bytes,
         again_bytes=0,
+        fetched_bytes=replica_bytes * fetches_last(config),
+        returned_bytes=0,
         in_waves=((hidden, 2 * width), (width, hidden)),
         afterwards=(),
     )
@@ -90,11 +103,14 @@ def backward_schedule(
     forward = _forward_work(engine, view, down, spec)
     (gate_up, to_hidden), has_x = forward.in_waves, "x" in wanted
     matrices = {"down": to_hidden, "gate_up": gate_up}
+    afterwards = tuple(sizes for name, sizes in matrices.items() if name in wanted)
     work = forward._replace(
+        fetched_bytes=0,
+        returned_bytes=sum(map(math.prod, afterwards)) * down.itemsize * bool(spec.redundant),
         pulled_bytes=forward.pushed_bytes,
         pushed_bytes=forward.pushed_bytes * has_x,
         again_bytes=forward.pulled_bytes * again,
         in_waves=(to_hidden[::-1], gate_up[::-1])[: 1 + has_x],
-        afterwards=tuple(sizes for name, sizes in matrices.items() if name in wanted),
+        afterwards=afterwards,
     )
     return _choose(machine_of(engine, down), work, by_round, by_round)

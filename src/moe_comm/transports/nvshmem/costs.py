@@ -1,6 +1,5 @@
 """The cost model that chooses the rounds between nodes, and relays or direct puts."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -47,8 +46,10 @@ def link_of(
         link = Link(rate * node_size / (node_size - sharing) / sharing)
     if nodes > 1:
         visits = (nodes - 1) * (1 - (1 - 1 / nodes) ** config.top_k)
-        link = link._replace(network_rate=(NETWORK_RATE if kind else BLOCK_RATE) / visits)
-    return None if min(link) == math.inf else link
+        # To expect a faster network than there is would leave the rest of its time exposed.
+        rate = (NETWORK_RATE if kind else BLOCK_RATE) / visits / 2
+        link = link._replace(network_rate=rate, relayed=visits * (1 + (node_size > 1)))
+    return None if link == Link() else link
 
 
 def pipelined(config: EPConfig) -> EPConfig:

@@ -175,6 +175,7 @@ class InternodeTransport(HeapTransport):
         self.rewrites = messages.node_size > 1 and not context.peers_see_puts
         self.rank_map = RankMap.of(relays, config.rank, context.device)
         self.channels = RdmaChannels(network, heap, layout, messages, self.rank_map, context)
+        self.least_sms = 1 + self.channels.rewriters * self.rewrites
         self._owners = self.rank_map.ranks[self.channels.local_rank :: messages.node_size].clone()
         self.waited_ns, self.silent = self.channels.waited_ns, self.channels.silent
         if self.meter is not None:

@@ -103,7 +103,7 @@ class RdmaChannels:
         self._firsts = self._node_peers.new_tensor(_Tables.of(heap, layout, messages, positions))
         self.counters, self.silent, self._words = new(3, 2), new(config.ranks), new(3)
         self.waited_ns, self.puts = new(2, config.ranks), new(3, messages.nodes)
-        rewriters = _rewriters(messages, context)
+        rewriters = self.rewriters = _rewriters(messages, context)
         self._rewrites, self.rewritten = new(messages.nodes, 1 + rewriters), new(1)
         self.passed = memory[: 2 * config.ranks * 8].view(torch.int64).view(2, -1)
         flags = memory[layout.arrived.start : layout.arrived.end].view(torch.int64)
