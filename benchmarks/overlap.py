@@ -9,6 +9,8 @@ import argparse
 import json
 import statistics
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,7 +19,7 @@ import harness
 import torch
 import torch.distributed as dist
 from harness import Record
-from pacing import PacedTransport, paced_engine
+from pacing import paced_engine
 from torch import Tensor
 
 from moe_comm import MoELayer
@@ -37,6 +39,8 @@ SHAPES = {
     "DeepSeek-V3": (7168, 2048, 256, 8),
     "wide": (2048, 4096, 32, 8),
 }
+UNPACED = 1e5  # GB/s
+Timeline = list[tuple[str, int, int, int]]  # Each kernel's name, stream, start and end in µs.
 GEMMS = "grouped_gemm", "weight_grad", "activate"
 
 
@@ -61,16 +65,17 @@ class Case:
             self.engine = self.layer._pool.dispatcher(*kind)._engine
             return
         config = EPConfig(0, share, experts, hidden, top_k, max_tokens, self.x.dtype)
-        self.engine = engines["paced"] = paced_engine(config, self.x.device)
+        self.engine = paced_engine(config, self.x.device)
+        engines[name := self.engine.name] = self.engine
         spec = experts_key(ExpertsSpec(Activation(), False, None, True, True, True))
-        given = ids, self.weights, *self.layer.parameters(), *[None] * 6, spec, "paced", 1.0, None
+        given = ids, self.weights, *self.layer.parameters(), *[None] * 6, spec, name, 1.0, None
         self._run = lambda x: direct(experts_operator)(x, *given)[0]
         self._require_right(ids % (experts // share))
 
     @torch.no_grad()
     def _require_right(self, ids: Tensor) -> None:
         """Compares a few tokens with the dense experts."""
-        self.engine.transport.set_rate(1e4)
+        self.engine.transport.set_rate(UNPACED)
         some = slice(None, None, len(ids) // 4)
         gate_up, down = (weight[ids[some]].float() for weight in self.layer.parameters())
         gate, up = torch.einsum("th,tkih->tki", self.x[some].float(), gate_up).chunk(2, 2)
@@ -91,26 +96,30 @@ class Case:
         return mock.patch.object(self.engine.transport, "link", None)
 
 
-def timeline(call: harness.Call) -> list[tuple[str, int, int, int]]:
-    """The kernels of the last of three calls: each one's name, stream, start and end in µs."""
-    events = harness.kernels_of(call, 3)
-    events = events[-len(events) // 3 :]
-    zero, streams = (
-        events[0].time_range.start,
+def timelines(call: harness.Call, calls: int) -> list[Timeline]:
+    """Of so many calls in a row, after as many that bring the GPU to its steady clock."""
+    events = harness.kernels_of(call, 2 * calls)
+    each, streams = (
+        len(events) // (2 * calls),
         [*dict.fromkeys(e.device_resource_id for e in events)],
     )
-    return [
-        (
-            harness.name_of(event),
-            streams.index(event.device_resource_id),
-            round(event.time_range.start - zero),
-            round(event.time_range.end - zero),
-        )
-        for event in events
-    ]
+
+    def timeline(own: list[Any]) -> Timeline:
+        zero = own[0].time_range.start
+        return [
+            (
+                harness.name_of(event),
+                streams.index(event.device_resource_id),
+                round(event.time_range.start - zero),
+                round(event.time_range.end - zero),
+            )
+            for event in own
+        ]
+
+    return [timeline(events[-each * (n + 1) :][:each]) for n in range(calls)]
 
 
-def gemm_time(kernels: list[tuple[str, int, int, int]]) -> int:
+def gemm_time(kernels: Timeline) -> int:
     """With PDL a kernel starts early, so each counts from the end of the one before it."""
     total, ended = 0, dict[int, int]()
     for name, stream, start, end in kernels:
@@ -119,55 +128,64 @@ def gemm_time(kernels: list[tuple[str, int, int, int]]) -> int:
     return total
 
 
-def compare(case: Case, call: Any, calls: int) -> Record:
-    """The two ways take turns, since a GPU's clock drifts."""
+def require_same(case: Case, call: Any) -> None:
+    """The experts' gradients, which come last, are added in another order if there are rounds."""
     with case.in_turn():
         expected = call()
     for number, (actual, right) in enumerate(zip(call(), expected, strict=True)):
         if number < 3 and not torch.equal(actual, right):
             raise RuntimeError(f"waves changed the bits of result {number}")
         harness.require_close(local(actual).detach(), local(right).detach(), 2e-3)
-    del actual, right, expected
-    times: dict[str, list[float]] = {"in_turn": [], "waves": []}
+
+
+def times(call: harness.Call, ways: dict[str, Any], calls: int) -> Record:
+    """The ways are scopes. They take turns, since a GPU's clock drifts."""
+    samples: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(5):
-        with case.in_turn():
-            times["in_turn"] += harness.wall_times(call, calls, 1)
-        times["waves"] += harness.wall_times(call, calls, 1)
-    in_turn, waves = map(statistics.median, times.values())
-    found: Record = {"in_turn_us": round(in_turn), "waves_us": round(waves)}
-    if not isinstance(link := case.engine.transport, PacedTransport):
-        return found
-    with case.in_turn():
-        link.take_time()
-        before, transfers = timeline(call), link.take_time() / 3
-    after = timeline(call)
-    slowdown = gemm_time(after) - gemm_time(before)
-    return found | {
-        "transfers_us": round(transfers),
-        "hidden": (in_turn - waves) / transfers,
-        "exposed_us": round(transfers - (in_turn - waves) - slowdown),
-        "gemm_slowdown_us": slowdown,
-        "timelines": {"in_turn": before, "waves": after},
-    }
+        for name, scope in ways.items():
+            with scope():
+                samples[name] += harness.wall_times(call, calls, 1)
+    return {f"{name}_us": round(statistics.median(found)) for name, found in samples.items()}
 
 
 def paced(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Record]:
-    for rate in options.rates:
-        case.engine.transport.set_rate(rate)
-        for passes in "forward", "both":
-            found = compare(case, getattr(case, passes), options.calls)
-            timelines = found.pop("timelines")
-            record = harness.report(**names, gb_per_s=rate, passes=passes, **found)
-            yield record | ({"timelines": timelines} if options.profile else {})
+    link = case.engine.transport
+
+    @contextmanager
+    def unpaced() -> Iterator[None]:
+        link.set_rate(UNPACED)
+        with case.in_turn():
+            yield
+        link.set_rate(rate)
+
+    for rate, passes in product(options.rates, ("forward", "both")):
+        link.set_rate(rate)
+        require_same(case, call := getattr(case, passes))
+        calls = max(int(options.sample_ms * 1e3 / harness.wall_times(call, 1, 1)[0]), 2)
+        found = times(
+            call, {"in_turn": case.in_turn, "waves": nullcontext, "unpaced": unpaced}, calls
+        )
+        with case.in_turn():
+            link.take_time()
+            before, transfers = timelines(call, calls), link.take_time() / (2 * calls)
+        after, saved = timelines(call, calls), found["in_turn_us"] - found["waves_us"]
+        slowdown = statistics.mean(map(gemm_time, after)) - statistics.mean(map(gemm_time, before))
+        found |= {
+            "transfers_us": round(transfers),
+            "hidden": saved / transfers,
+            "exposed_us": round(transfers - saved - slowdown),
+            "gemm_slowdown_us": round(slowdown),
+        }
+        record = harness.report(**names, gb_per_s=rate, passes=passes, **found)
+        yield record | {"timelines": [before[0], after[0]]} if options.profile else record
 
 
 def on_ranks(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Record]:
     earlier = json.loads(options.against.read_text())["results"] if options.against else []
     for passes in "forward", "both":
-        found, key = (
-            compare(case, getattr(case, passes), options.calls),
-            names | {"passes": passes},
-        )
+        require_same(case, call := getattr(case, passes))
+        found = times(call, {"in_turn": case.in_turn, "waves": nullcontext}, options.calls)
+        key = names | {"passes": passes}
         for fast in (record for record in earlier if key.items() <= record.items()):
             found["link_us"] = added = found["in_turn_us"] - fast["in_turn_us"]
             found["hidden"] = (found["in_turn_us"] - found["waves_us"]) / added
@@ -191,7 +209,8 @@ def arguments() -> argparse.ArgumentParser:
     add("--of-ranks", type=int, default=8, help="that a lone rank stands for one of")
     add("--rates", type=float, nargs="+", default=[370, 50], help="GB/s of the paced link")
     add("--against", type=Path, help="results with a fast link, for the time that this one adds")
-    add("--calls", type=int, default=10, help="in a sample")
+    add("--sample-ms", type=float, default=100, help="of calls in a row, on a paced link")
+    add("--calls", type=int, default=4, help="in a sample, on several ranks")
     return parser
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import matplotlib
 import torch
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from moe_comm import ExpertLoad, plot_load
 
@@ -20,6 +21,7 @@ CALLS = {
     ("expert", "round trip"): "Expert-layout round trip",
 }
 OURS, THEIRS = "#1f6feb", "#9aa4af"
+KINDS = {"GEMMs": OURS, "Pull and push": "#e8863a", "Routing, pack and the owner's sum": THEIRS}
 
 
 def _setting(run: dict[str, Any]) -> str:
@@ -74,6 +76,36 @@ def by_layer_and_rank(run: dict[str, Any]) -> Figure:
     return plot_load(loads("before"), loads("after"))
 
 
+def timeline(run: dict[str, Any]) -> Figure:
+    """The first case's forward pass, without waves and with them."""
+    record, figure = run["results"][0], Figure(figsize=(9, 2.6), layout="constrained")
+    axes, (in_turn, waves) = figure.subplots(), record["timelines"]
+    lanes = {
+        "Without waves": (in_turn, 0),
+        "With waves": (waves, 0),
+        "Their second stream": (waves, 1),
+    }
+    for place, (kernels, stream) in enumerate(lanes.values()):
+        ended = 0
+        for (name, on, start, end), (before, *_) in zip(kernels, [("",), *kernels], strict=False):
+            if on == stream and end > (start := max(start, ended)):
+                kind = "GEMMs" if "gemm" in name else "Routing, pack and the owner's sum"
+                moves = "tma" in name or name == "_pace" or (name, before) == ("_reduce", "_pace")
+                kind = "Pull and push" if moves and end - start > 9 else kind
+                axes.barh(
+                    place, end - start, 0.6, start, color=KINDS[kind], edgecolor="white", lw=0.3
+                )
+                ended = end
+    axes.set_yticks(range(3), [*lanes])
+    title = (
+        f"{record['shape']}, forward, one rank of 8 on a link paced at {record['gb_per_s']} GB/s"
+    )
+    axes.set(title=title, xlabel="µs, under the profiler", ylim=(2.5, -0.5))
+    handles = [Patch(color=color, label=kind) for kind, color in KINDS.items()]
+    figure.legend(handles=handles, frameon=False, loc="outside lower center", ncols=3)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -91,7 +123,7 @@ def main() -> None:
         }
     )
     plots = {"throughput": against_deep_ep, "sweep": over_sizes, "balance": by_layer_and_rank}
-    for name, draw in plots.items():
+    for name, draw in (plots | {"overlap": timeline}).items():
         figure = draw(json.loads((options.results / f"{name}.json").read_text()))
         figure.savefig(
             path := options.out / f"{name}.svg", metadata={"Date": None, "Creator": None}

@@ -28,7 +28,7 @@ from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.experts.schedule import Part, Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
-from moe_comm.runtime.experts.waves import PullStages, pull_args
+from moe_comm.runtime.experts.waves import PullStages, WaveMaps
 from moe_comm.runtime.opening import for_config
 from moe_comm.utils.device import DeviceLimits, allocator
 from moe_comm.utils.launch import NativeKernel, recording, report_compile
@@ -110,7 +110,7 @@ def every_launch(limits):
         args = engine.dispatch_args(DispatchSpec(), *inputs, capacity=99)
         args.allocate(allocator(engine.device), args.new)
         schedule = Schedule(1, (Part(), Part()), range(0), 0)
-        engine.player(PullStages, pull_args(args, schedule, None, 1, 1))
+        engine.player(PullStages, WaveMaps(args, schedule, None, 1).extend(args))
         adapters = for_config(engine, replace(engine.config, shares_rows=True, by_last_slot=True))
         for given, capacity in (inputs, None), (few, None), (few, 99):
             adapters.dispatch(adapters.dispatch_args(DispatchSpec(), *given, capacity=capacity))

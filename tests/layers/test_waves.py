@@ -1,7 +1,6 @@
 """The experts' operator in waves: the values of a pass without them, whatever each rank chooses."""
 
 import copy
-from contextlib import nullcontext
 from itertools import combinations
 from unittest import mock
 
@@ -61,7 +60,7 @@ def require_same(actual, expected, reordered):
 
 
 def any_schedule(backend, options, sizes):
-    with late(dist.get_rank() % 2 == 0) if backend.startswith("model") else nullcontext():
+    with late(dist.get_rank() % 2 == 0):
         layer, batches = opened(backend, **options)
         xs, seen = batches(*sizes), []
         x = xs[dist.get_rank()].clone().requires_grad_()
@@ -159,7 +158,7 @@ def test_transformers_experts_have_waves(fast_backend, name, on_ranks):
 
 def replicas(backend, options, compiles):
     """Every rank's tokens favour the same experts. Each pass takes the other's spare slots."""
-    with late(dist.get_rank() % 2 == 0) if backend.startswith("model") else nullcontext():
+    with late(dist.get_rank() % 2 == 0):
         layer, batches = opened(backend, redundant_experts=5, top_k=4, max_tokens=600, **options)
         run, first = traced(layer) if compiles else layer, batches(600, 20, 590)
         for seed in range(3):

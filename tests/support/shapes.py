@@ -31,7 +31,7 @@ from moe_comm.runtime.experts import stages
 from moe_comm.runtime.experts.gemm import ExpertGemm
 from moe_comm.runtime.experts.schedule import Part, Schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
-from moe_comm.runtime.experts.waves import PullStages, pull_args
+from moe_comm.runtime.experts.waves import PullStages, WaveMaps
 from moe_comm.runtime.launch_plan import LaunchPlan
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.nvshmem.bootstrap import Heap
@@ -188,7 +188,7 @@ class _Rank:
             routing = shape.tensor(shape.id_dtype, *slots), shape.tensor(torch.float32, *slots)
             dispatch = self._check(checked_spec(), x, *routing, plan.rows)
             dispatch.allocate(allocator(CPU), dispatch.new)
-            self.trace(PullStages, pull_args(dispatch, schedule, None, 1, 1))
+            self.trace(PullStages, WaveMaps(dispatch, schedule, None, 1).extend(dispatch))
 
     def results(self, batch):
         return self.shape.tensor(self.shape.dtype, *batch.tokens.shape[:-1], self.shape.hidden)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from moe_comm.formats.waves import MOST_CUTS
@@ -90,11 +91,42 @@ class LateStream(SideStream):
                 call()
 
 
+class SlowStream(SideStream):
+    """For a GPU: one of the two streams pauses at each of its events."""
+
+    def __init__(self, late_side, streams):
+        super().__init__(streams)
+        self.late_side = late_side
+
+    def pause(self, on_side):
+        if on_side == self.late_side and self.forked:
+            with torch.cuda.stream(self._streams[on_side]):
+                torch.cuda._sleep(1_000_000)
+
+    def mark(self, on_side):
+        event = super().mark(on_side)
+        self.pause(on_side)
+        return event
+
+    def wait(self, event, on_side):
+        super().wait(event, on_side)
+        self.pause(on_side)
+
+    def join(self):
+        if self.forked:
+            self.wait(SideStream.mark(self, True), False)
+        self.forked = False
+
+
 @contextmanager
 def late(side):
     """The communication stream runs as late as its events allow, or else the caller's does."""
+
+    def stream(streams):
+        return (SlowStream if streams.communication else LateStream)(side, streams)
+
     with (
-        mock.patch.object(pipeline, "SideStream", partial(LateStream, side)),
+        mock.patch.object(pipeline, "SideStream", stream),
         mock.patch.object(launch_plan, "_play_in_python", LateStream.play),
     ):
         yield

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-TILE_ROWS = 128  # Of the large GEMMs. A wave ends where one of their tiles does.
+TILE_ROWS, TILE_COLUMNS = 128, 256  # Of the large GEMMs. A wave ends where one of their tiles does.
 MOST_CUTS = 7  # At either end of a round.
 CUT_WORDS = 2 * MOST_CUTS + 2  # The room for a round's cuts, with its beginning and its end.
 SORTED_TOGETHER = 256  # Tokens, by `sort_by_wave`.

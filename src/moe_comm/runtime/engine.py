@@ -97,11 +97,12 @@ class Engine:
         finally:
             scheduler.label = before
 
-    def _allocate(self, args: CallArgs) -> None:
+    def _allocate(self, args: CallArgs, through: Through | None) -> None:
         """Comes before anything is sent, so that running out of memory leaves the engine usable."""
         args.label = self._scheduler.label
         with on_device(self.device):
-            args.allocate(allocator(self.device), args.new)
+            # A call `through` another stream may write its results before this one could fill them.
+            args.allocate(allocator(self.device, fills=through is None), args.new)
 
     def player(self, kind: StagesOf, args: CallArgs) -> Player:
         """A call's launch plan, which is built at first use, if its transport has them."""
@@ -165,7 +166,7 @@ class Engine:
         play = self.player(dispatch_stages, args)
         play = play if through is None else partial(through, play)
         whole = whole and not scheduler.queues["dispatch"]
-        self._allocate(args)
+        self._allocate(args, through)
         if args.zero_fill:
             args.clear_batch()
         return run_dispatch(transport, args, play, scheduler.barriers, whole)
@@ -201,7 +202,7 @@ class Engine:
         play = self.player(combine_stages, args)
         play = play if through is None else partial(through, play)
         whole = whole and not self._scheduler.queues["combine"]
-        self._allocate(args)
+        self._allocate(args, through)
         return run_combine(transport, args, play, self._scheduler.barriers, whole)
 
     def combine(self, args: CombineArgs, through: Through | None = None) -> Tensor:

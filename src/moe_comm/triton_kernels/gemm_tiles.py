@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_comm.formats.config import power_of_two
 from moe_comm.formats.experts import FEW_ROWS, SOME_ROWS
-from moe_comm.formats.waves import TILE_ROWS
+from moe_comm.formats.waves import TILE_COLUMNS, TILE_ROWS
 
 _ROOMY = 90, 100, 103  # The architectures with 227 KiB of shared memory for a block, and not 99.
 
@@ -23,7 +23,7 @@ class GemmTile(NamedTuple):
     warps: int
 
 
-LARGE = GemmTile(TILE_ROWS, 256, 64, 4, 8)
+LARGE = GemmTile(TILE_ROWS, TILE_COLUMNS, 64, 4, 8)
 
 
 def tile_for(rows_each: int, itemsize: int, arch: int) -> GemmTile:

@@ -59,9 +59,9 @@ class DeviceLimits(NamedTuple):
         return DeviceLimits(sms, sms < gpu.multi_processor_count, arch, device.index)
 
 
-def allocator(device: torch.device) -> Allocator:
-    """For the current device. In deterministic mode it fills new memory, as `torch.empty` does."""
-    if device.index is None or torch.are_deterministic_algorithms_enabled():
+def allocator(device: torch.device, fills: bool = True) -> Allocator:
+    """For the current device. In deterministic mode it `fills` new memory, like `torch.empty`."""
+    if device.index is None or (fills and torch.are_deterministic_algorithms_enabled()):
         return partial(private_api.public_empty, device=device)
     return private_api.empty_cuda
 

@@ -72,11 +72,10 @@ class Backward:
             self._in_turn(args)
             returns = [(exchange, None) for exchange in self._returning()]
         else:
-            width = self.kept.pre_activation.shape[1] // 2
-            widest = engine.config.hidden if "x" in self.wanted else width
-            with Pipeline(
-                engine, Pass(lambda _: schedule, self._prepare, _WAVE, widest)
-            ) as pipeline:
+            experts = Pass(
+                lambda _: schedule, self._prepare, _WAVE, min(self.weights.down.shape[1:])
+            )
+            with Pipeline(engine, experts) as pipeline:
                 pipeline.dispatch(dispatch)
                 del dispatch
                 returns = self._in_waves(pipeline)
@@ -127,7 +126,6 @@ class Backward:
                 self._weight_grad(args, name)
             args.first_slot, args.slots = 0, self.slots.held
             returns = [(e, pipeline.beside(e.carrier, e.args, True)) for e in self._returning()]
-        pipeline.release_batch()
         for name in _MATRICES:
             if name == "gate_up" and self.slots is None:
                 wait_for_tokens()

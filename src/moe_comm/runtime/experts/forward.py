@@ -131,8 +131,8 @@ def forward(
     if can_overlap(engine, dispatch):
         choose = partial(forward_schedule, engine, down=weights.down, spec=spec)
         at_hand = slots.held if slots is not None and fetches else None
-        widest = weights.gate_up.shape[1 + spec.transposed]
-        with Pipeline(engine, Pass(choose, prepare, _WAVE, widest, at_hand)) as pipeline:
+        narrowest = min(weights.gate_up.shape[1:])
+        with Pipeline(engine, Pass(choose, prepare, _WAVE, narrowest, at_hand)) as pipeline:
             batch = pipeline.dispatch(dispatch)
             if pipeline.schedule is not None:
                 return _finish_in_waves(pipeline, slots, weights, fetches, replicas)

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.cuda import Event
 
 from moe_comm.formats.config import ceil_div
-from moe_comm.formats.plan_buffer import PlanView
-from moe_comm.formats.waves import CUT_WORDS, Waves
+from moe_comm.formats.waves import CUT_WORDS, TILE_COLUMNS, Waves
 from moe_comm.plan import Batch
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.combine import CombineStages
@@ -28,30 +27,32 @@ from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.stages import ExpertArgs
-from moe_comm.runtime.experts.waves import PullStages, PushStages, for_round, pull_args, push_args
+from moe_comm.runtime.experts.waves import (
+    PullStages,
+    PushStages,
+    WaveMaps,
+)
+from moe_comm.runtime.experts.workload import is_as_expected
 from moe_comm.runtime.launch_plan import Player, StagesOf
 from moe_comm.runtime.opening import on_sms
 from moe_comm.runtime.side_stream import SideStream
-from moe_comm.utils.device import DeviceLimits
-
-_TILE_COLUMNS = 256
 
 
 class Pass(NamedTuple):
     """What a pipeline needs to know of the experts.
 
     Attributes:
-        choose: Gives the schedule, once the batch's size is known. With None there are no waves.
+        choose: Gives the schedule for a known or expected size. With None there are no waves.
         prepare: Makes the experts' arguments for a batch that has yet to arrive.
         stages: Those of `ExpertStages` that make a wave.
-        widest: The columns of the largest of their GEMMs.
+        narrowest: The fewest columns of any of their GEMMs. That one's tiles take the longest.
         at_hand: If replicas arrive after the batch, the number of experts that come before them.
     """
 
-    choose: Callable[[PlanView], Schedule | None]
+    choose: Callable[[DispatchArgs], Schedule | None]
     prepare: Callable[[Batch, Waves], ExpertArgs]
     stages: tuple[str, ...]
-    widest: int
+    narrowest: int
     at_hand: int | None = None
 
 
@@ -78,7 +79,7 @@ class Pipeline:
         self._waiting = deque[_Wave]()
         self._done: list[Event | None] = []  # For each wave that has been launched.
         self._held: list[CallArgs] = []
-        self._gemms_after = 0
+        self._gemms_after, self._foreseen = 0, False
 
     def __enter__(self) -> Self:
         return self
@@ -126,10 +127,6 @@ class Pipeline:
         self._follow(len(self._done) - 1)
         return self._engine.combine(args, lambda _, *call: self._transfer(CombineStages, *call))
 
-    def release_batch(self) -> None:
-        """Call it after the last call, so that the first dispatch's rows can be freed."""
-        self._pulls.out = None
-
     def before_gemm(self) -> None:
         """Call it for each GEMM after the last wave. One that has the whole GPU first joins."""
         self._gemms_after += 1
@@ -148,22 +145,25 @@ class Pipeline:
         with self._side:
             play(stages, args)
 
-    def _begin(self, args: DispatchArgs) -> None:
-        """The GPU is idle if the host has just waited for it, so this does the least it can."""
-        if (schedule := self._pass.choose(args)) is None:
-            return
-        blocks = max(DeviceLimits.of(self._engine.device).sms - schedule.sms, 1)
-        tiles = ceil_div(self._pass.widest, _TILE_COLUMNS), blocks
+    def _choose(self, args: DispatchArgs) -> None:
+        schedule, at_hand = self._pass.choose(args), self._pass.at_hand
+        self.schedule, tiles = None, ceil_div(self._pass.narrowest, TILE_COLUMNS)
         try:
-            self._pulls = pull_args(args, schedule, self._pass.at_hand, *tiles)
+            if schedule is not None:
+                self._maps, self.schedule = WaveMaps(args, schedule, at_hand, tiles), schedule
         except torch.OutOfMemoryError as error:
             self._no_memory = error
-        else:
-            self.schedule = schedule
 
     def _receive(self, play: Player, stages: tuple[str, ...], args: DispatchArgs) -> None:
-        if "pull" in stages and not args.round:
-            self._begin(args)
+        if args.syncs:
+            play(stages, args)
+            if "count" in stages or "notify" in stages:
+                # The GPU is idle after the host's wait for the counts, so this goes before it.
+                self._choose(args)
+                self._foreseen = True
+            return
+        if "pull" in stages and not args.round and not (self._foreseen and is_as_expected(args)):
+            self._choose(args)
         if self.schedule is None:
             return play(stages, args)
         last = args.round == args.rounds - 1
@@ -171,7 +171,7 @@ class Pipeline:
             return self._transfer(dispatch_stages, stages, args)
         if sending := stages[: stages.index("place")]:
             self._transfer(dispatch_stages, sending, args)
-        pulls = for_round(self._pulls, self.schedule, args.round)
+        pulls = self._maps.extend(args)
         if not pulls.pulled:
             self._transfer(PullStages, ("place", "cut", "pull_all"), pulls)
         for wave in range(pulls.pulled + 1):
@@ -191,9 +191,7 @@ class Pipeline:
         """Launches the waves that need not wait for the end of the dispatch."""
         if self._waiting and self.experts is None and self._no_memory is None:
             try:
-                self.experts = self._pass.prepare(
-                    args.batch(), Waves(self.schedule.by_round, self._pulls.cuts)
-                )
+                self.experts = self._pass.prepare(args.batch(), self._maps.waves)
             except torch.OutOfMemoryError as error:
                 self._no_memory = error
         while self._waiting and self._no_memory is None:
@@ -228,7 +226,7 @@ class Pipeline:
             return self._transfer(CombineStages, stages, args)
         schedule, at = self.schedule, stages.index("push")
         number = args.round * schedule.by_round
-        part, pushes = schedule.parts[number], push_args(args, self._pulls, number)
+        part, pushes = schedule.parts[number], self._maps.extend(args)
         first = sum(earlier.waves for earlier in schedule.parts[:number]) + len(part.pulled)
         for pushes.wave in range(len(part.pushed) + 1):
             if first + pushes.wave == len(self._done) - 1 and not schedule.beside:

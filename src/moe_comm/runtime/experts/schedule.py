@@ -11,14 +11,14 @@ from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from moe_comm.formats.link import Link
-from moe_comm.formats.waves import MOST_CUTS, TILE_ROWS
+from moe_comm.formats.waves import MOST_CUTS, TILE_COLUMNS, TILE_ROWS
 
 # Measured on an H200. Rates are bytes a microsecond.
 _MEMORY_RATE = 4e6
 _PULL_RATE, _PUSH_RATE = 35e3, 35e3  # Of the batch's rows, for one SM beside a GEMM.
 _ROUND_TIME = 25.0  # The small kernels of a round.
 _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
-_HOST_TIME = 45.0  # To launch a wave and its pull.
+_HOST_TIME = 50.0  # To launch a wave and its pull.
 
 _SMS = 1, 2, 3, 4, 6, 8, 12, 16, 18, 24
 _WORTHWHILE = 0.98  # Of the time that the pass takes in turn.
@@ -140,8 +140,9 @@ class Model:
         self._again = _Transfers(machine, work, work.again_bytes, False)
         self._combine = _Transfers(machine, work, work.pushed_bytes, True)
         self._all_sms = machine.transfer_sms or machine.sms
-        # A tile of each GEMM.
-        self._tiles = 512 * TILE_ROWS * sum(depth for depth, _ in work.in_waves) / machine.flops
+        tiles = [2 * TILE_ROWS * TILE_COLUMNS * depth / machine.flops for depth, _ in work.in_waves]
+        # A wave is cut to suit the longest tiles. The other GEMM ends half a tile late.
+        self._tiles, self._wave = sum(tiles), _WAVE_TIME + (sum(tiles) - max(tiles)) / 2
 
     def _gemms(self, matrices: tuple[tuple[int, int], ...], share: float, reserved: int) -> float:
         """For one expert."""
@@ -210,7 +211,7 @@ class Model:
             if end == total:
                 break
             cuts += [end] * (end < part_end)
-            clock, done = max(clock, arrival(end)) + each * (end - done) + _WAVE_TIME, end
+            clock, done = max(clock, arrival(end)) + each * (end - done) + self._wave, end
         return cuts, done
 
     def schedule(self, sms: int, first: int, beside: int) -> Schedule:
@@ -259,8 +260,8 @@ class Model:
         gpu, ends = len(parts) * self._tiles / 2, list[float]()
         for wave, (share, size) in enumerate(sizes):
             gemms = size * self._gemms(self.work.in_waves, share, sms * (wave not in alone))
-            start = max(gpu, link if wave in alone else arrivals[wave], (wave + 1.5) * _HOST_TIME)
-            ends.append(gpu := start + max(gemms, self._tiles * (share > 0)) + _WAVE_TIME)
+            start = max(gpu, link if wave in alone else arrivals[wave], (wave + 2) * _HOST_TIME)
+            ends.append(gpu := start + max(gemms, self._tiles * (share > 0)) + self._wave)
         link = max(link, ends[alone[-1]] if alone else 0) + self._whole(self._again, sms)
         wave = 0
         for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):

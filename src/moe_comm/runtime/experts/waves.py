@@ -1,6 +1,7 @@
 """The stages that cut a round into waves, and that pull and push one wave."""
 
 import copy
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import torch
@@ -10,83 +11,81 @@ from moe_comm.formats.config import ceil_div
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.rows import Span
-from moe_comm.formats.waves import CUT_WORDS, MOST_CUTS, SORTED_TOGETHER, Cuts, RoundOrder
+from moe_comm.formats.waves import CUT_WORDS, MOST_CUTS, SORTED_TOGETHER, Cuts, RoundOrder, Waves
 from moe_comm.runtime.all_to_all import constant
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.combine import CombineStages
-from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.base import Transport
-from moe_comm.utils.device import allocator
+from moe_comm.utils.device import DeviceLimits, allocator
 
 _WAVES = MOST_CUTS + 1
+_NUMBERS = "part", "wave", "first_share", *Cuts._fields[1:]
 
 
-def _in_waves(args: CallArgs, by_round: bool, tensors: dict[str, Any], **numbers: int) -> Any:
-    """A copy of a call's arguments that has these too."""
-    other = object.__new__(type(args))
-    own = {"by_round": by_round, "NUMBERS": (*args.NUMBERS, *numbers)}
-    other.__dict__ = vars(args) | tensors | numbers | own | {"key": ("waves", by_round, *args.key)}
-    return other
-
-
-def pull_args(
-    args: DispatchArgs, schedule: Schedule, at_hand: int | None, tiles_across: int, blocks: int
-) -> Any:
-    """The arguments of `PullStages`, for a dispatch whose sizes are known. See `Cuts`."""
-    config, device = args.context.config, args.context.device
-    empty, words, cuts = allocator(device), _sorted_words(args), len(schedule.parts) * CUT_WORDS
-
-    def new(size: int) -> Tensor:
-        return empty((size,), (1,), torch.int32)
-
-    tensors = {
-        "shares": constant(schedule.shares or (0,), device),
-        "cuts": new(cuts),
-        "edges": new(cuts),
-        "round_counts": new(2 * config.ranks * config.local_experts),
-        # The maps in the order of their waves. Those for pushes stay until the combine.
-        "by_first": (by_first := new(words)),
-        "by_last": by_first,
-        "each_by_last": [new(words) if part.pushed else by_first for part in schedule.parts],
-    }
-    numbers = dict.fromkeys(("part", "wave", "first_share", "pulled", "pushed"), 0)
-    numbers["at_hand"] = config.local_experts if at_hand is None else at_hand
-    numbers |= {"tiles_across": tiles_across, "blocks": blocks}
-    return _in_waves(args, schedule.by_round, tensors, **numbers)
-
-
-def for_round(pulls: Any, schedule: Schedule, round_: int) -> Any:
-    """A copy of the arguments of `PullStages`, for one round."""
-    other, number = object.__new__(type(pulls)), round_ * schedule.by_round
-    other.__dict__ = vars(pulls) | {"round": round_, "part": number}
-    other.by_last, (other.pulled, other.pushed) = (
-        pulls.each_by_last[number],
-        map(len, schedule.parts[number]),
-    )
-    other.first_share = sum(earlier.waves - 1 for earlier in schedule.parts[:number])
-    return other
-
-
-def push_args(args: CombineArgs, pulls: Any, part: int) -> Any:
-    """The arguments of `PushStages`."""
-    return _in_waves(args, False, {"by_last": pulls.each_by_last[part]}, wave=0)
+def _most_received(view: PlanView) -> int:
+    return view.plan_layout.config.ranks * view.plan_layout.config.round_size
 
 
 def _map_words(view: PlanView) -> int:
-    return view.plan_layout.map_words(view.most_received(), _WAVES)
+    return view.plan_layout.map_words(_most_received(view), _WAVES)
 
 
 def _sorted_words(view: PlanView) -> int:
     """The maps, and then the scratch memory of `sort_by_wave`."""
-    return _map_words(view) + ceil_div(view.most_received() + 1, SORTED_TOGETHER) * _WAVES
+    return _map_words(view) + ceil_div(_most_received(view) + 1, SORTED_TOGETHER) * _WAVES
 
 
 def _sorted_maps(view: PlanView, buffer: Tensor) -> RecvMaps:
-    return view.plan_layout.recv_maps(buffer, 0, view.most_received(), _WAVES)
+    return view.plan_layout.recv_maps(buffer, 0, _most_received(view), _WAVES)
+
+
+class WaveMaps:
+    """The cuts of a pass, and its tokens' maps in the order of their waves.
+
+    Their sizes are known before the batch's are. `at_hand` and `tiles_across` are as in `Cuts`.
+    """
+
+    def __init__(
+        self, args: DispatchArgs, schedule: Schedule, at_hand: int | None, tiles_across: int
+    ) -> None:
+        config, device, parts = args.context.config, args.context.device, schedule.parts
+        empty, words = allocator(device), _sorted_words(args)
+
+        def new(size: int) -> Tensor:
+            return empty((size,), (1,), torch.int32)
+
+        self.waves = Waves(schedule.by_round, new(len(parts) * CUT_WORDS))
+        shared = {
+            **self.waves._asdict(),
+            "shares": constant(schedule.shares or (0,), device),
+            "edges": new(len(parts) * CUT_WORDS),
+            "round_counts": new(2 * config.ranks * config.local_experts),
+            "by_first": (
+                by_first := new(words)
+            ),  # Each round's pulls end before the next is sorted.
+            "at_hand": config.local_experts if at_hand is None else at_hand,
+            "tiles_across": tiles_across,
+            "blocks": max(DeviceLimits.of(device).sms - schedule.sms, 1),
+        }
+        firsts = accumulate((part.waves - 1 for part in parts), initial=0)
+        self._parts = [
+            shared
+            | {"part": number, "first_share": first, "pulled": len(pulled), "pushed": len(pushed)}
+            | {"by_last": new(words) if pushed else by_first}
+            for number, ((pulled, pushed), first) in enumerate(zip(parts, firsts, strict=False))
+        ]
+
+    def extend(self, args: CallArgs) -> Any:
+        """The arguments of `PullStages` or `PushStages`, for a call's present round."""
+        other: Any = object.__new__(type(args))
+        by_round = self.waves.by_round
+        other.__dict__ = vars(args) | self._parts[args.round * by_round]
+        other.key, other.NUMBERS = ("waves", by_round, *args.key), args.NUMBERS + _NUMBERS
+        return other
 
 
 def _one_wave(args: Any, buffer: Tensor) -> Any:

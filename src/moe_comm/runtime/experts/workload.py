@@ -10,6 +10,7 @@ from moe_comm.formats.experts import MANY_ROWS
 from moe_comm.formats.link import Link
 from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.quant import row_format
+from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.gemm import prefers_torch
 from moe_comm.runtime.experts.schedule import Machine, Schedule, Work, choose_schedule
@@ -52,23 +53,38 @@ def machine_of(engine: Engine, like: Tensor) -> Machine:
     return Machine(gpu.sms, flops, handicap, transfer_sms, engine.transport.link or Link())
 
 
-def _forward_work(engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpec) -> Work:
-    """With no host sync, other ranks are taken to have as many tokens, and to route evenly."""
-    config, rows, received, sent = engine.config, view.rows, view.room, view.num_tokens
+def _expected(config: EPConfig, sent: int) -> tuple[float, float]:
+    """The rows and tokens that arrive, if each rank sends so many and routes them evenly."""
+    here, tokens = config.local_experts / config.experts, config.ranks * sent
+    return tokens * config.top_k * here, tokens * (1 - (1 - here) ** config.top_k)
+
+
+def is_as_expected(view: PlanView) -> bool:
+    """Whether a batch whose size the host has learnt keeps the schedule that it was expected to."""
+    config, sent = view.plan_layout.config, view.num_tokens
+    rows, _ = _expected(config, sent)
+    return rows / 2 <= view.rows <= 2 * rows and view.rounds == config.rounds(sent)
+
+
+def _forward_work(engine: Engine, view: DispatchArgs, down: Tensor, spec: ExpertsSpec) -> Work:
+    config, sent = engine.config, view.num_tokens
+    (rows, received), rounds = _expected(config, sent), view.rounds
     if view.fixed:
-        here, tokens = config.local_experts / config.experts, config.ranks * sent
-        rows = min(rows, round(tokens * config.top_k * here))
-        received = min(rows, round(tokens * (1 - (1 - here) ** config.top_k)))
+        rows, received = min(rows, view.rows), min(received, view.rows)
+    elif view.syncs:
+        rounds = config.rounds(sent)
+    elif not is_as_expected(view):
+        rows, received = view.rows, view.room
     hidden, width = config.hidden, down.shape[1 if spec.transposed else 2]
     row_bytes = hidden * down.itemsize
     replica_bytes = 3 * width * row_bytes * bool(spec.redundant)  # Most ranks take about one.
     return Work(
         experts=config.local_experts,
         rows=_coarse(rows),
-        received=_coarse(received),
+        received=max(_coarse(received), 1),
         sent=_coarse(sent),
-        rounds=view.rounds,
-        filled=min(_coarse(8 * sent / config.round_size) / 8, view.rounds) or view.rounds,
+        rounds=rounds,
+        filled=min(_coarse(8 * sent / config.round_size) / 8, rounds) or rounds,
         itemsize=down.itemsize,
         pulled_bytes=row_bytes if spec.cast is None else row_format(hidden, spec.cast).stride,
         pushed_bytes=row_bytes,
@@ -88,7 +104,7 @@ def _choose(machine: Machine, work: Work, by_round: bool, forced: bool) -> Sched
 
 
 def forward_schedule(
-    engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpec
+    engine: Engine, view: DispatchArgs, down: Tensor, spec: ExpertsSpec
 ) -> Schedule | None:
     """None is for a pass without waves. With them, rows are ordered by round first."""
     work = _forward_work(engine, view, down, spec)
@@ -96,7 +112,12 @@ def forward_schedule(
 
 
 def backward_schedule(
-    engine: Engine, view: PlanView, down: Tensor, spec: ExpertsSpec, wanted: Set[str], again: bool
+    engine: Engine,
+    view: DispatchArgs,
+    down: Tensor,
+    spec: ExpertsSpec,
+    wanted: Set[str],
+    again: bool,
 ) -> Schedule | None:
     """It keeps the forward pass's order of rows. `again` is whether tokens are dispatched again."""
     by_round = view.rounds > 1 and forward_schedule(engine, view, down, spec) is not None
