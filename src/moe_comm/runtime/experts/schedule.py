@@ -126,7 +126,11 @@ class _Transfers:
         link, size = self._machine.link, share * self._row_bytes
         own = (self._own + link.relayed * self._work.sent) * size
         own /= min(link.heap_rate, sms * self._sm_rate, _MEMORY_RATE)
-        return own + self._work.sent * size / link.network_rate + rounds * _ROUND_TIME * (size > 0)
+        return (
+            own
+            + self._work.sent * size / link.network_rate
+            + rounds * _ROUND_TIME * bool(self._row_bytes)
+        )
 
 
 class Model:
