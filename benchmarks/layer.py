@@ -1,12 +1,15 @@
 """An MoE layer at Qwen3-30B-A3B's shape: the time and memory of its passes, and decoding.
 
+One rank also runs inference on quantised experts.
 One rank is compared with Transformers and with Liger's fused MoE, if they are installed. Several
 are compared with a layer on DeepEP if that is installed, and with one on `all_to_all_single`, which
 over gloo is good only for its memory.
 """
 
 import argparse
+import copy
 import statistics
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,7 +23,7 @@ from harness import Record
 from other_layers import Layer
 from torch import Tensor, nn
 
-from moe_comm import MoELayer
+from moe_comm import MoELayer, quantize_experts
 from moe_comm.nn.sharding import local
 
 PASSES = 10  # In a graph, each on tokens of its own, so that L2 does not hold their experts.
@@ -113,9 +116,10 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
     for name, module in list(modules.items()):
         modules[f"{name} compiled"] = torch.compile(module, fullgraph=True, dynamic=True)
     modules["moe_comm redispatch"] = new_layer(options, layer, redispatch=True)
+    modules["moe_comm fp8_gemms"] = new_layer(options, layer, fp8_gemms=True)
     if alone and find_spec("liger_kernel"):
         modules["liger"] = other_layers.liger(layer)
-    if not alone and rivals.real_deep_ep():
+    if not alone and rivals.real_deep_ep() and "deep_ep" in (options.layers or ["deep_ep"]):
         example = new_tokens(options, max(options.tokens))
         modules["deep_ep"] = other_layers.on_deep_ep(layer, options.deep_ep_sms, example)
     if not alone:
@@ -144,14 +148,14 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
             if module is layer and alone:
                 found["graph_us"] = round(graph_time(options, layer, x))
             records.append(harness.report(tokens=tokens, layer=name, **found))
-            if options.profile and module is layer:
+            if options.profile and name in ("moe_comm", "moe_comm fp8_gemms", "deep_ep"):
                 harness.show_profile(both)
     (dispatcher,) = layer._pool.dispatchers.values()
     return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
 
 
 @torch.no_grad()
-def decoding(options: argparse.Namespace, layer: Any) -> list[Record]:
+def decoding(options: argparse.Namespace, layer: Any, kind: str) -> list[Record]:
     """A graph of forward passes, against reading their experts once at the rate of a copy."""
     rate, records = harness.copy_rate(), []
     each = sum(local(parameter)[0].nbytes for parameter in layer.experts.parameters())
@@ -165,9 +169,40 @@ def decoding(options: argparse.Namespace, layer: Any) -> list[Record]:
         reading = statistics.mean(len(layer.router(x[0])[0].unique()) for x in xs) * each / rate
         found = {"graph_us": time, "reading_us": reading, "over_reading": time / reading}
         launches = len(harness.kernels_of(graph.replay, 1)) // PASSES
-        records.append(harness.report(tokens=tokens, **found, launches=launches))
+        records.append(harness.report(experts=kind, tokens=tokens, **found, launches=launches))
         if options.profile:
             harness.show_profile(lambda: layer(xs[0]))  # noqa: B023
+    return records
+
+
+def oracle(layer: Any, x: Tensor) -> Tensor:
+    """In float64, from the weights as they were before any cast."""
+    ids, weights, _ = layer.router(x)
+    gate_up, down = layer.experts.gate_up_proj, layer.experts.down_proj
+
+    def one(token: Tensor, own: Tensor, shares: Tensor) -> Tensor:
+        gate, up = (gate_up[own].double() @ token.double()).chunk(2, 1)
+        return torch.einsum("k,ki,khi->h", shares.double(), F.silu(gate) * up, down[own].double())
+
+    return torch.stack([*map(one, x, ids, weights)])
+
+
+@torch.no_grad()
+def inference(options: argparse.Namespace, layer: Any) -> list[Record]:
+    """The forward pass and decoding, on the experts as they are and in each format."""
+    records = []
+    for kind in "bfloat16", *options.formats:
+        own = layer if kind == "bfloat16" else quantize_experts(copy.deepcopy(layer), kind)
+        for tokens in options.tokens:
+            x, some = new_tokens(options, tokens)[0], slice(None, None, max(tokens // 16, 1))
+            error = harness.relative_error(own(x)[some], oracle(layer, x[some]))
+            time = round(median_time(partial(own, x)))
+            records.append(
+                harness.report(experts=kind, tokens=tokens, forward_us=time, error=error)
+            )
+            if options.profile:
+                harness.show_profile(partial(own, x))
+        records += decoding(options, own, kind)
     return records
 
 
@@ -175,9 +210,9 @@ def run(options: argparse.Namespace) -> list[Record]:
     torch.manual_seed(0)
     layer = new_layer(options)
     torch.manual_seed(1 + dist.get_rank())
-    records = training(options, layer)
+    records = [] if options.no_training else training(options, layer)
     if dist.get_world_size() == 1:
-        records += decoding(options, layer)
+        records += inference(options, layer)
     return records
 
 
@@ -188,6 +223,8 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--decode", type=int, nargs="*", default=[1, 8, 128], help="tokens")
     parser.add_argument("--deep-ep-sms", type=int, default=16, help="for its transfers")
     parser.add_argument("--layers", nargs="+", help="only these, by their names in the results")
+    parser.add_argument("--formats", nargs="*", default=["fp8", "mxfp4"], help="of stored experts")
+    parser.add_argument("--no-training", action="store_true", help="only the forward pass")
     parser.add_argument("--experts", type=int, default=128, help="in all")
     parser.add_argument("--width", type=int, default=768, help="of an expert")
     parser.add_argument("--top-k", type=int, default=8, help="experts for a token")

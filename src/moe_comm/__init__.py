@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from moe_comm.nn.layer import MoELayer
     from moe_comm.nn.parallelize import parallelize
     from moe_comm.nn.pool import check_layers, close_layers
+    from moe_comm.nn.quantize_experts import quantize_experts
     from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
     from moe_comm.nn.state_dict import full_state_dict
 
@@ -60,6 +61,7 @@ __all__ = [
     "parallelize",
     "plot_load",
     "quantize",
+    "quantize_experts",
     "quantize_fp8",
     "rebalance",
     "tile_scales",
@@ -80,6 +82,7 @@ _IN_NN = {
     "full_state_dict": "state_dict",
     "parallelize": "parallelize",
     "plot_load": "balance.plot",
+    "quantize_experts": "quantize_experts",
     "rebalance": "balance.load",
     "update_router_bias": "balance.load",
 }

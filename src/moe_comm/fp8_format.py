@@ -5,7 +5,8 @@ from typing import ClassVar, Literal, get_args
 
 ScaleKind = Literal["float32", "pow2", "ue8m0"]
 BlockKind = Literal["mxfp8", "nvfp4"]
-Cast = Literal[ScaleKind, BlockKind]  # What a kernel needs to know of a format.
+Fp8Cast = Literal[ScaleKind, "gradient"]  # That is "pow2" for values that may all be tiny.
+Cast = Literal[Fp8Cast, BlockKind]  # What a kernel needs to know of a format.
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ _MODULES = {
     "init_continuous_batching": "nn.hf.generation",
     "Padding": "nn.hf.padding",
     "save_pretrained": "nn.hf.saving",
+    "_require_same_format": "nn.quantize_experts",
     "_shared": "nn.pool",
     "_default_group": "nn.sharding",
     "_sharding": "nn.sharding",

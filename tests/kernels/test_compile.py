@@ -15,7 +15,7 @@ from support.oracle import Case
 
 import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
-from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.formats.experts import Activated, Activation, Columns, Quantised, RowWeights, Scoring
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps, SendMaps
 from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.placement import Replicas
@@ -202,6 +202,21 @@ def every_launch(limits):
                 limits,
             ),
         ]
+    codes, floats = torch.zeros(8, 512, 512, dtype=torch.uint8), torch.zeros(8, 4, 4).float()
+    fp8, mxfp4 = (
+        Quantised(codes, floats),
+        Quantised(codes[:, :, :256].clone(), codes[:, :, :16].clone()),
+    )
+    cast, columns = Rows(codes[0], floats[0]), Columns(codes[:, :, :128].clone(), floats[0], words)
+    for dtype, each in (torch.bfloat16, 999), (torch.bfloat16, 1), (torch.float32, 50):
+        rows, where = codes[0].to(dtype), (words, each, None, dtype, limits)
+        sides = (cast, fp8), (Rows(rows), mxfp4), (Rows(rows), fp8.mT)
+        calls += [("quantised_gemm", *pair, None, rows, None, *where) for pair in sides]
+        calls += [("fp8_weight_grad", columns, columns, codes.to(dtype), 0, limits)] * (each > 1)
+    calls += [
+        ("quantize_weights", weight, fp8, limits),
+        ("quantize_columns", cast, words[None], 2, columns, limits),
+    ]
     return [
         made for name, *args in calls for made in launches_of(getattr(triton_kernels, name), *args)
     ]
@@ -225,8 +240,8 @@ def compile_every_stage(arch):
             casts = name == "_reduce" and not (operands[1].base is operands[3].base is None)
             casts |= name == "_quantize_blocks"
             mine = (name in ("_reduce", "_quantize")) == (rank == 1)
-            gemm = name.startswith(
-                ("_grouped", "_weight")
+            gemm = (
+                "gemm" in name or "weight_grad" in name
             )  # Each of their tiles must fit every GPU.
             if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
                 continue
@@ -257,7 +272,9 @@ def test_triton(arch, compiler):
 
     exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
     names = {*exported, "count", "accumulate"} - {"histogram"}
-    names |= {"weight_grad_by_tma"} if arch == 90 else set()
+    names |= (
+        {"weight_grad_by_tma", "large_fp8_gemm", "large_fp8_weight_grad"} if arch == 90 else set()
+    )
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

@@ -46,12 +46,10 @@ def test_each_variant_serves_its_samples_and_fails_them_if_it_writes_nothing(def
 def first_call_of(name, limits):
     """With the smallest shapes, and for a GEMM in a dtype that the interpreter can multiply."""
     for origin in (origin for seed in range(0, 300, 3) for origin in calls_for(seed, limits)):
-        first = next(
-            leaf for leaf in torch.utils._pytree.tree_leaves(origin[1]) if leaf is not None
-        )
-        if origin[0].__name__ == name and (
-            name not in ("grouped_gemm", "weight_grad") or first.dtype != torch.bfloat16
-        ):
+        leaves = torch.utils._pytree.tree_leaves(origin[1])
+        multiplies = "gemm" in name or "weight_grad" in name
+        in_bfloat16 = any(getattr(leaf, "dtype", leaf) is torch.bfloat16 for leaf in leaves)
+        if origin[0].__name__ == name and not (multiplies and in_bfloat16):
             return origin
     raise AssertionError(f"the sweep never calls {name}")
 

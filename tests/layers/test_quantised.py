@@ -1,41 +1,35 @@
 """FP8 and MXFP4 checkpoints, on the path that Transformers takes with a GPU.
 
-Its kernels for them come from the Hub, so PyTorch stands in for those. The modules, the loader and
-the quantisers are the real ones. The oracle is a plain model with the dequantised weights.
+Small FP8 blocks run on its kernels, which come from the Hub, so PyTorch stands in for those. The
+modules, the loader and the quantisers are the real ones. The oracle is a plain model with the
+dequantised weights.
 """
 
 import json
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import close, device
-from support.models import RECENT, small, tensors_in, texts, with_lora
+from support.dense_layer import cheap_copies, close, device
+from support.models import small, tensors_in, texts, with_lora
+from support.quantised import from_fp8, from_mxfp4
 
+import moe_comm
 from moe_comm import parallelize
 
-BLOCK = 8
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+SMALL_BLOCK = 8
 
 
-def from_fp8(weight, scales):
-    return weight.float() * scales.repeat_interleave(BLOCK, -1).repeat_interleave(BLOCK, -2)
-
-
-def from_mxfp4(blocks, scales):
-    """`[E, out, in]`. A byte has two values, the first in its low half, and 32 share a scale."""
-    codes = torch.stack([blocks & 15, blocks >> 4], -1).long().view(*scales.shape, 32)
-    return (FP4.to(codes.device)[codes] * 2.0 ** (scales[..., None].float() - 127)).flatten(2)
-
-
-def write_checkpoints(name, folder, **options):
+def write_checkpoints(name, folder, block=128, **options):
     """Random quantised experts in `folder/quantised`, and the same values in `folder/plain`."""
     from safetensors.torch import save_file
 
-    model = small(name, intermediate_size=32)
+    model = small(
+        name, intermediate_size=32, **{} if name == "gpt_oss" else {"moe_intermediate_size": 128}
+    )
     for kind in "plain", "quantised":
         model.save_pretrained(folder / kind)
     plain, quantised = tensors_in(folder / "plain"), tensors_in(folder / "plain")
@@ -51,13 +45,13 @@ def write_checkpoints(name, folder, **options):
             del quantised[key]
         else:
             weight = (value * 100).to(torch.float8_e4m3fn)
-            scales = torch.rand(value.shape[0] // BLOCK, value.shape[1] // BLOCK) / 50
+            scales = (1 + torch.rand(*(-(-n // block) for n in value.shape))) / 200
             quantised |= {key: weight, f"{key}_scale_inv": scales}
-            plain[key] = from_fp8(weight, scales)
+            plain[key] = from_fp8(weight, scales, block)
     for kind, tensors in ("plain", plain), ("quantised", quantised):
         save_file(tensors, folder / kind / "model.safetensors", {"format": "pt"})
     dense = [key for key, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    method = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+    method = {"quant_method": "fp8", "weight_block_size": [block, block]}
     method = {"quant_method": "mxfp4"} if name == "gpt_oss" else method
     config = json.loads((path := folder / "quantised/config.json").read_text())
     config["quantization_config"] = method | {"modules_to_not_convert": dense} | options
@@ -67,49 +61,21 @@ def write_checkpoints(name, folder, **options):
 def fp8_grouped_matmul(x, weight, scales, offsets, *_, **__):
     assert weight.dtype == torch.float8_e4m3fn and type(weight) is torch.Tensor
     out, start = torch.full((len(x), weight.shape[1]), torch.nan, device=x.device), 0
-    for expert, end in zip(from_fp8(weight, scales), offsets.tolist(), strict=True):
+    for expert, end in zip(from_fp8(weight, scales, SMALL_BLOCK), offsets.tolist(), strict=True):
         out[start:end], start = x[start:end] @ expert.T, end
-    return out
-
-
-def packed(data):
-    layout = SimpleNamespace(unswizzle_data=lambda data: data)
-    return SimpleNamespace(storage=SimpleNamespace(data=data, layout=layout))
-
-
-def mxfp4_experts(self, x, ids, weights):
-    def project(name, x, expert):
-        parts = getattr(self, name), getattr(self, f"{name}_precision_config").weight_scale
-        weight = from_mxfp4(*(part.storage.data.mT for part in parts))
-        assert len(weight) == self.num_experts == 4
-        return x @ weight[expert].T + getattr(self, f"{name}_bias")[expert]
-
-    out = torch.zeros_like(x)
-    for expert in range(self.num_experts):
-        both = project("gate_up_proj", x, expert)
-        gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
-        y = project("down_proj", (up + 1) * gate * torch.sigmoid(1.702 * gate), expert)
-        out += y * (weights * (ids == expert)).sum(1, keepdim=True)
     return out
 
 
 @contextmanager
 def stand_in_kernels():
-    hub = mock.Mock(**{"matmul_ogs.PrecisionConfig": SimpleNamespace})
-    hub.grouped_matmul = fp8_grouped_matmul
-    replacements = {
-        "quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer.validate_environment": None,
-        "quantizers.quantizer_mxfp4.Mxfp4HfQuantizer.validate_environment": None,
-        "integrations.finegrained_fp8.load_finegrained_fp8_kernel": lambda: hub,
-        "integrations.hub_kernels.get_kernel": lambda *_, **__: hub,
-        "integrations.mxfp4.swizzle_mxfp4": lambda w, scales, _: (packed(w), packed(scales)),
-        "integrations.mxfp4.Mxfp4GptOssExperts.forward": mxfp4_experts,
-    }
-    if RECENT:  # It would be the GPU wherever PyTorch is a CUDA build.
-        replacements["integrations.mxfp4.get_current_accelerator"] = device
-    with ExitStack() as stack:
-        for target, value in replacements.items():
-            stack.enter_context(mock.patch(f"transformers.{target}", value or mock.Mock()))
+    hub = SimpleNamespace(grouped_matmul=fp8_grouped_matmul)
+    quantiser = "quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
+    with (
+        mock.patch(f"transformers.{quantiser}.validate_environment"),
+        mock.patch(
+            "transformers.integrations.finegrained_fp8.load_finegrained_fp8_kernel", lambda: hub
+        ),
+    ):
         yield
 
 
@@ -122,51 +88,116 @@ def loaded(folder, **options):
 
 
 @torch.no_grad()
-def same_logits(model, folder):
+def same_logits(model, folder, tolerance=1e-4):
     from transformers import AutoModelForCausalLM
 
     reference, ids = (
         AutoModelForCausalLM.from_pretrained(folder / "plain"),
         texts()[dist.get_rank()],
     )
-    close(model(ids).logits, reference.to(device())(ids).logits.double(), 1e-4, "logits")
+    close(model(ids).logits, reference.to(device())(ids).logits.double(), tolerance, "logits")
 
 
-def quantised(name, folder):
+def require_saved_as_given(model, folder):
+    model.save_pretrained(folder / "saved")
+    saved, given = (
+        {key: value.view(torch.uint8) for key, value in tensors_in(folder / kind).items()}
+        for kind in ("saved", "quantised")
+    )
+    torch.testing.assert_close(saved, given, rtol=0, atol=0)
+    configs = (
+        json.loads((folder / kind / "config.json").read_text()) for kind in ("saved", "quantised")
+    )
+    assert len({config["quantization_config"]["quant_method"] for config in configs}) == 1
+
+
+def on_their_kernels(folder):
     from transformers import AutoModelForCausalLM
 
-    options = {} if name == "gpt_oss" else {"experts_implementation": "grouped_mm"}
     with stand_in_kernels():
-        if name == "gpt_oss" and not RECENT:
-            with pytest.raises(ValueError, match=r"MXFP4\. Use Transformers 5\.27"):
-                loaded(folder / "quantised")
-            return
-        same_logits(model := loaded(folder / "quantised", **options), folder)
-        model.save_pretrained(folder / "saved")
-        saved, given = (
-            {key: value.view(torch.uint8) for key, value in tensors_in(folder / kind).items()}
-            for kind in ("saved", "quantised")
+        same_logits(
+            model := loaded(folder / "quantised", experts_implementation="grouped_mm"), folder
         )
-        torch.testing.assert_close(saved, given, rtol=0, atol=0)
-
+        require_saved_as_given(model, folder)
         whole = AutoModelForCausalLM.from_pretrained(folder / "quantised")
-        if name == "gpt_oss":
-            with pytest.raises(ValueError, match=r"packed for its kernels.* checkpoint="):
-                parallelize(whole)
-            return
-        with pytest.raises(ValueError, match=r"float8_e4m3fn.* unquantised"):
+        with pytest.raises(ValueError, match=r"float8_e4m3fn.* blocks of 128 by 128"):
             parallelize(whole, experts_implementation="moe_comm")
-        same_logits(parallelize(whole, **options), folder)
+        same_logits(parallelize(whole, experts_implementation="grouped_mm"), folder)
         for net in model, whole:
             assert net.model.layers[1].mlp.experts.down_proj.to_local().shape[0] == 4
-        with pytest.raises(ValueError, match="LoRA takes only weight matrices that are not quant"):
+        with pytest.raises(ValueError, match="LoRA takes only weight matrices"):
             with_lora(model)(texts()[0])
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
-def test_quantised_experts_are_sharded_run_and_saved(name, on_ranks, tmp_path):
+def test_other_sizes_of_block_run_on_transformers_kernels(on_ranks, tmp_path):
+    write_checkpoints("qwen3_moe", tmp_path, SMALL_BLOCK)
+    on_ranks(2, on_their_kernels, tmp_path)
+
+
+def on_ours(name, folder):
+    """FP8 casts the tokens and the activation too, which the oracle does not."""
+    with stand_in_kernels():
+        model = loaded(folder / "quantised", redundant_experts=2)
+    experts = model.model.layers[1].mlp.experts
+    assert experts.down_proj.itemsize == 1 and not experts.down_proj.requires_grad
+    assert len(moe_comm.nn.sharding.local(experts.down_proj)) == 8 // dist.get_world_size()
+    same_logits(model, folder, 1e-4 if name == "gpt_oss" else 0.1)
+    require_saved_as_given(model, folder)
+    if name == "gpt_oss":
+        with pytest.raises(ValueError, match="experts_implementation='eager'"):
+            loaded(folder / "quantised", experts_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    "name, ranks", [("qwen3_moe", 2), ("deepseek_v3", 2), ("gpt_oss", 2), ("gpt_oss", 1)]
+)
+def test_block_fp8_and_mxfp4_run_as_stored_on_our_kernels(name, ranks, on_ranks, tmp_path):
     write_checkpoints(name, tmp_path)
-    on_ranks(2, quantised, name, tmp_path)
+    on_ranks(ranks, on_ours, name, tmp_path)
+
+
+def tuned(name, folder):
+    """Long texts of one token, so that a few experts are busy and get replicas."""
+    options = {"redundant_experts": 2, "max_tokens": 1024}
+    with stand_in_kernels():
+        models = [with_lora(loaded(folder / kind, **options)) for kind in ("quantised", "plain")]
+    ids = torch.cat([texts()[dist.get_rank()][:1], torch.full((1, 600), 3, device=device())], 1)
+    for model in models:
+        with cheap_copies():
+            model(ids, labels=ids).loss.backward()
+    found, expected = ({k: p for k, p in m.named_parameters() if p.requires_grad} for m in models)
+    assert {*found} == {*expected} and sum(".experts." in key for key in found) == 8
+    for key, right in expected.items():
+        assert torch.equal(found[key], right)
+        close(found[key].grad, right.grad.double(), 1e-3 if name == "gpt_oss" else 0.25, key)
+    with pytest.raises(ValueError, match="quantised, so a merge would"):
+        models[0].merge_and_unload()
+    return max(
+        load.per_rank.max() < load.per_expert.view(len(load.per_rank), -1).sum(1).max()
+        for load in moe_comm.expert_load(models[0]).values()
+    )
+
+
+@pytest.mark.parametrize("name, ranks", [("qwen3_moe", 2), ("gpt_oss", 2), ("gpt_oss", 1)])
+def test_lora_on_quantised_experts_is_lora_on_their_values(name, ranks, on_ranks, tmp_path):
+    pytest.importorskip("peft")
+    write_checkpoints(name, tmp_path)
+    assert on_ranks(ranks, tuned, name, tmp_path) == [ranks > 1] * ranks
+
+
+def quantised_by_us(name, kind, folder):
+    sizes = {"intermediate_size": 32, "moe_intermediate_size": 32}
+    plain, model = (parallelize(small(name, **sizes)) for _ in range(2))
+    moe_comm.quantize_experts(model, kind)
+    ids = texts()[dist.get_rank()]
+    close(model(ids).logits, plain(ids).logits.double(), 0.15 if kind == "fp8" else 0.5, "logits")
+    with pytest.raises(ValueError, match="from_pretrained could not read"):
+        model.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("name, kind", [("gpt_oss", "fp8"), ("granitemoe", "mxfp4")])
+def test_quantize_experts_takes_a_transformers_model(name, kind, on_ranks, tmp_path):
+    on_ranks(2, quantised_by_us, name, kind, tmp_path)
 
 
 def dequantised(folder):
@@ -176,5 +207,5 @@ def dequantised(folder):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_experts_that_transformers_dequantises_are_sharded_too(name, on_ranks, tmp_path):
-    write_checkpoints(name, tmp_path, dequantize=True)
+    write_checkpoints(name, tmp_path, SMALL_BLOCK, dequantize=True)
     on_ranks(2, dequantised, tmp_path)

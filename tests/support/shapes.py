@@ -14,7 +14,15 @@ import torch
 
 from moe_comm import FP8Options, QuantFormat, triton_kernels
 from moe_comm.formats.config import EPConfig, ceil_div
-from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.formats.experts import (
+    Activated,
+    Activation,
+    Columns,
+    Quantised,
+    RowWeights,
+    Scoring,
+    is_large_fp8,
+)
 from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.quant import empty_quantized, empty_tiles
 from moe_comm.formats.recv_counts import HostCounts
@@ -273,7 +281,7 @@ def _without_plans(shape, limits, chance):
 
     size = *chance.choice([(9,), (3, 16)]), shape.hidden
     x, out = shape.tensor(shape.dtype, *size, device="meta"), new(size, dtype=shape.dtype)
-    kind = chance.choice(["float32", "pow2", "ue8m0", "mxfp8", "nvfp4"])
+    kind = chance.choice(["float32", "pow2", "gradient", "ue8m0", "mxfp8", "nvfp4"])
     rows = Rows(*empty_quantized(size, kind, chance.random() < 0.5, x.device))
     if kind in ("mxfp8", "nvfp4"):
         rest = kind, new(1, dtype=torch.float32) if kind == "nvfp4" else None, words
@@ -343,6 +351,45 @@ def _layer(shape, limits, chance):
     return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
 
 
+def _quantised(shape, limits, chance):
+    """One GEMM on quantised weights, and one other kernel of FP8 training."""
+    new = partial(torch.empty, device="meta")
+    codes, floats = partial(new, dtype=torch.uint8), partial(new, dtype=torch.float32)
+    held, fp8 = ceil_div(shape.experts, shape.ranks), chance.random() < 0.6
+    step = 8 if fp8 else 32
+    hidden, width = (step * ceil_div(n, step) for n in (shape.hidden, min(shape.width, 2048)))
+    ends, each = new(held, dtype=torch.int32), chance.choice([1, 50, 999, 999])
+    gated, flipped = chance.choice([(True, False), (True, False), (False, False), (False, True)])
+    height, depth = (2 * width, hidden) if gated else (hidden, width)
+    blocks = ceil_div(height, 128), ceil_div(depth, 128)
+    fp8_weight = Quantised(codes(held, height, depth), floats(held, *blocks))
+    weight = Quantised(codes(held, height, depth // 2), codes(held, height, depth // 32))
+    weight = (fp8_weight if fp8 else weight)._replace(flipped=flipped)
+
+    def rows(channels, cast):
+        if not cast:
+            return Rows(new(999, channels, dtype=shape.dtype))
+        return Rows(codes(999, channels), floats(999, ceil_div(channels, 128)))
+
+    form = chance.choice([Activation(), Activation(), Activation(1.702, 1.0, 7.0, True)])
+    x, out = rows(weight.sizes[0], fp8 and not flipped), rows(weight.sizes[1], False).data
+    large = x.scales is not None and is_large_fp8(each, shape.dtype.itemsize, depth, limits.arch)
+    activated = None
+    if gated and not (large and (form.interleaved or width % 128)):
+        activated, out = Activated(form, *rows(width, large)[:2]), chance.choice([None, out])
+    bias = new(held, height, dtype=shape.dtype) if form.interleaved and not flipped else None
+    where = ends, each, chance.choice([None, ends]), shape.dtype
+    left, right = (Columns(codes(9, n, 128), floats(9, n), ends) for n in (height, depth))
+    dense = new(held, height, depth, dtype=shape.dtype)
+    others = [
+        ("quantize_weights", chance.choice([dense, dense.mT.contiguous().mT]), fp8_weight),
+        ("quantize_columns", rows(height, chance.random() < 0.5), ends[None], 2, left),
+        ("fp8_weight_grad", left, right, dense, 0),
+    ]
+    calls = ("quantised_gemm", x, weight, bias, out, activated, *where), chance.choice(others)
+    return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
+
+
 def calls_for(seed, gpu):
     """Each is a function of `triton_kernels`, its arguments and its keywords.
 
@@ -353,5 +400,5 @@ def calls_for(seed, gpu):
     shared = limits if shape.sm_limited or seed % 2 else limits._replace(sms=14)
     extra = [_deepep, _between_nodes, _between_nodes][seed // 3 % 3]
     parts = (_training, limits), (_decoding, shared), (extra, limits)
-    parts += (_without_plans, limits), (_layer, gpu)
+    parts += (_without_plans, limits), (_layer, gpu), (_quantised, gpu)
     return [origin for make, on in parts for origin in make(shape, on, chance)]

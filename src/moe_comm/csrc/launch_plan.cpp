@@ -37,7 +37,7 @@ int64_t apply(int operation, int64_t left, int64_t right) {
   return operation == LaunchPlan::kMin ? std::min(left, right) : std::max(left, right);
 }
 
-// Makes a descriptor of 16-bit elements, and returns the values that follow its own.
+// Makes a descriptor, and returns the values that follow its own.
 const int64_t* encode(CUtensorMap* map, const int64_t* values) {
   static const auto encode_tiled = MOE_COMM_DRIVER(cuTensorMapEncodeTiled);
   static const bool old_driver = [] {
@@ -45,16 +45,19 @@ const int64_t* encode(CUtensorMap* map, const int64_t* values) {
     check(MOE_COMM_DRIVER(cuDriverGetVersion)(&version), "cuDriverGetVersion");
     return version <= 13010;
   }();
-  const int dims = values[0];
+  constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+                                            CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                                            CU_TENSOR_MAP_DATA_TYPE_UINT8};
+  const auto type = kTypes[values[1]];
+  const int dims = values[0], element_bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 2;
   const auto* sizes = reinterpret_cast<const cuuint64_t*>(values + 4);  // Innermost first.
   const cuuint64_t *strides = sizes + dims, *box = strides + dims - 1;
   cuuint32_t narrow_box[kMostDims], steps[kMostDims];
   uint64_t span = 0;
   for (int i = 0; i < dims; ++i) {
     narrow_box[i] = box[i], steps[i] = 1;
-    span += std::min<uint64_t>(sizes[i] - 1, 1 << 17) * (i ? strides[i - 1] : 2);
+    span += std::min<uint64_t>(sizes[i] - 1, 1 << 17) * (i ? strides[i - 1] : element_bytes);
   }
-  const auto type = values[1] ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   check(
       encode_tiled(map, type, dims, reinterpret_cast<void*>(values[3]), sizes, strides, narrow_box,
                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CUtensorMapSwizzle(values[2]),

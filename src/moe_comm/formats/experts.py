@@ -22,6 +22,58 @@ class Activated(NamedTuple):
 
     activation: Activation
     out: Tensor
+    scales: Tensor | None = None  # With them, `out` is e4m3 bytes.
+
+
+class Quantised(NamedTuple):
+    """The experts' matrices, as checkpoints store them. Both tensors are contiguous.
+
+    | Format | `data`, uint8 | `scales` |
+    |---|---|---|
+    | Block FP8 | `[L, out, in]` of e4m3 | float32 `[L, out / 128, in / 128]`, rounded up |
+    | MXFP4 | `[L, out, in / 2]` of e2m1, low bits first | uint8 `[L, out, in / 32]` of ue8m0 |
+
+    Attributes:
+        flipped: Whether a GEMM takes rows of `out` channels and makes `in`, as in a backward pass.
+    """
+
+    data: Tensor
+    scales: Tensor
+    flipped: bool = False
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scales.itemsize == 4
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The channels that a GEMM takes, and those that it makes."""
+        _, stored_out, row_bytes = self.data.shape
+        stored_in = row_bytes if self.is_fp8 else 2 * row_bytes
+        return (stored_out, stored_in) if self.flipped else (stored_in, stored_out)
+
+    @property
+    def mT(self) -> "Quantised":
+        return self._replace(flipped=not self.flipped)
+
+
+class Columns(NamedTuple):
+    """A batch in e4m3, transposed in blocks of 128 rows. An expert's last block ends in zeros.
+
+    Blocks are in order of expert, and an expert has blocks of its own for each round.
+    """
+
+    data: Tensor  # uint8 [blocks, channels, 128]
+    scales: Tensor  # float32 [blocks, channels]
+    ends: Tensor  # int32 [L]: where each expert's blocks end
+
+
+def is_large_fp8(rows_each: int, itemsize: int, depth: int, arch: int) -> bool:
+    """Whether an FP8 GEMM with results of that size takes Hopper's kernel, which needs TMA.
+
+    That applies an activation only together with its cast, and no other kernel casts it.
+    """
+    return arch == 90 and rows_each > SOME_ROWS and itemsize == 2 and not depth % 16
 
 
 class RowWeights(NamedTuple):

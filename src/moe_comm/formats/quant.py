@@ -9,10 +9,12 @@ from moe_comm.fp8_format import Cast
 
 GROUP = 128  # The channels that share a scale in FP8,
 BLOCKS: dict[str, int] = {"mxfp8": 32, "nvfp4": 16}  # and in the other formats.
+MX_GROUP = 32  # The weights that share a scale in MXFP4.
 E4M3_MAX = 448.0
 E4M3_TINY = 2.0**-6  # Its smallest normal value.
 E2M1_MAX = 6.0
 SMALLEST_AMAX = 1e-4
+SMALLEST_GRADIENT = 2.0**-100  # In its place, for the cast of that name.
 GLOBAL_SCALES = 2.0**-126, 2.0**126  # NVFP4's least and greatest, whose inverses are normal too.
 TILE_ROWS = 128  # A GEMM reads block scales in tiles of so many rows and one int32.
 
@@ -24,7 +26,7 @@ def row_format(hidden: int, cast: Cast = "float32") -> RowFormat:
             "to an even number."
         )
     width, groups = hidden // per_byte(cast), ceil_div(hidden, BLOCKS.get(cast, GROUP))
-    if cast in ("float32", "pow2"):
+    if cast in ("float32", "pow2", "gradient"):
         return RowFormat(torch.uint8, width, torch.float32, groups)
     return RowFormat(torch.uint8, width, torch.int32, ceil_div(groups, 4))
 

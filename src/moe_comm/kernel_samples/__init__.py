@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from moe_comm import reference_kernels
-from moe_comm.kernel_samples import casts, experts, received, routing, rows
+from moe_comm.kernel_samples import casts, experts, quantised, received, routing, rows
 from moe_comm.kernel_samples.draw import Draw
 from moe_comm.kernel_samples.sample import Sample
 
 _MAKERS = {
     name: getattr(module, name)
-    for module in (casts, experts, received, routing, rows)
+    for module in (casts, experts, quantised, received, routing, rows)
     for name in module.__all__
 }
 

@@ -18,6 +18,7 @@ from moe_comm.kernel_samples.draw import (
     shape_like,
     status,
 )
+from moe_comm.kernel_samples.experts import window_like
 from moe_comm.kernel_samples.sample import Sample
 
 __all__ = ["dequantize_blocks", "quantize", "quantize_blocks", "tile_scales"]
@@ -38,9 +39,16 @@ def _cast(draw: Draw, x: Any, dst: Rows) -> tuple[Tensor, Rows]:
 
 
 def quantize(
-    draw: Draw, x: Any, dst: Rows, kind: str, limits: Any, skip_wait: bool = False
+    draw: Draw,
+    x: Any,
+    dst: Rows,
+    kind: str,
+    limits: Any,
+    skip_wait: bool = False,
+    window: Any = None,
 ) -> Iterator[Sample]:
-    yield Sample((*_cast(draw, x, dst), kind, limits, skip_wait))
+    rows, place = _cast(draw, x, dst)
+    yield Sample((rows, place, kind, limits, skip_wait, window_like(window, len(rows))))
 
 
 def quantize_blocks(

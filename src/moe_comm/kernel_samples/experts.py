@@ -33,18 +33,18 @@ _WEIGHTS = 2**22  # Elements, unless two experts have more.
 _PRODUCTS = 2**32  # Multiplications, unless a tile and a half of rows take more.
 
 
-def _ends(draw: Draw, experts: int, used: int, rows: int) -> Tensor:
+def ends_for(draw: Draw, experts: int, used: int, rows: int) -> Tensor:
     """Where the experts' rows end, if up to a dozen of the first `used` have any."""
     owners = draw.order(used)[:12]
     weights = draw.ints(0, len(owners), rows).minimum(draw.ints(0, len(owners), rows))
     return filled(owners[weights].bincount(minlength=experts).cumsum(0), torch.int32)
 
 
-def _window_like(window: Any, rows: int) -> Any:
+def window_like(window: Any, rows: int) -> Any:
     return None if window is None else filled(torch.tensor([rows // 5, rows - 1]), torch.int32)
 
 
-def _matrix(tensor: Any, rows: int) -> Tensor:
+def matrix_like(tensor: Any, rows: int) -> Tensor:
     """Contiguous, with that tensor's width and alignment."""
     width = tensor.shape[1]
     return strided(tensor.dtype, (rows, width), (width, 1), misalignment(tensor))
@@ -65,10 +65,10 @@ def activate(
 ) -> Iterator[Sample]:
     rows, experts = rows_for(pre_activation.shape[1]), ends.shape[0]
     given = (
-        draw.fill(_matrix(pre_activation, rows + 2), -40, 41, 0.25),
-        _matrix(activated, rows + 2),
+        draw.fill(matrix_like(pre_activation, rows + 2), -40, 41, 0.25),
+        matrix_like(activated, rows + 2),
     )
-    rest = _ends(draw, experts, experts, rows), form, _window_like(window, rows), limits
+    rest = ends_for(draw, experts, experts, rows), form, window_like(window, rows), limits
     yield Sample((*given, *rest), rounds=True)
 
 
@@ -88,23 +88,25 @@ def activate_backward(
     """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
     rows, experts = rows_for(pre_activation.shape[1]) + 2, ends.shape[0]
     given = (
-        draw.fill(_matrix(pre_activation, rows), -3, 41, 0.25),
-        draw.fill(_matrix(grads, rows), 1, 5),
+        draw.fill(matrix_like(pre_activation, rows), -3, 41, 0.25),
+        draw.fill(matrix_like(grads, rows), 1, 5),
     )
     places = filled(draw.order(2 * rows)[:rows], torch.int64)
     routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
     extra = None if more is None else filled(draw.quarters(rows, 1))
     rest = (
-        _ends(draw, experts, experts, rows - 2),
+        ends_for(draw, experts, experts, rows - 2),
         scale,
         form,
-        _window_like(window, rows - 2),
+        window_like(window, rows - 2),
         limits,
     )
-    yield Sample((*given, _matrix(grad_pre_activation, rows), routing, extra, *rest), rounds=True)
+    yield Sample(
+        (*given, matrix_like(grad_pre_activation, rows), routing, extra, *rest), rounds=True
+    )
 
 
-def _sizes(experts: int, each: int) -> tuple[int, int]:
+def gemm_sizes(experts: int, each: int) -> tuple[int, int]:
     """How many experts of `each` elements a GEMM's sample has, and how many rows."""
     return min(experts, max(_WEIGHTS // each, 2)), min(max(_PRODUCTS // each, 200), 1500)
 
@@ -123,15 +125,15 @@ def grouped_gemm(
 ) -> Iterator[Sample]:
     """Sums are exact. Only the first experts have rows, so the others need no weights."""
     _, depth, width = weight.shape
-    used, rows = _sizes(experts := ends.shape[0], max(depth * width, weight.stride(0)))
+    used, rows = gemm_sizes(experts := ends.shape[0], max(depth * width, weight.stride(0)))
     weights = strided(weight.dtype, (used, depth, width), weight.stride(), misalignment(weight))
-    tokens = draw.fill(_matrix(x, rows + 2), -1, 2, 2.0 ** -round(math.log2(depth) / 2))
+    tokens = draw.fill(matrix_like(x, rows + 2), -1, 2, 2.0 ** -round(math.log2(depth) / 2))
     biases = None if bias is None else filled(draw.quarters(used, width), bias.dtype)
-    written = None if out is None else _matrix(out, rows + 2)
+    written = None if out is None else matrix_like(out, rows + 2)
     if activated is not None:
-        activated = activated._replace(out=_matrix(activated.out, rows + 2))
+        activated = activated._replace(out=matrix_like(activated.out, rows + 2))
     given = tokens, draw.fill(weights, -1, 2), biases, written, activated
-    rest = _ends(draw, experts, used, rows), rows_each, _window_like(window, rows), limits
+    rest = ends_for(draw, experts, used, rows), rows_each, window_like(window, rows), limits
     yield Sample((*given, *rest), rounds=True)
 
 
@@ -147,9 +149,9 @@ def weight_grad(
     limits: Any,
 ) -> Iterator[Sample]:
     (_, height, width), rounds = out.shape, min(most_rounds, 3)
-    used, rows = _sizes(8, height * width)
-    sides = (draw.fill(_matrix(side, rows + 2), -1, 2) for side in (left, right))
-    ends = _ends(draw, groups := rounds * (used + 1), groups, rows).view(rounds, used + 1)
+    used, rows = gemm_sizes(8, height * width)
+    sides = (draw.fill(matrix_like(side, rows + 2), -1, 2) for side in (left, right))
+    ends = ends_for(draw, groups := rounds * (used + 1), groups, rows).view(rounds, used + 1)
     rest = blank_like(out, used, height, width), 1, rows_each, most_rounds, limits
     yield Sample((*sides, ends, *rest), rounds=True)
 

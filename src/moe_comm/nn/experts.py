@@ -10,10 +10,9 @@ from moe_comm.errors import MoECommError
 from moe_comm.formats.experts import Activation
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import slots_of
+from moe_comm.nn.quantised import is_quantised, operator_weights, project
 from moe_comm.nn.routed import RoutedCall
 from moe_comm.nn.sharding import Sharding, depending_on, local, moved
-from moe_comm.ops.grouped_mm import grouped_mm
-from moe_comm.runtime.experts.spec import Weights
 from moe_comm.utils import private_api
 
 
@@ -49,6 +48,11 @@ class SwiGLUExperts(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """As `nn.Linear`'s. With one seed on all ranks, the values do not depend on R."""
+        if is_quantised(self):
+            raise MoECommError(
+                "these experts are quantised, and so cannot be initialised. Load their state, or "
+                "call reset_parameters before quantize_experts."
+            )
         for parameter in self.gate_up_proj, self.down_proj:
             seed, part = int(torch.randint(2**40, (), device="cpu")), local(parameter)
             if part.is_meta:
@@ -73,18 +77,13 @@ class SwiGLUExperts(nn.Module):
         The layer calls this module for that, since FSDP2 gathers the weights only for such a call.
         """
         held = call.slot_weights if call is not None else replicas or slots_of(self).own
-        rows_of = held.weight if call is None else held.matrix
-        weights = Weights(
-            rows_of(self, "gate_up_proj", self.gate_up_proj),
-            rows_of(self, "down_proj", self.down_proj),
-        )
         if call is not None:
-            return call.fused(tokens, weights, Activation(), transposed=False)
+            return call.fused(tokens, operator_weights(self, held), Activation(), transposed=False)
         if counts is None:
             raise TypeError("counts is missing. Pass the number of rows of each expert.")
         ends = counts.cumsum(0, dtype=torch.int32)
-        inner = swiglu(grouped_mm(tokens, weights.gate_up.mT, ends))
-        return grouped_mm(inner, weights.down.mT, ends)
+        inner = swiglu(project(self, held, "gate_up_proj", tokens, ends, False))
+        return project(self, held, "down_proj", inner, ends, False)
 
 
 @stored.private

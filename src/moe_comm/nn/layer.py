@@ -58,6 +58,8 @@ class MoELayer(nn.Module):
             of each buffer whose first axis has `num_experts` entries.
         shared_experts: The width of a SwiGLU that every token passes too, or a module for that.
         fp8: Whether, and how, tokens are dispatched as e4m3. Gradients pass straight through.
+        fp8_gemms: Whether SwiGLU experts run the GEMMs of both passes in FP8, on casts of their
+            weights. Tokens and the output's gradient are then dispatched as e4m3.
         dequantize: If false, `experts` get e4m3 tokens as they arrive, and the batch's `scales`
             and `source` as keywords.
         redispatch: Whether the backward pass dispatches the tokens again, so that SwiGLU experts
@@ -82,7 +84,7 @@ class MoELayer(nn.Module):
 
     # For pickles that have none of these.
     _global_batch: GlobalBatch | None = None
-    dequantize, redispatch = True, False
+    dequantize, redispatch, fp8_gemms = True, False, False
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class MoELayer(nn.Module):
         experts: nn.Module | None = None,
         shared_experts: int | nn.Module | None = None,
         fp8: bool | FP8Options = False,
+        fp8_gemms: bool = False,
         dequantize: bool = True,
         redispatch: bool = False,
         capacity: int | None = None,
@@ -114,11 +117,17 @@ class MoELayer(nn.Module):
         self.top_k = checks.integer("top_k", top_k, 1, MAX_TOP_K)
         self.capacity = None if capacity is None else checks.integer("capacity", capacity, 0)
         self.fp8, self.micro_batches = fp8, checks.integer("micro_batches", micro_batches, 1, 2)
-        self.dequantize, self.redispatch = dequantize, redispatch
+        self.dequantize, self.redispatch, self.fp8_gemms = dequantize, redispatch, fp8_gemms
         if not isinstance(fp8, FP8Options):
             checks.choice("fp8", fp8, (False, True))
         checks.choice("dequantize", dequantize, (False, True))
         checks.choice("redispatch", redispatch, (False, True))
+        checks.choice("fp8_gemms", fp8_gemms, (False, True))
+        if fp8_gemms and experts is not None:
+            raise ValueError(
+                "fp8_gemms=True serves only SwiGLU experts, since yours have their own GEMMs. "
+                "Leave it out, and give them e4m3 tokens with fp8=True and dequantize=False."
+            )
         if not (dequantize or (fp8 and experts is not None)):
             raise ValueError(
                 "dequantize=False hands e4m3 tokens to experts of your own. Pass fp8=True and "
@@ -241,13 +250,18 @@ class MoELayer(nn.Module):
     def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         x, built_in = tokens.to(compute_dtype(tokens)), isinstance(self.experts, SwiGLUExperts)
         options = RoutedOptions(
-            *cast_options(self.fp8), self.capacity, self.micro_batches, self.redispatch
+            *cast_options(self.fp8),
+            self.capacity,
+            self.micro_batches,
+            self.redispatch,
+            self.fp8_gemms,
         )
         fused = built_in and not private_api.has_hooks(self.experts)
-        if self.redispatch and not fused:
+        if (self.redispatch or self.fp8_gemms) and not fused:
+            name = "redispatch" if self.redispatch else "fp8_gemms"
             raise ValueError(
-                "redispatch=True cannot serve experts that have hooks or a wrapper. Remove those, "
-                "or set layer.redispatch = False."
+                f"{name}=True cannot serve experts that have hooks or a wrapper. Remove those, "
+                f"or set layer.{name} = False."
             )
         call = RoutedCall(self.experts, self._pool, x, ids, weights, self.top_k, options, built_in)
         if fused:

@@ -38,9 +38,9 @@ def _require_current(optimizer: Optimizer) -> None:
         # One with a gradient is still in use elsewhere.
         if any(value in _replaced and value.grad is None for value in group["params"]):
             raise MoECommError(
-                f"this {type(optimizer).__name__} was made before the experts were sharded, and "
-                "holds parameters that the model no longer has. Make it after parallelize or "
-                "MoELayer."
+                f"this {type(optimizer).__name__} was made before the experts were sharded or "
+                "quantised, and holds parameters that the model no longer has. Make it after "
+                "parallelize, MoELayer and quantize_experts."
             )
 
 

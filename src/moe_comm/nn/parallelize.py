@@ -15,10 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from moe_comm.nn.balance.slots import BalanceOptions, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
 from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training
-from moe_comm.nn.hf.architectures import find_experts, implementations, is_mxfp4, runs_its_own
-from moe_comm.nn.hf.experts import ParallelForward, call_experts_from
+from moe_comm.nn.hf.architectures import find_experts, implementations, runs_its_own
+from moe_comm.nn.hf.experts import ParallelForward
 from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import DispatcherOptions, Pool
+from moe_comm.nn.quantised import MATRICES, is_quantised, scales_name
 from moe_comm.nn.sharding import Sharding, sharded_experts
 from moe_comm.runtime import validate
 from moe_comm.utils import checks
@@ -32,6 +33,7 @@ def _shard(
     group: object,
     device: torch.device,
     fp8: bool,
+    fp8_gemms: bool,
     redispatch: bool,
     implementation: str | None,
     balance: BalanceOptions,
@@ -55,24 +57,21 @@ def _shard(
             private_api.select_implementation(config := configs[id(module.config)], implementation)
         pool = Pool.of(sharding, balance.table(sharding).width, options)
         slots = Slots(sharding, pool, balance, device, False)
-        if slots.redundant and is_mxfp4(module):
-            raise ValueError(
-                f"redundant_experts={balance.redundant_experts} would copy {name}'s MXFP4 weights, "
-                "which their kernel has packed. Leave it out, or load the model dequantised."
-            )
-        if redispatch and (own or private_api.known_activation(module) is None):
-            raise ValueError(
-                f"redispatch=True serves SwiGLU and GPT-OSS experts on moe_comm's GEMM, and {name} "
-                "is neither. Leave it out, and use gradient checkpointing."
-            )
-        forwards[name] = ParallelForward(module, slots, fp8, own, config, redispatch=redispatch)
+        for option, given in ("redispatch", redispatch), ("fp8_gemms", fp8_gemms):
+            if given and (own or private_api.known_activation(module) is None):
+                more = ", and use gradient checkpointing" * (option == "redispatch")
+                raise ValueError(
+                    f"{option}=True serves SwiGLU and GPT-OSS experts on moe_comm's GEMM, and "
+                    f"{name} is neither. Leave it out{more}."
+                )
+        forwards[name] = ParallelForward(
+            module, slots, fp8, own, config, redispatch=redispatch, fp8_gemms=fp8_gemms
+        )
     for name, forward in forwards.items():
         forward.slots.sharding.shard(module := experts[name], device)
         forward.slots.sharding.mark(module)
         forward.slots.attach(module)
         module.forward = forward
-        if is_mxfp4(module):
-            call_experts_from(model.get_submodule(name.rpartition(".")[0]))
 
 
 def _join_the_job(device: torch.device | str | int | None) -> None:
@@ -105,19 +104,28 @@ def _follow_masks(model: nn.Module) -> None:
                 forward.padding = padding
 
 
-def _adapt(model: nn.Module) -> None:
+def _has_quantised_experts(module: nn.Module) -> bool:
+    """Whether they run on our GEMM."""
+    forward = vars(module).get("forward")
+    return isinstance(forward, ParallelForward) and not forward.own and is_quantised(module)
+
+
+def adapt(model: nn.Module) -> None:
     """Replaces the methods that would otherwise see only this rank's experts."""
     from transformers import PreTrainedModel
 
     _adapt_libraries()
     modules: list[Any] = [*model.modules()]
     for module in modules:
-        if isinstance(module, PreTrainedModel) and sharded_experts(module):
+        if not isinstance(module, PreTrainedModel):
+            continue
+        if sharded_experts(module) or any(map(_has_quantised_experts, module.modules())):
             module.save_pretrained = partial(saving.save_pretrained, module)
+        if sharded_experts(module):
             for name in "generate", "generate_batch", "init_continuous_batching":
                 if hasattr(module, name):
                     setattr(module, name, partial(getattr(generation, name), module))
-    if all(part.ranks == dist.get_world_size() for part in sharded_experts(model).values()):
+    if {part.ranks == dist.get_world_size() for part in sharded_experts(model).values()} == {True}:
         leave_out_experts(model)  # Then DDP itself can wrap it.
 
 
@@ -127,6 +135,7 @@ def parallelize(
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     fp8: bool = False,
+    fp8_gemms: bool = False,
     redispatch: bool = False,
     experts_implementation: str | None = None,
     redundant_experts: int = 0,
@@ -150,14 +159,17 @@ def parallelize(
         fp8: Whether tokens are dispatched as e4m3.
         experts_implementation: What runs on a rank's experts: `"moe_comm"` for our grouped GEMM,
             or a name that Transformers knows. By default it is ours, unless the experts are
-            quantised or the model was loaded with a kernel such as `"sonicmoe"`.
-        redispatch, redundant_experts, capacity_factor, average_gradients: As for `MoELayer`.
+            quantised in a format other than block FP8 and MXFP4, or the model was loaded with a
+            kernel such as `"sonicmoe"`.
+        fp8_gemms, redispatch, redundant_experts, capacity_factor, average_gradients: As for
+            `MoELayer`.
         device: The model's GPU if it is on one; else the current GPU, or the CPU if there is none.
         options: For the `Dispatcher`. `max_tokens` is 4,096 by default.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass a Transformers model.")
     checks.choice("fp8", fp8, (False, True))
+    checks.choice("fp8_gemms", fp8_gemms, (False, True))
     checks.choice("redispatch", redispatch, (False, True))
     if experts_implementation is not None:
         checks.choice("experts_implementation", experts_implementation, implementations())
@@ -174,7 +186,7 @@ def parallelize(
     balance = BalanceOptions(redundant_experts, capacity_factor, average_gradients)
 
     def shard(target: nn.Module) -> None:
-        choices = fp8, redispatch, experts_implementation, balance
+        choices = fp8, fp8_gemms, redispatch, experts_implementation, balance
         _shard(target, experts, group, place, *choices, options)
 
     if checkpoint is None:
@@ -184,6 +196,10 @@ def parallelize(
     if checkpoint is not None or present.type != "meta":
         model.to(place)
     _follow_masks(model)
-    if sharded_experts(model):
-        _adapt(model)
+    for module in filter(_has_quantised_experts, model.modules()):
+        for name in MATRICES:
+            for key in name, scales_name(module, name) or "":
+                getattr(module, key).requires_grad_(False)
+    if sharded_experts(model) or any(map(_has_quantised_experts, model.modules())):
+        adapt(model)
     return model

@@ -45,6 +45,16 @@ class RoutedOptions(NamedTuple):
     capacity: int | None = None
     micro_batches: int = 1
     redispatch: bool = False
+    fp8_gemms: bool = False
+
+
+def _cast(options: RoutedOptions, scales: Tensor | None) -> Cast | None:
+    """That of the tokens, for weights with these scales. A GEMM in FP8 takes float32 scales."""
+    if scales is None:
+        return "pow2" if options.fp8_gemms else options.cast
+    if scales.itemsize == 1:
+        return options.cast
+    return "pow2" if options.cast in ("pow2", "ue8m0") else "float32"
 
 
 class RoutedCall:
@@ -93,7 +103,9 @@ class RoutedCall:
         if not (torch.compiler.is_compiling() or are_tensors(x, ids, topk_weights)):
             with torch.no_grad():
                 engines[calls.name].dispatch_args(DispatchSpec(), x, ids, topk_weights)
-        gate_up, down = weights.gate_up.to(x.dtype), weights.down.to(x.dtype)
+        gate_up, down, *_, scales = weights
+        if scales is None:
+            gate_up, down = gate_up.to(x.dtype), down.to(x.dtype)
         gate_up_bias, down_bias = (
             None if bias is None else bias.to(x.dtype).contiguous()
             for bias in (weights.gate_up_bias, weights.down_bias)
@@ -101,20 +113,22 @@ class RoutedCall:
         choice, later = self.slot_weights.choice, self.slot_weights.later
         spec = ExpertsSpec(
             activation=activation,
-            transposed=transposed,
-            cast=options.cast,
+            transposed=transposed and scales is None,
+            cast=_cast(options, scales),
             keeps=needs_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias),
             keeps_tokens=needs_grad(gate_up) and not options.redispatch,
             reports_faults=self._reports_faults,
             experts=0 if choice is None else choice.experts,
             redundant=0 if choice is None else choice.redundant,
+            fp8_gemms=options.fp8_gemms and scales is None,
         )
         words, known = (None, None) if choice is None else choice[:2]
         capacity = options.capacity and options.capacity * options.micro_batches
         run = direct(experts) if spec.keeps or torch.compiler.is_compiling() else run_experts
         out = run(
-            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, words, known, later,
-            capacity, experts_key(spec), calls.name, calls.scale, order.begin(x, calls.alone),
+            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *weights[4:],
+            words, known, later, capacity, experts_key(spec), calls.name, calls.scale,
+            order.begin(x, calls.alone),
         )[0]  # fmt: skip
         order.end(out, calls.alone)
         return self.slot_weights.finish(out)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import tags
+from moe_comm.formats.rows import as_bytes
 from moe_comm.formats.spares import Spares
 from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, direct, operator
@@ -24,7 +25,7 @@ from moe_comm.runtime.experts.forward import Kept, forward, rows_to_keep
 from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.replicas import is_empty
-from moe_comm.utils.device import on_device
+from moe_comm.utils.device import aligned, on_device
 
 _PLAN = PlanSpec("expert", 1, True)
 
@@ -42,22 +43,23 @@ class _Saved(NamedTuple):
     down_replicas: Tensor
 
     def restore(self, name: str, tokens: int, spec: ExpertsSpec) -> Kept:
-        """`tokens` is the number that this rank sent."""
+        """`tokens` is the number that this rank sent. Hooks may have moved the tensors."""
         rows, meta = len(self.pre_activation), BatchMeta(self.send_buffer, None)
         plan = Plan(name, _PLAN, tokens, rows, self.send_buffer, self.recv_buffer, self.sizes, meta)
         return Kept(
             plan,
-            _dense(self.pre_activation),
-            _dense(self.tokens) if spec.keeps_tokens else None,
-            _dense(self.scales) if spec.keeps_tokens and spec.cast else None,
+            aligned(self.pre_activation),
+            aligned(self.tokens) if spec.keeps_tokens else None,
+            aligned(self.scales) if spec.keeps_tokens and spec.cast else None,
             (self.gate_up_replicas, self.down_replicas),
         )
 
 
-def _dense(saved: Tensor) -> Tensor:
-    """Hooks on saved tensors may bring one back in any memory."""
-    usable = saved.is_contiguous() and not saved.data_ptr() % 16
-    return saved if usable else saved.clone(memory_format=torch.contiguous_format)
+def _weights(gate_up: Tensor, down: Tensor, *rest: Any) -> Weights:
+    if rest[-1] is None:
+        return Weights(gate_up, down, *rest)
+    matrices = (aligned(as_bytes(matrix)) for matrix in (gate_up, down))
+    return Weights(*matrices, *rest[:2], *(scales.contiguous() for scales in rest[2:]))
 
 
 def _spare_slots(
@@ -78,6 +80,8 @@ def run_experts(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
     words: Tensor | None,
     known: Tensor | None,
     later: Tensor | None,
@@ -87,14 +91,17 @@ def run_experts(
     scale: float,
     after: Tensor | None,
 ) -> list[Tensor]:
-    engine, weights = engines[name], Weights(gate_up, down, gate_up_bias, down_bias)
+    engine, weights = (
+        engines[name],
+        _weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales),
+    )
     with on_device(engine.device), torch.no_grad(), order.numbered(engine, after):
         slots = _spare_slots(engine, options := spec_of(spec), words, known)
         out, kept = forward(engine, x, topk_idx, topk_weights, weights, slots, capacity, options)
     if not options.keeps:
         return [out]
     buffers = plans.buffers(kept.plan, capacity is None)
-    replicas = kept.replicas or [w.new_empty(0, *w.shape[1:]) for w in (gate_up, down)]
+    replicas = kept.replicas or [w.new_empty(0, *w.shape[1:]) for w in weights[:2]]
     return [out, *buffers, kept.pre_activation, *or_empty(x, kept.tokens, kept.scales), *replicas]
 
 
@@ -106,6 +113,8 @@ def _fake_experts(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
     words: Tensor | None,
     known: Tensor | None,
     later: Tensor | None,
@@ -126,7 +135,7 @@ def _fake_experts(
         arriving = Spares(options.experts, engine.config.ranks, options.redundant).on(
             engine.config.rank
         )
-    replicas = [weight.new_empty(arriving, *weight.shape[1:]) for weight in (gate_up, down)]
+    replicas = [as_bytes(w).new_empty(arriving, *w.shape[1:]) for w in (gate_up, down)]
     if not options.keeps_tokens:
         return [*results, *or_empty(x, None, None), *replicas]
     kept: Any
@@ -144,6 +153,8 @@ def _experts_backward(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
     words: Tensor | None,
     known: Tensor | None,
     saved: list[Tensor],
@@ -158,7 +169,7 @@ def _experts_backward(
     kept = _Saved._make(saved).restore(name, len(grad), options)
     names = [name for name, asked in zip(INPUTS, wanted, strict=True) if asked]
     sent = ("x" in names) + 2 * ("topk_weights" in names) + 4 * (x is not None)
-    weights = Weights(gate_up, down, gate_up_bias, down_bias)
+    weights = _weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales)
     with on_device(engine.device), torch.no_grad(), engine.labelled(tags.label(sent, True)):
         slots = _spare_slots(engine, options, words, known)
         found = Backward(engine, x, weights, slots, options, kept, {*names}, scale).run(grad)
@@ -173,6 +184,8 @@ def _fake_experts_backward(
     down: Tensor,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
+    gate_up_scales: Tensor | None,
+    down_scales: Tensor | None,
     words: Tensor | None,
     known: Tensor | None,
     saved: list[Tensor],
@@ -189,7 +202,7 @@ def _fake_experts_backward(
 def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     x, _, _, *weights, words, known, later, _, ctx.spec, name, ctx.scale, _ = inputs
     needs_x, _, needs_weights, needs_gate_up, *others = ctx.needs_input_grad
-    ctx.wanted = [needs_x, needs_weights, needs_gate_up, *others[: len(weights) - 1]]
+    ctx.wanted = [needs_x, needs_weights, needs_gate_up, *others[:3]]
     ctx.engine, ctx.shape = engines[name], x.shape  # The graph keeps the engine alive.
     _, *saved = output
     ctx.mark_non_differentiable(*saved)
@@ -201,14 +214,15 @@ def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
 
 
 def _grads(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    x, gate_up, down, gate_up_bias, down_bias, words, known, *saved = ctx.saved_tensors
-    grad = gate_up.new_zeros(ctx.shape) if grad is None else grad
+    x, *tensors = ctx.saved_tensors
+    given, saved = tensors[: -len(_Saved._fields)], tensors[-len(_Saved._fields) :]
+    if grad is None:
+        grad = given[0].new_zeros(ctx.shape, dtype=ctx.engine.config.dtype)
     found = iter(
         order.in_backward(
-            ctx, direct(experts_backward), grad, x, gate_up, down, gate_up_bias, down_bias, words,
-            known, saved, ctx.wanted, ctx.spec,
+            ctx, direct(experts_backward), grad, x, *given, saved, ctx.wanted, ctx.spec
         )
-    )  # fmt: skip
+    )
     return tuple(next(found) if asked else None for asked in ctx.needs_input_grad)
 
 

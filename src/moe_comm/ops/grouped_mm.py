@@ -20,7 +20,7 @@ def _product_like(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    out, gemm = _product_like(x, weight, ends), choose_gemm(x, len(ends), len(x))
+    out, gemm = _product_like(x, weight, ends), choose_gemm(x.dtype, x.device, len(ends), len(x))
     if len(ends):
         with on_device(x.device):
             gemm.product(x.contiguous(), weight, None, ends.contiguous(), out)
@@ -32,7 +32,10 @@ def _weight_grad_like(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _weight_grad(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    out, gemm = _weight_grad_like(left, right, ends), choose_gemm(left, len(ends), len(left))
+    out, gemm = (
+        _weight_grad_like(left, right, ends),
+        choose_gemm(left.dtype, left.device, len(ends), len(left)),
+    )
     if len(ends):
         with on_device(left.device):
             gemm.weight_grad(left.contiguous(), right.contiguous(), ends.contiguous()[None], out)

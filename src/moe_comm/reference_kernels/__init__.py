@@ -12,6 +12,12 @@ from moe_comm.reference_kernels.node_message import pack_node_messages, unpack_n
 from moe_comm.reference_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
 from moe_comm.reference_kernels.placement import split_batch, to_slots
 from moe_comm.reference_kernels.quant import quantize
+from moe_comm.reference_kernels.quantised_gemm import (
+    fp8_weight_grad,
+    quantised_gemm,
+    quantize_columns,
+    quantize_weights,
+)
 from moe_comm.reference_kernels.recv_maps import build_recv_maps, count_round, recv_counts
 from moe_comm.reference_kernels.reduce import reduce
 from moe_comm.reference_kernels.route import histogram, route

@@ -11,7 +11,7 @@ from moe_comm.reference_kernels.addressing import write
 from moe_comm.reference_kernels.quant import to_e4m3
 from moe_comm.utils.device import DeviceLimits
 
-_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
 def _tensor_scale(global_scale: Tensor | None, status: Tensor, like: Tensor) -> Tensor:
@@ -23,8 +23,8 @@ def _tensor_scale(global_scale: Tensor | None, status: Tensor, like: Tensor) -> 
     return global_scale * torch.nan
 
 
-def _to_e2m1(values: Tensor) -> Tensor:
-    grid = values.new_tensor(_E2M1)
+def to_e2m1(values: Tensor) -> Tensor:
+    grid = values.new_tensor(E2M1)
     halfway = (grid[1:] + grid[:-1]) / 2
     down, up = (torch.bucketize(values.abs(), halfway, right=tie) for tie in (False, True))
     return down.where(down % 2 == 0, up) | values.signbit() * 8
@@ -41,7 +41,7 @@ def encode_blocks(
         per_tensor = _tensor_scale(global_scale, status, x)
         scales = to_e4m3((amax / amax.new_tensor(E2M1_MAX) / per_tensor).clamp(min=E4M3_TINY))
         factor = (1 / per_tensor) / scales.view(torch.float8_e4m3fn).float()
-        codes = _to_e2m1(blocks * factor[:, :, None]).masked_fill(amax.isnan()[:, :, None], 0)
+        codes = to_e2m1(blocks * factor[:, :, None]).masked_fill(amax.isnan()[:, :, None], 0)
         codes = codes.flatten(1)[:, :width]
         data = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
     else:
@@ -81,7 +81,7 @@ def dequantize_blocks(
     scales = src.scales.unsqueeze(-1).clone(memory_format=torch.contiguous_format)
     scales = scales.view(torch.uint8).flatten(-2)
     if kind == "nvfp4":
-        grid = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
+        grid = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32)
         codes = torch.stack([src.data & 15, src.data >> 4], dim=-1).flatten(-2)
         values = grid.to(out.device)[codes.long()]
         factors = scales.view(torch.float8_e4m3fn).float() * _tensor_scale(

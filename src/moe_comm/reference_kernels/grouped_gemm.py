@@ -8,7 +8,7 @@ from moe_comm.reference_kernels.activation import activate, rows_in
 from moe_comm.utils.device import DeviceLimits
 
 
-def _rows(ends: Tensor, window: Tensor | None = None) -> list[tuple[int, slice]]:
+def rows_by_expert(ends: Tensor, window: Tensor | None = None) -> list[tuple[int, slice]]:
     rows = rows_in(ends, window)
     spans = enumerate(pairwise([rows.start, *ends.clamp(rows.start, rows.stop).tolist()]))
     return [(expert, slice(start, stop)) for expert, (start, stop) in spans if start < stop]
@@ -27,7 +27,7 @@ def grouped_gemm(
     limits: DeviceLimits,
 ) -> None:
     out = x.new_empty(x.shape[0], weight.shape[2]) if out is None else out
-    for expert, rows in _rows(ends, window):
+    for expert, rows in rows_by_expert(ends, window):
         product = x[rows].float() @ weight[expert].float()
         out[rows] = product if bias is None else product + bias[expert]
     if activated is not None:
@@ -46,7 +46,7 @@ def weight_grad(
     limits: DeviceLimits,
 ) -> None:
     parts: dict[int, list[slice]] = {}
-    for group, rows in _rows(ends.flatten()):
+    for group, rows in rows_by_expert(ends.flatten()):
         parts.setdefault(group % ends.shape[1] - first_slot, []).append(rows)
     out.zero_()
     for expert in parts.keys() & range(len(out)):

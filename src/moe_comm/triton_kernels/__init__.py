@@ -6,6 +6,7 @@ from moe_comm.triton_kernels.choose_replicas import choose_replicas
 from moe_comm.triton_kernels.combine_backward import combine_backward
 from moe_comm.triton_kernels.compare_tags import compare_tags
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
+from moe_comm.triton_kernels.fp8_training import fp8_weight_grad, quantize_columns, quantize_weights
 from moe_comm.triton_kernels.grouped_gemm import grouped_gemm
 from moe_comm.triton_kernels.histogram import histogram
 from moe_comm.triton_kernels.match_slots import match_slots
@@ -13,6 +14,7 @@ from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node
 from moe_comm.triton_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
 from moe_comm.triton_kernels.placement import split_batch, to_slots
 from moe_comm.triton_kernels.quant import quantize
+from moe_comm.triton_kernels.quantised_gemm import quantised_gemm
 from moe_comm.triton_kernels.recv_maps import build_recv_maps, count_round, recv_counts
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route

@@ -11,6 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_comm.utils.symbolic import divisor_of
 
+_KINDS = torch.float16, torch.bfloat16, torch.float8_e4m3fn  # As in launch_plan.cpp.
+
 
 class Descriptor(NamedTuple):
     """It must be an operand of its own, and not within a tuple. Strides are in elements."""
@@ -19,16 +21,25 @@ class Descriptor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    for_gluon: bool = False  # Whose blocks are of bytes, and 128 wide.
 
     @staticmethod
     def ragged(rows: Tensor, block: tuple[int, int]) -> "Descriptor":
         """For Triton's `load_ragged`, which reads zeros beyond one expert's contiguous rows."""
-        return Descriptor(rows, *_ragged(rows.shape[1], block))
+        shape, strides, box = _ragged(rows.shape[1], block)
+        return Descriptor(rows, shape, strides, box)
+
+    @staticmethod
+    def of_e4m3(code: Tensor, rows: int, width: int) -> "Descriptor":
+        """Contiguous bytes as a matrix, in blocks of 128 by 128, for a Gluon kernel."""
+        return Descriptor(
+            code.view(torch.float8_e4m3fn), (rows, width), (width, 1), (128, 128), True
+        )
 
     def encoding(self, swizzle: int, box: list[int]) -> list[int]:
         """Its values for `launch_triton` (launch_plan.h). The compiler chose the arguments."""
         sizes = *self.shape[::-1], *(n * self.base.itemsize for n in self.strides[-2::-1])
-        kind = self.base.dtype == torch.bfloat16
+        kind = _KINDS.index(self.base.dtype)
         return [len(self.shape), kind, swizzle, self.base.data_ptr(), *sizes, *box[::-1]]
 
 
@@ -42,14 +53,21 @@ def _ragged(width: int, block: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
 
 
 def can_describe(tensor: Tensor, *strides: int) -> bool:
-    """Whether it has 16-bit elements, and its address and these strides are aligned for TMA."""
-    aligned = not divisor_of(tensor.data_ptr()) % 16 and not any(n % 8 for n in strides)
-    return aligned and tensor.itemsize == 2
+    """Whether it has one of our dtypes, and its address and these strides are aligned for TMA."""
+    steps = divisor_of(tensor.data_ptr()), *(n * tensor.itemsize for n in strides)
+    return tensor.dtype in _KINDS and not any(n % 16 for n in steps)
+
+
+def _theirs(ours: Descriptor) -> Any:
+    fields = ours.base, *map(list, (ours.shape, ours.strides, ours.block))
+    if not ours.for_gluon:
+        return TensorDescriptor(*fields)
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia import hopper
+
+    return hopper.TensorDescriptor(*fields, NVMMASharedLayout(128, 8, len(ours.block)))
 
 
 def for_triton(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     """Real operands, with Triton's descriptors in place of ours."""
-    return tuple(
-        TensorDescriptor(o.base, *map(list, o[1:])) if type(o) is Descriptor else o
-        for o in operands
-    )
+    return tuple(_theirs(o) if type(o) is Descriptor else o for o in operands)

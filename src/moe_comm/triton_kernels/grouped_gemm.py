@@ -9,30 +9,18 @@ from torch import Tensor
 
 from moe_comm.formats.config import MAX_ROWS, ceil_div, power_of_two
 from moe_comm.formats.experts import Activated, Activation
-from moe_comm.triton_kernels.activation import gated, store_pairs
 from moe_comm.triton_kernels.descriptors import Descriptor, can_describe
-from moe_comm.triton_kernels.gemm_tiles import LARGE, GemmTile, fitted, halves, precision, tile_for
+from moe_comm.triton_kernels.gemm_parts import (
+    Results,
+    expert_rows,
+    find_tile,
+    store_tile,
+    tile_columns,
+)
+from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, GemmTile, fitted, precision, tile_for
 from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.symbolic import minimum
-
-_BAND = tl.constexpr(8)  # Tiles of rows that run together, and so share the weights in L2.
-
-
-@triton.jit
-def _find_tile(
-    unit: tl.tensor, starts: tl.tensor, stops: tl.tensor, ROWS: tl.constexpr, ACROSS: tl.constexpr
-) -> tl.tuple:
-    """A unit's expert, its first row, the end of the expert's rows, and its tile of columns."""
-    heights = tl.cdiv(stops - starts, ROWS)
-    earlier = tl.cumsum(heights, 0) * ACROSS <= unit
-    expert = tl.sum(earlier.to(tl.int32))
-    mine = tl.arange(0, starts.shape[0]) == expert
-    start, stop = tl.sum(tl.where(mine, starts, 0)), tl.sum(tl.where(mine, stops, 0))
-    unit -= tl.sum(tl.where(earlier, heights, 0)) * ACROSS
-    top, within = unit // (_BAND * ACROSS) * _BAND, unit % (_BAND * ACROSS)
-    height = tl.minimum(tl.cdiv(stop - start, ROWS) - top, _BAND)
-    return expert, start + (top + within % height) * ROWS, stop, within // height
 
 
 @triton.jit
@@ -88,9 +76,7 @@ def _by_tma(
 def _grouped_gemm(
     x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    activated: tl.tensor,
+    results: Results,
     ends: tl.tensor,
     window: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -104,6 +90,7 @@ def _grouped_gemm(
     COLS: tl.constexpr,
     STEP: tl.constexpr,
     TMA: tl.constexpr,
+    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     ALPHA: tl.constexpr,
     SHIFT: tl.constexpr,
@@ -113,54 +100,27 @@ def _grouped_gemm(
 ) -> None:
     pdl_wait(USE_PDL)
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    HALF: tl.constexpr = COLS // 2
+    PAIRED: tl.constexpr = results.activated is not None and not INTERLEAVED
     numbers = tl.arange(0, EXPERTS_POW2)
-    stops = tl.load(ends + numbers, numbers < EXPERTS, other=0)
-    starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < EXPERTS), other=0)
-    if window is not None:
-        begin, end = tl.load(window), tl.load(window + 1)
-        starts = tl.minimum(tl.maximum(starts, begin), end)
-        stops = tl.minimum(tl.maximum(stops, begin), end)
+    starts, stops = expert_rows(ends, window, numbers, EXPERTS)
     units = tl.sum(tl.cdiv(stops - starts, ROWS)) * ACROSS
     # Flattened, the loop loads the next tile's operands while it stores this one.
     for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=TMA):
-        expert, first, stop, across = _find_tile(unit, starts, stops, ROWS, ACROSS)
-        rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        lanes, real = tl.arange(0, COLS)[None, :], rows < stop
-        cols = across * COLS + lanes
-        inside = cols < WIDTH
-        if activated is not None and not INTERLEAVED:  # Half from the gate, and half from `up`.
-            cols = across * HALF + lanes % HALF
-            cols, inside = cols + lanes // HALF * (WIDTH // 2), cols < WIDTH // 2
+        at = find_tile(unit, numbers, starts, stops, ROWS, ACROSS)
+        expert, first, stop, across = at
         if TMA:
             total = _by_tma(
                 x, weight, (expert, first, across), DEPTH, ROWS, COLS, STEP, DEPTH_STRIDE == 1
             )
         else:
-            left = x + rows * DEPTH
+            rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+            cols, inside = tile_columns(across, WIDTH, COLS, PAIRED)
             right = weight + expert.to(tl.int64) * EXPERT_STRIDE + cols.to(tl.int64) * COL_STRIDE
-            total = _by_pointers(left, right, real, inside, DEPTH, DEPTH_STRIDE, STEP, PRECISION)
-        if bias is not None:
-            total += tl.load(bias + expert * WIDTH + cols, inside, other=0).to(tl.float32)
-        if activated is None:
-            parts = halves(total.to(out.dtype.element_ty))  # A half needs less shared memory.
-            for part in tl.static_range(2):
-                half = across * COLS + part * HALF + tl.arange(0, HALF)[None, :]
-                tl.store(out + rows * WIDTH + half, parts[part], real & (half < WIDTH))
-        else:
-            # Rounded, as the backward pass will see them.
-            pre_activation = total.to(activated.dtype.element_ty)
-            gate, up = (
-                tl.split(pre_activation.reshape(ROWS, HALF, 2))
-                if INTERLEAVED
-                else halves(pre_activation)
-            )
-            if out is not None:
-                at = out + rows * WIDTH
-                store_pairs(at, real, across * HALF, gate, up, WIDTH // 2, INTERLEAVED)
-            half = across * HALF + tl.arange(0, HALF)[None, :]
-            values = gated(gate, up, ALPHA, SHIFT, LIMIT)
-            tl.store(activated + rows * (WIDTH // 2) + half, values, real & (half < WIDTH // 2))
+            total = _by_pointers(
+                x + rows * DEPTH, right[None, :], rows < stop, inside[None, :], DEPTH, DEPTH_STRIDE,
+                STEP, PRECISION,
+            )  # fmt: skip
+        store_tile(total, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
 
 
 def _descriptors(
@@ -201,12 +161,14 @@ def grouped_gemm(
     experts, (depth, width), rows = ends.shape[0], weight.shape[1:], x.shape[0]
     tile = fitted(tile_for(rows_each, x.itemsize, limits.arch), MAX_ROWS, width, depth, x.itemsize)
     units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
-    (form, second), described = activated or (Activation(), None), None
+    (form, second, _), described = activated or (Activation(), None, None), None
     if tile == LARGE:
         described = _descriptors(x, weight, tile, 1 if second is None or form.interleaved else 2)
     if described:
         units = limits.persistent(units)
     sizes = experts, depth, width, *weight.stride(), power_of_two(experts)
-    constants = *sizes, *tile[:3], described is not None, precision(x), *form
-    operands = *(described or (x, weight)), bias, out, second, ends, window
+    dtype = x.dtype if out is None else out.dtype
+    kinds = described is not None, DTYPES[dtype], precision(x.dtype)
+    constants = *sizes, *tile[:3], *kinds, *form
+    operands = *(described or (x, weight)), Results(bias, out, second), ends, window
     launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)

@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_comm.formats import quant
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.rows import Rows
-from moe_comm.fp8_format import ScaleKind
+from moe_comm.fp8_format import Fp8Cast
 from moe_comm.triton_kernels.addressing import Plane, locate, plane
 from moe_comm.triton_kernels.launch import checked, launch, pdl_finish, pdl_wait
 from moe_comm.utils.device import DeviceLimits
@@ -17,6 +17,7 @@ from moe_comm.utils.device import DeviceLimits
 GROUP = tl.constexpr(quant.GROUP)
 E4M3_MAX = tl.constexpr(quant.E4M3_MAX)
 SMALLEST_AMAX = tl.constexpr(quant.SMALLEST_AMAX)
+SMALLEST_GRADIENT = tl.constexpr(quant.SMALLEST_GRADIENT)
 
 # Warps, and groups of channels in a tile.
 SM_LIMITED = 32, 256
@@ -58,17 +59,18 @@ def decode(code: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def choose_scales(amax: tl.tensor, POW2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def choose_scales(amax: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Returns the scale to store, and the factor that brings values into e4m3's range."""
-    amax = tl.where(amax > SMALLEST_AMAX, amax, SMALLEST_AMAX)
+    LEAST: tl.constexpr = SMALLEST_GRADIENT if KIND == "gradient" else SMALLEST_AMAX
+    amax = tl.where(amax > LEAST, amax, LEAST)
     scale = amax * (1.0 / E4M3_MAX)
-    if POW2:
+    if KIND != "float32":
         exponent = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
         scale = (exponent << 23).to(tl.float32, bitcast=True)
         factor = (tl.maximum(254 - exponent, 0) << 23).to(tl.float32, bitcast=True)
     else:
         # An exact division: the default, approximate one changes some bytes.
-        factor = tl.div_rn(tl.full(amax.shape, E4M3_MAX, tl.float32), amax)
+        factor = tl.div_rn(E4M3_MAX, amax)
     return scale, factor
 
 
@@ -107,10 +109,11 @@ def _quantize(
     src: Plane,
     dst: Plane,
     scales: Plane,
+    window: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
-    POW2: tl.constexpr,
+    KIND: tl.constexpr,
     NATIVE: tl.constexpr,
     ROWS: tl.constexpr,
     ACROSS: tl.constexpr,
@@ -121,15 +124,18 @@ def _quantize(
     # A tile is a few groups of several rows, so that it writes neighbouring scales in any order.
     STRIPS: tl.constexpr = (GROUPS + ACROSS - 1) // ACROSS
     lane = tl.arange(0, ROWS * ACROSS)
-    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS) * STRIPS, tl.num_programs(0)):
-        row = lane // ACROSS + tile // STRIPS * ROWS
+    first = 0
+    if window is not None:
+        first, rows = tl.load(window), tl.load(window + 1)
+    for tile in range(tl.program_id(0), tl.cdiv(rows - first, ROWS) * STRIPS, tl.num_programs(0)):
+        row = first + lane // ACROSS + tile // STRIPS * ROWS
         group = lane % ACROSS + tile % STRIPS * ACROSS
         cols = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         source, real = locate(src, row, (row < rows) & (group < GROUPS))
         inside = real[:, None] & (cols < WIDTH)
         cell = source[:, None] + cols.to(tl.int64) * src.col_stride
         values = tl.load(cell, inside, other=0).to(tl.float32)
-        scale, factor = choose_scales(tl.max(tl.abs(values), axis=1), POW2)
+        scale, factor = choose_scales(tl.max(tl.abs(values), axis=1), KIND)
         place, _ = locate(dst, row, real)
         tl.store(place[:, None] + cols, encode(values * factor[:, None], NATIVE), inside)
         start, _ = locate(scales, row, real)
@@ -139,15 +145,23 @@ def _quantize(
 
 @checked
 def quantize(
-    x: Tensor, dst: Rows, kind: ScaleKind, limits: DeviceLimits, skip_wait: bool = False
+    x: Tensor,
+    dst: Rows,
+    kind: Fp8Cast,
+    limits: DeviceLimits,
+    skip_wait: bool = False,
+    window: Tensor | None = None,
 ) -> None:
-    """Casts the rows of `x` into the first rows of `dst`, whose data is uint8."""
+    """Casts the rows of `x` into the first rows of `dst`, whose data is uint8.
+
+    A `window`, int32 `[2]`, has the first row to cast and the end.
+    """
     assert dst.scales is not None
     rows, groups = math.prod(x.shape[:-1]), dst.scales.shape[-1] * (4 if kind == "ue8m0" else 1)
     warps, tile = SM_LIMITED if limits.sm_limited else WHOLE_GPU
     across = min(_ACROSS, power_of_two(groups))
     sizes, native = (x.shape[-1], groups), has_e4m3(limits)
     units = ceil_div(rows, tile // across) * ceil_div(groups, across)
-    operands = plane(x), plane(dst.data, dst), plane(dst.scales, dst)
-    constants = *sizes, kind != "float32", native, tile // across, across, skip_wait
+    operands = plane(x), plane(dst.data, dst), plane(dst.scales, dst), window
+    constants = *sizes, kind, native, tile // across, across, skip_wait
     launch(_quantize, limits, units, warps, operands, (rows,), constants)

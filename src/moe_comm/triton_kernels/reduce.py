@@ -145,7 +145,7 @@ def _reduce(
 
         if dst_scales.base is not None:
             grouped = tl.reshape(total, (ROWS, COLS // GROUP, GROUP))
-            scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), False)
+            scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), "float32")
             group = (tl.arange(0, COLS // GROUP) + first_col // GROUP)[None, :]
             start, _ = locate(dst_scales, items, items < end)
             cell = scale_cells(dst_scales, start[:, None], group)

@@ -55,7 +55,7 @@ class Packing(NamedTuple):
     BLOCK: int  # As for `quantize_blocks`, or 0 if that is not the cast.
     PER_BYTE: int
     GROUPS: int  # The rest is as for `quantize`.
-    POW2: bool
+    CAST: str | None
     NATIVE: bool
 
 
@@ -101,7 +101,7 @@ def _pack(
         tl.store(cells, kept, wanted & (block < P.GROUPS))
     elif scales.base is not None:
         grouped = tl.reshape(values.to(tl.float32), (N.B, COLS // GROUP, GROUP))
-        scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), P.POW2)
+        scale, factor = choose_scales(tl.max(tl.abs(grouped), axis=2), P.CAST)
         values = tl.reshape(encode(grouped * factor[:, :, None], P.NATIVE), (N.B, 1, COLS))
         group = (strip * (COLS // GROUP) + tl.arange(0, COLS // GROUP))[None, None, :]
         kept = stored(scales, scale[:, None, :], group, WIDTH)
@@ -222,7 +222,7 @@ def route_and_pack(
     sizes = config.experts, config.ranks, config.top_k, slots, together, shape.experts, lanes
     places = config.round_size * direct, -head_words if direct else block.records_at(config)
     routing = *sizes, *places, config.shares_rows, config.by_last_slot
-    casting = block_size, quant.per_byte(cast), groups, cast != "float32", has_e4m3(limits)
+    casting = block_size, quant.per_byte(cast), groups, cast, has_e4m3(limits)
     constants = (
         Sizes._make(map(tl.constexpr, routing)),
         Packing._make(map(tl.constexpr, (first_row is not None, *casting))),

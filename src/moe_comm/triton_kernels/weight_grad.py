@@ -149,5 +149,5 @@ def weight_grad(
         kernel = _weight_grad_by_tma
         launch(kernel, limits, units, tile.warps, operands, numbers, constants, tile.stages)
     else:
-        plain, more = (left, right, out, ends), (*sizes, precision(left))
+        plain, more = (left, right, out, ends), (*sizes, precision(left.dtype))
         launch(_weight_grad, limits, units, tile.warps, plain, numbers, more, tile.stages)

@@ -101,3 +101,9 @@ def profiler_ranges(*names: str) -> Iterator[None]:
         for name in names if private_api.profiler_enabled() else ():
             stack.enter_context(torch.profiler.record_function(f"moe_comm.{name}"))
         yield
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor or a copy, which is contiguous and starts at a multiple of 16 bytes."""
+    usable = tensor.is_contiguous() and not tensor.data_ptr() % 16
+    return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)

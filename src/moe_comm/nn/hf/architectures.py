@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from moe_comm.formats.config import DTYPES
+from moe_comm.formats.quant import GROUP
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.experts import projections
+from moe_comm.nn.quantised import MATRICES, MXFP4_SCALES, has_our_format, is_quantised, scales_name
 from moe_comm.nn.sharding import sharding_of
 from moe_comm.ops.grouped_mm import require_aligned
 
@@ -17,7 +19,7 @@ _GENERIC = None, "auto", "batched_mm", "eager", "grouped_mm"
 _INTERFACE = "has_gate", "has_bias", "is_transposed", "config"
 
 
-def is_mxfp4(module: nn.Module) -> bool:
+def _is_packed(module: nn.Module) -> bool:
     return type(module).__name__ == "Mxfp4GptOssExperts"
 
 
@@ -26,16 +28,14 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
     found = {
         name: module
         for name, module in model.named_modules()
-        if is_mxfp4(module) or all(mark in vars(module) for mark in _INTERFACE)
+        if _is_packed(module) or all(mark in vars(module) for mark in _INTERFACE)
     }
     if not found:
         raise ValueError(f"model is a {type(model).__name__}, {_why_none(model)}")
     for name, module in found.items():
         if sharding_of(module) is not None:
             raise ValueError(f"model's {name} is sharded already. Call parallelize once.")
-        if is_mxfp4(module) and not hasattr(module, "forward_routed"):
-            raise ValueError(f"model's {name} is MXFP4. Use Transformers 5.27 or later for that.")
-        if not isinstance(getattr(module, "down_proj", None), nn.Parameter):
+        if _is_packed(module) or not isinstance(getattr(module, "down_proj", None), nn.Parameter):
             raise ValueError(
                 f"model's {name} has been packed for its kernels, and cannot be cut up. Build the "
                 "model on the meta device, and pass checkpoint=."
@@ -55,32 +55,43 @@ def _why_none(model: nn.Module) -> str:
     return "with no experts. Pass a mixture-of-experts model, or build one from moe_comm.MoELayer."
 
 
+def _has_our_format(module: Any) -> bool:
+    """Whether its matrices are block FP8 or MXFP4, with tokens cast by their own magnitudes."""
+    if not (module.has_gate and all(has_our_format(module, name) for name in MATRICES)):
+        return False
+    # A checkpoint scales the gate and `up` apart, so no block may have rows of both.
+    apart = not (module.down_proj.is_floating_point() and module.down_proj.shape[2] % GROUP)
+    return apart and getattr(module, "block_size", None) in (None, [GROUP] * 2, (GROUP, GROUP))
+
+
 def runs_its_own(name: str, module: Any, asked: str | None) -> bool:
     """Whether a module's own implementation runs, in place of our GEMM. Raises if neither can."""
-    if is_mxfp4(module) and asked is None:
-        return True
-    parameters = dict(module.named_parameters(recurse=False))
+    parameters, weights = dict(module.named_parameters(recurse=False)), projections(module)
+    expected = {*weights, *(f"{weight}_bias" for weight in weights if module.has_bias)}
     quantised = any(
         p.dtype not in DTYPES or type(p) is not nn.Parameter for p in parameters.values()
     )
+    if quantised and _has_our_format(module):
+        expected |= {scales_name(module, weight) or "" for weight in weights}
+        quantised = {*parameters} != expected
     chosen = asked or private_api.implementation_of(module.config)
-    if chosen == "deepgemm_megamoe" or (asked and is_mxfp4(module)):
+    # Transformers has nothing that reads MXFP4 as it is stored.
+    only_ours = "down_proj" + MXFP4_SCALES in parameters
+    if chosen == "deepgemm_megamoe" or (only_ours and asked not in (None, OURS)):
         raise ValueError(
             f"experts_implementation={chosen!r} cannot run on a rank's part of {name}. Choose "
             "another, or leave it out."
         )
-    if chosen != OURS and (asked or quantised or chosen not in _GENERIC):
+    if chosen != OURS and not only_ours and (asked or quantised or chosen not in _GENERIC):
         return True
-    weights = projections(module)
-    expected = {*weights, *(f"{weight}_bias" for weight in weights if module.has_bias)}
     if quantised or {*parameters} != expected:
         shown = {key: value.dtype for key, value in parameters.items()}
         raise ValueError(
             f"model's {name} has the parameters {shown}, and moe_comm's GEMM takes only "
-            f"{sorted(expected)}, unquantised. Pass one of the model's own, such as "
-            "experts_implementation='grouped_mm'."
+            f"{sorted(expected)}: unquantised, MXFP4, or FP8 in blocks of {GROUP} by {GROUP}. Pass "
+            "one of the model's own, such as experts_implementation='grouped_mm'."
         )
-    for width in parameters["down_proj"].shape[1:]:
+    for width in () if is_quantised(module) else parameters["down_proj"].shape[1:]:
         require_aligned(f"a width of {name}", width)
     return False
 

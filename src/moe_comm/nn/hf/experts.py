@@ -17,12 +17,11 @@ from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.generation import Turn
 from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import compute_dtype
+from moe_comm.nn.quantised import MATRICES, has_adapters, operator_weights, project
 from moe_comm.nn.routed import RoutedCall, RoutedOptions
 from moe_comm.nn.sharding import depending_on, scale_gradient
-from moe_comm.ops.grouped_mm import grouped_mm
 from moe_comm.plan import Batch, Layout
 from moe_comm.runtime.dispatch_spec import cast_options
-from moe_comm.runtime.experts.spec import Weights
 
 
 def projections(module: Any) -> tuple[str, str]:
@@ -38,7 +37,7 @@ class ParallelForward:
         own: Whether the module's own implementation does the arithmetic, in place of our GEMM.
         config: What that implementation sees as the module's config, if not the model's.
         turn: Set during `generate`.
-        redispatch: As for `MoELayer`.
+        redispatch, fp8_gemms: As for `MoELayer`.
         padding: That of the model around the module.
     """
 
@@ -50,6 +49,7 @@ class ParallelForward:
     turn: Turn | None = None
     redispatch: bool = False
     padding: Padding | None = None
+    fp8_gemms: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -61,7 +61,9 @@ class ParallelForward:
             return hidden_states
         if self.padding is not None:
             top_k_index = self.padding.leave_out(top_k_index)
-        options = RoutedOptions(*cast_options(self.fp8), redispatch=self.redispatch)
+        options = RoutedOptions(
+            *cast_options(self.fp8), redispatch=self.redispatch, fp8_gemms=self.fp8_gemms
+        )
         top_k = index(top_k_index.shape[-1])
         call = RoutedCall(
             self.module,
@@ -75,11 +77,9 @@ class ParallelForward:
         )
         held = call.slot_weights
         activation = None if self.own else private_api.known_activation(self.module)
-        if activation is not None:
-            names, module = ("gate_up_proj", "down_proj"), self.module
-            matrices = [held.matrix(module, name, getattr(module, name)) for name in names]
-            biases = [self._weight(held, f"{name}_bias") for name in names if module.has_bias]
-            weights = Weights(*matrices, *biases)
+        if activation is not None and not has_adapters(module := self.module):
+            biases = [self._weight(held, f"{name}_bias") for name in MATRICES if module.has_bias]
+            weights = operator_weights(module, held, *biases)
             out = call.fused(x, weights, activation, self.module.is_transposed)
             return out.to(hidden_states.dtype)
 
@@ -105,9 +105,8 @@ class ParallelForward:
         has_norm = getattr(module, "has_post_expert_norm", False)
         ids: Any = _ids_of_rows(batch) if module.has_bias or has_norm else None
 
-        def project(name: str, x: Tensor) -> Tensor:
-            weight = self._weight(held, name)
-            out = grouped_mm(x.to(dtype), weight if module.is_transposed else weight.mT, ends)
+        def linear(name: str, x: Tensor) -> Tensor:
+            out = project(module, held, name, x.to(dtype), ends, module.is_transposed)
             if not module.has_bias:
                 return out
             biases = self._weight(held, f"{name}_bias").to(dtype)
@@ -115,7 +114,7 @@ class ParallelForward:
 
         first, second = projections(module)
         activation = private_api.gate_of(module) if module.has_gate else module.act_fn
-        y = project(second, activation(project(first, rows)))
+        y = linear(second, activation(linear(first, rows)))
         return self._norm(held, y, ids) if has_norm else y
 
     def _norm(self, held: SlotWeights, y: Tensor, local_ids: Tensor) -> Tensor:
@@ -172,11 +171,7 @@ def _parameter_names(module: Any) -> list[str]:
 
 @stored.private
 def _routed_mxfp4(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """The `forward` of GPT-OSS's block in pickles whose experts run on Transformers' kernel."""
     tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
     logits, weights, ids = block.router(tokens)
     return block.experts(tokens, ids, weights).view_as(hidden_states), logits
-
-
-def call_experts_from(block: nn.Module) -> None:
-    """GPT-OSS's MXFP4 block otherwise runs its experts without calling their `forward`."""
-    block.forward = partial(_routed_mxfp4, block)

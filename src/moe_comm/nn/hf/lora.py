@@ -3,19 +3,24 @@
 Every rank has the adapters whole, like any dense parameter, so PEFT saves and loads them as usual.
 Only their product changes: each rank forms that of its own experts, as a DTensor like the weight.
 The ranks then exchange their parts of the gradient.
+
+A quantised weight cannot take that product. Its adapters multiply the rows instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.utils import parametrize
 
 from moe_comm.cluster.group import Group
-from moe_comm.nn.balance.slots import slots_of
+from moe_comm.nn.balance.slots import has_slots, slots_of
 from moe_comm.nn.hf import private_api, saving
 from moe_comm.nn.hf.private_api import Patch
-from moe_comm.nn.sharding import Sharding, local, sharded_experts, sharding_of
+from moe_comm.nn.quantised import MATRICES, Adapted, Adapter, is_quantised, sizes_of
+from moe_comm.nn.sharding import Sharding, local, moved, sharded_experts, sharding_of
 from moe_comm.ops.define import needs_grad
 from moe_comm.ops.own_rows import own_rows
 
@@ -25,12 +30,60 @@ def _sharding(wrapper: Any) -> Sharding | None:
     return sharding if sharding is not None and sharding.ranks > 1 else None
 
 
+def _is_quantised(wrapper: Any) -> bool:
+    """Whether its parameter is a quantised matrix that runs on our GEMM."""
+    base = wrapper.get_base_layer()
+    ours = has_slots(base) and not getattr(vars(base).get("forward"), "own", False)
+    return ours and wrapper.parameter_name in MATRICES and is_quantised(base)
+
+
+def _features(original: Callable[..., Any], wrapper: Any, module: Any) -> Any:
+    """The adapters of a quantised matrix have the shapes that they would have without that."""
+    if not _is_quantised(wrapper):
+        return original(wrapper, module)
+    private_api.wrap_experts(wrapper, (weight := wrapper.get_param()).shape[0])
+    transposed = getattr(wrapper.get_base_layer(), "is_transposed", False)
+    return sizes_of(weight)[:: -1 if transposed else 1]
+
+
+def _place(
+    original: Callable[..., Any], wrapper: Any, adapter_name: str, device: Any = None
+) -> None:
+    """PEFT would cast them to the weight's dtype."""
+    if not _is_quantised(wrapper):
+        return original(wrapper, adapter_name, device)
+    for side in wrapper.lora_A, wrapper.lora_B:
+        if adapter_name in side:
+            moved(side[adapter_name], wrapper.get_param().device)
+    return None
+
+
+@contextmanager
+def _activate(
+    original: Callable[..., Any], wrapper: Any, active_adapters: list[str]
+) -> Iterator[None]:
+    base, name = wrapper.get_base_layer(), wrapper.parameter_name
+    active = [adapter for adapter in active_adapters if adapter in wrapper.lora_A]
+    if not (active and _is_quantised(wrapper)):
+        with original(wrapper, active_adapters):
+            yield
+        return
+    factors = (_own_factors(wrapper, slots_of(base).sharding, adapter) for adapter in active)
+    adapters = [Adapter(right, left * scaling) for left, right, scaling in factors]
+    parametrize.register_parametrization(base, name, Adapted(adapters), unsafe=True)
+    try:
+        yield
+    finally:
+        parametrize.remove_parametrizations(base, name, leave_parametrized=False)
+
+
 def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor, Tensor, float]:
     weight, name = wrapper.get_param(), wrapper.parameter_name
-    if weight.dim() != 3 or weight.itemsize == 1:
+    if not _is_quantised(wrapper) and (weight.dim() != 3 or weight.itemsize == 1):
         raise ValueError(
             f"target_parameters has {name}, of {weight.dtype} and shape {list(weight.shape)}. On "
-            "sharded experts, LoRA takes only weight matrices that are not quantised."
+            "sharded experts, LoRA takes only weight matrices: unquantised, or quantised ones that "
+            "run on moe_comm's GEMM."
         )
     if any(isinstance(module, FSDPModule) for module in wrapper.modules()):
         raise ValueError(
@@ -39,8 +92,13 @@ def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor
         )
     slots = slots_of(base := wrapper.get_base_layer())
     slots.put_in_order(base)
-    left, right, scaling = private_api.unpatched(wrapper, "get_delta_factors")(adapter)
-    if not needs_grad(left, right):
+    if _is_quantised(wrapper):
+        first, second = (side[adapter].weight for side in (wrapper.lora_A, wrapper.lora_B))
+        left = second.unflatten(1, (-1, sharding.experts)).permute(2, 0, 1)
+        right, scaling = first.unflatten(0, (sharding.experts, -1)), wrapper.scaling[adapter]
+    else:
+        left, right, scaling = private_api.unpatched(wrapper, "get_delta_factors")(adapter)
+    if sharding.ranks == 1 or not needs_grad(left, right):
         return sharding.part(left), sharding.part(right), scaling
     name = slots.pool.any_name(local(weight).device)
     # Each rank's gradient is whole, so data parallelism's mean of them changes nothing.
@@ -67,6 +125,11 @@ def _merge(
     original: Callable[..., Any], wrapper: Any, safe_merge: bool = False, adapter_names: Any = None
 ) -> None:
     """PEFT's safe merge assigns to `.data`, which a DTensor ignores. Its other is in place."""
+    if _is_quantised(wrapper):
+        raise ValueError(
+            f"{wrapper.parameter_name} is quantised, so a merge would round its adapters away. "
+            "Keep them apart, or load them into the model in higher precision and merge there."
+        )
     if not safe_merge or (sharding := _sharding(wrapper)) is None:
         return original(wrapper, safe_merge, adapter_names)
     for name in wrapper.active_adapters if adapter_names is None else adapter_names:
@@ -78,7 +141,9 @@ def _merge(
 
 
 def _is_sharded(tuner: Any, *_: object) -> bool:
-    return bool(sharded_experts(tuner))
+    return bool(sharded_experts(tuner)) or any(
+        has_slots(m) and is_quantised(m) for m in tuner.modules()
+    )
 
 
 def install() -> None:
@@ -86,6 +151,9 @@ def install() -> None:
     patches = [
         Patch(wrapper, "get_delta_factors", _factors),
         Patch(wrapper, "get_delta_weight", _delta),
+        Patch(wrapper, "_get_in_out_features", _features),
+        Patch(wrapper, "_move_adapter_to_device_of_base_layer", _place),
+        Patch(wrapper, "_activate_lora", _activate),
         Patch(wrapper, "merge", _merge),
         Patch("peft:PeftModel", "save_pretrained", saving.save_adapters),
     ]

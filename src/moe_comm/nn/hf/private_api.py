@@ -83,6 +83,11 @@ def unpatched(owner: object, name: str) -> Callable[..., Any]:
     return partial(getattr(type(owner), name).__wrapped__, owner)
 
 
+def wrap_experts(wrapper: Any, experts: int) -> None:
+    """Tells PEFT's wrapper of a parameter that it holds a matrix for each of so many experts."""
+    wrapper.num_experts, wrapper._param_ndim = experts, 3
+
+
 def implementation_of(config: Any) -> str | None:
     return config._experts_implementation
 
@@ -111,10 +116,16 @@ def known_activation(experts: Any) -> Activation | None:
     name = None if "_apply_gate" in vars(experts) else _gate_name(type(experts))
     if name == "transformers.models.gpt_oss.modeling_gpt_oss:GptOssExperts._apply_gate":
         return Activation(experts.alpha, 1.0, experts.limit, True)
-    if name != "transformers.integrations.moe:_default_apply_gate":
+    limit = None
+    if name == "transformers.integrations.finegrained_fp8:FP8Experts._apply_gate":
+        others = "swiglu_alpha", "gate_softcap", "limit_after_act"
+        if any(getattr(experts, other, None) for other in others):
+            return None
+        limit = experts.limit
+    elif name != "transformers.integrations.moe:_default_apply_gate":
         return None
     silu = type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation")
-    return Activation() if silu and not has_hooks(experts.act_fn) else None
+    return Activation(limit=float(limit or 0)) if silu and not has_hooks(experts.act_fn) else None
 
 
 def post_norm_of(experts: Any) -> Any:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from moe_comm import stored
 from moe_comm.cluster.group import Group
 from moe_comm.nn.hf import private_api
+from moe_comm.nn.quantised import is_quantised
 from moe_comm.nn.sharding import sharded_experts
 from moe_comm.nn.state_dict import gathered, placeholder, require_every_rank
 
@@ -138,6 +139,11 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     options |= options.pop("kwargs", {})
     if private_api.saves_adapters(model):
         return save_adapters(own, model, *args, **kwargs)
+    if any(map(is_quantised, model.modules())) and not hasattr(model.config, "quantization_config"):
+        raise ValueError(
+            "this model's experts come from quantize_experts, so from_pretrained could not read "
+            "them. Save moe_comm.full_state_dict(model), or call save_pretrained before that."
+        )
     # The ranks meet first, since `state_dict` would raise a rank's fault on that rank alone.
     world = require_every_rank("save_pretrained") if options["state_dict"] is None else None
     state, metadata = _state(model, options["state_dict"])

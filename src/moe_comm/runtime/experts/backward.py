@@ -16,16 +16,17 @@ from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.forward import Kept, take_tokens
+from moe_comm.runtime.experts.forward import Kept, kind_of_args
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
 from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
 from moe_comm.runtime.experts.workload import backward_schedule, can_overlap
 
-INPUTS = "x", "topk_weights", *Weights._fields  # Those that have a gradient.
+INPUTS = "x", "topk_weights", *Weights._fields[:4]  # Those that have a gradient.
 
 _GRADIENT = DispatchSpec(reports_faults=False)
+_FP8_GRADIENT = _GRADIENT._replace(cast="gradient")
 _BY_TOKEN = CombineMode(any_width=True, per_token=True)
 _WAVE = "grad_activation", "grad_tokens"
 _MATRICES = "down", "gate_up"  # In the order of their gradients.
@@ -62,9 +63,10 @@ class Backward:
         if self.slots is not None:  # Another pass may have taken the slots.
             with engine.in_order():
                 self.slots.fill(self.weights, self.kept.replicas)
-        dispatch = engine.dispatch_args(_GRADIENT, grad, plan=self.kept.plan)
+        options = _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
+        dispatch = engine.dispatch_args(options, grad, plan=self.kept.plan)
         if can_overlap(engine, dispatch):
-            given = self.weights.down, self.spec, self.wanted, self.x is not None
+            given = self.weights, self.spec, self.wanted, self.x is not None
             schedule = backward_schedule(engine, dispatch, *given)
         if schedule is None:
             args = self._prepare(engine.dispatch(dispatch), None)
@@ -72,9 +74,8 @@ class Backward:
             self._in_turn(args)
             returns = [(exchange, None) for exchange in self._returning()]
         else:
-            experts = Pass(
-                lambda _: schedule, self._prepare, _WAVE, min(self.weights.down.shape[1:])
-            )
+            narrowest = min(engine.config.hidden, self.spec.width(self.weights))
+            experts = Pass(lambda _: schedule, self._prepare, _WAVE, narrowest)
             with Pipeline(engine, experts) as pipeline:
                 pipeline.dispatch(dispatch)
                 del dispatch
@@ -152,8 +153,10 @@ class Backward:
         }
         stages = tuple(name for name, runs in needed.items() if runs)
         given = self.engine, kept.plan, self.weights, self.spec, stages, waves, self.scale
-        args = ExpertArgs(*given, kept_rows=0 if kept.tokens is None else len(kept.tokens))
-        args.grad_y, args.pre_activation = batch.tokens, kept.pre_activation
+        kind = kind_of_args(self.weights, self.spec)
+        args = kind(*given, kept_rows=0 if kept.tokens is None else len(kept.tokens))
+        args.pre_activation = kept.pre_activation
+        args.begin_backward(batch)
         args.new_tensors(
             "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
         )
@@ -184,28 +187,29 @@ class Backward:
     def _weight_grad(self, args: ExpertArgs, name: str) -> None:
         if name in self.wanted:
             if name not in self.found:
-                args.new_tensors(f"grad_{name}")
+                args.begin_weight_grad(name)
                 self.found[name] = getattr(args, f"grad_{name}")
             args.play(f"grad_{name}")
 
     def _after_down(self, args: ExpertArgs) -> None:
         if "down_bias" in self.wanted:
             self.found["down_bias"] = _bias_grad(args, self.scale * args.row_weights, args.grad_y)
-        args.grad_y = args.activated = None
+        args.end_down()
 
     def _restore_tokens(self, args: ExpertArgs, batch: Batch | None) -> None:
         kept = self.kept
         if "gate_up" not in self.wanted:
             return
         if batch is not None:
-            take_tokens(args, batch.tokens, batch.scales)
+            args.take_tokens(batch.tokens, batch.scales)
         elif self._is_kept_once():
             args.kept, args.kept_scales = kept.tokens, kept.scales
-            args.new_tensors("tokens", *("arrived", "arrived_scales") * (kept.scales is not None))
+            args.make_room_for_tokens()
+            args.new_tensors(*("arrived", "arrived_scales") * (kept.scales is not None))
             args.play_rounds("expand")
         else:
             assert kept.tokens is not None
-            take_tokens(args, kept.tokens, kept.scales)
+            args.take_tokens(kept.tokens, kept.scales)
         args.play("dequantize_all")
         args.arrived = args.arrived_scales = None
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_comm.formats.config import EPConfig
-from moe_comm.formats.rows import as_bytes
 from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.all_to_all import Exchange
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.experts.fp8_training import TrainingArgs
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
+from moe_comm.runtime.experts.quantised import QuantisedArgs
 from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
@@ -43,13 +44,10 @@ def rows_to_keep(tokens: int, rows: int) -> int:
     return tokens if 2 * tokens <= rows else rows
 
 
-def take_tokens(args: ExpertArgs, tokens: Tensor, scales: Tensor | None) -> None:
-    """Gives the stages a batch's rows as they arrived, and room to dequantise them."""
-    if scales is None:
-        args.tokens = tokens
-    else:
-        args.arrived, args.arrived_scales = as_bytes(tokens), scales
-        args.new_tensors("tokens")
+def kind_of_args(weights: Weights, spec: ExpertsSpec) -> type[ExpertArgs]:
+    if spec.fp8_gemms:
+        return TrainingArgs
+    return ExpertArgs if weights.down_scales is None else QuantisedArgs
 
 
 def _prepare(
@@ -66,9 +64,11 @@ def _prepare(
         kept_rows = rows_to_keep(plan.num_tokens if padded else engine.view(plan).room, plan.rows)
     once = kept_rows < plan.rows
     stages = ("keep",) * once + _WAVE[spec.cast is None :]
-    args = ExpertArgs(engine, plan, weights, spec, stages, waves, kept_rows=kept_rows * once)
-    take_tokens(args, batch.tokens, batch.scales)
-    args.new_tensors("activated", "y", *("pre_activation",) * args.needs_pre_activation())
+    args = kind_of_args(weights, spec)(
+        engine, plan, weights, spec, stages, waves, kept_rows=kept_rows * once
+    )
+    args.take_tokens(batch.tokens, batch.scales)
+    args.begin_forward()
     if once:
         args.new_tensors("kept", *("kept_scales",) * (spec.cast is not None))
     return args
@@ -126,12 +126,12 @@ def forward(
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
     prepare = partial(_prepare, engine, weights, spec, padded)
     fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()
-    if slots is not None and not fetches_last(config):
+    if slots is not None and not fetches_last(config, spec):
         fetches, replicas = [], _fetched(slots, weights, fetches)
     if can_overlap(engine, dispatch):
-        choose = partial(forward_schedule, engine, down=weights.down, spec=spec)
+        choose = partial(forward_schedule, engine, weights=weights, spec=spec)
         at_hand = slots.held if slots is not None and fetches else None
-        narrowest = min(weights.gate_up.shape[1:])
+        narrowest = min(config.hidden, 2 * spec.width(weights))
         with Pipeline(engine, Pass(choose, prepare, _WAVE, narrowest, at_hand)) as pipeline:
             batch = pipeline.dispatch(dispatch)
             if pipeline.schedule is not None:

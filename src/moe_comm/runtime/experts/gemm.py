@@ -80,7 +80,7 @@ class ExpertGemm:
             )
         else:
             self.product(x, weight, bias, ends, pre_activation, window)
-            activation, out = activated
+            activation, out, _ = activated
             self.kernels.activate(pre_activation, out, ends, activation, window, self.limits)
 
     def weight_grad(
@@ -167,18 +167,23 @@ def prefers_torch(arch: int, itemsize: int) -> bool:
 
 
 def choose_gemm(
-    like: Tensor, experts: int, rows: int, shared: bool = False, reserved: int | None = None
+    dtype: torch.dtype,
+    device: torch.device,
+    experts: int,
+    rows: int,
+    shared: bool = False,
+    reserved: int | None = None,
 ) -> ExpertGemm:
-    """The GEMM for at most so many rows of `like`'s dtype and device.
+    """The GEMM for at most so many rows.
 
     `shared` is as in `DeviceLimits`. With waves, `reserved` is the number of SMs that it leaves
     to transfers, which PyTorch's cannot.
     """
-    device, each = like.device, rows // max(experts, 1)
+    each = rows // max(experts, 1)
     rows_each = next(n for n in (FEW_ROWS, SOME_ROWS, MANY_ROWS, MAX_ROWS) if each <= n)
     arch, kind = DeviceLimits.of(device).arch, ExpertGemm
     large = rows_each > MANY_ROWS and experts <= _MOST_GROUPS and reserved is None
-    if large and prefers_torch(arch, like.itemsize):
-        one_kernel = like.dtype == torch.bfloat16 and arch in _ONE_KERNEL
+    if large and prefers_torch(arch, dtype.itemsize):
+        one_kernel = dtype == torch.bfloat16 and arch in _ONE_KERNEL
         kind = TorchGemm if one_kernel or not capturing(device) else kind
     return _gemm(kind, device, rows_each, reserved or 0, shared)

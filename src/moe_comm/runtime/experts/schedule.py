@@ -21,6 +21,7 @@ _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
 _HOST_TIME = 50.0  # To launch a wave and its pull.
 
 _SMS = 1, 2, 3, 4, 6, 8, 12, 16, 18, 24
+_FOR_ROUNDS = 8  # SMs that are worth trying on any link, if packs and owners' sums run on them too.
 _WORTHWHILE = 0.98  # Of the time that the pass takes in turn.
 
 
@@ -282,7 +283,8 @@ class Model:
         machine, link, work = self.machine, self.machine.link, self.work
         if machine.transfer_sms:
             return [machine.transfer_sms]
-        most = min(link.rate * work.rows / work.received / _PULL_RATE, machine.sms / 4)
+        filling = link.rate * work.rows / work.received / _PULL_RATE
+        most = min(max(filling, _FOR_ROUNDS * (work.rounds > 1)), machine.sms / 4)
         return sorted({max(n, link.least_sms) for n in [n for n in _SMS if n <= max(most, 1)][-5:]})
 
     def fastest(self) -> Schedule:

@@ -6,6 +6,7 @@ projection. That equals w (g Dᵀ) · a. So g Dᵀ, which is needed anyway and i
 expert, gives the gradients of both w and a.
 """
 
+import math
 from functools import cache, partial
 from typing import Any, ClassVar, Self
 
@@ -15,10 +16,10 @@ from torch import Tensor
 from moe_comm.formats.config import EPConfig, power_of_two
 from moe_comm.formats.experts import Activated, RowWeights
 from moe_comm.formats.quant import row_format
-from moe_comm.formats.rows import Rows, Span, Terms
+from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
 from moe_comm.formats.waves import Waves
 from moe_comm.fp8_format import Cast
-from moe_comm.plan import Plan
+from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.gemm import choose_gemm
@@ -28,7 +29,8 @@ from moe_comm.transports.base import Transport
 from moe_comm.utils.device import allocator
 from moe_comm.utils.symbolic import Arg
 
-_ROUNDS = 32  # The weights' gradients are compiled once for up to so many.
+# By tensor of `ExpertArgs`: the attribute that counts its rows, its other sizes, and its dtype.
+Sizes = dict[str, tuple[Any, ...]]
 
 
 def _describe(weight: Tensor | None) -> object:
@@ -36,17 +38,22 @@ def _describe(weight: Tensor | None) -> object:
 
 
 @cache
-def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> dict[str, tuple[Any, ...]]:
-    """For the tensors of `ExpertArgs`: the attribute that counts their rows, columns, and dtype."""
+def _strides(*row: int) -> tuple[int, ...]:
+    """Of a contiguous tensor whose rows have this shape."""
+    return tuple(math.prod(row[axis:]) for axis in range(len(row) + 1))
+
+
+@cache
+def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> Sizes:
     hidden, dtype = config.hidden, config.dtype
-    sizes: dict[str, tuple[Any, ...]] = {
+    sizes: Sizes = {
         **dict.fromkeys(("tokens", "y", "grad_y", "grad_tokens"), ("rows", hidden, dtype)),
         **dict.fromkeys(("pre_activation", "grad_pre_activation"), ("rows", 2 * width, dtype)),
         "activated": ("rows", width, dtype),
         "kept": ("kept_rows", hidden, dtype),
-        "row_weights": ("rows", None, torch.float32),
+        "row_weights": ("rows", torch.float32),
         "bias_dots": ("rows", 1, torch.float32),
-        "places": ("rows", None, torch.int64),
+        "places": ("rows", torch.int64),
         "grad_weights": ("room", config.top_k, torch.float32),
     }
     if cast is not None:
@@ -57,122 +64,6 @@ def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> dict[str, tup
     return sizes
 
 
-class ExpertArgs(CallArgs):
-    """One pass. `shapes` lists its tensors, which are contiguous and aligned.
-
-    Args:
-        stages: Those that the pass will run.
-        scale: Multiplies the experts' gradients.
-        kept_rows: Those of `kept`.
-    """
-
-    NUMBERS: ClassVar = *CallArgs.NUMBERS, "kept_rows", "part", "first_cut", "first_slot", "slots"
-    # The wave to compute: its part of the batch, and where its first row and its end are in `cuts`.
-    part = first_cut = 0
-    by_round, cuts = False, ABSENT  # The fields of `Waves`.
-    first_slot = 0  # With `slots`, the experts whose weights' gradients to compute.
-    # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
-    arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
-    pre_activation = activated = y = ABSENT
-    row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
-    grad_y = bias_dots = grad_pre_activation = grad_tokens = grad_gate_up = grad_down = ABSENT
-
-    def __init__(
-        self,
-        engine: Engine,
-        plan: Plan,
-        weights: Weights,
-        spec: ExpertsSpec,
-        stages: tuple[str, ...],
-        waves: Waves | None = None,
-        scale: float = 1.0,
-        kept_rows: int = 0,
-    ) -> None:
-        super().__init__(engine.context, plan)
-        config, like = engine.config, weights.down
-        self.engine, self.spec, self.stages, self.scale = engine, spec, stages, scale
-        self.gate_up, self.down, self.gate_up_bias, self.down_bias = weights
-        self.experts, self.width = like.shape[0], like.shape[1 if spec.transposed else 2]
-        rows = min(plan.num_tokens * config.top_k, plan.rows) if config.ranks == 1 else plan.rows
-        self.kept_rows, self.slots, self.in_waves = kept_rows, self.experts, waves is not None
-        if waves is not None:
-            self.by_round, self.cuts = waves
-        self._most_rounds = max(power_of_two(self.rounds), _ROUNDS) if self.by_round else 1
-        precision = like.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision
-        self._choose_gemm = partial(
-            choose_gemm, like, self.experts, rows, engine.context.shares_gpu
-        )
-        self._options = (
-            *(stages, spec, self.in_waves, self._most_rounds, self.plan_layout, self.fixed),
-            *(scale, precision, *map(_describe, weights)),
-        )
-        self.reserve(0 if self.in_waves else None)
-        self._sizes = _row_sizes(config, self.width, spec.cast)
-
-    def reserve(self, sms: int | None) -> None:
-        """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
-        self.gemm = self._choose_gemm(sms)
-        self.key = self.gemm, self._options
-
-    def _shape(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-        if name not in self._sizes:  # A weight's gradient.
-            _, height, across = size = tuple(getattr(self, name.removeprefix("grad_")).shape)
-            return size, (height * across, across, 1), self.down.dtype
-        count, cols, dtype = self._sizes[name]
-        rows = getattr(self, count)
-        return ((rows,), (1,), dtype) if cols is None else ((rows, cols), (cols, 1), dtype)
-
-    def shapes(self) -> Shapes:
-        return {name: self._shape(name) for name in (*self._sizes, "grad_gate_up", "grad_down")}
-
-    def symbolic(self) -> Self:
-        call = super().symbolic()
-        for name in Weights._fields:
-            if (weight := getattr(self, name)) is not None:
-                alignment = weight.itemsize if weight.data_ptr() % 16 else 16
-                like = Arg(tuple(weight.shape), weight.stride(), weight.dtype, name, alignment)
-                setattr(call, name, like)
-        return call
-
-    def ends(self) -> Tensor:
-        """Where each expert's rows end. The plan may have more experts, as other ranks do."""
-        return self.part_ends(self.by_round, self.part if self.by_round else 0, self.experts)
-
-    def window(self) -> Tensor | None:
-        return self.cuts[self.first_cut : self.first_cut + 2] if self.in_waves else None
-
-    def weight_grad(self, left: Tensor, right: Tensor, out: Tensor, first_slot: int) -> None:
-        ends = self.group_ends(self.by_round)
-        self.gemm.weight_grad(left, right, ends, out, first_slot, self._most_rounds)
-
-    def matrices(self) -> tuple[Tensor, Tensor]:
-        """`gate_up` and `down`, as `[L, in, out]`."""
-        return (
-            (self.gate_up, self.down) if self.spec.transposed else (self.gate_up.mT, self.down.mT)
-        )
-
-    def needs_pre_activation(self) -> bool:
-        """Whether the first GEMM stores its product, for the backward pass or to be activated."""
-        return self.spec.keeps or not self.gemm.fuses(self.matrices()[0], self.spec.activation)
-
-    def new_tensors(self, *names: str) -> None:
-        empty = allocator(self.engine.device)
-        for name in names:
-            setattr(self, name, empty(*self._shape(name)))
-
-    def play(self, *stages: str) -> None:
-        """Runs stages. PyTorch's GEMMs need Python."""
-        if self.gemm.has_launch_plans:
-            self.engine.player(ExpertStages, self)(stages, self)
-        else:
-            ExpertStages(self.engine.ready(), self).run(stages, self)
-
-    def play_rounds(self, stage: str) -> None:
-        for number in range(self.rounds):
-            self.round = number
-            self.play(stage)
-
-
 class ExpertStages(Stages):
     RANGES: ClassVar = {
         name: (name,)
@@ -181,9 +72,9 @@ class ExpertStages(Stages):
             *("row_weights", "grad_activation", "grad_down", "grad_tokens", "grad_gate_up"),
         )
     }
-    args: ExpertArgs
+    args: "ExpertArgs"
 
-    def __init__(self, transport: Transport, args: ExpertArgs) -> None:
+    def __init__(self, transport: Transport, args: "ExpertArgs") -> None:
         super().__init__(transport, args)
         self._kernels, self._limits = args.gemm.kernels, args.gemm.limits
         self.names = [*args.stages] if args.experts else []  # With no experts there are no rows.
@@ -242,13 +133,17 @@ class ExpertStages(Stages):
     def row_weights(self) -> None:
         self._kernels.row_weights(self.args.recv_maps(), self._routing(), self._limits)
 
+    def _through_down(self) -> None:
+        args, weight = self.args, self.args.matrices()[1].mT
+        args.gemm.product(args.grad_y, weight, None, args.ends(), args.activated, args.window())
+
     def grad_activation(self) -> None:
         """Writes the gradients of the router's weights and of `pre_activation`.
 
         `activated` first holds g Dᵀ, and ends as the activation times the router's weights.
         """
         args, gemm, ends, bias = self.args, self.args.gemm, self.args.ends(), self.args.down_bias
-        gemm.product(args.grad_y, args.matrices()[1].mT, None, ends, args.activated, args.window())
+        self._through_down()
         if bias is not None:
             column = bias.as_strided((*bias.shape, 1), (*bias.stride(), 1), bias.storage_offset())
             gemm.product(args.grad_y, column, None, ends, args.bias_dots, args.window())
@@ -267,11 +162,13 @@ class ExpertStages(Stages):
 
     def _weight_grad(self, inputs: Tensor, grads: Tensor, out: Tensor) -> None:
         """From a GEMM's input and the gradient of its output."""
-        args, first = self.args, self.args.first_slot
-        left, right = (inputs, grads) if args.spec.transposed else (grads, inputs)
-        args.weight_grad(
-            left, right, out[first : first + args.slots] if args.in_waves else out, first
-        )
+        left, right = (inputs, grads) if self.args.spec.transposed else (grads, inputs)
+        self.args.weight_grad(left, right, self._slots_of(out), self.args.first_slot)
+
+    def _slots_of(self, grad: Tensor) -> Tensor:
+        """The part of a weight's gradient to compute."""
+        args = self.args
+        return grad[args.first_slot : args.first_slot + args.slots] if args.in_waves else grad
 
     def grad_down(self) -> None:
         self._weight_grad(self.args.activated, self.args.grad_y, self.args.grad_down)
@@ -282,3 +179,164 @@ class ExpertStages(Stages):
 
     def grad_gate_up(self) -> None:
         self._weight_grad(self.args.tokens, self.args.grad_pre_activation, self.args.grad_gate_up)
+
+
+class ExpertArgs(CallArgs):
+    """One pass. `shapes` lists its tensors, which are contiguous and aligned.
+
+    Args:
+        stages: Those that the pass will run.
+        scale: Multiplies the experts' gradients.
+        kept_rows: Those of `kept`.
+    """
+
+    STAGES: ClassVar[type[ExpertStages]] = ExpertStages
+    FEWEST_ROUNDS: ClassVar[int] = 32  # The weights' gradients are compiled once for up to so many.
+    NUMBERS: ClassVar[tuple[str, ...]] = (
+        *CallArgs.NUMBERS,
+        "kept_rows",
+        "part",
+        "first_cut",
+        "first_slot",
+        "slots",
+    )
+    # The wave to compute: its part of the batch, and where its first row and its end are in `cuts`.
+    part = first_cut = 0
+    by_round, cuts = False, ABSENT  # The fields of `Waves`.
+    first_slot = 0  # With `slots`, the experts whose weights' gradients to compute.
+    # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
+    arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
+    pre_activation = activated = y = ABSENT
+    row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
+    grad_y = bias_dots = grad_pre_activation = grad_tokens = grad_gate_up = grad_down = ABSENT
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        weights: Weights,
+        spec: ExpertsSpec,
+        stages: tuple[str, ...],
+        waves: Waves | None = None,
+        scale: float = 1.0,
+        kept_rows: int = 0,
+    ) -> None:
+        super().__init__(engine.context, plan)
+        config = engine.config
+        self.engine, self.spec, self.stages, self.scale = engine, spec, stages, scale
+        self.gate_up, self.down, self.gate_up_bias, self.down_bias = weights[:4]
+        self.gate_up_scales, self.down_scales = weights[4:]
+        self.experts, self.width = weights.down.shape[0], spec.width(weights)
+        self.hidden, self.dtype, self.in_fp8 = config.hidden, config.dtype, spec.in_fp8(weights)
+        rows = min(plan.num_tokens * config.top_k, plan.rows) if config.ranks == 1 else plan.rows
+        self.kept_rows, self.slots, self.in_waves = kept_rows, self.experts, waves is not None
+        if waves is not None:
+            self.by_round, self.cuts = waves
+        self.most_rounds = (
+            max(power_of_two(self.rounds), self.FEWEST_ROUNDS) if self.by_round else 1
+        )
+        precision = self.dtype.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision
+        self._choose_gemm = partial(
+            choose_gemm,
+            self.dtype,
+            weights.down.device,
+            self.experts,
+            rows,
+            engine.context.shares_gpu,
+        )
+        self._options = (
+            *(stages, spec, self.in_waves, self.most_rounds, self.plan_layout, self.fixed),
+            *(scale, precision, *map(_describe, weights)),
+        )
+        self.reserve(0 if self.in_waves else None)
+        self._sizes = _row_sizes(config, self.width, spec.cast) | self._more_sizes()
+
+    def _more_sizes(self) -> Sizes:
+        return {}
+
+    def reserve(self, sms: int | None) -> None:
+        """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
+        self.gemm = self._choose_gemm(sms)
+        self.key = self.gemm, self._options
+
+    def _shape(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        if name not in self._sizes:  # A weight's gradient.
+            size = tuple(getattr(self, name.removeprefix("grad_")).shape)
+            return size, _strides(*size[1:]), self.dtype
+        count, *others, dtype = self._sizes[name]
+        return (getattr(self, count), *others), _strides(*others), dtype
+
+    def shapes(self) -> Shapes:
+        return {name: self._shape(name) for name in (*self._sizes, "grad_gate_up", "grad_down")}
+
+    def symbolic(self) -> Self:
+        call = super().symbolic()
+        for name in Weights._fields:
+            if (weight := getattr(self, name)) is not None:
+                alignment = weight.itemsize if weight.data_ptr() % 16 else 16
+                like = Arg(tuple(weight.shape), weight.stride(), weight.dtype, name, alignment)
+                setattr(call, name, like)
+        return call
+
+    def ends(self) -> Tensor:
+        """Where each expert's rows end. The plan may have more experts, as other ranks do."""
+        return self.part_ends(self.by_round, self.part if self.by_round else 0, self.experts)
+
+    def window(self) -> Tensor | None:
+        return self.cuts[self.first_cut : self.first_cut + 2] if self.in_waves else None
+
+    def weight_grad(self, left: Tensor, right: Tensor, out: Tensor, first_slot: int) -> None:
+        ends = self.group_ends(self.by_round)
+        self.gemm.weight_grad(left, right, ends, out, first_slot, self.most_rounds)
+
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """`gate_up` and `down`, as `[L, in, out]`."""
+        return (
+            (self.gate_up, self.down) if self.spec.transposed else (self.gate_up.mT, self.down.mT)
+        )
+
+    def needs_pre_activation(self) -> bool:
+        """Whether the first GEMM stores its product, for the backward pass or to be activated."""
+        return self.spec.keeps or not self.gemm.fuses(self.matrices()[0], self.spec.activation)
+
+    def new_tensors(self, *names: str) -> None:
+        empty = allocator(self.engine.device)
+        for name in names:
+            setattr(self, name, empty(*self._shape(name)))
+
+    def take_tokens(self, tokens: Tensor, scales: Tensor | None) -> None:
+        """Takes a batch's rows as they arrived."""
+        if scales is None:
+            self.tokens = tokens
+        else:
+            self.arrived, self.arrived_scales = as_bytes(tokens), scales
+            self.make_room_for_tokens()
+
+    def make_room_for_tokens(self) -> None:
+        self.new_tensors("tokens")
+
+    def begin_forward(self) -> None:
+        self.new_tensors("activated", "y", *("pre_activation",) * self.needs_pre_activation())
+
+    def begin_backward(self, batch: Batch) -> None:
+        """Takes the output's gradient, which may have yet to arrive."""
+        self.grad_y = batch.tokens
+
+    def begin_weight_grad(self, name: str) -> None:
+        self.new_tensors(f"grad_{name}")
+
+    def end_down(self) -> None:
+        """Frees what only the gradients of `down` and its bias needed."""
+        self.grad_y = self.activated = None
+
+    def play(self, *stages: str) -> None:
+        """Runs stages. PyTorch's GEMMs need Python."""
+        if self.gemm.has_launch_plans:
+            self.engine.player(self.STAGES, self)(stages, self)
+        else:
+            self.STAGES(self.engine.ready(), self).run(stages, self)
+
+    def play_rounds(self, stage: str) -> None:
+        for number in range(self.rounds):
+            self.round = number
+            self.play(stage)

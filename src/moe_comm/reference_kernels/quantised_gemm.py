@@ -1,0 +1,96 @@
+"""The kernels on quantised weights, and those of FP8 training."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_comm.formats.experts import Activated, Columns, Quantised
+from moe_comm.formats.quant import GROUP
+from moe_comm.formats.rows import Rows
+from moe_comm.reference_kernels.activation import activate, rows_in
+from moe_comm.reference_kernels.block_quant import E2M1
+from moe_comm.reference_kernels.grouped_gemm import rows_by_expert
+from moe_comm.reference_kernels.quant import decode, encode, scaling, to_e4m3
+from moe_comm.utils.device import DeviceLimits
+
+
+def dequantised(data: Tensor, scales: Tensor) -> Tensor:
+    """float32 `[out, in]`, from one expert's part of a `Quantised`."""
+    if scales.dtype == torch.float32:
+        return decode(data, scales.repeat_interleave(GROUP, 0)[: len(data)])
+    grid = torch.tensor(
+        [*E2M1, *(-value for value in E2M1)], dtype=torch.float32, device=data.device
+    )
+    values = grid[torch.stack([data & 15, data >> 4], 2).long()].view(*scales.shape, -1)
+    return (values * (scales.int() << 23).view(torch.float32)[:, :, None]).flatten(1)
+
+
+def _floats(x: Rows, rows: slice) -> Tensor:
+    return x.data[rows].float() if x.scales is None else decode(x.data[rows], x.scales[rows])
+
+
+@torch.autocast("cpu", enabled=False)
+def quantised_gemm(
+    x: Rows,
+    weight: Quantised,
+    bias: Tensor | None,
+    out: Tensor | None,
+    activated: Activated | None,
+    ends: Tensor,
+    rows_each: int,
+    window: Tensor | None,
+    dtype: torch.dtype,
+    limits: DeviceLimits,
+) -> None:
+    out = x.data.new_empty(len(x.data), weight.sizes[1], dtype=dtype) if out is None else out
+    for expert, rows in rows_by_expert(ends, window):
+        matrix = dequantised(weight.data[expert], weight.scales[expert])
+        matrix = matrix.to(dtype).float() if x.scales is None else matrix
+        product = _floats(x, rows) @ (matrix if weight.flipped else matrix.T)
+        out[rows] = product if bias is None else product + bias[expert]
+    if activated is None:
+        return
+    form, place, scales = activated
+    values = place if scales is None else torch.empty_like(place, dtype=dtype)
+    activate(out, values, ends, form, window, limits)
+    if scales is not None and len(values := values[(rows := rows_in(ends, window))]):
+        place[rows], scales[rows] = encode(values, "float32")
+
+
+def quantize_weights(weight: Tensor, out: Quantised, limits: DeviceLimits) -> None:
+    _, height, width = weight.shape
+    for expert, matrix in enumerate(weight):
+        blocks = F.pad(matrix.float(), (0, -width % GROUP, 0, -height % GROUP))
+        blocks = blocks.unflatten(1, (-1, GROUP)).unflatten(0, (-1, GROUP))
+        scales, factors = scaling(blocks, (1, 3), "float32")
+        code = to_e4m3(blocks * factors[:, None, :, None]).flatten(2).flatten(0, 1)[:height, :width]
+        out.data[expert], out.scales[expert] = code, scales
+
+
+def quantize_columns(
+    rows: Rows, ends: Tensor, most_rounds: int, out: Columns, limits: DeviceLimits
+) -> None:
+    spans, block = [*pairwise([0, *ends.flatten().tolist()])], 0
+    for slot in range(ends.shape[1]):
+        for start, stop in spans[slot :: ends.shape[1]]:
+            for first in range(start, stop, GROUP):
+                values = _floats(rows, slice(first, min(first + GROUP, stop))).T
+                values = F.pad(values, (0, GROUP - values.shape[1]))
+                code, scales = encode(values, "gradient")
+                out.data[block], out.scales[block], block = code, scales[:, 0], block + 1
+        out.ends[slot] = block
+
+
+@torch.autocast("cpu", enabled=False)
+def fp8_weight_grad(
+    left: Columns, right: Columns, out: Tensor, first_slot: int, limits: DeviceLimits
+) -> None:
+    def floats(side: Columns, blocks: slice) -> Tensor:
+        return side.data[blocks].view(torch.float8_e4m3fn).float() * side.scales[blocks, :, None]
+
+    spans = [*pairwise([0, *left.ends.tolist()])][first_slot:]
+    for matrix, span in zip(out, spans, strict=False):
+        sides = floats(left, slice(*span)), floats(right, slice(*span))
+        matrix.copy_(torch.einsum("bhr,bwr->hw", *sides))

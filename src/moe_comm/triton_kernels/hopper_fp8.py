@@ -1,0 +1,405 @@
+"""The large FP8 GEMMs on Hopper, in Gluon, which is Triton with explicit warps and layouts.
+
+Each 128 channels' product has to leave the tensor cores to be scaled. Triton keeps a block's warps
+in step, so the cores would then stand idle. Here one warp loads, and two warpgroups each compute
+half of a tile's rows at their own pace: one scales while the other multiplies.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from moe_comm.triton_kernels.activation import gated
+from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile
+from moe_comm.triton_kernels.launch import pdl_wait
+from moe_comm.triton_kernels.quant import GROUP, choose_scales, encode
+
+WARPS = 4  # Those that the launch names. The kernels add the others.
+_STAGES = tl.constexpr(4)
+_HALF = tl.constexpr(64)  # A warpgroup's rows.
+_NOTED = tl.constexpr(8)  # The tiles that have notes. The loader is at most _STAGES + 1 ahead.
+_FMA = tl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
+_WORDS = tl.constexpr(4)  # Of a note.
+
+_PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+_BY_ROW, _BY_COL = (tl.constexpr(gl.SliceLayout(dim, _PRODUCT.value)) for dim in (1, 0))
+_ONE_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+_FOUR_WARPS = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 8, 2))  # As in `descriptors`.
+_PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+# A thread has eight neighbouring columns. Rows stay in their warp, so shuffles make this layout.
+_TO_STORE = tl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]],
+        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 128],
+    )
+)
+
+# Later versions of Triton have renamed these two.
+_load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_load_scales = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+
+
+class _Ring(NamedTuple):
+    """Shared memory. A stage has one block of rows and two of columns, and their scales."""
+
+    rows: Any
+    cols: Any
+    row_scales: Any
+    col_scales: Any  # One for a block, or one for each of its columns.
+    full: Any
+    empty: Any
+    notes: Any  # What the loader has found out about a tile.
+
+
+@gluon.jit
+def _new_ring(COL_SCALES: tl.constexpr) -> _Ring:
+    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(_STAGES):
+        mbarrier.init(full.index(stage), 1 + 32)  # TMA, and each of the loader's threads.
+        mbarrier.init(empty.index(stage), 2)
+    hopper.fence_async_shared()
+    return _Ring(
+        gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, GROUP, GROUP], _BLOCK),
+        gl.allocate_shared_memory(gl.float8e4nv, [2 * _STAGES, GROUP, GROUP], _BLOCK),
+        gl.allocate_shared_memory(gl.float32, [_STAGES, GROUP], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [2 * _STAGES, COL_SCALES], _PLAIN),
+        full,
+        empty,
+        gl.allocate_shared_memory(gl.int32, [_NOTED * _WORDS, 1], _PLAIN),
+    )
+
+
+@gluon.jit
+def _write_note(ring: _Ring, tile: tl.tensor, words: tl.tuple) -> None:
+    """It can be read once the tile's first stage is full."""
+    for n in gl.static_range(len(words)):
+        ring.notes.index(tile % _NOTED * _WORDS + n).store(
+            gl.full([1], words[n], gl.int32, _ONE_WARP)
+        )
+
+
+@gluon.jit
+def _read_note(ring: _Ring, tile: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    return ring.notes.index(tile % _NOTED * _WORDS + WORD).load(_FOUR_WARPS).item()
+
+
+@gluon.jit
+def _fill(ring: _Ring, count: tl.tensor, sides: tl.tuple, at: tl.tuple, scales: tl.tuple) -> None:
+    """Loads step number `count`. `at` has the first row of each of its blocks, and their column."""
+    stage = count % _STAGES
+    full = ring.full.index(stage)
+    mbarrier.wait(ring.empty.index(stage), count // _STAGES & 1 ^ 1)
+    mbarrier.expect(full, 3 * GROUP * GROUP)
+    _load_block(sides[0], [at[0], at[3]], full, ring.rows.index(stage))
+    _load_scales(ring.row_scales.index(stage), scales[0])
+    for n in gl.static_range(2):
+        _load_block(sides[1], [at[1 + n], at[3]], full, ring.cols.index(2 * stage + n))
+        _load_scales(ring.col_scales.index(2 * stage + n), scales[1 + n])
+    async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def _add_product(
+    total: tl.tensor,
+    last: tl.tensor,
+    rows: tl.tensor,
+    by_row: tl.tensor,
+    ring: _Ring,
+    block: tl.tensor,
+) -> tl.tuple:
+    """Returns the new total, and the product, which overwrites the `last` one."""
+    # If ptxas knew that `last` is not read, it would take other registers, and spill.
+    never, cols = gl.num_programs(1) > 1, ring.cols.index(block).permute((1, 0))
+    started = hopper.warpgroup_mma(rows, cols, last, use_acc=never, is_async=True)
+    product = hopper.warpgroup_mma_wait(0, (started,))
+    terms = product, by_row * ring.col_scales.index(block).load(_BY_COL)[None, :], total
+    # LLVM would move a plain sum behind the next product, and two of those do not fit in registers.
+    return gl.inline_asm_elementwise(_FMA, "=f,f,f,f", terms, gl.float32, False, 1), product
+
+
+@gluon.jit
+def _multiply(ring: _Ring, first: tl.tensor, steps: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """A warpgroup's rows of a tile, as two blocks of columns, from so many steps."""
+    left = gl.zeros((_HALF, GROUP), gl.float32, _PRODUCT)
+    right = gl.zeros((_HALF, GROUP), gl.float32, _PRODUCT)
+    last = gl.zeros((_HALF, GROUP), gl.float32, _PRODUCT)
+    for count in range(first, first + steps):
+        stage = count % _STAGES
+        mbarrier.wait(ring.full.index(stage), count // _STAGES & 1)
+        rows = ring.rows.index(stage).slice(SIDE * _HALF, _HALF)
+        by_row = ring.row_scales.index(stage).slice(SIDE * _HALF, _HALF).load(_BY_ROW)[:, None]
+        left, last = _add_product(left, last, rows, by_row, ring, 2 * stage)
+        right, last = _add_product(right, last, rows, by_row, ring, 2 * stage + 1)
+        tl.debug_barrier()  # One thread arrives for all four warps.
+        mbarrier.arrive(ring.empty.index(stage))
+    return left, right
+
+
+@gluon.jit
+def _store(
+    out: tl.tensor, values: tl.tensor, corner: tl.tuple, ends: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    """Writes a block to a contiguous matrix, but for the rows and columns from `ends` on."""
+    rows = gl.arange(0, _HALF, gl.SliceLayout(1, _TO_STORE))[:, None]
+    cols = gl.arange(0, GROUP, gl.SliceLayout(0, _TO_STORE))[None, :]
+    inside = (rows < ends[0] - corner[0]) & (cols < ends[1] - corner[1])
+    out += corner[0].to(gl.int64) * WIDTH + corner[1]
+    gl.store(out + rows * WIDTH + cols, gl.convert_layout(values, _TO_STORE), inside)
+
+
+class _Constants(NamedTuple):
+    EXPERTS: Any
+    EXPERTS_POW2: Any
+    DEPTH: Any
+    WIDTH: Any
+    PAIRED: Any  # Whether a tile's blocks are the same columns of the gate and of `up`.
+    DTYPE: Any
+    ALPHA: Any
+    SHIFT: Any
+    LIMIT: Any
+
+
+@gluon.jit
+def _first_columns(across: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    col = across * (GROUP if S.PAIRED else 2 * GROUP)
+    return col, col + (S.WIDTH // 2 if S.PAIRED else GROUP)
+
+
+@gluon.jit
+def _load_gemm(
+    ring: _Ring,
+    units: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    x_scales: tl.tensor,
+    scales: tl.tensor,
+    ends: tl.tensor,
+    window: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
+    BLOCKS: tl.constexpr = (S.WIDTH + GROUP - 1) // GROUP
+    numbers, tile = gl.arange(0, S.EXPERTS_POW2, _ONE_WARP), 0
+    lanes, lone = gl.arange(0, GROUP, _ONE_WARP), gl.arange(0, 1, _ONE_WARP)
+    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+        starts, stops = expert_rows(ends, window, numbers, S.EXPERTS)
+        at = find_tile(unit, numbers, starts, stops, GROUP, (BLOCKS + 1) // 2)
+        _write_note(ring, tile, at)
+        expert, first, stop, across = at
+        col, other = _first_columns(across, S)
+        by_row, rows = x_scales + first.to(gl.int64) * STEPS, gl.minimum(lanes, stop - 1 - first)
+        left = scales + (expert * BLOCKS + col // GROUP) * STEPS
+        right = scales + (expert * BLOCKS + gl.minimum(other // GROUP, BLOCKS - 1)) * STEPS
+        for step in range(STEPS):
+            blocks = first, expert * S.WIDTH + col, expert * S.WIDTH + other, step * GROUP
+            own = by_row + step + rows * STEPS, left + step + lone, right + step + lone
+            _fill(ring, tile * STEPS + step, (x, weight), blocks, own)
+        tile += 1
+
+
+@gluon.jit
+def _rounded(
+    total: tl.tensor,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    col: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    if bias is not None:
+        cols = col + gl.arange(0, GROUP, _BY_COL)
+        total += gl.load(bias + expert * WIDTH + cols, cols < WIDTH, 0).to(gl.float32)[None, :]
+    return total.to(DTYPE)
+
+
+@gluon.jit
+def _compute_gemm(
+    ring: _Ring,
+    units: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    code_scales: tl.tensor,
+    S: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
+    for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
+        left, right = _multiply(ring, tile * STEPS, STEPS, SIDE)
+        expert, first = _read_note(ring, tile, 0), _read_note(ring, tile, 1) + SIDE * _HALF
+        stop, across = _read_note(ring, tile, 2), _read_note(ring, tile, 3)
+        col, other = _first_columns(across, S)
+        left = _rounded(left, bias, expert, col, S.WIDTH, S.DTYPE)
+        right = _rounded(right, bias, expert, other, S.WIDTH, S.DTYPE)
+        if out is not None:
+            _store(out, left, (first, col), (stop, S.WIDTH), S.WIDTH)
+            _store(out, right, (first, other), (stop, S.WIDTH), S.WIDTH)
+        if S.PAIRED:
+            values = gated(left, right, S.ALPHA, S.SHIFT, S.LIMIT).to(S.DTYPE).to(gl.float32)
+            scale, factor = choose_scales(gl.max(gl.abs(values), 1), "float32")
+            rows = first + gl.arange(0, _HALF, _BY_ROW)
+            cells = code_scales + rows.to(gl.int64) * (S.WIDTH // 2 // GROUP) + across
+            gl.store(cells, scale, rows < stop)
+            code = encode(values * factor[:, None], True)
+            _store(codes, code, (first, col), (stop, S.WIDTH // 2), S.WIDTH // 2)
+
+
+@gluon.jit
+def large_fp8_gemm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    x_scales: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    code_scales: tl.tensor,
+    ends: tl.tensor,
+    window: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ALPHA: tl.constexpr,
+    SHIFT: tl.constexpr,
+    LIMIT: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """For `quantised_gemm`. `codes` and their scales take the activation."""
+    S: tl.constexpr = _Constants(
+        EXPERTS, EXPERTS_POW2, DEPTH, WIDTH, codes is not None, DTYPE, ALPHA, SHIFT, LIMIT
+    )
+    ring = _new_ring(1)
+    pdl_wait(USE_PDL)
+    starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, _FOUR_WARPS), EXPERTS)
+    units = gl.sum(gl.cdiv(stops - starts, GROUP), 0) * ((WIDTH + 2 * GROUP - 1) // (2 * GROUP))
+    gl.warp_specialize(
+        [
+            (_compute_gemm, (ring, units, bias, out, codes, code_scales, S, 0)),
+            (_compute_gemm, (ring, units, bias, out, codes, code_scales, S, 1)),
+            (_load_gemm, (ring, units, x, weight, x_scales, scales, ends, window, S)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+@gluon.jit
+def _tile_of(unit: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """A unit's expert, and its first row and column in that one's gradient."""
+    ACROSS: tl.constexpr = (WIDTH + 2 * GROUP - 1) // (2 * GROUP)
+    TILES: tl.constexpr = (HEIGHT + GROUP - 1) // GROUP * ACROSS
+    return unit // TILES, unit % TILES // ACROSS * GROUP, unit % ACROSS * (2 * GROUP)
+
+
+@gluon.jit
+def _load_grad(
+    ring: _Ring,
+    units: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    left_scales: tl.tensor,
+    right_scales: tl.tensor,
+    ends: tl.tensor,
+    first_slot: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    lanes, tile, count = gl.arange(0, GROUP, _ONE_WARP), 0, 0
+    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+        expert, row, col = _tile_of(unit, HEIGHT, WIDTH)
+        slot = first_slot + expert
+        start = gl.load(ends + slot - 1, slot > 0, 0)
+        steps = gl.load(ends + slot) - start
+        _write_note(ring, tile, (steps,))
+        # An expert with no rows still takes a stage, which announces its note.
+        start = gl.where(steps > 0, start, 0)
+        for block in range(start, start + gl.maximum(steps, 1)):
+            blocks = block * HEIGHT + row, block * WIDTH + col, block * WIDTH + col + GROUP, 0
+            by_col = right_scales + block * WIDTH
+            own = (
+                left_scales + block * HEIGHT + gl.minimum(row + lanes, HEIGHT - 1),
+                by_col + gl.minimum(col + lanes, WIDTH - 1),
+                by_col + gl.minimum(col + GROUP + lanes, WIDTH - 1),
+            )
+            _fill(ring, count, (left, right), blocks, own)
+            count += 1
+        tile += 1
+
+
+@gluon.jit
+def _compute_grad(
+    ring: _Ring,
+    units: tl.tensor,
+    out: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    tile, count = 0, 0
+    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+        mbarrier.wait(ring.full.index(count % _STAGES), count // _STAGES & 1)
+        steps = _read_note(ring, tile, 0)
+        if steps == 0:
+            tl.debug_barrier()
+            mbarrier.arrive(ring.empty.index(count % _STAGES))
+        totals = _multiply(ring, count, steps, SIDE)
+        expert, row, col = _tile_of(unit, HEIGHT, WIDTH)
+        own = out + expert.to(gl.int64) * (HEIGHT * WIDTH)
+        for n in gl.static_range(2):
+            corner = row + SIDE * _HALF, col + n * GROUP
+            _store(own, totals[n].to(out.dtype.element_ty), corner, (HEIGHT, WIDTH), WIDTH)
+        tile, count = tile + 1, count + gl.maximum(steps, 1)
+
+
+@gluon.jit(do_not_specialize=["units", "first_slot"])
+def large_fp8_weight_grad(
+    left: tl.tensor,
+    right: tl.tensor,
+    left_scales: tl.tensor,
+    right_scales: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    units: tl.tensor,
+    first_slot: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """For `fp8_weight_grad`. A unit is a tile."""
+    ring = _new_ring(GROUP)
+    pdl_wait(USE_PDL)
+    gl.warp_specialize(
+        [
+            (_compute_grad, (ring, units, out, HEIGHT, WIDTH, 0)),
+            (_compute_grad, (ring, units, out, HEIGHT, WIDTH, 1)),
+            (
+                _load_grad,
+                (
+                    ring,
+                    units,
+                    left,
+                    right,
+                    left_scales,
+                    right_scales,
+                    ends,
+                    first_slot,
+                    HEIGHT,
+                    WIDTH,
+                ),
+            ),
+        ],
+        [4, 1],
+        [232, 40],
+    )

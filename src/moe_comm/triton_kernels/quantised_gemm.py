@@ -1,0 +1,303 @@
+"""The grouped GEMM on quantised weights, which are never written out in higher precision.
+
+Block FP8 takes rows that are e4m3 too: each 128 channels' product is scaled, and added in float32.
+With other rows, and for MXFP4, a tile of the weights is dequantised in registers.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_comm.formats.config import ceil_div, power_of_two
+from moe_comm.formats.experts import Activated, Activation, Quantised, is_large_fp8
+from moe_comm.formats.quant import MX_GROUP
+from moe_comm.formats.rows import Rows
+from moe_comm.triton_kernels.descriptors import Descriptor
+from moe_comm.triton_kernels.gemm_parts import (
+    Results,
+    expert_rows,
+    find_tile,
+    store_tile,
+    tile_columns,
+)
+from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, precision, quantised_tile
+from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
+from moe_comm.triton_kernels.quant import GROUP, decode, has_e4m3
+from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.symbolic import minimum
+
+_MX = tl.constexpr(MX_GROUP)
+_SMALLER = tl.constexpr(32)  # The power of two by which `_mxfp4_to_bfloat16` falls short.
+# From four bytes of e2m1 and each one's factor to four pairs of bfloat16. A product moves a code's
+# sign and its other bits to their places, where they read 2^126 times too small.
+_UNPACK = tl.constexpr(
+    """{
+    .reg .b32 low, high, zero, pair;
+    and.b32 low, $4, 0x0F0F0F0F;
+    shr.u32 high, $4, 4;
+    and.b32 high, high, 0x0F0F0F0F;
+    mov.b32 zero, 0x80008000;
+    """
+    + "".join(
+        f"""prmt.b32 pair, low, high, 0x8{4 + n}8{n};
+        mul.lo.u32 pair, pair, 0x1040;
+        and.b32 pair, pair, 0x81C081C0;
+        fma.rn.bf16x2 ${n}, pair, ${5 + n}, zero;
+        """
+        for n in range(4)
+    )
+    + "}"
+)
+
+
+@triton.jit
+def as_operand(code: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """e4m3 for the tensor cores. Without FP8 units they get the same values as float16."""
+    return code if NATIVE else decode(code, False).to(tl.float16)
+
+
+@triton.jit
+def _fp8(
+    x: tl.tensor,
+    weight: tl.tensor,
+    x_scales: tl.tensor,
+    scales: tl.tensor,
+    DEPTH: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """The transposed tile, from pointers to its rows and its columns, and to the scales of each.
+
+    With the weights on the left, a few rows use the same instruction as many, and get their bits.
+    """
+    steps, total = tl.arange(0, GROUP), tl.zeros((weight.shape[0], x.shape[0]), tl.float32)
+    left, right = weight[:, None] + steps[None, :], x[None, :] + steps[:, None]
+    for step in range((DEPTH + GROUP - 1) // GROUP):
+        if DEPTH % GROUP:
+            within = steps < DEPTH - step * GROUP
+            a, b = (
+                tl.load(left, within[None, :], other=0.0),
+                tl.load(right, within[:, None], other=0.0),
+            )
+        else:
+            a, b = tl.load(left), tl.load(right)
+        factors = tl.load(x_scales + step)[None, :] * tl.load(scales + step)[:, None]
+        total += tl.dot(as_operand(a, NATIVE), as_operand(b, NATIVE)) * factors
+        left += GROUP
+        right += GROUP
+    return total
+
+
+@triton.jit
+def _from_ue8m0(powers: tl.tensor) -> tl.tensor:
+    return (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _mxfp4_to_bfloat16(code: tl.tensor, powers: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
+    """In five instructions a byte. Values are 2^_SMALLER times too small, so that factors fit.
+
+    With DEALT, the groups take turns to give a pair of channels.
+    """
+    factors = (_from_ue8m0(powers) * 2.0 ** (126 - _SMALLER)).to(tl.uint32, bitcast=True)
+    factors |= factors >> 16
+    grouped = code.reshape(powers.shape[0], powers.shape[1], _MX // 2)
+    operands = tl.broadcast(grouped, factors[:, :, None])
+    constraints: tl.constexpr = "=&r,=&r,=&r,=&r,r,r,r,r,r"
+    pairs = tl.inline_asm_elementwise(_UNPACK, constraints, operands, tl.uint32, True, 4)
+    if DEALT:
+        pairs = pairs.permute(0, 2, 1)
+    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+    return halves.reshape(code.shape[0], 2 * code.shape[1]).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _mxfp4_to_float32(code: tl.tensor, powers: tl.tensor) -> tl.tensor:
+    # Moved into a float32, whose exponent bias is 126 higher, e2m1 reads 2^126 times too small.
+    word = tl.interleave(code & 15, code >> 4).to(tl.uint32) * 0x10400000 & 0x81C00000
+    values = word.to(tl.float32, bitcast=True).reshape(powers.shape[0], powers.shape[1], _MX)
+    values = values * 2.0**126 * _from_ue8m0(powers)[:, :, None]
+    return values.reshape(code.shape[0], 2 * code.shape[1])
+
+
+@triton.jit
+def _scales_of(
+    scales: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
+    top: tl.tensor,
+) -> tl.tensor:
+    """For COUNT channels from `first` of stored rows. With `top`, all are in that row's block."""
+    if scales.dtype.element_ty == tl.uint8:
+        groups = tl.minimum(first // _MX + tl.arange(0, COUNT // _MX), ROW_SCALES - 1)
+        cells = scales + rows[:, None] * ROW_SCALES + groups[None, :]
+    else:
+        blocks = (top if top is not None else rows[:, None]) // GROUP
+        cells = scales + blocks * ROW_SCALES + tl.minimum(first // GROUP, ROW_SCALES - 1)
+    return tl.load(cells)
+
+
+@triton.jit
+def _weights_only(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    cols: tl.tensor,
+    col: tl.tensor,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    PRECISION: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """The transposed tile, from pointers to its rows and to the expert. `cols` start at `col`."""
+    IS_FP8: tl.constexpr = scales.dtype.element_ty == tl.float32
+    PER_BYTE: tl.constexpr = 1 if IS_FP8 else 2
+    IN_PAIRS: tl.constexpr = NATIVE and not IS_FP8 and x.dtype.element_ty == tl.bfloat16
+    COUNT: tl.constexpr = cols.shape[0] if FLIPPED else STEP  # A step's channels of a stored row.
+    steps, total = tl.arange(0, STEP), tl.zeros((cols.shape[0], x.shape[0]), tl.float32)
+    # Tensor cores take pairs of channels from four threads in turn. If those are from four groups,
+    # a thread reads whole words. That makes the rows slower to load, so there must be few.
+    DEALT: tl.constexpr = IN_PAIRS and not FLIPPED and x.shape[0] <= 32
+    if DEALT:
+        GROUPS: tl.constexpr = STEP // _MX
+        steps = steps // 2 % GROUPS * _MX + steps // (2 * GROUPS) * 2 + steps % 2
+        steps = tl.max_contiguous(tl.multiple_of(steps, 2), 2)
+    # Triton does not load scales ahead by itself.
+    if FLIPPED:
+        ahead = _scales_of(scales, tl.minimum(steps, DEPTH - 1), col, COUNT, ROW_SCALES, 0)
+    else:
+        ahead = _scales_of(scales, cols, 0, COUNT, ROW_SCALES, None)
+    for done in range(0, DEPTH, STEP):
+        b = tl.load(x[None, :] + (done + steps)[:, None], (steps < DEPTH - done)[:, None], other=0)
+        own, later = ahead, done + STEP
+        if FLIPPED:
+            stored, first = tl.minimum(done + steps, DEPTH - 1), col
+            rows, top = tl.minimum(later + steps, DEPTH - 1), tl.minimum(later, DEPTH - 1)
+            ahead = _scales_of(scales, rows, col, COUNT, ROW_SCALES, top)
+        else:
+            stored, first = cols, done
+            ahead = _scales_of(scales, cols, later, COUNT, ROW_SCALES, None)
+        at = (
+            tl.multiple_of(first // PER_BYTE, COUNT // PER_BYTE)
+            + tl.arange(0, COUNT // PER_BYTE)[None, :]
+        )
+        code = tl.load(weight + stored[:, None] * ROW_BYTES + at, at < ROW_BYTES, other=0)
+        if IS_FP8:
+            a = decode(code, NATIVE) * own
+        else:
+            a = _mxfp4_to_bfloat16(code, own, DEALT) if IN_PAIRS else _mxfp4_to_float32(code, own)
+        a = a.to(b.dtype)
+        total = tl.dot(a.T if FLIPPED else a, b, total, input_precision=PRECISION)
+    return total * 2.0**_SMALLER if IN_PAIRS else total
+
+
+@triton.jit
+def _quantised_gemm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    x_scales: tl.tensor,
+    scales: tl.tensor,
+    results: Results,
+    ends: tl.tensor,
+    window: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_POW2: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STORED_ROWS: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    NATIVE: tl.constexpr,
+    ALPHA: tl.constexpr,
+    SHIFT: tl.constexpr,
+    LIMIT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_wait(USE_PDL)
+    ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
+    PAIRED: tl.constexpr = results.activated is not None and not INTERLEAVED
+    numbers = tl.arange(0, EXPERTS_POW2)
+    starts, stops = expert_rows(ends, window, numbers, EXPERTS)
+    units = tl.sum(tl.cdiv(stops - starts, ROWS)) * ACROSS
+    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
+        at = find_tile(unit, numbers, starts, stops, ROWS, ACROSS)
+        expert, first, stop, across = at
+        # Rows and columns that do not exist repeat the last, and are not stored.
+        rows = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
+        cols = tl.minimum(tile_columns(across, WIDTH, COLS, PAIRED)[0], WIDTH - 1)
+        own = weight + expert.to(tl.int64) * (STORED_ROWS * ROW_BYTES)
+        own_scales = scales + expert.to(tl.int64) * (SCALE_ROWS * ROW_SCALES)
+        if x_scales is not None:
+            by_row, by_col = x_scales + rows * ROW_SCALES, own_scales + cols // GROUP * ROW_SCALES
+            total = _fp8(x + rows * DEPTH, own + cols * DEPTH, by_row, by_col, DEPTH, NATIVE)
+        else:
+            total = _weights_only(
+                x + rows * DEPTH, own, own_scales, cols, across * COLS, DEPTH, STEP, ROW_BYTES,
+                ROW_SCALES, FLIPPED, PRECISION, NATIVE,
+            )  # fmt: skip
+        store_tile(total.T, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
+
+
+def as_e4m3(code: Tensor, limits: DeviceLimits) -> Tensor:
+    return code.view(torch.float8_e4m3fn) if has_e4m3(limits) else code
+
+
+@checked
+def quantised_gemm(
+    x: Rows,
+    weight: Quantised,
+    bias: Tensor | None,
+    out: Tensor | None,
+    activated: Activated | None,
+    ends: Tensor,
+    rows_each: int,
+    window: Tensor | None,
+    dtype: torch.dtype,
+    limits: DeviceLimits,
+) -> None:
+    """As `grouped_gemm`. The product is rounded to `dtype`.
+
+    Rows with scales are e4m3, and need block FP8 that is not flipped. Where `is_large_fp8` holds
+    for those, an activation has scales, is not interleaved, and is a multiple of 128 wide.
+    """
+    experts, (depth, width), rows = ends.shape[0], weight.sizes, x.data.shape[0]
+    form, codes, code_scales = activated or (Activation(), None, None)
+    fp8, sizes = x.scales is not None, (experts, power_of_two(experts), depth, width)
+    large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, limits.arch)
+    tile = LARGE if large else quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
+    units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
+    if large:
+        from moe_comm.triton_kernels.hopper_fp8 import WARPS, large_fp8_gemm
+
+        left, right = (
+            Descriptor.of_e4m3(x.data, rows, depth),
+            Descriptor.of_e4m3(weight.data, experts * width, depth),
+        )
+        given = left, right, x.scales, weight.scales, bias, out, codes, code_scales, ends, window
+        return launch(
+            large_fp8_gemm,
+            limits,
+            limits.persistent(units),
+            WARPS,
+            given,
+            (),
+            (*sizes, DTYPES[dtype], *form[:3]),
+        )
+    sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
+    operands = *sides, x.scales, weight.scales, Results(bias, out, codes), ends, window
+    stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped
+    constants = *sizes, *stored, *tile[:3], DTYPES[dtype], precision(dtype), has_e4m3(limits), *form
+    return launch(_quantised_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
