@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +22,9 @@ from moe_comm.cli.launcher.launch import describe_hardware, run_ranks
 Record = dict[str, Any]
 Call = Callable[[], object]
 Run = Callable[[argparse.Namespace], list[Record]]
+
+# What to run after all timings. Once the profiler has been on, every launch takes more host time.
+later: list[Call] = []
 
 
 def parser(description: str | None, ranks: int = 8) -> argparse.ArgumentParser:
@@ -56,6 +59,8 @@ def on_rank(run: Run, options: argparse.Namespace, earlier: list[Record]) -> lis
     }
     say(", ".join(f"{name}: {value}" for name, value in setting.items()))
     results = earlier + run(options)
+    while later:
+        later.pop(0)()
     if options.json and dist.get_rank() == 0:
         options.json.write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
     return results
@@ -209,3 +214,7 @@ def show_profile(call: Call, calls: int = 10) -> str:
     steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for (_, name), ts in by_step.items())
     say(f"    kernels, µs: {steps}")
     return steps
+
+
+def profile_later(title: str, call: Call) -> None:
+    later.extend([partial(say, title), partial(show_profile, call)])

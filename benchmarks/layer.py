@@ -95,7 +95,8 @@ def memory(module: Layer, layer: nn.Module, x: Tensor) -> Record:
 
 def graph_time(options: argparse.Namespace, like: Any, x: Tensor) -> float:
     """Of both passes in a CUDA graph, which leaves out the host."""
-    layer = new_layer(options, like, capacity=x.shape[1] * options.top_k * dist.get_world_size())
+    capacity = x.shape[1] * options.top_k * dist.get_world_size()
+    layer = new_layer(options, like, capacity=capacity, fp8_gemms=like.fp8_gemms)
     # A leaf that is older than the capture would have its gradient added on another stream.
     x, direction, graph = x.detach().requires_grad_(), torch.randn_like(x), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -144,12 +145,11 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
                 found["both_us"] = total = round(median_time(both))
                 found["over_dense"] = total / gemms["dense_us"]
                 found["not_gemm"] = 1 - gemms["grouped_us"] / total
-                found["launches"] = len(harness.kernels_of(both, 1))
-            if module is layer and alone:
-                found["graph_us"] = round(graph_time(options, layer, x))
+            if name in ("moe_comm", "moe_comm fp8_gemms") and alone:
+                found["graph_us"] = round(graph_time(options, module, x))
             records.append(harness.report(tokens=tokens, layer=name, **found))
             if options.profile and name in ("moe_comm", "moe_comm fp8_gemms", "deep_ep"):
-                harness.show_profile(both)
+                harness.profile_later(f"{name}, {tokens} tokens", both)
     (dispatcher,) = layer._pool.dispatchers.values()
     return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
 
@@ -168,10 +168,11 @@ def decoding(options: argparse.Namespace, layer: Any, kind: str) -> list[Record]
         harness.require_close(outs[-1], expected, 1e-6)
         reading = statistics.mean(len(layer.router(x[0])[0].unique()) for x in xs) * each / rate
         found = {"graph_us": time, "reading_us": reading, "over_reading": time / reading}
-        launches = len(harness.kernels_of(graph.replay, 1)) // PASSES
-        records.append(harness.report(experts=kind, tokens=tokens, **found, launches=launches))
+        records.append(harness.report(experts=kind, tokens=tokens, **found))
         if options.profile:
-            harness.show_profile(lambda: layer(xs[0]))  # noqa: B023
+            harness.profile_later(
+                f"{kind}, {tokens} tokens", torch.no_grad()(partial(layer, xs[0]))
+            )
     return records
 
 
@@ -190,18 +191,19 @@ def oracle(layer: Any, x: Tensor) -> Tensor:
 @torch.no_grad()
 def inference(options: argparse.Namespace, layer: Any) -> list[Record]:
     """The forward pass and decoding, on the experts as they are and in each format."""
-    records = []
-    for kind in "bfloat16", *options.formats:
+    records, kinds = [], ["bfloat16", *options.formats]
+    for kind in kinds:
         own = layer if kind == "bfloat16" else quantize_experts(copy.deepcopy(layer), kind)
         for tokens in options.tokens:
             x, some = new_tokens(options, tokens)[0], slice(None, None, max(tokens // 16, 1))
             error = harness.relative_error(own(x)[some], oracle(layer, x[some]))
-            time = round(median_time(partial(own, x)))
-            records.append(
-                harness.report(experts=kind, tokens=tokens, forward_us=time, error=error)
-            )
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                own(x)
+            calls = {"forward_us": partial(own, x), "graph_us": graph.replay}
+            times = {name: round(median_time(call)) for name, call in calls.items()}
+            records.append(harness.report(experts=kind, tokens=tokens, **times, error=error))
             if options.profile:
-                harness.show_profile(partial(own, x))
+                harness.profile_later(f"{kind}, {tokens} tokens", torch.no_grad()(partial(own, x)))
         records += decoding(options, own, kind)
     return records
 

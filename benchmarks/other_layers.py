@@ -84,19 +84,20 @@ class _Pair(torch.autograd.Function):
         return None, None, *ctx.back(*(grad.contiguous() for grad in grads))
 
 
-@torch.compile(dynamic=True)
+@torch.compile
 def _gathered(tokens: Tensor, sources: Tensor) -> tuple[Tensor]:
     return (tokens[sources],)
 
 
-@torch.compile(dynamic=True)
+@torch.compile
 def _summed(rows: Tensor, places: Tensor) -> tuple[Tensor]:
     """A token's rows. An unused slot has the place -1."""
-    terms = rows[places.clamp(min=0)].float().where(places[:, :, None] >= 0, 0)
-    return (terms.sum(1).to(rows.dtype),)
+    # As a reduction over an axis, it would compile to a far slower kernel.
+    terms = [rows[own.clamp(min=0)].float().where(own[:, None] >= 0, 0) for own in places.unbind(1)]
+    return (sum(terms[1:], terms[0]).to(rows.dtype),)
 
 
-@torch.compile(dynamic=True)
+@torch.compile
 def _weighted_swiglu(both: Tensor, weights: Tensor) -> Tensor:
     gate, up = both.float().chunk(2, 1)
     return (F.silu(gate) * up * weights[:, None]).to(both.dtype)

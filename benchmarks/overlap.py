@@ -10,6 +10,7 @@ import json
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -167,17 +168,25 @@ def paced(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Rec
         )
         with case.in_turn():
             link.take_time()
-            before, transfers = timelines(call, calls), link.take_time() / (2 * calls)
-        after, saved = timelines(call, calls), found["in_turn_us"] - found["waves_us"]
-        slowdown = statistics.mean(map(gemm_time, after)) - statistics.mean(map(gemm_time, before))
-        found |= {
-            "transfers_us": round(transfers),
-            "hidden": saved / transfers,
-            "exposed_us": round(transfers - saved - slowdown),
-            "gemm_slowdown_us": round(slowdown),
-        }
-        record = harness.report(**names, gb_per_s=rate, passes=passes, **found)
-        yield record | {"timelines": [before[0], after[0]]} if options.profile else record
+            call()
+        transfers, saved = link.take_time(), found["in_turn_us"] - found["waves_us"]
+        found |= {"transfers_us": round(transfers), "hidden": saved / transfers}
+        yield (record := harness.report(**names, gb_per_s=rate, passes=passes, **found))
+        if options.profile:
+            harness.later.append(partial(add_profile, record, case, calls))
+
+
+def add_profile(record: Record, case: Case, calls: int) -> None:
+    """Splits what was not hidden into the GEMMs' slowdown and the rest, and adds two timelines."""
+    case.engine.transport.set_rate(record["gb_per_s"])
+    with case.in_turn():
+        before = timelines(call := getattr(case, record["passes"]), calls)
+    after = timelines(call, calls)
+    slowdown = statistics.mean(map(gemm_time, after)) - statistics.mean(map(gemm_time, before))
+    exposed = record["transfers_us"] * (1 - record["hidden"]) - slowdown
+    record |= {"exposed_us": round(exposed), "gemm_slowdown_us": round(slowdown)}
+    harness.report(**record)
+    record["timelines"] = [before[0], after[0]]
 
 
 def on_ranks(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Record]:

@@ -17,16 +17,19 @@ from torch import Tensor
 from moe_comm import reference_kernels
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
+from moe_comm.formats.link import Link
 from moe_comm.formats.maps import NodeSendMaps, SendMaps
 from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import LINE
+from moe_comm.runtime.experts.schedule import Machine, Model, Work, choose_schedule
+from moe_comm.runtime.experts.workload import FLOPS
 from moe_comm.transports.nvshmem import costs
 from moe_comm.transports.nvshmem.heap import RelayLayout
 from moe_comm.utils.device import DeviceLimits
 
-HIDDEN, TOP_K, DECODE, PREFILL, GROUPS = 7168, 8, 128, 4096, 4
+HIDDEN, TOP_K, DECODE, PREFILL, GROUPS, WIDTH = 7168, 8, 128, 4096, 4, 2048
 RESULTS = Path(__file__).parent / "results"
 
 # DeepEP V1's documentation, for H800s with ConnectX-7 NICs: dispatch and combine, by ranks.
@@ -161,6 +164,49 @@ def project(options: argparse.Namespace, kernels: Kernels, ranks: int, tokens: i
     ]
 
 
+def project_layer(options: argparse.Namespace, ranks: int) -> list[str]:
+    """A bfloat16 layer of DeepSeek-V3's experts on H200s, as the layer's cost model prices it."""
+    messages, row = arrange(options, ranks, PREFILL), 2 * HIDDEN
+    config, ids = messages.config, choose_experts(messages.config, options.ranks_per_node, PREFILL)
+    load, rounds = plan(messages, ids), config.rounds(PREFILL)
+    received = sum(len(set(own)) for own in (ids // config.local_experts).tolist())
+    rewritten = load.network_rows * (messages.node_size > 1)
+    link = Link(
+        rate=1e3 * options.nvlink * received / max(load.nvlink_rows, 1),
+        network_rate=1e3 * options.network * PREFILL / load.network_rows,
+        relayed=(load.network_rows + rewritten) / PREFILL,
+    )
+    machine, matrices = (
+        Machine(132, FLOPS[90], 1, None, link),
+        ((HIDDEN, 2 * WIDTH), (WIDTH, HIDDEN)),
+    )
+    sizes = (
+        config.local_experts,
+        PREFILL * TOP_K,
+        received,
+        PREFILL,
+        rounds,
+        PREFILL / config.round_size,
+    )
+    forward = Work(*sizes, 2, row, row, 0, 0, 0, matrices, ())
+    backward = forward._replace(
+        in_waves=tuple(m[::-1] for m in matrices[::-1]), afterwards=matrices
+    )
+    models = [Model(machine, work, rounds > 1) for work in (forward, backward)]
+    chosen = choose_schedule(machine, forward, rounds > 1, False)
+    if chosen is None:  # Then the rows are not ordered by round.
+        models[1] = Model(machine, backward, False)
+    in_turn = [Model(machine, work, False).in_turn() for work in (forward, backward)]
+    last = models[1].time(models[1].fastest())
+    waves = [models[0].time(chosen), last] if chosen else [in_turn[0], min(in_turn[1], last)]
+    transfers = [model.transfers() for model in models]
+    cells = (
+        f"{first / 1e3:.1f} / {(first + second) / 1e3:.1f}"
+        for first, second in (transfers, in_turn, waves)
+    )
+    return [str(ranks), str(rounds), *cells]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -195,6 +241,12 @@ def main() -> None:
         print("|---" * 6 + "|")
         for ranks in options.ranks:
             print(f"| {' | '.join(project(options, kernels, ranks, tokens))} |", flush=True)
+    print(
+        f"\nProjection, not a measurement: a layer, {PREFILL} tokens a rank, forward / both, ms\n"
+    )
+    print("| Ranks | Rounds | Transfers | Without waves | With waves |\n" + "|---" * 5 + "|")
+    for ranks in (ranks for ranks in options.ranks if ranks <= 256):
+        print(f"| {' | '.join(project_layer(options, ranks))} |", flush=True)
 
 
 if __name__ == "__main__":

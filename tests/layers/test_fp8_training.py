@@ -17,6 +17,7 @@ import moe_comm
 TOLERANCE = 0.1  # Each cast adds some 2.6%, and a gradient has up to nine behind it.
 OPTIONS = {
     "plain": {"intermediate": 136},
+    "idle-rank": {"experts": 2, "top_k": 2},
     "again": {"redispatch": True},
     "capacity": {"capacity": 3000},
     "replicas": {"redundant_experts": 5, "top_k": 4, "max_tokens": 600},
@@ -36,7 +37,9 @@ def on_several_ranks(backend, options):
             sizes = {"experts": 18, "top_k": 9, "max_tokens": 150, "dtype": dtype}
             layer = make_layer(fp8_gemms=True, **sizes | settings | options)
             xs = inputs(((400, 0, 140) * 4)[: dist.get_world_size()], 0, dtype)
-            xs = [(x + xs[0][0] * ("top_k" in options)).to(settings["device"]) for x in xs]
+            xs = [
+                (x + xs[0][0] * ("redundant_experts" in options)).to(settings["device"]) for x in xs
+            ]
             xs = [x[:150] if "capacity" in options else x for x in xs]
             layer(xs[0][:2])
         for seed, share in (0, 0), (1, 1), (2, 0.6):

@@ -10,6 +10,7 @@ from support.dense_layer import cheap_copies, close, device, make_layer, traced,
 from support.harness import arranged, poisoned
 from support.quantised import check_quantised, matrix
 from support.waves import late, scheduled
+from torch.nn.utils import parametrize
 
 import moe_comm
 from moe_comm import quantize_experts
@@ -42,7 +43,8 @@ def check(layer, x, run=None, fused=True):
 
 
 def on_several_ranks(backend, kind):
-    layer = opened(backend, kind)
+    """The last rank has no experts."""
+    layer = opened(backend, kind, experts=4)
     for counts in (5, 0, 1), (70, 3, 40):
         check(layer, tokens((counts * 4)[rank()], layer))
 
@@ -167,6 +169,10 @@ def test_misuse_is_refused_and_loses_nothing():
     with pytest.raises(RuntimeError, match="Load it before quantize_experts"):
         layer.load_state_dict(plain.state_dict(), strict=False)
     assert torch.equal(layer(x), expected)
+    other = copy.deepcopy(layer)
+    parametrize.register_parametrization(other.experts, "down_proj", torch.nn.Identity())
+    with pytest.raises(ValueError, match="Identity would change its codes"):
+        other(x)
     for dtype in torch.bfloat16, torch.float32:
         with pytest.raises(ValueError, match=f"has been cast to {dtype}"):
             layer.to(dtype)(x.to(dtype))

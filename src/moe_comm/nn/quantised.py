@@ -84,7 +84,13 @@ def _scales(module: nn.Module, held: SlotWeights, name: str) -> Tensor:
 
 def _adapters(module: Any, name: str) -> list[Adapter]:
     applied = module.parametrizations if hasattr(module, "parametrizations") else {}
-    return [each for one in applied[name] for each in one.adapters] if name in applied else []
+    parts = [*applied[name]] if name in applied else []
+    if others := [type(part).__name__ for part in parts if not isinstance(part, Adapted)]:
+        raise ValueError(
+            f"the experts' {name} is quantised, and {others[0]} would change its codes with no "
+            "regard to their scales. Remove that parametrization. LoRA works after parallelize."
+        )
+    return [adapter for part in parts for adapter in part.adapters]
 
 
 def has_adapters(module: nn.Module) -> bool:
@@ -97,6 +103,8 @@ def operator_weights(module: nn.Module, held: SlotWeights, *biases: Tensor) -> W
     weights = Weights(gate_up, down, *biases)
     if not is_quantised(module):
         return weights
+    for name in MATRICES if has_adapters(module) else ():
+        _adapters(module, name)
     gate_up, down = (matrix.detach().flatten(2) for matrix in (gate_up, down))
     scales = [_scales(module, held, name).detach() for name in MATRICES]
     return Weights(gate_up, down, *weights[2:4], *scales)

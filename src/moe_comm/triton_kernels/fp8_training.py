@@ -20,6 +20,7 @@ from moe_comm.triton_kernels.quantised_gemm import as_e4m3, as_operand
 from moe_comm.utils.device import DeviceLimits
 
 _WARPS = 8
+_STRIP = 512  # The columns of a unit of `quantize_columns`, which takes 128 bytes of a row a step.
 
 
 def _in_blocks(*sizes: int) -> list[int]:
@@ -78,6 +79,9 @@ def _quantize_columns(
     rounds: tl.tensor,
     WIDTH: tl.constexpr,
     ACROSS: tl.constexpr,
+    STRIPS: tl.constexpr,
+    STRIP: tl.constexpr,
+    COLS: tl.constexpr,
     SLOTS: tl.constexpr,
     SLOTS_POW2: tl.constexpr,
     MOST_ROUNDS: tl.constexpr,
@@ -95,24 +99,26 @@ def _quantize_columns(
         tl.store(
             out.ends + slots, tl.cumsum(blocks), (slots < SLOTS) & (numbers == MOST_ROUNDS - 1)
         )
+    lanes = tl.arange(0, GROUP)
     for unit in tl.range(
-        tl.program_id(0), tl.sum(blocks) * ACROSS, tl.num_programs(0), disable_licm=True
+        tl.program_id(0), tl.sum(blocks) * STRIPS, tl.num_programs(0), disable_licm=True
     ):
-        block, across, lanes = unit // ACROSS, unit % ACROSS, tl.arange(0, GROUP)
+        block, left = unit // STRIPS, unit % STRIPS * STRIP
         _, first, stop, _ = find_tile(block, groups, starts, stops, GROUP, 1)
-        rows, cols = (first + lanes).to(tl.int64)[:, None], across * GROUP + lanes[None, :]
-        values = tl.load(data + rows * WIDTH + cols, (rows < stop) & (cols < WIDTH), other=0)
-        if scales is not None:
-            by_row = tl.load(scales + rows * ACROSS + across, rows < stop, other=0)
-            values = decode(values, NATIVE) * by_row
-        values = values.to(tl.float32)
-        # Powers of two round nothing again that was cast with them before.
-        scale, factor = choose_scales(tl.max(tl.abs(values), 0, keep_dims=True), "gradient")
-        cells = tl.cast(block, tl.int64) * WIDTH + cols
-        tl.store(out.scales + cells, scale, cols < WIDTH)
-        tl.store(
-            out.data + cells * GROUP + lanes[:, None], encode(values * factor, NATIVE), cols < WIDTH
-        )
+        rows = (first + lanes).to(tl.int64)[None, :]
+        for col in tl.range(left, tl.minimum(left + STRIP, WIDTH), COLS, num_stages=3):
+            cols = tl.multiple_of(tl.arange(0, COLS) + col, COLS)[:, None]
+            values = tl.load(data + rows * WIDTH + cols, (rows < stop) & (cols < WIDTH), other=0)
+            if scales is not None:
+                by_row = tl.load(scales + rows * ACROSS + col // GROUP, rows < stop, other=0)
+                values = decode(values, NATIVE) * by_row
+            values = values.to(tl.float32)
+            # Powers of two round nothing again that was cast with them before.
+            scale, factor = choose_scales(tl.max(tl.abs(values), 1, keep_dims=True), "gradient")
+            cells = tl.cast(block, tl.int64) * WIDTH + cols
+            tl.store(out.scales + cells, scale, cols < WIDTH)
+            code = encode(values * factor, NATIVE)
+            tl.store(out.data + cells * GROUP + lanes[None, :], code, cols < WIDTH)
 
 
 @checked
@@ -121,9 +127,17 @@ def quantize_columns(
 ) -> None:
     """Casts a contiguous batch, which may be e4m3 already. `ends` is as for `weight_grad`."""
     (rounds, slots), (blocks, width, _) = ends.shape, out.data.shape
-    units, operands = blocks * ceil_div(width, SIDE), (rows.data, rows.scales, ends, out)
-    constants = *_in_blocks(width), slots, power_of_two(slots), most_rounds, has_e4m3(limits)
-    launch(_quantize_columns, limits, units, _WARPS, operands, (rounds,), constants)
+    strips, operands = ceil_div(width, _STRIP), (rows.data, rows.scales, ends, out)
+    groups = slots, power_of_two(slots), most_rounds
+    constants = (
+        *_in_blocks(width),
+        strips,
+        _STRIP,
+        SIDE // rows.data.itemsize,
+        *groups,
+        has_e4m3(limits),
+    )
+    launch(_quantize_columns, limits, blocks * strips, 4, operands, (rounds,), constants)
 
 
 @triton.jit(do_not_specialize=["units", "first_slot"])

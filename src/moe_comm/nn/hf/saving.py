@@ -139,7 +139,9 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     options |= options.pop("kwargs", {})
     if private_api.saves_adapters(model):
         return save_adapters(own, model, *args, **kwargs)
-    if any(map(is_quantised, model.modules())) and not hasattr(model.config, "quantization_config"):
+    configs = model.config, model.config.get_text_config()
+    described = any(hasattr(config, "quantization_config") for config in configs)
+    if not described and any(map(is_quantised, model.modules())):
         raise ValueError(
             "this model's experts come from quantize_experts, so from_pretrained could not read "
             "them. Save moe_comm.full_state_dict(model), or call save_pretrained before that."

@@ -16,7 +16,7 @@ from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.utils.device import DeviceLimits
 
 # 16-bit FLOP a microsecond for one SM. Hopper's is measured, and the others are assumptions.
-_FLOPS, _OTHER_FLOPS = {80: 1.8e6, 90: 4.5e6, 100: 6e6, 103: 6e6}, 1e6
+FLOPS, _OTHER_FLOPS = {80: 1.8e6, 90: 4.5e6, 100: 6e6, 103: 6e6}, 1e6
 _FLOAT32_SLOWER = 10
 _TORCH_FASTER = 1.3  # Where PyTorch's GEMMs are preferred. An assumption too.
 _FP8_SPEED, _DEQUANTISING_SPEED = 1.7, 0.6  # Over that of GEMMs on 16-bit weights.
@@ -49,7 +49,7 @@ def machine_of(engine: Engine, fp8: bool, quantised: bool) -> Machine:
     """For GEMMs in FP8, on quantised weights alone, or on neither."""
     gpu, limits = DeviceLimits.of(engine.device), engine.context.limits
     itemsize = engine.config.dtype.itemsize
-    flops = _FLOPS.get(gpu.arch, _OTHER_FLOPS) / (_FLOAT32_SLOWER if itemsize == 4 else 1)
+    flops = FLOPS.get(gpu.arch, _OTHER_FLOPS) / (_FLOAT32_SLOWER if itemsize == 4 else 1)
     handicap = _TORCH_FASTER if prefers_torch(gpu.arch, itemsize) else 1
     if fp8 or quantised:
         flops, handicap = flops * (_FP8_SPEED if fp8 and gpu.arch == 90 else _DEQUANTISING_SPEED), 1
