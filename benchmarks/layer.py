@@ -191,15 +191,17 @@ def oracle(layer: Any, x: Tensor) -> Tensor:
 @torch.no_grad()
 def inference(options: argparse.Namespace, layer: Any) -> list[Record]:
     """The forward pass and decoding, on the experts as they are and in each format."""
-    records, kinds = [], ["bfloat16", *options.formats]
-    for kind in kinds:
-        own = layer if kind == "bfloat16" else quantize_experts(copy.deepcopy(layer), kind)
+    records, quantised = [], {k: quantize_experts(copy.deepcopy(layer), k) for k in options.formats}
+    for kind, own in ({"bfloat16": layer} | quantised).items():
         for tokens in options.tokens:
             x, some = new_tokens(options, tokens)[0], slice(None, None, max(tokens // 16, 1))
             error = harness.relative_error(own(x)[some], oracle(layer, x[some]))
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 own(x)
-            calls = {"forward_us": partial(own, x), "graph_us": graph.replay}
+            calls: dict[str, harness.Call] = {
+                "forward_us": partial(own, x),
+                "graph_us": graph.replay,
+            }
             times = {name: round(median_time(call)) for name, call in calls.items()}
             records.append(harness.report(experts=kind, tokens=tokens, **times, error=error))
             if options.profile:

@@ -77,8 +77,13 @@ def by_layer_and_rank(run: dict[str, Any]) -> Figure:
 
 
 def timeline(run: dict[str, Any]) -> Figure:
-    """The first case's forward pass, without waves and with them."""
-    record, figure = run["results"][0], Figure(figsize=(9, 2.6), layout="constrained")
+    """A forward pass, without waves and with them.
+
+    It is the longest on the fastest link, since the profiler would slow the host of a short one.
+    """
+    forward = (record for record in run["results"] if record["passes"] == "forward")
+    record = max(forward, key=lambda r: (r["gb_per_s"], r["max_tokens"], r["waves_us"]))
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
     axes, (in_turn, waves) = figure.subplots(), record["timelines"]
     lanes = {
         "Without waves": (in_turn, 0),
