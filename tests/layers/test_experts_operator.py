@@ -244,7 +244,10 @@ def test_transformers_experts_use_it(name, on_ranks):
 
 def test_a_large_batch_of_transposed_swiglu_experts():
     x, weight = (torch.randn(size, device=device()) for size in ((200, 8), (2, 8, 16)))
-    gemm, ends = choose_gemm(x, 2, 200), torch.tensor([0, 200], dtype=torch.int32, device=device())
+    gemm, ends = (
+        choose_gemm(x.dtype, x.device, 2, 200),
+        torch.tensor([0, 200], dtype=torch.int32, device=device()),
+    )
     assert not gemm.fuses(weight, Activation())
     activated = Activated(Activation(), x.new_empty(200, 8))
     gemm.gated(x, weight, None, ends, x.new_empty(200, 16), activated)

@@ -27,9 +27,9 @@ def write_checkpoints(name, folder, block=128, **options):
     """Random quantised experts in `folder/quantised`, and the same values in `folder/plain`."""
     from safetensors.torch import save_file
 
-    model = small(
-        name, intermediate_size=32, **{} if name == "gpt_oss" else {"moe_intermediate_size": 128}
-    )
+    wide = {"hidden_size": 256, "moe_intermediate_size": 256, "initializer_range": 0.05}
+
+    model = small(name, intermediate_size=32, **{} if name == "gpt_oss" else wide)
     for kind in "plain", "quantised":
         model.save_pretrained(folder / kind)
     plain, quantised = tensors_in(folder / "plain"), tensors_in(folder / "plain")
