@@ -117,7 +117,11 @@ def fake_nvshmem(host_size=4):
         given = native, (group := Group(handle, timeout)), cpu
         if (pes := bootstrap.find_pes(*given)) is None:
             return None
-        nodes = bootstrap.join(*given, {}) if isinstance(pes, range) else bootstrap.domains_of(pes)
+        nodes = (
+            bootstrap.join(*given, {}, None)
+            if isinstance(pes, range)
+            else bootstrap.domains_of(pes)
+        )
         own = next(node for node in nodes if group.rank in node)
         return nodes, bootstrap.open_heap(*given, pes, size, own)
 

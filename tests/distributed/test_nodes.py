@@ -123,6 +123,9 @@ def test_a_network_that_did_not_start_is_named(caplog):
     assert select._over("ibgda", [True] * 3) == ", over ibrc"
     assert select._over("ibgda", [False, True]) == ", over ibgda and ibrc"
     assert "IBGDA did not start on ranks [1]" in caplog.text
+    assert select._over("gpunetio", [False] * 2) == ", over gpunetio" and "NetIO" not in caplog.text
+    assert select._over("gpunetio", [True, False]) == ", over gpunetio and a CPU thread"
+    assert "from the GPU did not start on ranks [0]" in caplog.text
 
 
 def test_only_a_gpu_that_orders_rdma_for_all_others_is_trusted():

@@ -245,7 +245,7 @@ def compile_every_stage(arch):
             )  # Each of their tiles must fit every GPU.
             if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
                 continue
-            seen.add(name)
+            seen.add(name if name.startswith("_") else f"_{name}")
             _, (compiled, _, _, shared, _, count, *values) = kernel.lower(blocks, operands, numbers)
             if gemm:
                 assert shared <= 1024 * ARCHS[arch] and len(values) <= 150, kernel.constants

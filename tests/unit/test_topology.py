@@ -3,9 +3,10 @@
 import pytest
 
 from moe_comm import MoECommError
+from moe_comm.cluster.finding import Finding
 from moe_comm.cluster.gpus import Gpu
 from moe_comm.cluster.launch_faults import Process, RankInfo, launch_faults, read_process
-from moe_comm.cluster.network import ENABLE_IBGDA, Finding, Network
+from moe_comm.cluster.network import ENABLE_IBGDA, Network
 from moe_comm.cluster.topology import TopologyPlan, domains, nodes_of, plan_topology
 from moe_comm.transports.nvshmem.bootstrap import settings
 
@@ -71,6 +72,12 @@ def test_ranks_per_node_only_cuts_domains_up():
         (infos("aa", no_access=("gpu0",)), [NO_NIC], "no peer access.*no RDMA NIC"),
         (infos("ab"), [IBRC, IBGDA._replace(variables={})], "different networks"),
         (infos("ab"), [IBGDA, IBRC._replace(kind="libfabric")], "different networks"),
+        (infos("ab"), [IBGDA, IBRC._replace(kind="gpunetio")], "different networks"),
+        (
+            infos("ab"),
+            [IBRC._replace(link_layer=n) for n in ("Ethernet", "InfiniBand")],
+            "HCA_LIST",
+        ),
     ],
 )
 def test_obstacles(ranks, networks, reason):

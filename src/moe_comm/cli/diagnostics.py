@@ -14,10 +14,11 @@ import torch
 
 import moe_comm
 from moe_comm.cluster import topology
+from moe_comm.cluster.finding import Finding
 from moe_comm.cluster.gpus import OLDEST_ARCH, Gpu, read_gpu
 from moe_comm.cluster.host import Host, identity, read_host
 from moe_comm.cluster.launch_faults import Process, RankInfo
-from moe_comm.cluster.network import Finding, Network, assess
+from moe_comm.cluster.network import Network, Nvshmem, assess, has_gdrcopy
 from moe_comm.cluster.topology import Nodes
 from moe_comm.errors import MoECommError
 from moe_comm.transports.nvshmem import build
@@ -25,6 +26,7 @@ from moe_comm.transports.nvshmem import build
 T = TypeVar("T")
 
 _OLDEST_NVSHMEM = 3, 4, 5
+_ITS_PLUGINS = "ibdevx", "ibgda", "ibrc", "libfabric", "ucx"
 
 
 class Machine(NamedTuple):
@@ -35,11 +37,23 @@ class Machine(NamedTuple):
     host: Host
     unreadable: list[str]  # What could not be looked at, and why.
     process: Process | None = None  # Under a launcher, the rank's.
+    plugins: tuple[str, ...] = _ITS_PLUGINS  # NVSHMEM's.
+    others_have_gdrcopy: bool = True
 
     @property
     def network(self) -> Network:
+        """With no GPU or no NVSHMEM, it is what a usual GPU and the oldest NVSHMEM would get."""
         dmabuf = bool(self.gpus) and all(gpu.dmabuf for gpu in self.gpus)
-        return assess(self.host, dmabuf, _numbers(self.versions["nvshmem"]) or _OLDEST_NVSHMEM)
+        ordering = min((gpu.rdma_ordering for gpu in self.gpus), default=100)
+        gpu = Gpu("", "", OLDEST_ARCH, 1, dmabuf=dmabuf, rdma_ordering=ordering)
+        nvshmem = Nvshmem(_numbers(self.versions["nvshmem"]) or _OLDEST_NVSHMEM, self.plugins)
+        return assess(self.host, gpu, nvshmem, self.others_have_gdrcopy and has_gdrcopy(self.host))
+
+
+def in_one_job(ranks: list[tuple[Machine, int]]) -> list[tuple[Machine, int]]:
+    """Tells each rank's machine what it needs to know of the others."""
+    everywhere = all(has_gdrcopy(machine.host) for machine, _ in ranks)
+    return [(machine._replace(others_have_gdrcopy=everywhere), gpu) for machine, gpu in ranks]
 
 
 class TransportChoice(NamedTuple):
@@ -83,7 +97,9 @@ def examine(root: Path = Path("/")) -> Machine:
     count = attempt("the GPUs", torch.cuda.device_count) or 0
     gpus = [attempt(f"GPU {index}", partial(read_gpu, index)) for index in range(count)]
     compiler = None if nvcc is None else str(nvcc)
-    return Machine(identity(), versions, compiler, [gpu for gpu in gpus if gpu], host, unreadable)
+    plugins = attempt("NVSHMEM", build.nvshmem_plugins) or _ITS_PLUGINS
+    found = [gpu for gpu in gpus if gpu]
+    return Machine(identity(), versions, compiler, found, host, unreadable, plugins=plugins)
 
 
 def _software_faults(machine: Machine) -> Iterator[Finding]:

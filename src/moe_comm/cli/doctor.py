@@ -15,10 +15,10 @@ from moe_comm.cli import diagnostics
 from moe_comm.cli.diagnostics import Machine
 from moe_comm.cli.launcher.launch import launched_rank, run_ranks
 from moe_comm.cli.workload import seconds
+from moe_comm.cluster.finding import Finding
 from moe_comm.cluster.gpus import ORDERINGS
 from moe_comm.cluster.group import Group
 from moe_comm.cluster.launch_faults import launch_faults, read_process
-from moe_comm.cluster.network import Finding
 
 Report = dict[str, Any]
 
@@ -65,6 +65,7 @@ def _add(result: Report, finding: Finding, hosts: list[str] | None = None) -> No
 
 def report(ranks: list[tuple[Machine, int]]) -> Report:
     """For ranks on these machines and GPUs."""
+    ranks = diagnostics.in_one_job(ranks)
     machines = {machine.name: machine for machine, _ in ranks}
     fabrics = {gpu.fabric for machine in machines.values() for gpu in machine.gpus}
     needs_network = len(machines) > 1 and bool(fabrics) and (len(fabrics) > 1 or None in fabrics)
@@ -73,7 +74,9 @@ def report(ranks: list[tuple[Machine, int]]) -> Report:
     for name, machine in machines.items():
         host = name.split()[0]
         described = _plain(machine) | {"name": host, "network": _plain(machine.network)}
-        del described["unreadable"], described["process"], described["network"]["findings"]
+        del described["unreadable"], described["process"], described["plugins"]
+        del described["others_have_gdrcopy"]
+        del described["network"]["findings"], described["network"]["slower"]
         result["machines"].append(described)
         for finding in diagnostics.findings(machine, needs_network):
             where.setdefault(finding, []).append(host)

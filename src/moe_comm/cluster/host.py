@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VERBS, MLX5, FABRIC = "libibverbs.so.1", "libmlx5.so.1", "libfabric.so.1"
-GDRAPI = "libgdrapi.so.2"
+GDRAPI, UCP = "libgdrapi.so.2", "libucp.so.0"
 
 _PEER_MEMORY = (
     "sys/module/nvidia_peermem/version",
@@ -38,6 +38,11 @@ class Port(NamedTuple):
     rate: str
     accessible: bool  # Whether this process can open the device.
     gids: tuple[Gid, ...]  # The entries in use, on Ethernet.
+    manages_nvlink: bool = False  # Such a port of an HGX B200 or B300 reaches no other host.
+
+    @property
+    def gigabits(self) -> float:
+        return float(number[0]) if (number := re.match(r"\d+(\.\d+)?", self.rate)) else 0.0
 
     def __str__(self) -> str:
         return f"{self.device}:{self.number}"
@@ -49,7 +54,7 @@ class Host(NamedTuple):
     driver: str | None  # NVIDIA's version.
     peer_memory: bool
     gpu_doorbells: bool
-    gdrcopy: bool
+    gdrcopy: bool  # Whether this process can open its device.
     libraries: tuple[str, ...]
     variables: dict[str, str]  # Those of NVSHMEM, NCCL, gloo and EFA.
 
@@ -80,14 +85,35 @@ def _gids(port: Path) -> tuple[Gid, ...]:
     return tuple(gids)
 
 
+def _managing_nvlink(devices: list[Path]) -> set[Path]:
+    """Those whose product data says so, which may need root, and their cards' other functions."""
+
+    def card(device: Path) -> str:
+        slot = re.search(r"PCI_SLOT_NAME=(\S+)\.", _text(device / "device/uevent"))
+        return slot[1] if slot else device.name
+
+    marked = {card(device) for device in devices if "SMDL=SW_MNG" in _text(device / "device/vpd")}
+    return {device for device in devices if card(device) in marked}
+
+
+def _opens(path: Path) -> bool:
+    """A device cgroup can refuse what the file's permissions allow."""
+    try:
+        os.close(os.open(path, os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
 def _ports(root: Path) -> tuple[Port, ...]:
     accessible = {
         _text(verbs / "ibdev")
         for verbs in root.glob("sys/class/infiniband_verbs/uverbs*")
         if os.access(root / "dev/infiniband" / verbs.name, os.R_OK | os.W_OK)
     }
-    ports = []
-    for device in sorted(root.glob("sys/class/infiniband/*"), key=lambda p: (len(p.name), p.name)):
+    devices = sorted(root.glob("sys/class/infiniband/*"), key=lambda p: (len(p.name), p.name))
+    ports, managing = [], _managing_nvlink(devices)
+    for device in devices:
         driver = re.search(r"DRIVER=(\S+)", _text(device / "device/uevent"))
         for number in _numbered(device / "ports"):
             port = device / f"ports/{number}"
@@ -102,6 +128,7 @@ def _ports(root: Path) -> tuple[Port, ...]:
                     _text(port / "rate"),
                     device.name in accessible,
                     _gids(port) if link_layer == "Ethernet" else (),
+                    device in managing,
                 )
             )
     return tuple(ports)
@@ -144,7 +171,7 @@ def read_host(root: Path = Path("/")) -> Host:
         driver[1] if driver else None,
         any(os.path.exists(root / path) for path in _PEER_MEMORY),
         re.search(r"PeerMappingOverride=(0x)?0*1\b", settings) is not None,
-        os.path.exists(root / "dev/gdrdrv"),
-        tuple(library for library in (VERBS, MLX5, FABRIC, GDRAPI) if _loads(library)),
+        _opens(root / "dev/gdrdrv"),
+        tuple(library for library in (VERBS, MLX5, FABRIC, GDRAPI, UCP) if _loads(library)),
         variables(),
     )

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from moe_comm.cluster.finding import Finding
 from moe_comm.cluster.gpus import Gpu
-from moe_comm.cluster.network import Finding
 
 HIDDEN_REMEDY = (
     "Let each rank see all of its host's GPUs, as with Slurm's --gpus-per-node in place of "

@@ -1,174 +1,278 @@
 """Which of NVSHMEM's network transports a host can run, and what stands in the way of a better one.
 
-NVSHMEM ends the process on many of these faults, so they are looked for before it starts.
+NVSHMEM ends the process on many of these faults, and can start only once in a process. So they are
+looked for before it starts.
 """
 
 import os.path
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from moe_comm.cluster.host import FABRIC, GDRAPI, MLX5, VERBS, Host, Port, is_on
+from moe_comm.cluster.finding import Finding
+from moe_comm.cluster.gpus import Gpu
+from moe_comm.cluster.host import FABRIC, GDRAPI, MLX5, UCP, VERBS, Host, is_on
 from moe_comm.cluster.nccl_settings import SOURCES, from_nccl
+from moe_comm.cluster.ports import (
+    HCA_LIST,
+    PE_MAPPING,
+    Version,
+    best_network,
+    gid_faults,
+    port_faults,
+    usable_ports,
+)
 
-Version = tuple[int, ...]
+Doorbells = Literal["gpu", "cpu"] | None
 
-ENABLE_IBGDA = "NVSHMEM_IB_ENABLE_IBGDA"
-_RELAXED = "NVSHMEM_IB_ENABLE_RELAXED_ORDERING"
+ENABLE_IBGDA, ENABLE_GDAKI = "NVSHMEM_IB_ENABLE_IBGDA", "NVSHMEM_GPUNETIO_ENABLE_GDAKI"
+_TRANSPORT, _RELAXED = "NVSHMEM_REMOTE_TRANSPORT", "NVSHMEM_IB_ENABLE_RELAXED_ORDERING"
+_NO_GDRCOPY, _NO_DATA_DIRECT = "NVSHMEM_DISABLE_GDRCOPY", "NVSHMEM_DISABLE_DATA_DIRECT"
 _DOORBELLS = (
     'Put `options nvidia NVreg_RegistryDwords="PeerMappingOverride=1;"` in a file in '
     "/etc/modprobe.d, update the initramfs and reboot."
 )
+# From these releases on, IBGDA clears an address before the driver reads it; a test of a signal
+# makes IBGDA's flush; and UCX can signal through DMA-BUF, with a driver from R610 on.
+_SUITS_ROCE, _FLUSHES, _UCX_DMABUF = (3, 5), (3, 7, 2), (3, 9, 1)
 
 
-class Finding(NamedTuple):
-    severity: Literal["error", "warning"]
-    problem: str
-    remedy: str
+class Nvshmem(NamedTuple):
+    version: Version
+    plugins: tuple[str, ...]  # The transports that its wheel has.
 
 
 class Network(NamedTuple):
-    kind: str | None  # "ibgda", "libfabric", or a verbs transport. None if a finding is an error.
-    doorbells: Literal["gpu", "cpu"] | None  # Who rings IBGDA's.
+    kind: str | None  # "ibgda", or one of NVSHMEM's remote transports. None if there is an error.
+    doorbells: Doorbells  # Who rings IBGDA's.
     variables: dict[str, str]  # To be set for it. The user has set none of them.
     findings: list[Finding]
+    link_layer: str | None = None  # Of a verbs network's ports, if they have one.
+    slower: tuple[Finding, ...] = ()  # Those findings that say why a faster way is not taken.
 
 
-def _names(ports: list[Port]) -> str:
-    more = f" and {len(ports) - 8} more" if len(ports) > 8 else ""
-    return ", ".join(map(str, ports[:8])) + more
+def has_gdrcopy(host: Host) -> bool:
+    wanted = not is_on(host.variables.get(_NO_GDRCOPY, ""))
+    return wanted and host.gdrcopy and GDRAPI in host.libraries
 
 
-def _listed(host: Host) -> list[Port]:
-    """The ports that `NVSHMEM_HCA_LIST`, or else `NVSHMEM_HCA_PE_MAPPING`, leaves."""
-    text = host.variables.get("NVSHMEM_HCA_LIST") or host.variables.get("NVSHMEM_HCA_PE_MAPPING")
-    if not text:
-        return list(host.ports)
-    entries = {":".join(entry.split(":")[:2]).rstrip(":") for entry in text.lstrip("^").split(",")}
-    excludes = text.startswith("^")
-    return [port for port in host.ports if bool({port.device, str(port)} & entries) != excludes]
+@dataclass
+class _Assessment:
+    """Its methods add to `wanted` and to the findings."""
 
+    host: Host
+    gpu: Gpu
+    nvshmem: Nvshmem
+    gdrcopy: bool  # Whether every host has it.
+    wanted: dict[str, str] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    slower: list[Finding] = field(default_factory=list)
 
-def _usable(host: Host) -> list[Port]:
-    return [port for port in _listed(host) if port.state == "ACTIVE" and port.accessible]
+    def error(self, problem: str, remedy: str) -> None:
+        self.findings.append(Finding("error", problem, remedy))
 
+    def warn(self, problem: str, remedy: str, slows: bool = False) -> None:
+        self.findings.append(finding := Finding("warning", problem, remedy))
+        self.slower += [finding] * slows
 
-def _port_faults(host: Host, version: Version) -> Iterator[Finding]:
-    listed, usable = _listed(host), _usable(host)
-    down = [port for port in listed if port.state != "ACTIVE"]
-    if not host.ports:
-        yield Finding(
-            "error",
-            "there is no RDMA NIC",
-            "Load the NIC's driver, or give the container its devices and /sys/class/infiniband.",
-        )
-    elif not listed:
-        yield Finding(
-            "error",
-            "NVSHMEM_HCA_LIST or NVSHMEM_HCA_PE_MAPPING selects no port",
-            f"Unset it, or choose from {_names(list(host.ports))}.",
-        )
-    elif down:
-        yield Finding(
-            "warning" if len(down) < len(listed) else "error",
-            f"these ports are not active: {_names(down)}",
-            "If they are meant to be, check their cables, the switch and the subnet manager.",
-        )
-    if not usable and len(down) < len(listed):
-        yield Finding(
-            "error",
-            "this process cannot open any active NIC",
-            "Give it read and write access to /dev/infiniband, and load ib_uverbs.",
-        )
-    devices = len({port.device for port in host.ports if port.accessible})
-    if devices > (most := 48 if version >= (3, 3, 9) else 16):
-        upgrade = "Install NVSHMEM 3.4.5 or later" if devices <= 48 else "Remove virtual functions"
-        yield Finding(
-            "error",
-            f"there are {devices} RDMA devices, and NVSHMEM {'.'.join(map(str, version))} crashes "
-            f"with more than {most}",
-            f"{upgrade}, or give the container at most {most} of /dev/infiniband/uverbs*. "
-            "NVSHMEM_HCA_LIST does not help.",
-        )
-    if len({port.link_layer for port in usable}) > 1:
-        names = ",".join(port.device for port in usable if port.link_layer == "InfiniBand")
-        yield Finding(
-            "warning",
-            "both InfiniBand and Ethernet ports are active, and NVSHMEM may pair the two",
-            f"Name the ports of one network, such as NVSHMEM_HCA_LIST={names}.",
-        )
+    def need(self, library: str, package: str) -> None:
+        if library not in self.host.libraries:
+            self.error(f"{library} cannot be loaded", f"Install {package}.")
 
+    def is_on(self, name: str) -> bool:
+        return is_on(self.host.variables.get(name, ""))
 
-def _gid_faults(host: Host) -> Iterator[Finding]:
-    ports = [port for port in _usable(host) if port.link_layer == "Ethernet"]
-    text = host.variables.get("NVSHMEM_IB_GID_INDEX", "-1")
-    if not text.isdecimal():
-        if bare := [port for port in ports if not any(gid.routable for gid in port.gids)]:
-            yield Finding(
-                "warning",
-                f"these RoCE ports have no routable address: {_names(bare)}",
-                "Give their interfaces IP addresses, or leave them out of NVSHMEM_HCA_LIST.",
+    def connectx(self) -> list[str]:
+        return [port.device for port in usable_ports(self.host) if port.driver == "mlx5_core"]
+
+    def libfabric(self) -> None:
+        efa = any(port.driver == "efa" for port in usable_ports(self.host))
+        default = "cxi" if self.host.slingshot else "efa" if efa else "verbs"
+        provider = self.host.variables.get(name := "NVSHMEM_LIBFABRIC_PROVIDER", default)
+        self.wanted |= {_TRANSPORT: "libfabric", name: provider}
+        self.need(FABRIC, "libfabric")
+        if provider == "cxi":
+            self.wanted["NVSHMEM_DISABLE_CUDA_VMM"] = "1"
+            return
+        if provider == "efa":
+            self.wanted["FI_EFA_ENABLE_SHM_TRANSFER"] = "0"
+            if not has_gdrcopy(self.host):
+                self.error(
+                    "EFA needs GDRCopy", f"Install {GDRAPI}, and give access to /dev/gdrdrv."
+                )
+        own = [port for port in self.host.ports if port.driver == "efa" or provider != "efa"]
+        self.findings += port_faults(self.host._replace(ports=(*own,)), self.nvshmem.version)
+
+    def _suits_this_release(self, asked: bool) -> bool:
+        """Whether IBGDA starts on these ports, and makes its puts visible to this GPU."""
+        version, release = self.nvshmem.version, ".".join(map(str, self.nvshmem.version))
+        if version < _FLUSHES and not self.gpu.rdma_ordering:
+            problem = f"this GPU needs a flush after a put, which IBGDA in NVSHMEM {release} lacks"
+            remedy = "Install NVSHMEM 3.7.2 or later"
+            if asked:
+                self.error(problem, f"{remedy}, or unset {ENABLE_IBGDA}.")
+            else:
+                self.warn(f"{problem}, so puts go through IBRC", f"{remedy}.", True)
+            return False
+        if version < _SUITS_ROCE and any(
+            p.link_layer == "Ethernet" for p in usable_ports(self.host)
+        ):
+            problem = f'on RoCE, IBGDA in NVSHMEM {release} can stop with "Unable to create ah"'
+            remedy = (
+                f"Install NVSHMEM 3.5 or later, or {'unset' if asked else 'try'} {ENABLE_IBGDA}"
             )
-        return
-    good = [{gid.number for gid in port.gids if gid.routable} for port in ports]
-    common = sorted(set.intersection(*good)) if good else []
-    remedy = f"Unset it, so that NVSHMEM chooses{f', or set it to {common[-1]}' if common else ''}."
-    if empty := [port for port in ports if all(gid.number != int(text) for gid in port.gids)]:
-        yield Finding(
-            "error",
-            f"NVSHMEM_IB_GID_INDEX={text} names an empty entry on {_names(empty)}, and NVSHMEM "
-            'would stop with "Unable to create ah"',
-            remedy,
+            self.warn(
+                problem + ", so puts go through IBRC" * (not asked),
+                f"{remedy}{'=1' * (not asked)}.",
+                not asked,
+            )
+            return asked
+        return True
+
+    def ibgda(self) -> Doorbells:
+        """Who would ring the doorbells, if IBGDA can run."""
+        host, setting = self.host, self.host.variables.get(ENABLE_IBGDA)
+        what = "IBGDA" if setting is None else f"IBGDA, which {ENABLE_IBGDA}={setting} asks for,"
+        if not self.connectx():
+            if setting is not None:
+                self.warn(f"{what} needs a ConnectX NIC", f"Unset {ENABLE_IBGDA}.", True)
+            return None
+        if MLX5 not in host.libraries:
+            self.warn(f"{what} needs {MLX5}", "Install ibverbs-providers.", True)
+            return None
+        if not self._suits_this_release(setting is not None):
+            return None
+        handler = host.variables.get("NVSHMEM_IBGDA_NIC_HANDLER")
+        if handler == "cpu" and not self.gdrcopy:
+            self.error("NVSHMEM_IBGDA_NIC_HANDLER=cpu needs GDRCopy", "Unset it, or load gdrdrv.")
+        if handler in ("cpu", "cpu_host_memory"):
+            return "cpu"
+        if host.gpu_doorbells:
+            return "gpu"
+        problem = f"{what} lacks the driver setting PeerMappingOverride=1"
+        if self.nvshmem.version < (3, 4, 5) and not self.gdrcopy:
+            self.warn(f"{problem}, and cannot run", _DOORBELLS, True)
+            return None
+        problem += ", so a CPU thread rings the NIC's doorbells, which adds latency"
+        self.warn(problem, _DOORBELLS, True)
+        return "cpu"
+
+    def without_data_direct(self) -> None:
+        """A data-direct NIC needs the flush that IBGDA leaves out."""
+        self.wanted[_NO_DATA_DIRECT] = "1"
+        if not is_on(setting := self.host.variables.get(_NO_DATA_DIRECT, "1")):
+            problem = f"{_NO_DATA_DIRECT}={setting} lets a data-direct NIC's rows be read too early"
+            self.warn(problem, "Unset it, or install NVSHMEM 3.7.2 or later.")
+
+    def ordering(self, kind: str) -> None:
+        """Keeps a flag from arriving before its data.
+
+        Without GDRCopy, IBRC's signal is a second RDMA write, which relaxed ordering lets pass the
+        first. NVSHMEM turns to IBRC without a word if IBGDA fails to start. How GPUNetIO's CPU path
+        signals is not known.
+        """
+        if has_gdrcopy(self.host) and not self.gdrcopy:  # A sender assumes that its peer has it.
+            self.wanted[_NO_GDRCOPY], problem = "1", "some hosts lack GDRCopy"
+            remedy = "Install it on all, with access to /dev/gdrdrv"
+            if _NO_GDRCOPY in self.host.variables:
+                self.error(problem, f"{remedy}, or unset {_NO_GDRCOPY}.")
+            else:
+                self.warn(f"{problem}, so all go without relaxed ordering", f"{remedy}.", True)
+        if self.gdrcopy and kind != "gpunetio":
+            return
+        self.wanted[_RELAXED] = "0"
+        if not is_on(setting := self.host.variables.get(_RELAXED, "")):
+            return
+        problem = (
+            f"{_RELAXED}={setting} without GDRCopy lets a flag arrive before its data over IBRC"
         )
-    elif any(int(text) not in numbers for numbers in good):
-        yield Finding(
-            "warning",
-            f"NVSHMEM_IB_GID_INDEX={text} is a RoCE v1 or link-local address, which is not routed",
-            remedy,
-        )
+        remedy = "Unset it, or install GDRCopy."
+        if kind == "ibrc":
+            self.error(problem, remedy)
+        elif kind == "ibgda":
+            self.warn(f"{problem}, which NVSHMEM uses if IBGDA fails to start", remedy)
+        else:
+            self.warn(f"{_RELAXED}={setting} may let a flag arrive before its data", "Unset it.")
+
+    def gpunetio(self) -> None:
+        self.wanted[ENABLE_GDAKI] = "1"
+        self.need(MLX5, "ibverbs-providers")
+        if not self.connectx():
+            self.error(f"{_TRANSPORT}=gpunetio needs a ConnectX NIC", "Unset it.")
+
+    def ucx(self) -> None:
+        self.need(UCP, "UCX, built with CUDA")
+        driver = int((self.host.driver or "0").partition(".")[0])
+        by_dmabuf = self.nvshmem.version >= _UCX_DMABUF and driver >= 610 and self.gpu.dmabuf
+        if not (self.gdrcopy or by_dmabuf):
+            remedy = "Install it on every host, or NVSHMEM 3.9.1 and a driver from R610 on."
+            self.error("UCX needs GDRCopy for its signals", remedy)
+
+    def verbs(self, kind: str) -> tuple[str, Doorbells]:
+        """Returns what would carry the puts. IBGDA takes them from any transport beside it."""
+        host, doorbells = self.host, None
+        self.need(VERBS, "libibverbs1")
+        self.findings += gid_faults(host)
+        if not (self.gpu.dmabuf or host.peer_memory):
+            remedy = "Run `modprobe nvidia_peermem`, or use NVIDIA's open kernel modules."
+            self.error("GPUDirect RDMA is not set up", remedy)
+        if self.is_on(ENABLE_IBGDA) or (kind == "ibrc" and ENABLE_IBGDA not in host.variables):
+            doorbells = self.ibgda()
+        if doorbells is not None:
+            if kind != "ibrc":
+                problem = f"with {ENABLE_IBGDA} set, puts go through IBGDA and not through {kind}"
+                self.warn(problem, "Unset one of the two.")
+            kind, self.wanted[ENABLE_IBGDA] = "ibgda", "1"
+            if self.nvshmem.version < _FLUSHES:
+                self.without_data_direct()
+        if kind in ("gpunetio", "ucx"):
+            (self.ucx if kind == "ucx" else self.gpunetio)()
+        names = self.connectx() if kind in ("ibgda", "gpunetio") else []
+        if names and not any("mlx5" in name for name in names):  # They know devices by their names.
+            self.wanted["NVSHMEM_HCA_PREFIX"] = os.path.commonprefix(names)  # noqa: RUF071
+        if kind != "ucx":
+            self.ordering(kind)
+        return kind, doorbells
+
+    def run(self, kind: str) -> tuple[str, Doorbells]:
+        if kind == "none":
+            self.error(f"{_TRANSPORT}=none turns the network off", "Unset it.")
+        elif kind not in (plugins := self.nvshmem.plugins):
+            remedy = f"Set {_TRANSPORT} to one of {sorted({*plugins} - {'ibgda'})}"
+            more = ", or install NVSHMEM 3.7 or later" * (kind == "gpunetio")
+            self.error(f"this NVSHMEM has no transport {kind!r}", f"{remedy}{more}.")
+        elif kind == "ibgda":
+            self.error(
+                f"{_TRANSPORT}=ibgda names no remote transport", "Unset it. IBGDA is the default."
+            )
+        elif self.is_on(ENABLE_GDAKI) and (kind != "gpunetio" or self.is_on(ENABLE_IBGDA)):
+            problem = f"{ENABLE_GDAKI} needs {_TRANSPORT}=gpunetio, and excludes {ENABLE_IBGDA}"
+            self.error(problem, f"Set {_TRANSPORT}=gpunetio, and unset the other two.")
+        elif kind == "libfabric":
+            self.libfabric()
+        else:
+            self.findings += port_faults(self.host, self.nvshmem.version)
+            if any(not port.manages_nvlink for port in usable_ports(self.host)):
+                return self.verbs(kind)
+        return kind, None
 
 
-def _ibgda(host: Host, version: Version) -> tuple[Literal["gpu", "cpu"] | None, list[Finding]]:
-    """Who would ring the doorbells, if IBGDA can run."""
-    setting, handler = (host.variables.get(n) for n in (ENABLE_IBGDA, "NVSHMEM_IBGDA_NIC_HANDLER"))
-    if setting is not None and not is_on(setting):
-        return None, []
-    asked = "IBGDA" if setting is None else f"IBGDA, which {ENABLE_IBGDA}={setting} asks for,"
-    if not any(port.driver == "mlx5_core" for port in _usable(host)):
-        lack = Finding("warning", f"{asked} needs a ConnectX NIC", f"Unset {ENABLE_IBGDA}.")
-        return None, [] if setting is None else [lack]
-    if MLX5 not in host.libraries:
-        return None, [Finding("warning", f"{asked} needs {MLX5}", "Install ibverbs-providers.")]
-    if handler == "cpu" and not host.gdrcopy:
-        problem = "NVSHMEM_IBGDA_NIC_HANDLER=cpu needs GDRCopy"
-        return None, [Finding("error", problem, "Unset it, or load gdrdrv.")]
-    if handler in ("cpu", "cpu_host_memory"):
-        return "cpu", []
-    if host.gpu_doorbells:
-        return "gpu", []
-    problem = f"{asked} lacks the driver setting PeerMappingOverride=1"
-    if version < (3, 4, 5) and not host.gdrcopy:
-        return None, [Finding("warning", f"{problem}, and cannot run", _DOORBELLS)]
-    problem += ", so a CPU thread rings the NIC's doorbells, which adds latency"
-    return "cpu", [Finding("warning", problem, _DOORBELLS)]
+def _remote_transport(host: Host) -> str:
+    """A host with EFA or Slingshot may have ConnectX ports too, which lead elsewhere."""
+    fabric = host.slingshot or any(port.driver == "efa" for port in usable_ports(host))
+    default = "libfabric" if fabric and not is_on(host.variables.get(ENABLE_IBGDA, "")) else "ibrc"
+    return host.variables.get(_TRANSPORT, "").lower() or default
 
 
-def _library_fault(host: Host, library: str, package: str) -> Iterator[Finding]:
-    if library not in host.libraries:
-        yield Finding("error", f"{library} cannot be loaded", f"Install {package}.")
-
-
-def _ordering(host: Host, ibgda: bool) -> tuple[dict[str, str], list[Finding]]:
-    """Without GDRCopy, IBRC's signal is a second RDMA write, which relaxed ordering lets pass the
-    first. NVSHMEM turns to IBRC without a word if IBGDA fails to start."""
-    disabled = is_on(host.variables.get("NVSHMEM_DISABLE_GDRCOPY", ""))
-    if host.gdrcopy and GDRAPI in host.libraries and not disabled:
-        return {}, []
-    if not is_on(setting := host.variables.get(_RELAXED, "")):
-        return {_RELAXED: "0"}, []
-    problem = f"{_RELAXED}={setting} without GDRCopy lets a flag arrive before its data over IBRC"
-    if ibgda:
-        problem += ", which NVSHMEM uses if IBGDA fails to start"
-    return {}, [Finding("warning" if ibgda else "error", problem, "Unset it, or install GDRCopy.")]
+def _for_verbs(host: Host) -> dict[str, str]:
+    """The variables that follow from NCCL's, and that keep NVSHMEM to one network."""
+    found = from_nccl(host)
+    inheriting = host._replace(variables=host.variables | found)
+    ports, best = usable_ports(inheriting), best_network(inheriting)
+    if best and best != ports and not any(map(host.variables.get, (HCA_LIST, PE_MAPPING))):
+        found[HCA_LIST], ports = ",".join(map(str, best)), best
+    if any(port.link_layer != "Ethernet" for port in ports):
+        found.pop("NVSHMEM_IB_TRAFFIC_CLASS", None)  # InfiniBand's firmware can refuse one.
+    return found
 
 
 def _with_source(finding: Finding, inherited: dict[str, str]) -> Finding:
@@ -179,49 +283,16 @@ def _with_source(finding: Finding, inherited: dict[str, str]) -> Finding:
     return finding
 
 
-def assess(host: Host, dmabuf: bool, version: Version) -> Network:
-    """`dmabuf` is the GPU's, and `version` NVSHMEM's."""
-    inherited = from_nccl(host)
-    found = _assess(host._replace(variables=host.variables | inherited), dmabuf, version)
-    variables = found.variables | (inherited if found.kind not in (None, "libfabric") else {})
+def assess(host: Host, gpu: Gpu, nvshmem: Nvshmem, gdrcopy: bool) -> Network:
+    """`gdrcopy` is whether `has_gdrcopy` holds on every host."""
+    remote = _remote_transport(host)
+    inherited = {} if remote == "libfabric" else _for_verbs(host)
+    found = _Assessment(host._replace(variables=host.variables | inherited), gpu, nvshmem, gdrcopy)
+    kind, doorbells = found.run(remote)
     findings = [_with_source(finding, inherited) for finding in found.findings]
-    return found._replace(variables=variables, findings=findings)
-
-
-def _assess(host: Host, dmabuf: bool, version: Version) -> Network:
-    usable, chosen = _usable(host), host.variables.get("NVSHMEM_REMOTE_TRANSPORT", "").lower()
-    mlx5 = [port.device for port in usable if port.driver == "mlx5_core"]
-    efa = any(port.driver == "efa" for port in usable)
-    kind = chosen or ("libfabric" if (efa or host.slingshot) and not mlx5 else "ibrc")
-    doorbells, wanted = None, {}
-    findings = [] if kind == "libfabric" and host.slingshot else list(_port_faults(host, version))
-    if kind == "libfabric":
-        provider = "cxi" if host.slingshot else "efa" if efa else "verbs"
-        wanted = {"NVSHMEM_REMOTE_TRANSPORT": kind, "NVSHMEM_LIBFABRIC_PROVIDER": provider}
-        if provider == "cxi":
-            wanted["NVSHMEM_DISABLE_CUDA_VMM"] = "1"
-        if provider == "efa":
-            wanted["FI_EFA_ENABLE_SHM_TRANSFER"] = "0"
-        findings += _library_fault(host, FABRIC, "libfabric")
-        if provider == "efa" and not host.gdrcopy:
-            findings.append(Finding("error", "EFA needs GDRCopy", "Install it, and load gdrdrv."))
-    elif usable:
-        doorbells, faults = _ibgda(host, version)
-        findings += [*_library_fault(host, VERBS, "libibverbs1"), *_gid_faults(host), *faults]
-        if not (dmabuf or host.peer_memory):
-            remedy = "Run `modprobe nvidia_peermem`, or use NVIDIA's open kernel modules."
-            findings.append(Finding("error", "GPUDirect RDMA is not set up", remedy))
-        if doorbells is not None:
-            kind, wanted = "ibgda", {ENABLE_IBGDA: "1"}
-            if not any("mlx5" in name for name in mlx5):  # IBGDA knows devices by their names.
-                wanted["NVSHMEM_HCA_PREFIX"] = os.path.commonprefix(mlx5)  # noqa: RUF071
-        if kind in ("ibgda", "ibrc"):
-            ordering, faults = _ordering(host, kind == "ibgda")
-            wanted, findings = wanted | ordering, findings + faults
-    if kind == "none":
-        problem = "NVSHMEM_REMOTE_TRANSPORT=none turns the network off"
-        findings.append(Finding("error", problem, "Unset it."))
     if any(finding.severity == "error" for finding in findings):
         return Network(None, None, {}, findings)
-    ours = {name: value for name, value in wanted.items() if name not in host.variables}
-    return Network(kind, doorbells, ours, findings)
+    ours = {k: v for k, v in (found.wanted | inherited).items() if k not in host.variables}
+    layers = {port.link_layer for port in usable_ports(found.host)}
+    layer = layers.pop() if len(layers) == 1 and kind != "libfabric" else None
+    return Network(kind, doorbells, ours, findings, layer, (*found.slower,))

@@ -69,10 +69,15 @@ def _common_network(networks: list[Network], need: str) -> str:
         for severity, problem, remedy in network.findings:
             if severity == "error":
                 raise MoECommError(f"{need}, and on rank {rank} {problem}. {remedy.rstrip('.')}")
+    if len(layers := {network.link_layer or "" for network in networks} - {""}) > 1:
+        raise MoECommError(
+            f"the hosts' fastest ports are on different networks, {sorted(layers)}. Name those of "
+            "one in NVSHMEM_HCA_LIST"
+        )
     kinds = {str(network.kind) for network in networks}
     # IBGDA is left off where only some hosts have it, unless the user has turned it on.
     ours = all(ENABLE_IBGDA in n.variables for n in networks if n.kind == "ibgda")
-    if len(kinds) == 2 and ours and "ibgda" in kinds and "libfabric" not in kinds:
+    if ours and kinds == {"ibgda", "ibrc"}:
         kinds.remove("ibgda")
     if len(kinds) > 1:
         raise MoECommError(

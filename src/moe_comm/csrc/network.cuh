@@ -20,7 +20,8 @@ __device__ inline void put(char* to, const char* from, size_t bytes, uint64_t* f
   }
 }
 
-// Unlike a plain load, a successful test makes the put's bytes visible.
+// Unlike a plain load, a successful test makes the put's bytes visible. Before NVSHMEM 3.7 it makes
+// no flush for IBGDA, so cluster/network.py keeps that from the GPUs and NICs that need one.
 __device__ inline bool reached(uint64_t* flag, uint64_t value) {
   return nvshmem_uint64_test(flag, NVSHMEM_CMP_GE, value);
 }

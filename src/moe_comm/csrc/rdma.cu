@@ -208,11 +208,15 @@ __global__ void wait_and_rewrite_kernel(const __grid_constant__ Network n, const
 
 }  // namespace
 
-bool uses_ibgda() {
+bool puts_from_gpu() {
   nvshmemi_device_host_state_t state;
   check(cudaMemcpyFromSymbol(&state, nvshmemi_device_state_d, sizeof state),
         "reading NVSHMEM's state");
+#if NVSHMEM_VENDOR_MAJOR_VERSION * 100 + NVSHMEM_VENDOR_MINOR_VERSION >= 307
+  return state.selected_device_transport != NVSHMEMI_DEVICE_TRANSPORT_TYPE_PROXY;
+#else
   return state.ibgda_is_initialized;
+#endif
 }
 
 void attach() {

@@ -77,7 +77,8 @@ struct Network {
 // Joins the NVSHMEM world that is up, and loads the kernels ahead of any graph capture.
 void attach();
 
-// Whether puts go by IBGDA. If that fails to start, NVSHMEM turns to IBRC and reports nothing.
-bool uses_ibgda();
+// Whether puts go by IBGDA or GPUNetIO's GDAKI. If one fails to start, NVSHMEM turns to a CPU
+// thread and reports nothing.
+bool puts_from_gpu();
 
 }  // namespace moe_comm

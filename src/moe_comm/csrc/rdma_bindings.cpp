@@ -29,7 +29,7 @@ Network make_network(py::dict common, py::dict dispatch, py::dict node_barrier, 
 PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.attr("arch") = MOE_COMM_ARCH;
   m.def("attach", attach);
-  m.def("uses_ibgda", uses_ibgda);
+  m.def("puts_from_gpu", puts_from_gpu);
   launchable<Network, RdmaStep, 12>(m, "Network").def(py::init(&make_network));
 }
 

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 
 from moe_comm.cluster import host, topology
-from moe_comm.cluster.gpus import own_sms, peers_see_puts, read_gpu
+from moe_comm.cluster.gpus import Gpu, own_sms, peers_see_puts, read_gpu
 from moe_comm.cluster.group import Group
 from moe_comm.cluster.launch_faults import RankInfo, launch_faults, read_process
-from moe_comm.cluster.network import assess
+from moe_comm.cluster.network import ENABLE_GDAKI, Network, Nvshmem, assess, has_gdrcopy
 from moe_comm.cluster.topology import Nodes
 from moe_comm.errors import MoECommError, RankTimeoutError
 from moe_comm.formats.config import EPConfig
@@ -125,14 +125,34 @@ def over_nodes(
     return InternodeTransport(native, module, heap, regions, nodes, relays, context), text
 
 
-def _over(kind: str | None, lacks_ibgda: list[bool]) -> str:
+def _networks(group: Group, gpu: Gpu) -> list[Network]:
+    """Collective. What each rank's host can run."""
+    read = cache(host.read_host)
+    gdrcopy = all(group.run_on_all(lambda: has_gdrcopy(read())))
+
+    def own() -> Network:
+        nvshmem = Nvshmem(build.nvshmem_version(), build.nvshmem_plugins())
+        return assess(read(), gpu, nvshmem, gdrcopy)
+
+    return group.run_on_all(own)
+
+
+def _over(kind: str | None, by_proxy: list[bool]) -> str:
     """Names the network that NVSHMEM has started, and warns if it is not the `kind` expected."""
-    if kind == "ibgda" and (ranks := [rank for rank, lacks in enumerate(lacks_ibgda) if lacks]):
+    ranks = [rank for rank, proxied in enumerate(by_proxy) if proxied]
+    if kind == "ibgda" and ranks:
         _warn_once(
             f"IBGDA did not start on ranks {ranks}, so their puts go through IBRC and a CPU "
             "thread, which is slower. NVSHMEM_DEBUG=INFO shows why."
         )
-        kind = "ibrc" if all(lacks_ibgda) else "ibgda and ibrc"
+        kind = "ibrc" if all(by_proxy) else "ibgda and ibrc"
+    elif kind == "gpunetio" and ranks:
+        if host.is_on(host.variables().get(ENABLE_GDAKI, "1")):
+            _warn_once(
+                f"GPUNetIO's puts from the GPU did not start on ranks {ranks}, so they go through "
+                "a CPU thread, which is slower. NVSHMEM_DEBUG=INFO shows why."
+            )
+        kind = "gpunetio and a CPU thread"
     return f", over {kind}" if kind else ""
 
 
@@ -144,14 +164,17 @@ def _open_nvshmem(
     if device.type != "cuda":
         raise MoECommError("the device is a CPU")
     gpu = _gpu(device.index)
-    own_network = lambda: assess(host.read_host(), gpu.dmabuf, build.nvshmem_version())  # noqa: E731
-    networks = cache(partial(group.run_on_all, own_network))
+    networks = cache(partial(_networks, group, gpu))
     infos = group.gather(RankInfo(host.identity(), gpu, read_process()))
     sharing = sum(info.gpu.uuid == gpu.uuid for info in infos)
     context = replace(context, own_sms=own_sms(gpu, sharing), shares_gpu=sharing > 1)
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:
         for _, problem, remedy in launch_faults(infos, expected.network is not None):
+            _warn_once(f"{problem}. {remedy}")
+        for _, problem, remedy in (
+            f for n in (networks() if expected.network else ()) for f in n.slower
+        ):
             _warn_once(f"{problem}. {remedy}")
 
     def prepare() -> None:
@@ -171,7 +194,7 @@ def _open_nvshmem(
         shared = private_api.symmetric_memory_backend(device) == "NVSHMEM"
         variables = bootstrap.settings(expected, wanted, host.variables(), shared)
         if isinstance(pes := bootstrap.find_pes(native, group, device), range):
-            domains = bootstrap.join(native, group, device, variables)
+            domains = bootstrap.join(native, group, device, variables, kind)
         elif pes:
             domains = bootstrap.domains_of(pes)
         else:
@@ -200,9 +223,9 @@ def _open_nvshmem(
     link = costs.link_of(context.config, gpu, sharing, node_size, kind, in_host)
     transport.link = link and link._replace(least_sms=transport.least_sms)
     torch.cuda.synchronize(device)
-    lacks_ibgda = len(nodes) > 1 and not build.load_network(arch, build.NETWORK).uses_ibgda()
+    by_proxy = len(nodes) > 1 and not build.load_network(arch, build.NETWORK).puts_from_gpu()
     # No rank signals before every rank has cleared its flags.
-    return transport, text + _over(kind, group.gather(lacks_ibgda))
+    return transport, text + _over(kind, group.gather(by_proxy))
 
 
 def open_transport(

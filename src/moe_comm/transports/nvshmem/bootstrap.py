@@ -53,6 +53,7 @@ class _State:
     handle: Callable[[], "torch.distributed.ProcessGroup | None"] = field(default=lambda: None)
     memory: SymmetricMemory = field(default_factory=lambda: SymmetricMemory({}))
     heaps: int = 0
+    failure: str | None = None  # Of its start, which a process cannot try again.
     # The address of each heap that was closed, by its number, which is the same on all ranks.
     given_up: dict[int, int] = field(default_factory=dict)
 
@@ -160,8 +161,27 @@ def _allocate(native: ModuleType, group: Group, device: torch.device, size: int)
     return int(addresses[group.rank])
 
 
+def _start(native: ModuleType, group: Group, device: torch.device) -> None:
+    _state.memory = SymmetricMemory(os.environ)
+    ids = group.run_on_all(lambda: native.unique_id() if group.rank == 0 else None)
+    group.run_with_timeout(lambda: native.start(ids[0], group.rank, group.size), device)
+    if not all(group.gather(native.world() is not None)):
+        raise MoECommError("NVSHMEM could not set up a GPU")
+
+
+def _remedies(network: str | None) -> str:
+    text = ". NVSHMEM_DEBUG=INFO shows why"
+    if network is not None:
+        text += ". Every NIC must reach every other, which a rail-only network does not offer"
+    return text + f". To start without IBGDA, set {ENABLE_IBGDA}=0" * (network == "ibgda")
+
+
 def join(
-    native: ModuleType, group: Group, device: torch.device, variables: dict[str, str]
+    native: ModuleType,
+    group: Group,
+    device: torch.device,
+    variables: dict[str, str],
+    network: str | None,
 ) -> Nodes:
     """Starts NVSHMEM unless it is up, and returns the domains within which it maps memory.
 
@@ -170,13 +190,17 @@ def join(
     """
     if group.size == 1:  # The world stays free for another group.
         return ((0,),)
+    if failure := next(filter(None, group.gather(_state.failure)), None):
+        raise MoECommError(f"NVSHMEM starts only once in a process, and that failed: {failure}")
     if native.world() is None:
-        with _added(variables):
-            _state.memory = SymmetricMemory(os.environ)
-            ids = group.run_on_all(lambda: native.unique_id() if group.rank == 0 else None)
-            group.run_with_timeout(lambda: native.start(ids[0], group.rank, group.size), device)
-        if not all(group.gather(native.world() is not None)):
-            raise MoECommError("NVSHMEM could not set up a GPU; NVSHMEM_DEBUG=INFO shows why")
+        try:
+            with _added(variables):
+                _start(native, group, device)
+        except MoECommError as error:
+            _state.failure = f"{error}{_remedies(network)}"
+            if isinstance(error, RankTimeoutError):
+                raise
+            raise MoECommError(_state.failure) from None
     if _state.domains is None:
         probe = _allocate(native, group, device, LINE)
         reach = tuple(pe for pe in range(group.size) if native.peer_address(probe, pe))

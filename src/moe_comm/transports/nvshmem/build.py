@@ -96,6 +96,12 @@ def nvshmem_version() -> tuple[int, ...]:
     return tuple(int(part[1]) if part else 0 for part in parts)
 
 
+def nvshmem_plugins() -> tuple[str, ...]:
+    """The transports that the wheel has."""
+    files = find_nvshmem().glob("lib/nvshmem_transport_*.so*")
+    return tuple(sorted({file.name.partition(".")[0].rpartition("_")[2] for file in files}))
+
+
 def _version_headers(nvshmem: Path) -> list[Path]:
     return sorted(nvshmem.glob("include/**/*version*.h"))
 
