@@ -3,10 +3,11 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from types import TracebackType
 from typing import NamedTuple, Self, TypedDict, Unpack, get_args
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,10 +17,9 @@ from moe_comm import ops
 from moe_comm.cluster.group import TIMEOUT, Group
 from moe_comm.errors import MoECommError
 from moe_comm.formats.config import MAX_ROWS
-from moe_comm.formats.placement import Replicas
 from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.plan import Batch, Layout, Plan
-from moe_comm.runtime import opening, validate, zero_copy_buffers
+from moe_comm.runtime import masks, opening, validate, zero_copy_buffers
 from moe_comm.runtime import placement as placements
 from moe_comm.runtime.args import Tokens
 from moe_comm.runtime.dispatch_args import DispatchArgs
@@ -71,14 +71,6 @@ def _report_zeroing() -> None:
         "gradients are on, so dispatch zeroes a batch's spare rows, which takes time. For "
         "inference, call it under torch.no_grad()."
     )
-
-
-@dataclass
-class _Placed:
-    """A placement, which the views from `with_max_tokens` share."""
-
-    table: tuple[int, ...]
-    replicas: Replicas
 
 
 class Dispatcher:
@@ -145,7 +137,8 @@ class Dispatcher:
         refuse_in_capture(self.device, "Dispatcher()", remedy)
         config = validate.config(ranks, num_experts, hidden, top_k, max_tokens, dtype)
         self._group, self._experts = ranks, config.experts
-        self._placed: _Placed | None = None
+        self._placed: placements.Placed | None = None
+        self._all_placed = WeakSet[placements.Placed]()  # Those of `with_placement` too.
         self._replicated = False  # Whether experts may have several slots.
         table = None if placement is None else placements.checked(placement, num_experts)
         config = replace(config, experts=len(table or ()) or config.experts)
@@ -171,7 +164,8 @@ class Dispatcher:
 
         if table is not None:
             engine.context.status.unused_experts = config.experts - self._experts
-            self._placed = _Placed(table, placements.tables(engine, table))
+            self._placed = placements.Placed(engine, table)
+            self._all_placed.add(self._placed)
             self._replicated = placements.has_replicas(self._placed.replicas)
 
     @property
@@ -184,8 +178,7 @@ class Dispatcher:
         Every rank calls it, between steps. Moving the experts' weights is up to the caller.
         """
         placed, table = self._agreed(placement)
-        placements.tables(self._engine, table, placed.replicas)
-        placed.table = table
+        placed.write(self._engine, table)
 
     def with_placement(self, placement: Sequence[int] | Tensor) -> "Dispatcher":
         """This dispatcher with a placement of its own, as for another layer. Every rank calls it.
@@ -193,16 +186,20 @@ class Dispatcher:
         The two share all else, as after `with_max_tokens`.
         """
         other, (_, table) = copy.copy(self), self._agreed(placement)
-        other._placed = _Placed(table, placements.tables(self._engine, table))
+        other._placed = placements.Placed(self._engine, table)
+        self._all_placed.add(other._placed)
         return other
 
-    def _agreed(self, placement: Sequence[int] | Tensor) -> tuple[_Placed, tuple[int, ...]]:
+    def _agreed(
+        self, placement: Sequence[int] | Tensor
+    ) -> tuple[placements.Placed, tuple[int, ...]]:
         """Returns the present placement, and the table of a new one that all ranks have given."""
         if self._placed is None:
             raise MoECommError("this dispatcher has no slots. Create it with a placement.")
         refuse_in_capture(self.device, "a change of placement", "Make it between replays.")
         table = placements.checked(placement, self._experts, len(self._placed.table))
-        validate.agree(self._group, {"placement": table})
+        if not self.masked_ranks():  # Those would not answer.
+            validate.agree(self._group, {"placement": table})
         return self._placed, table
 
     def _dispatch_args(
@@ -224,6 +221,7 @@ class Dispatcher:
         if self._placed is None or plan is not None:
             args = check(spec, x, topk_idx, topk_weights, capacity, plan, out, global_scale)
         else:
+            self._placed.follow_masks(engine)
             args = placements.placed(
                 engine,
                 self._placed.replicas,
@@ -297,6 +295,8 @@ class Dispatcher:
         plain = out is None and zero_copy is False and first_row == 0
         if plain and ops.needs_op(x, topk_weights, plan):
             replicas = self._placed.replicas if self._placed is not None and plan is None else None
+            if self._placed is not None and not torch.compiler.is_compiling():
+                self._placed.follow_masks(self._engine)
             spec = checked_spec(
                 layout,
                 align,
@@ -419,11 +419,33 @@ class Dispatcher:
 
     def masked_ranks(self) -> tuple[int, ...]:
         """The ranks that calls go on without. It does not wait for the GPU; `check` does."""
+        self._follow_masks()
         return tuple(self._engine.context.status.silent())
+
+    def _follow_masks(self) -> None:
+        for placed in self._all_placed:
+            placed.follow_masks(self._engine)
+
+    def mask(self, *ranks: int) -> None:
+        """Goes on without these ranks from the next call, and spares it their timeout.
+
+        It needs `mask_silent_ranks`, and acts on this rank alone, so call it on all that go on.
+        """
+        masks.mask(self._engine, ranks)
+        self._follow_masks()
+
+    def unmask(self) -> tuple[int, ...]:
+        """Takes back ranks that had only stalled, and returns those that stay masked.
+
+        Every rank that lives calls it, between steps. Any that does not within `timeout` is masked.
+        """
+        masks.unmask(self._engine, self._group)
+        return self.masked_ranks()
 
     def check(self) -> None:
         """Waits for the GPU, and raises any error that it has recorded."""
         self._engine.faults.check()
+        self._follow_masks()
 
     def close(self) -> None:
         """Waits for the GPU, gives up the heap, and raises any error that has not been raised.

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_comm.formats.config import MAX_EXPERTS
+from moe_comm.formats.config import MAX_EXPERTS, EPConfig
 from moe_comm.formats.placement import Replicas
 from moe_comm.runtime.all_to_all import all_gather
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import checks
-from moe_comm.utils.device import on_device
+from moe_comm.utils.device import capturing, on_device
 
 IDS = torch.int64, torch.int32
 Counters = tuple[Tensor | None, Tensor | None]  # Of ids by expert, and of kept ids by slot.
@@ -43,6 +43,34 @@ def tables(engine: Engine, table: Sequence[int], old: Replicas | None = None) ->
             return Replicas._make(part.to(engine.device) for part in made)
         with engine.in_order():
             return Replicas._make(part.copy_(new) for part, new in zip(old, made, strict=True))
+
+
+def without_ranks(table: Sequence[int], config: EPConfig, masked: Sequence[int]) -> list[int]:
+    """Empties those ranks' slots, but for experts that have no other."""
+    lost = {slot for rank in masked for slot in range(*map(config.first_expert, (rank, rank + 1)))}
+    elsewhere = {expert for slot, expert in enumerate(table) if slot not in lost}
+    return [-1 if slot in lost and e in elsewhere else e for slot, e in enumerate(table)]
+
+
+class Placed:
+    """A dispatcher's placement, with tables that route around the ranks that are masked."""
+
+    def __init__(self, engine: Engine, table: tuple[int, ...]) -> None:
+        self.table, self.replicas, self._masked = table, tables(engine, table), list[int]()
+        self.follow_masks(engine)
+
+    def write(self, engine: Engine, table: tuple[int, ...]) -> None:
+        """Overwrites the tables, so captured graphs follow."""
+        masked = engine.context.status.silent()
+        tables(engine, without_ranks(table, engine.config, masked), self.replicas)
+        self.table, self._masked = table, masked
+
+    def follow_masks(self, engine: Engine) -> None:
+        status = engine.context.status
+        if not status.masking or status.silent() == self._masked or capturing(engine.device):
+            return
+        if not (engine.family.scheduler.closed or engine.faults.is_broken()):
+            self.write(engine, self.table)
 
 
 def counts_first(engine: Engine, waits_on_host: bool) -> bool:
