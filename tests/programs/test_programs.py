@@ -153,3 +153,11 @@ def test_granite_generates_the_tokens_of_one_process():
     done = torchrun(EXAMPLES / "generate.py", "--check")
     assert done.returncode == 0 and done.stdout.count("the same tokens") == 2, done.stderr
     assert len({*re.findall(r", (\d+) tokens", done.stdout)}) == 2
+
+
+@pytest.mark.alone
+def test_the_survivors_of_a_killed_rank_go_on():
+    done = python(ROOT / "examples/lose_a_rank.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    transport = "nvshmem" if GPU else "collective"
+    assert "Ranks (2,) are masked" in done.stdout and f"opened the {transport}" in done.stdout
