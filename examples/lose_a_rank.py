@@ -8,6 +8,7 @@ import os
 import signal
 import tempfile
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,13 @@ import torch.multiprocessing as mp
 
 import moe_comm
 
-SIZES = {"num_experts": 6, "hidden": 256, "top_k": 2, "max_tokens": 8, "dtype": torch.float32}
+SIZES: dict[str, Any] = {
+    "num_experts": 6,
+    "hidden": 256,
+    "top_k": 2,
+    "max_tokens": 8,
+    "dtype": torch.float32,
+}
 TABLE = [0, 1, 2, 3, 2, 3, 4, 5, 4, 5, 0, 1]  # Each expert is on two of the three ranks.
 
 
@@ -35,7 +42,7 @@ def run(rank: int, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
     say = print if rank == 0 else lambda _: None
-    options = {"placement": TABLE, "mask_silent_ranks": True}
+    options: dict[str, Any] = {"placement": TABLE, "mask_silent_ranks": True}
     with moe_comm.Dispatcher(**SIZES, **options) as warm:  # A compile would outlast the timeout.
         step(warm)
     dist.barrier()

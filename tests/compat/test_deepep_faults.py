@@ -103,6 +103,16 @@ def silent_rank(backend):
             plain.destroy()
     dist.barrier()
 
+    # As vLLM recovers: every rank zeroes the buffer, and cleans its masks.
+    masking.get_local_buffer_tensor(torch.int8, use_rdma_buffer=True).zero_()
+    masking.low_latency_clean_mask_buffer()
+    masking.low_latency_query_mask_buffer(masks := ids.new_ones(3))
+    assert masks.tolist() == [0, 0, 0]
+    dist.barrier()
+    for _ in range(5):
+        check_in_slot_order(oracle, round_trip(masking))
+    dist.barrier()
+
 
 @pytest.mark.parametrize("backend", marked("gloo", "model", "nvshmem"))
 def test_cleaning_masks_a_silent_rank(backend, on_ranks):

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import cheap_copies, close, device
+from support.dense_layer import cheap_copies, close, device, whole
 from support.models import small, tensors_in, texts, with_lora
 from support.quantised import from_fp8, from_mxfp4
 
@@ -119,11 +119,11 @@ def on_their_kernels(folder):
             model := loaded(folder / "quantised", experts_implementation="grouped_mm"), folder
         )
         require_saved_as_given(model, folder)
-        whole = AutoModelForCausalLM.from_pretrained(folder / "quantised")
+        entire = AutoModelForCausalLM.from_pretrained(folder / "quantised")
         with pytest.raises(ValueError, match=r"float8_e4m3fn.* blocks of 128 by 128"):
-            parallelize(whole, experts_implementation="moe_comm")
-        same_logits(parallelize(whole, experts_implementation="grouped_mm"), folder)
-        for net in model, whole:
+            parallelize(entire, experts_implementation="moe_comm")
+        same_logits(parallelize(entire, experts_implementation="grouped_mm"), folder)
+        for net in model, entire:
             assert net.model.layers[1].mlp.experts.down_proj.to_local().shape[0] == 4
         with pytest.raises(ValueError, match="LoRA takes only weight matrices"):
             with_lora(model)(texts()[0])
@@ -144,6 +144,13 @@ def on_ours(name, folder):
     same_logits(model, folder, 1e-4 if name == "gpt_oss" else 0.1)
     require_saved_as_given(model, folder)
     if name == "gpt_oss":
+        plain, ids = loaded(folder / "plain"), texts()[dist.get_rank()]
+        assert torch.equal(*(net.generate(ids, max_new_tokens=3) for net in (model, plain)))
+        for net in model, plain:
+            net(ids, labels=ids).loss.backward()
+        for key, found in model.named_parameters():
+            if found.requires_grad:
+                close(whole(found.grad), whole(plain.get_parameter(key).grad), 1e-3, key)
         with pytest.raises(ValueError, match="experts_implementation='eager'"):
             loaded(folder / "quantised", experts_implementation="eager")
 

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.dense_layer import cheap_copies, close, device, make_layer, traced, whole
 from support.harness import arranged, poisoned
 from support.quantised import check_quantised, matrix
@@ -144,6 +145,27 @@ def stored_and_loaded(kind):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_they_are_stored_and_loaded_without_a_copy_in_higher_precision(kind, on_ranks):
     on_ranks(2, stored_and_loaded, kind)
+
+
+def with_other_tools(kind, folder):
+    """Two copies of a layer of one rank, and then a sharded checkpoint."""
+    alone = [dist.new_group([number]) for number in range(2)][rank()]
+    layer = quantize_experts(make_layer(rank(), group=alone, device="cpu"), kind)
+    copies = moe_comm.data_parallel(layer, replicas=dist.group.WORLD)
+    copies(x := tokens(9, layer)).sum().backward()
+    first = quantize_experts(make_layer(0, group=alone, device="cpu"), kind)
+    assert torch.equal(layer(x), first(x))
+
+    saved, loaded = (quantize_experts(make_layer(seed, device="cpu"), kind) for seed in (0, 1))
+    dcp.save(saved.state_dict(), checkpoint_id=folder)
+    dcp.load(state := loaded.state_dict(), checkpoint_id=folder)
+    loaded.load_state_dict(state)
+    assert torch.equal(loaded(x), saved(x))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_they_suit_data_parallelism_and_distributed_checkpoints(kind, on_ranks, tmp_path):
+    on_ranks(2, with_other_tools, kind, tmp_path)
 
 
 def test_misuse_is_refused_and_loses_nothing():

@@ -11,7 +11,8 @@ from support.machines import DOWN, cluster, diagnose, nvshmem
 from moe_comm import MoECommError
 from moe_comm.cluster import host
 from moe_comm.cluster.group import Group
-from moe_comm.transports.nvshmem import bootstrap
+from moe_comm.transports import select
+from moe_comm.transports.nvshmem import bootstrap, build
 
 machine = machines.machine
 RELAXED = "NVSHMEM_IB_ENABLE_RELAXED_ORDERING"
@@ -225,3 +226,29 @@ def failed_start():
 
 def test_a_failed_start_names_its_remedies_and_is_not_repeated(on_ranks):
     assert on_ranks(2, failed_start) == [1, 1]
+
+
+def on_two_hosts(hosts, gpu):
+    """A constructor, as far as its first use of the GPU."""
+    rank, logged = dist.get_rank(), []
+    context = mock.Mock(**{"device": torch.device("cuda", 0), "limits.arch": 90})
+    with (
+        mock.patch.object(select, "_gpu", lambda _: gpu._replace(uuid=str(rank))),
+        mock.patch.multiple(
+            host, read_host=lambda: hosts[rank], identity=lambda: f"host{rank} {rank}"
+        ),
+        mock.patch.multiple(select, replace=lambda c, **_: c, _warn_once=logged.append),
+        mock.patch.multiple(
+            build, nvshmem_version=lambda: (3, 4, 5), nvshmem_plugins=lambda: ("ibrc",)
+        ),
+        mock.patch.object(build, "load", side_effect=RuntimeError("far enough")),
+        pytest.raises(MoECommError, match="far enough"),
+    ):
+        select._open_nvshmem(Group(None), context, None)
+    return " ".join(logged)
+
+
+def test_a_constructor_warns_of_a_slower_network_on_any_host(machine, on_ranks):
+    first, second = machine("b200-roce"), machine("b200-roce", **GDRCOPY)
+    said, silent = on_ranks(2, on_two_hosts, (first.host, second.host), first.gpus[0])
+    assert "so puts go through IBRC" in said and "some hosts lack GDRCopy" in said and not silent

@@ -170,11 +170,8 @@ def _open_nvshmem(
     context = replace(context, own_sms=own_sms(gpu, sharing), shares_gpu=sharing > 1)
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:
-        for _, problem, remedy in launch_faults(infos, expected.network is not None):
-            _warn_once(f"{problem}. {remedy}")
-        for _, problem, remedy in (
-            f for n in (networks() if expected.network else ()) for f in n.slower
-        ):
+        slower = [f for network in networks() for f in network.slower] if expected.network else []
+        for _, problem, remedy in *launch_faults(infos, expected.network is not None), *slower:
             _warn_once(f"{problem}. {remedy}")
 
     def prepare() -> None:
