@@ -177,7 +177,10 @@ def paced(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Rec
 
 
 def add_profile(record: Record, case: Case, calls: int) -> None:
-    """Splits what was not hidden into the GEMMs' slowdown and the rest, and adds two timelines."""
+    """Splits what was not hidden into the GEMMs' slowdown and the rest.
+
+    A forward pass of one round also gets its two timelines, for `plot.py`.
+    """
     case.engine.transport.set_rate(record["gb_per_s"])
     with case.in_turn():
         before = timelines(call := getattr(case, record["passes"]), calls)
@@ -186,7 +189,8 @@ def add_profile(record: Record, case: Case, calls: int) -> None:
     exposed = record["transfers_us"] * (1 - record["hidden"]) - slowdown
     record |= {"exposed_us": round(exposed), "gemm_slowdown_us": round(slowdown)}
     harness.report(**record)
-    record["timelines"] = [before[0], after[0]]
+    if record["passes"] == "forward" and record["max_tokens"] >= len(case.x):
+        record["timelines"] = [before[0], after[0]]
 
 
 def on_ranks(options: argparse.Namespace, case: Case, **names: Any) -> Iterator[Record]:

@@ -81,8 +81,8 @@ def timeline(run: dict[str, Any]) -> Figure:
 
     It is the longest on the fastest link, since the profiler would slow the host of a short one.
     """
-    forward = (record for record in run["results"] if record["passes"] == "forward")
-    record = max(forward, key=lambda r: (r["gb_per_s"], r["max_tokens"], r["waves_us"]))
+    forward = (record for record in run["results"] if "timelines" in record)
+    record = max(forward, key=lambda r: (r["gb_per_s"], r["waves_us"]))
     figure = Figure(figsize=(9, 2.6), layout="constrained")
     axes, (in_turn, waves) = figure.subplots(), record["timelines"]
     lanes = {

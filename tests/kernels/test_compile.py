@@ -208,7 +208,7 @@ def every_launch(limits):
         Quantised(codes[:, :, :256].clone(), codes[:, :, :16].clone()),
     )
     cast, columns = Rows(codes[0], floats[0]), Columns(codes[:, :, :128].clone(), floats[0], words)
-    for dtype, each in (torch.bfloat16, 999), (torch.bfloat16, 1), (torch.float32, 50):
+    for dtype, each in *((torch.bfloat16, n) for n in (999, 50, 1)), (torch.float32, 50):
         rows, where = codes[0].to(dtype), (words, each, None, dtype, limits)
         sides = (cast, fp8), (Rows(rows), mxfp4), (Rows(rows), fp8.mT)
         calls += [("quantised_gemm", *pair, None, rows, None, *where) for pair in sides]
