@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from moe_comm.nn.parallelize import parallelize
     from moe_comm.nn.pool import check_layers, close_layers
     from moe_comm.nn.quantize_experts import quantize_experts
+    from moe_comm.nn.regroup import regroup
     from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
     from moe_comm.nn.state_dict import full_state_dict
 
@@ -64,6 +65,7 @@ __all__ = [
     "quantize_experts",
     "quantize_fp8",
     "rebalance",
+    "regroup",
     "tile_scales",
     "update_router_bias",
 ]
@@ -84,6 +86,7 @@ _IN_NN = {
     "plot_load": "balance.plot",
     "quantize_experts": "quantize_experts",
     "rebalance": "balance.load",
+    "regroup": "regroup",
     "update_router_bias": "balance.load",
 }
 

@@ -34,6 +34,10 @@ def _mesh(value: object) -> DeviceMesh | None:
     return value.device_mesh if isinstance(value, DTensor) else None
 
 
+def is_enabled_for(mesh: DeviceMesh) -> bool:
+    return mesh in _experts_meshes
+
+
 def holds_experts(value: object) -> bool:
     """Whether it is a DTensor on an experts' mesh, or on a larger one that FSDP2 has made of it."""
     if (mesh := _mesh(value)) is None or mesh.ndim == 1:

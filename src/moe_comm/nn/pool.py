@@ -80,6 +80,11 @@ class Pool:
         settings = {"num_experts": slots, "max_tokens": MAX_TOKENS, **options}
         return _shared(sharding.group, settings, slots - sharding.experts)
 
+    def on(self, sharding: Sharding, width: int) -> "Pool":
+        """The pool with these options for other ranks."""
+        options: Any = {k: v for k, v in self._settings.items() if k != "num_experts"}
+        return Pool.of(sharding, width, options)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (pickled_group(self._group), self._settings, self._unused)
 

@@ -130,12 +130,16 @@ class Sharding(NamedTuple):
                 optimizers.replace(whole, new)
             setattr(module, name, new)
 
-    def mark(self, module: nn.Module) -> None:
-        """Records that a module holds experts, for `load_state_dict`, FSDP2 and `sharding_of`."""
+    def mark(self, module: nn.Module, has_hooks: bool = False) -> None:
+        """Records that a module holds experts, for `load_state_dict`, FSDP2 and `sharding_of`.
+
+        `has_hooks` says that it was on several ranks before.
+        """
         setattr(module, _MARK, self)
         if self.mesh is not None:
             pickling.allow(module)
-            module.register_load_state_dict_pre_hook(_take_own_experts)
+            if not has_hooks:
+                module.register_load_state_dict_pre_hook(_take_own_experts)
             # With no other rank that holds the same experts, FSDP2 has nothing to do for them.
             alone = self.ranks == dist.get_world_size()
             if alone and all(isinstance(p, DTensor) for p in module.parameters()):

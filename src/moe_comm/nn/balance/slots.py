@@ -38,15 +38,19 @@ class BalanceOptions(NamedTuple):
     capacity_factor: float | None = None
     average_gradients: bool = True
 
+    @staticmethod
+    def most_redundant(sharding: Sharding) -> int:
+        ranks = sharding.ranks
+        each = min((MAX_EXPERTS - sharding.room) // ranks, sharding.experts - sharding.each)
+        return max(each, 0) * ranks
+
     def table(self, sharding: Sharding) -> Table:
         """Checks them all. One rank has no use for spare slots."""
-        ranks, most = sharding.ranks, None
+        ranks = sharding.ranks
         if self.capacity_factor is not None:
             checks.positive("capacity_factor", self.capacity_factor)
         checks.choice("average_gradients", self.average_gradients, (False, True))
-        if ranks > 1:
-            most = min((MAX_EXPERTS - sharding.room) // ranks, sharding.experts - sharding.each)
-            most = max(most, 0) * ranks
+        most = self.most_redundant(sharding) if ranks > 1 else None
         redundant = checks.integer("redundant_experts", self.redundant_experts, 0, most)
         return Table.initial(sharding, redundant * (ranks > 1))
 
@@ -93,6 +97,7 @@ class Slots:
         recurse: Whether the parameters of the module's children are the experts' too.
         divisor: Of the experts' gradients, which are sums over the ranks' tokens. With R they are
             those of the mean of the ranks' losses, as data parallelism makes all others.
+        averages: Whether that is R, on any number of ranks.
         frozen: How many scopes of `frozen_weights` it is in.
     """
 
@@ -109,6 +114,7 @@ class Slots:
         self.table, self.capacity_factor = options.table(sharding), options.capacity_factor
         self.sharding, self.pool, self.recurse = sharding, pool, recurse
         self.divisor = sharding.ranks if options.average_gradients else 1
+        self.averages = options.average_gradients
         self.moved: Moved | None = None
         self.frozen = 0
         self._start(validate.device(None) if device.type == "meta" else device)
@@ -137,10 +143,12 @@ class Slots:
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with no counts."""
         self.before_saving()
-        return {name: vars(self)[name] for name in self._STORED} | {"on_gpu": self.routed.is_cuda}
+        more = {"on_gpu": self.routed.is_cuda, "averages": self.averages}
+        return {name: vars(self)[name] for name in self._STORED} | more
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: state[name] for name in self._STORED}, frozen=0)
+        self.averages = state.get("averages", self.divisor == self.sharding.ranks)
         saved, initial = self.table, Table.initial(self.sharding, self.table.layout.total)
         self.moved, self.table = state["moved"] or None, saved.with_spares(saved.spares)
         if saved.primaries != initial.primaries:
@@ -152,10 +160,11 @@ class Slots:
         if not (torch.compiler.is_compiling() or capturing(self.routed.device)):
             self.pool.check()
 
-    def attach(self, module: nn.Module) -> None:
+    def attach(self, module: nn.Module, has_hooks: bool = False) -> None:
+        """`has_hooks` says that the module was on several ranks before."""
         setattr(module, _ATTRIBUTE, self)
-        module.register_state_dict_post_hook(_save_in_order)
-        if self.sharding.mesh is not None:
+        require_saving_hook(module)
+        if self.sharding.mesh is not None and not has_hooks:
             module.register_load_state_dict_pre_hook(_load_in_place)
             module.register_load_state_dict_post_hook(_after_loading)
 
