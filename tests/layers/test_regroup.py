@@ -65,6 +65,7 @@ def lives(rank, folder, size):
     dist.destroy_process_group()
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("size", [2, 3])
 def test_training_goes_on_after_a_rank_is_killed(size, tmp_path):
     start = multiprocessing.get_context("spawn").Process
