@@ -120,3 +120,19 @@ def test_a_wrong_checkpoint_changes_nothing(tmp_path):
     with moe_comm.frozen_weights(layer), pytest.raises(ValueError, match="frozen_weights"):
         moe_comm.regroup(layer, state)
     assert torch.equal(moe_comm.regroup(layer, state)(x), expected)
+
+
+def with_ranks_swapped(rank, folder):
+    join(folder, "first", rank, 2)
+    dcp.save((layer := make_layer()).state_dict(), checkpoint_id=folder / "saved")
+    saved = {key: whole(value) for key, value in layer.state_dict().items()}
+    join(folder, "second", 1 - rank, 2)
+    dcp.load(state := (layer := make_layer(1)).state_dict(), checkpoint_id=folder / "saved")
+    layer.load_state_dict(state)
+    assert all(torch.equal(whole(value), saved[key]) for key, value in layer.state_dict().items())
+    train(layer, torch.optim.SGD(layer.parameters(), 0.01))
+    dist.destroy_process_group()
+
+
+def test_a_new_layer_loads_its_own_experts_after_the_ranks_are_numbered_anew(tmp_path):
+    torch.multiprocessing.spawn(with_ranks_swapped, (tmp_path,), 2, daemon=True)

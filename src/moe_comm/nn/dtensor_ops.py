@@ -34,8 +34,9 @@ def _mesh(value: object) -> DeviceMesh | None:
     return value.device_mesh if isinstance(value, DTensor) else None
 
 
-def is_enabled_for(mesh: DeviceMesh) -> bool:
-    return mesh in _experts_meshes
+def earlier_equal(mesh: DeviceMesh) -> DeviceMesh | None:
+    """The experts' mesh that DTensor's caches may put in this one's place."""
+    return next((known for known in _experts_meshes if known == mesh), None)
 
 
 def holds_experts(value: object) -> bool:

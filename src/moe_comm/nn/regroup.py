@@ -49,7 +49,7 @@ def _unlike_any_before(group: Any, like: Slots) -> Any:
 
     DTensor's caches would put that one in its place, though this process had another rank in it.
     """
-    if isinstance(group, DeviceMesh) and not dtensor_ops.is_enabled_for(group):
+    if isinstance(group, DeviceMesh) and dtensor_ops.earlier_equal(group) is None:
         return group
     if (mesh := Sharding.of(group, like.sharding.experts, like.routed.device).mesh) is None:
         return group

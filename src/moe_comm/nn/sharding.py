@@ -51,6 +51,18 @@ def pickled_group(group: "dist.ProcessGroup | None") -> _DefaultGroup | None:
     return _DefaultGroup(group.rank(), group.size())
 
 
+def _unconfused(mesh: DeviceMesh) -> DeviceMesh:
+    """Once the default group has started again, this process may have another rank in a mesh.
+
+    DTensor would then take its part for that of the earlier rank, so such a mesh gets a new name.
+    """
+    earlier, place = dtensor_ops.earlier_equal(mesh), mesh.get_coordinate()
+    if earlier is None or earlier.get_coordinate() == place:
+        return mesh
+    names = (f"experts, as rank {place}",)
+    return DeviceMesh.from_group(mesh.get_group(), mesh.device_type, mesh_dim_names=names)
+
+
 class Sharding(NamedTuple):
     """Experts are split as DTensor splits rows: `each` to a rank, until none is left."""
 
@@ -73,6 +85,7 @@ class Sharding(NamedTuple):
         elif mesh is None:
             kind = (validate.device(None) if device.type == "meta" else device).type
             mesh = DeviceMesh.from_group(ranks.inner, kind)
+        mesh = None if mesh is None else _unconfused(mesh)
         split = Spares(experts, ranks.size, 0)
         return _sharding(ranks.handle, mesh, experts, split.each, split.held(ranks.rank))
 
