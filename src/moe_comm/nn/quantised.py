@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.quant import GROUP, MX_GROUP
@@ -83,8 +84,7 @@ def _scales(module: nn.Module, held: SlotWeights, name: str) -> Tensor:
 
 
 def _adapters(module: Any, name: str) -> list[Adapter]:
-    applied = module.parametrizations if hasattr(module, "parametrizations") else {}
-    parts = [*applied[name]] if name in applied else []
+    parts = [*module.parametrizations[name]] if is_parametrized(module, name) else []
     if others := [type(part).__name__ for part in parts if not isinstance(part, Adapted)]:
         raise ValueError(
             f"the experts' {name} is quantised, and {others[0]} would change its codes with no "
@@ -94,7 +94,7 @@ def _adapters(module: Any, name: str) -> list[Adapter]:
 
 
 def has_adapters(module: nn.Module) -> bool:
-    return is_quantised(module) and hasattr(module, "parametrizations")
+    return is_parametrized(module) and is_quantised(module)
 
 
 def operator_weights(module: nn.Module, held: SlotWeights, *biases: Tensor) -> Weights:
@@ -103,8 +103,8 @@ def operator_weights(module: nn.Module, held: SlotWeights, *biases: Tensor) -> W
     weights = Weights(gate_up, down, *biases)
     if not is_quantised(module):
         return weights
-    for name in MATRICES if has_adapters(module) else ():
-        _adapters(module, name)
+    for name in MATRICES:
+        _adapters(module, name)  # Raises for any other parametrization.
     gate_up, down = (matrix.detach().flatten(2) for matrix in (gate_up, down))
     scales = [_scales(module, held, name).detach() for name in MATRICES]
     return Weights(gate_up, down, *weights[2:4], *scales)

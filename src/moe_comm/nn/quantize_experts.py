@@ -11,7 +11,7 @@ from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Quantised
 from moe_comm.formats.quant import E2M1_MAX, GROUP, MX_GROUP
 from moe_comm.nn import optimizers
-from moe_comm.nn.balance.slots import has_slots, slots_of
+from moe_comm.nn.balance.slots import experts_in, slots_of
 from moe_comm.nn.experts import SwiGLUExperts
 from moe_comm.nn.parallelize import adapt
 from moe_comm.nn.quantised import FP8_SCALES, MATRICES, MXFP4_SCALES, is_quantised
@@ -102,14 +102,8 @@ def quantize_experts(model: Model, format: Format = "fp8") -> Model:
         format: `"fp8"` is e4m3 with a float32 scale for each 128 by 128 weights. Tokens then travel
             and are multiplied in e4m3 too. `"mxfp4"` is e2m1 with a power of two for each 32.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    found = experts_in(model)
     checks.choice("format", format, get_args(Format))
-    if not (found := {name: part for name, part in model.named_modules() if has_slots(part)}):
-        raise ValueError(
-            f"model is a {type(model).__name__} with no experts of moe_comm's. Pass one that has "
-            "an MoELayer, or call parallelize first."
-        )
     for name, module in found.items():
         _require_quantisable(name, module, format)
     cast, suffix = (_to_fp8, FP8_SCALES) if format == "fp8" else (_to_mxfp4, MXFP4_SCALES)

@@ -19,7 +19,7 @@ from moe_comm.cluster.group import Group
 from moe_comm.errors import MoECommError
 from moe_comm.nn import dtensor_ops, optimizers
 from moe_comm.nn.balance.losses import GlobalBatch
-from moe_comm.nn.balance.slots import BalanceOptions, Slots, has_slots, slots_of
+from moe_comm.nn.balance.slots import BalanceOptions, Slots, experts_in, has_slots, slots_of
 from moe_comm.nn.hf.experts import ParallelForward
 from moe_comm.nn.layer import MoELayer
 from moe_comm.nn.parallelize import adapt
@@ -152,13 +152,7 @@ def regroup(
             rank reads its own experts. The model may be under a key there.
         group: As for `MoELayer`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
-    if not (modules := [*filter(has_slots, model.modules())]):
-        raise ValueError(
-            f"model is a {type(model).__name__} with no experts of moe_comm's. Pass one that has "
-            "an MoELayer, or call parallelize first."
-        )
+    modules = [*experts_in(model).values()]
     _require_movable(model)
     layers = [module for module in model.modules() if isinstance(module, MoELayer)]
     for pool in *(slots_of(module).pool for module in modules), *(layer._pool for layer in layers):

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from moe_comm.formats import tags
 from moe_comm.formats.rows import as_bytes
-from moe_comm.formats.spares import Spares
 from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.dispatch import fake_rows, or_empty
 from moe_comm.ops.plans import engines
+from moe_comm.ops.replicas import spares_of
 from moe_comm.ops.specs import spec_of
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
 from moe_comm.runtime.engine import Engine
@@ -67,9 +67,7 @@ def _spare_slots(
 ) -> SpareSlots | None:
     if words is None or known is None or is_empty(known):
         return None
-    return SpareSlots(
-        engine, Spares(spec.experts, engine.config.ranks, spec.redundant), words, known
-    )
+    return SpareSlots(engine, spares_of(spec.experts, spec.redundant, engine.name), words, known)
 
 
 def run_experts(
@@ -132,9 +130,7 @@ def _fake_experts(
     if known is not None and known.shape[0]:
         arriving = torch.library.get_ctx().new_dynamic_size()
     elif known is not None:
-        arriving = Spares(options.experts, engine.config.ranks, options.redundant).on(
-            engine.config.rank
-        )
+        arriving = spares_of(options.experts, options.redundant, name).on(engine.config.rank)
     replicas = [as_bytes(w).new_empty(arriving, *w.shape[1:]) for w in (gate_up, down)]
     if not options.keeps_tokens:
         return [*results, *or_empty(x, None, None), *replicas]

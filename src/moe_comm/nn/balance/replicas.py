@@ -134,25 +134,26 @@ class Fetched(SlotWeights):
     With `ours`, our GEMMs make the weights' gradients, so nothing else reads their memory.
     """
 
+    choice: operators.Choice
+
     def __init__(
         self, sharding: Sharding, table: Table, rank: int, choice: operators.Choice, ours: bool
     ) -> None:
         super().__init__(sharding, len(table.spares[rank]))
-        self._ours, self.choice = ours, choice
-        self._choice, self._width, self._most = choice, table.width, len(table.spares[0])
+        self.choice, self._ours = choice, ours
+        self._width, self._most = table.width, len(table.spares[0])
         self._places: list[tuple[Room, Tensor]] = []
         self._arrived: list[Tensor] = []  # The replicas for each place.
-        self._watched: list[
-            Tensor
-        ] = []  # Weights read through views, whose changes autograd must see.
+        # Weights read through views, whose changes autograd must see.
+        self._watched: list[Tensor] = []
 
     def learn_later(self) -> None:
         """Has the backward pass send only the gradients that exist. Call it before a host wait."""
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self.later = replicas.learn_later(self._choice.words)
+            self.later = replicas.learn_later(self.choice.words)
 
     def weight(self, module: nn.Module, name: str, value: Tensor) -> Tensor:
-        choice = self._choice
+        choice = self.choice
         if torch.compiler.is_compiling() or (room := _room(module, value, self._width)) is None:
             return operators.with_replicas(local(value), choice)
         own, engine, spares = local(value), engines[choice.name], operators.spares_of(*choice[2:])
@@ -175,18 +176,18 @@ class Fetched(SlotWeights):
 
     def rows(self, whole: Tensor) -> Tensor:
         """Only the rank that holds an expert is sure to have loaded its row."""
-        own = self.sharding.part(whole).to(self._choice.words.device)
-        return operators.with_replicas(own, self._choice).to(whole.device)
+        own = self.sharding.part(whole).to(self.choice.words.device)
+        return operators.with_replicas(own, self.choice).to(whole.device)
 
     def experts(self, device: torch.device) -> Tensor:
-        spares = Fetch.of(self._choice.words, self._most).experts.clamp(min=0)
+        spares = Fetch.of(self.choice.words, self._most).experts.clamp(min=0)
         return torch.cat([super().experts(device), spares])[: self.size]
 
     def finish(self, out: Tensor) -> Tensor:
         if not (self._watched and needs_grad(out)):
             return out
         saved = *self._arrived, *self._watched
-        return _WriteAgain.apply(out, engines[self._choice.name], self._places, *saved)
+        return _WriteAgain.apply(out, engines[self.choice.name], self._places, *saved)
 
 
 class Kept(SlotWeights):

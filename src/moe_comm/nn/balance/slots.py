@@ -291,6 +291,18 @@ def has_slots(module: nn.Module) -> bool:
     return _ATTRIBUTE in vars(module)
 
 
+def experts_in(model: object) -> dict[str, Any]:
+    """By name, the modules of a caller's `model` that have slots. It raises if there are none."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    if not (found := {name: part for name, part in model.named_modules() if has_slots(part)}):
+        raise ValueError(
+            f"model is a {type(model).__name__} with no experts of moe_comm's. Pass one that has "
+            "an MoELayer, or call parallelize first."
+        )
+    return found
+
+
 def slots_of(module: nn.Module) -> Slots:
     return getattr(module, _ATTRIBUTE)
 

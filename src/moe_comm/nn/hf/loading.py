@@ -42,9 +42,13 @@ def _load(
     )
 
 
-def _is_mxfp4(config: Any) -> bool:
+def _quantization(config: Any) -> dict[str, Any]:
     given = getattr(config, "quantization_config", None) or {}
-    fields = given if isinstance(given, dict) else vars(given)
+    return given if isinstance(given, dict) else vars(given)
+
+
+def _is_mxfp4(config: Any) -> bool:
+    fields = _quantization(config)
     return fields.get("quant_method") == "mxfp4" and not fields.get("dequantize")
 
 
@@ -56,7 +60,7 @@ def _load_mxfp4(
 
     config = copy.deepcopy(model.config)
     given = vars(config).pop("quantization_config")
-    left_out = (given if isinstance(given, dict) else vars(given)).get("modules_to_not_convert")
+    left_out = _quantization(model.config).get("modules_to_not_convert")
 
     def make_room_and_shard(empty: nn.Module) -> None:
         for path, module in find_experts(empty).items():
