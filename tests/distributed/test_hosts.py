@@ -3,11 +3,13 @@
 import logging
 import random
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from support.harness import dispatcher, oracle_for, round_trip
 from support.oracle import Case
@@ -48,6 +50,20 @@ def test_a_gather_names_ranks_that_are_late_or_have_left():
 
     left = {0: 0, 1: 1, 3: 3}
     assert on_threads(4, act) == [(left, {0: 0, 1: 1})] * 2 + [None, (left, None)]
+
+
+def one_fails_while_the_others_wait():
+    def act():
+        if dist.get_rank() == 1:
+            raise OSError("no port")
+        threading.Event().wait()
+
+    with pytest.raises(MoECommError, match="on rank 1, no port"):
+        Group(None, 1000).run_with_timeout(act, torch.device("cpu"))
+
+
+def test_a_failed_start_on_one_rank_ends_the_others_wait(on_ranks):
+    on_ranks(3, one_fails_while_the_others_wait, limit=60)
 
 
 def extremes():

@@ -229,3 +229,8 @@ def test_how_processes_end_beside_nvshmems_proxy_thread(ending, tmp_path):
 def test_beside_pytorchs_nvshmem(ending, tmp_path):
     """On one host only ranks that act as several nodes use NVSHMEM's heap."""
     assert run_endings(ending, "nvshmem", tmp_path, {}) == [(0, "right")] * 3
+
+
+@pytest.mark.gpu
+def test_a_start_on_which_nvshmem_would_exit_is_an_error(tmp_path):
+    assert run_endings("after_nvshmem_gave_up", "nvshmem", tmp_path, {}) == [(0, "right")] * 3

@@ -146,3 +146,28 @@ def test_architectures(words, variable, expected, monkeypatch):
     else:
         with pytest.raises(MoECommError, match=expected):
             cli.build.wanted(words)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize("binding", ["lazy", "now"])
+def test_nvshmems_exit_is_an_exception_within_our_calls_alone(binding, tmp_path):
+    library = "#include <cstdlib>\nvoid fault(int status) { if (status) exit(status); }"
+    program = """
+        #include <cstdio>
+        #include <stdexcept>
+        #include "exits.h"
+        void fault(int);
+        int main() {
+          for (int status : {0, -1, 0}) try {
+            moe_comm::without_exit([=] { fault(status); }), puts("returned");
+          } catch (const std::runtime_error&) { puts("threw"); }
+          fault(7);
+        }"""
+    sources, fake = build.CORE.headers, tmp_path / "libnvshmem_fake.so"
+    for text, flags in (
+        (library, ["-shared", "-fPIC", f"-Wl,-z,relro,-z,{binding}", "-o", fake]),
+        (program, [sources / "exits.cpp", "-xnone", fake, f"-I{sources}", "-o", tmp_path / "run"]),
+    ):
+        subprocess.run(["g++", "-O2", "-xc++", "-", *flags], input=text.encode(), check=True)
+    done = subprocess.run([tmp_path / "run"], capture_output=True, text=True, timeout=60)
+    assert (done.stdout.split(), done.returncode) == (["returned", "threw", "threw"], 7)

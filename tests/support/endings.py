@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,6 +108,20 @@ def interrupted(backend, rank):
             with pytest.raises(MoECommError, match="is closed"):
                 ep.check()
             say("closed")
+
+
+def after_nvshmem_gave_up(backend, rank):
+    """On rank 1, NVSHMEM's query of MPS fails, and it calls `exit`."""
+    os.environ["PATH"] = f"{Path(__file__).parent / 'mps'}{os.pathsep}{os.environ['PATH']}"
+    os.environ["MOE_COMM_TEST_MPS_FAILS"] = "yes" * (rank == 1)
+    for _ in range(2):
+        with pytest.raises(MoECommError, match=r"on rank 1, NVSHMEM .* would have ended"):
+            dispatcher(backend, CASE, ranks_per_node=1)
+    for options in {"transport": "auto", "ranks_per_node": 1}, {}:
+        with dispatcher(backend, CASE, **options) as ep:
+            round_trip(ep, CASE, "expert")
+            assert ep.transport == ("collective" if options else "nvshmem")
+    say("right")
 
 
 def with_pytorchs_nvshmem(backend, first):

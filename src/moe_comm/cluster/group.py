@@ -1,8 +1,9 @@
 """The process group, for what ranks' hosts tell each other."""
 
 import threading
+import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 TIMEOUT = 300.0
 GRACE = 2.0  # Seconds for ranks that have just met the same fault to say so.
+_ALARM_SECONDS = 1.0  # Between looks for another rank's failure.
 # The tag of our sends and receives. With PyTorch's default, they would pair up with the caller's.
 P2P_TAG = 0x6D6F6563
 # In place of a group: this process alone, though there may be a default group.
@@ -41,8 +43,8 @@ def _innermost(handle: "dist.ProcessGroup") -> "dist.ProcessGroup":
     return handle
 
 
-def _in_thread(action: Callable[[], T], seconds: float) -> T:
-    """Raises `TimeoutError` if `action` takes longer, and leaves it to end or not by itself."""
+def _in_thread(action: Callable[[], T]) -> Future[T]:
+    """If nobody waits for `action`, it is left to end or not by itself."""
     outcome: Future[T] = Future()
 
     def act() -> None:
@@ -52,7 +54,7 @@ def _in_thread(action: Callable[[], T], seconds: float) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=act, daemon=True).start()
-    return outcome.result(seconds)
+    return outcome
 
 
 class Group:
@@ -98,7 +100,7 @@ class Group:
     def _on_store(self, action: Callable[[], T], seconds: float) -> T:
         """A store's own calls have no deadline if its server is stopped but not dead."""
         try:
-            return _in_thread(action, seconds + GRACE)
+            return _in_thread(action).result(seconds + GRACE)
         except KeyboardInterrupt:
             self.all_gather.cancelled.set()
             raise
@@ -147,16 +149,25 @@ class Group:
         return self._outcomes(_outcome(action), None)
 
     def run_with_timeout(self, action: Callable[[], T], device: torch.device) -> list[T]:
-        """`run_on_all`, for an action that waits for all ranks and has no deadline of its own."""
+        """`run_on_all`, for an action that waits for all ranks and has no deadline of its own.
+
+        If it fails on one rank, the others stop waiting for theirs.
+        """
 
         def act() -> tuple[Any, str | None]:
             with on_device(device):
                 return _outcome(action)
 
-        try:
-            return self._outcomes(_in_thread(act, self.timeout), None)
-        except TimeoutError:
-            return self._outcomes((None, f"NVSHMEM did not return in {self.timeout:g} s"), GRACE)
+        running, deadline = _in_thread(act), time.monotonic() + self.timeout
+        while not wait([running], min(_ALARM_SECONDS, self.timeout)).done:
+            if time.monotonic() >= deadline:
+                late = f"NVSHMEM did not return in {self.timeout:g} s"
+                return self._outcomes((None, late), GRACE)
+            if self._on_store(self.all_gather.has_alarm, self.timeout):
+                return self._outcomes((None, None), None)
+        if running.result()[1] is not None and self.size > 1:
+            self._on_store(self.all_gather.raise_alarm, self.timeout)
+        return self._outcomes(running.result(), None)
 
     def _outcomes(self, outcome: tuple[Any, str | None], timeout: float | None) -> list[Any]:
         outcomes = self.gather(outcome, timeout)

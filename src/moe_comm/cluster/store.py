@@ -94,7 +94,7 @@ class StoreAllGather:
         if len(answers) == self._size:
             store.delete_key(self._key(step, self._rank))
             if store.add(self._key(step, "read"), 1) == self._size:
-                for name in "arrived", "late", "all", "read":
+                for name in "arrived", "late", "all", "read", "alarm":
                     store.delete_key(self._key(step, name))
         return answers
 
@@ -123,6 +123,13 @@ class StoreAllGather:
             if rank not in answers:
                 store.set(f"{self._session}/skipped/{rank}", str(self._step))
         return answers
+
+    def raise_alarm(self) -> None:
+        """Tells the ranks that look for it that this one has a failure to report in the next call."""
+        self._store.set(self._key(self._step, "alarm"), "")
+
+    def has_alarm(self) -> bool:
+        return bool(self._store.check([self._key(self._step, "alarm")]))
 
     def leave(self) -> None:
         """Spares the others their wait for this rank's next answer."""

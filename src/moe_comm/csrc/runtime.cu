@@ -3,12 +3,16 @@
 #include <cstring>
 
 #include "check.h"
+#include "exits.h"
 #include "runtime.h"
 
 namespace moe_comm {
 namespace {
 
-void check_nvshmem(int status, const char* doing) {
+template <typename Call>
+void check_nvshmem(const char* doing, Call call) {
+  int status;
+  without_exit([&] { status = call(); });
   if (status != 0) {
     throw std::runtime_error(std::string(doing) + " failed with status " + std::to_string(status));
   }
@@ -36,7 +40,7 @@ std::optional<std::tuple<int, int>> world() {
 
 std::string unique_id() {
   nvshmemx_uniqueid_t id = NVSHMEMX_UNIQUEID_INITIALIZER;
-  check_nvshmem(nvshmemx_get_uniqueid(&id), "nvshmemx_get_uniqueid");
+  check_nvshmem("nvshmemx_get_uniqueid", [&] { return nvshmemx_get_uniqueid(&id); });
   return {reinterpret_cast<const char*>(&id), sizeof(id)};
 }
 
@@ -46,23 +50,26 @@ void start(const std::string& bytes, int rank, int ranks) {
   std::memcpy(&id, bytes.data(), sizeof(id));
   bind_context();
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
-  check_nvshmem(nvshmemx_set_attr_uniqueid_args(rank, ranks, &id, &attributes),
-                "nvshmemx_set_attr_uniqueid_args");
+  check_nvshmem("nvshmemx_set_attr_uniqueid_args",
+                [&] { return nvshmemx_set_attr_uniqueid_args(rank, ranks, &id, &attributes); });
   // Unlike nvshmemx_init_attr, this returns its errors. Success does not mean that the device is
   // set up, so the caller checks world().
-  check_nvshmem(nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes),
-                "nvshmemx_hostlib_init_attr");
+  check_nvshmem("nvshmemx_hostlib_init_attr", [&] {
+    return nvshmemx_hostlib_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes);
+  });
 }
 
 uintptr_t allocate(size_t bytes) {
   constexpr size_t kAlignment = 512;
   bind_context();
-  return reinterpret_cast<uintptr_t>(nvshmem_align(kAlignment, bytes));
+  void* address;
+  without_exit([&] { address = nvshmem_align(kAlignment, bytes); });
+  return reinterpret_cast<uintptr_t>(address);
 }
 
 void release(uintptr_t address) {
   bind_context();
-  nvshmem_free(reinterpret_cast<void*>(address));
+  without_exit([&] { nvshmem_free(reinterpret_cast<void*>(address)); });
 }
 
 uintptr_t peer_address(uintptr_t address, int pe) {

@@ -59,9 +59,10 @@ class MaskedAllToAll:
     def __init__(self, peers: Peers, rows: Tensor, sent: list[int], received: list[int]) -> None:
         self._peers, self._device, group = peers, rows.device, peers.group
         self._result = rows.new_zeros(sum(received), rows.shape[1], device="cpu")
-        parts, masked = self._result.split(received), peers.status.silent()
+        self._parts, masked = self._result.split(received), peers.status.silent()
         self._works: dict[int, list[Any] | None] = {}
-        for rank, (ours, theirs) in enumerate(zip(rows.cpu().split(sent), parts, strict=True)):
+        sides = zip(rows.cpu().split(sent), self._parts, strict=True)
+        for rank, (ours, theirs) in enumerate(sides):
             if rank == group.rank and rank not in masked:
                 theirs.copy_(ours)
             elif rank not in masked and group.handle is not None:
@@ -79,8 +80,13 @@ class MaskedAllToAll:
         return False
 
     def wait(self) -> Tensor:
-        """A rank that is lost halfway through a message takes the call with it."""
-        works, self._works = self._works, {}
+        """Masks a rank that has died halfway through the message.
+
+        One that stalls there takes the call with it, since gloo's timeout ends every connection.
+        """
+        works, self._works, start = self._works, {}, time.monotonic()
         lost = [rank for rank, own in works.items() if not self._succeeds(own)]
-        self._peers.mark_failed(lost, True)
+        for rank in lost:
+            self._parts[rank].zero_()
+        self._peers.mark_failed(lost, time.monotonic() - start >= self._peers.status.timeout)
         return self._result.to(self._device).view(-1)

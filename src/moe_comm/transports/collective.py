@@ -115,6 +115,7 @@ class _Scatter(DispatchTransfer):
     def send(self) -> None:
         transport, scale = self._transport, self._view.global_scale
         self._tag = transport.begin(self._tag, self._view, self._routed)
+        self._masked = self._context.status.silent() if self._context.status.masking else None
         if self._has_scale:
             ones = [1] * self._context.config.ranks
             bits = transport.default_scale if scale is None else scale.view(torch.int32)
@@ -147,6 +148,10 @@ class _Scatter(DispatchTransfer):
         if self._has_scale:
             self._compare_scales(self._scales.wait())
         rows = self._form.view(self._wire.checked(self._payload.wait(), self._tag))
+        if self._masked is not None and self._routed and self._view.rounds > 1:
+            # The batch has room for rows that a rank which has just died will never send.
+            lost = {*self._context.status.silent()} - {*self._masked}
+            self._transport.peers.mark_failed(sorted(lost), True)
         return rows._replace(row_map=self._wire.expert_rows(self._view))
 
 

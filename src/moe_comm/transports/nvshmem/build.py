@@ -25,6 +25,7 @@ from moe_comm.utils.launch import report_compile
 
 _SOURCES = Path(__file__).parents[2] / "csrc"
 _HOST_LIBRARY = "libnvshmem_host.so.3"
+_BOOTSTRAP_PLUGIN = "nvshmem_bootstrap_uid.so.3"
 _FLAGS = ["-std=c++17", "-O2", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 _SECONDS = 600
 
@@ -54,6 +55,7 @@ CORE = Module(
         "bindings.cpp",
         "launch_plan.cpp",
         "ipc.cpp",
+        "exits.cpp",
         "runtime.cu",
         "copy.cu",
         "reduce.cu",
@@ -217,8 +219,10 @@ def build(arch: int, module: Module = CORE) -> Path:
 
 def _import(arch: int, module: Module) -> ModuleType:
     library = build(arch, module)
-    # Loaded by its path first, so that the extension finds it under any library search path.
-    ctypes.CDLL(str(find_nvshmem() / "lib" / _HOST_LIBRARY))
+    # The first is loaded by its path, so that the extension finds it under any library search
+    # path. The second must be loaded before NVSHMEM starts, for csrc/exits.h.
+    for name in _HOST_LIBRARY, _BOOTSTRAP_PLUGIN:
+        ctypes.CDLL(str(find_nvshmem() / "lib" / name))
     spec = importlib.util.spec_from_file_location(module.name, library)
     assert spec is not None and spec.loader is not None
     try:
