@@ -29,6 +29,7 @@ CASES = {
     "wide": Case((1, 0, 32), experts=100, hidden=WIDE, top_k=8, id_dtype=torch.int32),
     "few-sms": Case((9, 32, 1), experts=2, hidden=WIDE // 4, dtype=torch.float16, num_sms=2),
     "most-slots": Case((5, 2, 7), experts=300, top_k=32, dtype=torch.float32, weighted=False),
+    "few-tokens": Case((1, 0, 8), experts=100, hidden=WIDE, top_k=8),
     "large-peer": Case((2, 520, 0), max_tokens=520),
 }
 
@@ -45,7 +46,7 @@ def every_form(backend, case, is_staged):
     sums, rows = [], sum(case.tokens) * case.top_k + 8 * case.experts
     with staged(is_staged), dispatcher(backend, case, zero_copy_rows=20000) as ep, poisoned():
         oracle = oracle_for(ep, case)
-        for layout, way in zip(LAYOUTS, ("_send", "", ""), strict=True):
+        for layout, way in zip((*LAYOUTS, "expert"), ("_send", "", "", ""), strict=True):
             capacity = 64 + oracle.rows_needed(layout) if layout == "batched" else rows
             options = {"layout": layout, "align": 8 if layout == "expert" else 1}
             fp8 = FP8Options(scale="ue8m0" if way else "float32", column_major=layout != "rank")
@@ -98,7 +99,7 @@ def counting(ep):
 
 
 @torch.no_grad()
-def launches(backend, expected):
+def launches(backend, expected, tokens=6):
     def whole(y_of, zero_copy, /, **options):
         batch = ep.dispatch(*inputs, **options)
         ep.combine(y_of(batch), batch.plan, zero_copy=zero_copy)
@@ -112,8 +113,8 @@ def launches(backend, expected):
 
     # It is sized for prefill.
     with dispatcher(backend, replace(CASE, max_tokens=4096), zero_copy_rows=24576) as ep:
-        inputs, counts = oracle_for(ep, CASE).inputs(), []
-        batched = {"layout": "batched", "capacity": 99, "fp8": True}
+        inputs, counts = oracle_for(ep, Case((tokens,) * 3, max_tokens=tokens)).inputs(), []
+        batched = {"layout": "batched", "capacity": 999, "fp8": True}
         with counting(ep) as made:
             for options in batched, {"layout": "rank", "zero_copy": True}:
                 for form in whole, split:
@@ -127,7 +128,8 @@ def launches(backend, expected):
 
 @pytest.mark.parametrize("backend", marked(*ONE_NODE))
 def test_a_round_trip_is_four_launches_or_three(backend, on_ranks):
-    on_ranks(3, launches, backend, [4, 3, 6, 5])
+    on_ranks(3, launches, backend, [4, 3, 6, 5], 33)
+    on_ranks(3, launches, backend, [3, 3, 6, 5])
 
 
 @pytest.mark.parametrize("backend", marked(*DIRECT_PUTS[:2]))

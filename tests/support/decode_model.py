@@ -8,14 +8,15 @@ from typing import get_args
 import torch
 
 from moe_comm import reference_kernels
-from moe_comm.formats.config import DTYPES
+from moe_comm.formats.config import DTYPES, round_up
 from moe_comm.formats.maps import BatchLayout, KeptMeta, RecvMaps
-from moe_comm.formats.routing import RECORDS, RecvRouting
+from moe_comm.formats.routing import RECORDS, SLOTS, RecvRouting
 from moe_comm.formats.rows import LINE, Span
 from moe_comm.formats.status import OVERFLOW
 from moe_comm.plan import BatchMeta, Layout
-from moe_comm.transports.nvshmem import decode
+from moe_comm.transports.nvshmem import decode, ll
 from moe_comm.transports.nvshmem.signals import COMBINE, DISPATCH, NO_CHANNEL
+from moe_comm.utils.launch import leaves
 
 
 def unflatten(kind, values):
@@ -102,20 +103,23 @@ def place(job, lines, header_at, banks):
         None,
     )
 
-    def row_of(plane, row):
-        batched = {"group_rows": job.capacity} if layout == "batched" else {}
-        return row_in(plane._replace(**batched), row)
-
     for owner, token, rows in zip(
         *(part.tolist() for part in (*maps[1:3], maps.rows)), strict=True
     ):
-        shift = banks[owner] * LINE
         for row in (row for row in rows if row >= 0 and job.row_bytes):
-            ctypes.memmove(row_of(job.dst, row), row_in(job.src, token) + shift, job.row_bytes)
-            for col in range(job.scale_count):
-                cell = row_of(job.dst_scales, row) + col * job.dst_scales.col_stride
-                ctypes.memmove(cell, row_in(job.src_scales, token) + shift + 4 * col, 4)
+            copy_row(job, token, banks[owner], row, 0)
     return counts
+
+
+def copy_row(job, token, from_lines, row, to_lines):
+    batched = {"group_rows": job.capacity} if get_args(Layout)[job.layout] == "batched" else {}
+    data, scales = (
+        row_in(p._replace(**batched), row) + to_lines * LINE for p in (job.dst, job.dst_scales)
+    )
+    given, cells = (row_in(p, token) + from_lines * LINE for p in (job.src, job.src_scales))
+    ctypes.memmove(data, given, job.row_bytes)
+    for col in range(job.scale_count):
+        ctypes.memmove(scales + col * job.dst_scales.col_stride, cells + 4 * col, 4)
 
 
 class Receive(Kernel):
@@ -190,3 +194,56 @@ class Collect(Kernel):
                         (row_in(total.src.data, row) + self.signals.lines[rank] * LINE, position)
                     )
             add(total, row_in(total.dst.data, token), terms)
+
+
+def require_room(signals, buffer, channel, rows_at, rows, row_bytes, scales=0):
+    """The cells that the LL kernels would write must lie in their own region."""
+    assert 2 * round_up(row_bytes, 512) + 8 * scales <= buffer.row_stride
+    assert rows_at + rows * buffer.row_stride <= buffer.bank_bytes
+    flags = signals.channels[DISPATCH].arrived
+    assert buffer.base + 2 * buffer.bank_bytes <= flags + signals.s.zeros_line * LINE
+    assert buffer.base > signals.channels[channel].dropped and not buffer.base % 16
+
+
+class LLDispatch(Receive):
+    """It takes the way of an offer that is declined. `protocol_model` has the other."""
+
+    def launch(self, values, stream):
+        receive, buffer, routing, stride, tokens, zero_copy = unflatten(ll.LLDispatch, values)
+        job, me, last = receive.place, self.signals.s.rank, self.ranks - 1
+        words = job.records_at + tokens * (record := SLOTS + 3 * job.top_k)
+        assert tokens <= buffer.tokens and words <= stride and 8 * words <= buffer.rows_at
+        assert buffer.rows_at + tokens * buffer.row_stride <= buffer.owner_stride
+        rows = last * buffer.owner_stride + buffer.rows_at, tokens, job.row_bytes, job.scale_count
+        require_room(self.signals, buffer, DISPATCH, *rows)
+        banks = self.table(self.signals.channels[DISPATCH].write_table)
+        for peer in range(self.ranks):
+            staged = at(routing + 4 * peer * stride, words)
+            lines = banks[peer] + me * receive.step.routing_lines
+            at(job.routing + lines * LINE, words).copy_(staged)
+            for number in range(int(staged[RECORDS]) * zero_copy):
+                source = int(staged[job.records_at + number * record]), banks[me]
+                copy_row(job, *source, me * job.pitch + number, self.signals.lines[peer])
+        receive = receive._replace(place=job._replace(row_bytes=0)) if zero_copy else receive
+        super().launch([*leaves(receive)], stream)
+
+
+class LLCombine(Collect):
+    """As `LLDispatch`. In place, it checks that the push would send what the owners read."""
+
+    def launch(self, values, stream):
+        push, collect, buffer = unflatten(ll.LLCombine, values)
+        total = collect.sum
+        assert total.most <= buffer.tokens and push.grid == collect.grid
+        require_room(self.signals, buffer, COMBINE, 0, buffer.tokens * total.fan, total.row_bytes)
+        if not collect.in_place:
+            Push(self.signals, False).launch([*leaves(push)], stream)
+        elif items := int(at(push.sum.bounds, 2)[1]):
+            maps, rows = (
+                recv_maps(collect.maps, items, collect.fan),
+                at(push.sum.dst.row_map, items),
+            )
+            cells = rows[:, None] * push.sum.fan + (maps.slots if push.slots else 0)
+            assert torch.equal(cells, maps.tokens[:, None] * total.fan + maps.slots)
+            assert push.sum.src.row_map == collect.maps.rows and not push.sum.weights
+        super().launch([*leaves(collect)], stream)

@@ -111,11 +111,11 @@ def interrupted(backend, rank):
 
 
 def after_nvshmem_gave_up(backend, rank):
-    """On rank 1, NVSHMEM's query of MPS fails, and it calls `exit`."""
+    """On rank 0, NVSHMEM's query of MPS fails, and it calls `exit`."""
     os.environ["PATH"] = f"{Path(__file__).parent / 'mps'}{os.pathsep}{os.environ['PATH']}"
-    os.environ["MOE_COMM_TEST_MPS_FAILS"] = "yes" * (rank == 1)
+    os.environ["MOE_COMM_TEST_MPS_FAILS"] = "yes" * (rank == 0)
     for _ in range(2):
-        with pytest.raises(MoECommError, match=r"on rank 1, NVSHMEM .* would have ended"):
+        with pytest.raises(MoECommError, match=r"on rank 0, NVSHMEM .* would have ended"):
             dispatcher(backend, CASE, ranks_per_node=1)
     for options in {"transport": "auto", "ranks_per_node": 1}, {}:
         with dispatcher(backend, CASE, **options) as ep:

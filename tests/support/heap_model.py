@@ -15,7 +15,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
-from support.decode_model import Collect, Push, Receive, Unpack  # noqa: F401
+from support.decode_model import Collect, LLCombine, LLDispatch, Push, Receive, Unpack  # noqa: F401
 
 from moe_comm.cluster.topology import nodes_of
 from moe_comm.formats import tags

@@ -14,6 +14,9 @@ from moe_comm.transports.base import WINDOW
 from moe_comm.transports.nvshmem import heap
 
 
+HALVES = "send", "receive"
+
+
 class Violation(Exception):
     pass
 
@@ -29,6 +32,7 @@ class Design:
     without: str = ""  # The flag whose waits are left out.
     flags_per_bank: bool = True
     waves: bool = False
+    ll_banks: int = 0  # Of the LL protocol, if whole calls offer it.
 
 
 def one_node(design, me, call, n, done, barrier=True):
@@ -76,6 +80,39 @@ def in_waves(design, me, call, n, done):
     yield from [("wait", moved), *(step for step in rest if step[0] == "signal")]
 
 
+def offered(design, me, channel, n, done):
+    """A whole call by the LL protocol. Every third message, rank 0 makes an ordinary one.
+
+    Cells travel apart from the offer, and may arrive at any time before their rank's next fence.
+    """
+    ranks, bank = range(design.node_size), n % design.ll_banks
+    ordinary = [
+        step for half in HALVES for step in one_node(design, me, f"{half} {channel}", n, done)
+    ]
+    # A dispatch that looks ahead for its size has no fixed row count, and so is never offered.
+    if channel == "dispatch" and n % 2 and n % 3 == 2:
+        yield from ordinary
+        return
+    if n % 3 == 2 and me == 0:
+        yield from ordinary
+        return
+    yield "signal", ("offer", channel, me, n)
+    if channel == "dispatch":  # A barrier takes an offer for the peer's word that it has come.
+        yield "signal", ("routed", me, n)
+    yield from (("signal", ("read", me, m)) for m in range(done))
+    for rank in ranks:
+        cells = "cells", channel, rank, bank, me
+        yield "put", [("write", cells, n), ("signal", (*cells, n))]
+    if n % 3 == 2:
+        yield "wait", (channel, 0, n)
+        yield from (("wait", ("cells", channel, rank, bank, me, n)) for rank in ranks)
+        yield from ordinary
+        return
+    yield from (("wait", ("offer", channel, rank, n)) for rank in ranks)
+    for cells in (("cells", channel, me, bank, rank) for rank in ranks):
+        yield from [("wait", (*cells, n)), ("read", cells, n)]
+
+
 def relayed(design, me, call, n, done):
     node, local_rank = divmod(me, design.node_size)
     nodes, node_peers = (
@@ -119,8 +156,14 @@ def relayed(design, me, call, n, done):
 
 
 def steps(design, me, program):
-    counts = defaultdict(int)
-    for call in program:
+    counts, calls = defaultdict(int), list(program)
+    while calls:
+        call = calls.pop(0)
+        n, done, second = counts[call], counts["receive combine"], call.replace(*HALVES)
+        if design.ll_banks and call != second and n == counts[second] and calls[:1] == [second]:
+            yield from offered(design, me, call.split()[1], n, done)
+            counts[call] = counts[calls.pop(0)] = n + 1
+            continue
         for _ in range(design.pipeline_depth):
             half = relayed if design.nodes > 1 else in_waves if design.waves else one_node
             yield from half(design, me, call, counts[call], counts["receive combine"])

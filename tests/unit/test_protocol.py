@@ -6,6 +6,7 @@ import pytest
 from support.barrier_model import Program
 from support.protocol_model import Design, Violation, check, programs
 
+from moe_comm.formats import ll
 from moe_comm.runtime.barriers import Barriers
 
 # Channels share no memory. So long programs of one channel go round its banks, twice for the
@@ -15,6 +16,7 @@ MIXED = [*programs(["dispatch", "combine"], 8)]
 
 NODE, RELAYS, DIRECT = Design(1, 3), Design(2, 2), Design(3, 1)
 WAVES = Design(1, 3, waves=True)
+LL = Design(1, 3, ll_banks=ll.BANKS)
 
 
 def test_programs_include_two_micro_batches():
@@ -27,7 +29,7 @@ def test_programs_include_two_micro_batches():
 
 
 @pytest.mark.parametrize(
-    "design", [NODE, WAVES, RELAYS, DIRECT, Design(3, 2, pipeline_depth=2)], ids=str
+    "design", [NODE, WAVES, LL, RELAYS, DIRECT, Design(3, 2, pipeline_depth=2)], ids=str
 )
 def test_every_order_of_events_is_safe(design):
     for program in ALONE + MIXED:
@@ -45,6 +47,8 @@ def test_every_order_of_events_is_safe(design):
         (NODE, {"without": "combine"}, "read before arrival"),
         (WAVES, {"without": "dispatch waves"}, "overwrite before use"),
         (WAVES, {"without": "combine waves"}, "read before arrival"),
+        (LL, {"ll_banks": 1}, "overwrite before use"),
+        (LL, {"without": "cells"}, "read before arrival"),
         (RELAYS, {"outbox_banks": 3}, "overwrite before use"),
         (RELAYS, {"relay_banks": 1}, "overwrite before use"),
         (RELAYS, {"flags_per_bank": False}, "overwrite before use: .'flag'"),

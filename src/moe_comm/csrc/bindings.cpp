@@ -22,11 +22,14 @@ Channel make_channel(const Fields& f) {
 Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
   prepare_signals();
   const Fields f{common};
-  return {f["rank"],          f["ranks"],      f["use_pdl"],
-          f["window"],        f["timeout_ns"], f["zeros_line"],
-          f["peer_lines"],    f["released"],   f["routed"],
-          f["published"],     f["silent"],     f["failed_at"],
-          f["routing_table"], f.reports(),     {make_channel({dispatch}), make_channel({combine})}};
+  return {f["rank"],       f["ranks"],
+          f["use_pdl"],    f["keeps_sms"],
+          f["window"],     f["timeout_ns"],
+          f["zeros_line"], f["peer_lines"],
+          f["released"],   f["routed"],
+          f["published"],  f["silent"],
+          f["failed_at"],  f["routing_table"],
+          f.reports(),     {make_channel({dispatch}), make_channel({combine})}};
 }
 
 // Names the graph capture that a stream is in. Zero if there is none.
@@ -58,10 +61,12 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   launchable<Signals, Step, 8>(m, "Signals").def(py::init(&make_signals));
   launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());
   launchable<RowReduce, Sum, 44>(m, "RowReduce").def(py::init<int, bool>());
-  launchable<ReceiveKernel, Receive, 65>(m, "Receive").def(py::init<Signals, bool>());
-  launchable<UnpackKernel, Unpack, 60>(m, "Unpack").def(py::init<int, bool>());
-  launchable<PushKernel, Push, 49>(m, "Push").def(py::init<Signals, bool>());
-  launchable<CollectKernel, Collect, 68>(m, "Collect").def(py::init<Signals, bool>());
+  launchable<ReceiveKernel, Receive, 66>(m, "Receive").def(py::init<Signals, bool>());
+  launchable<UnpackKernel, Unpack, 61>(m, "Unpack").def(py::init<int, bool>());
+  launchable<PushKernel, Push, 50>(m, "Push").def(py::init<Signals, bool>());
+  launchable<CollectKernel, Collect, 69>(m, "Collect").def(py::init<Signals, bool>());
+  launchable<LLDispatchKernel, LLDispatch, 78>(m, "LLDispatch").def(py::init<Signals, bool>());
+  launchable<LLCombineKernel, LLCombine, 127>(m, "LLCombine").def(py::init<Signals, bool>());
   m.def("capture_id", capture_id);
   m.attr("triton_entry") = Entry{reinterpret_cast<int64_t>(launch_triton), 0};
   using Plan = LaunchPlan;

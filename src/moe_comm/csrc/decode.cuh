@@ -26,8 +26,6 @@ constexpr int kLost = 4;    // Ranks that are `silent` have sent nothing.
 constexpr int kSpoilt = 8;  // A rank made another call, and may have written anywhere in the bank.
 constexpr int kOutcomeBits = 4;
 
-constexpr int kPatience = 10'000;  // Nanoseconds, after which a peer is late.
-
 // The blocks that share the work.
 __host__ __device__ inline int working(const Grid& grid, bool late) {
   return late ? grid.patient : grid.blocks;
@@ -50,7 +48,7 @@ struct Arrived {
 
 // Block 0's wait, once a peer is late or something is wrong. Returns the outcome.
 __device__ inline uint64_t lead(const Signals& s, const Channel& channel, const Step& step,
-                                uint64_t count, bool late) {
+                                uint64_t count, bool late, int64_t timeout_ns) {
   uint64_t outcome = count << kOutcomeBits | (late ? kLate : 0);
   if (threadIdx.x == 0) ptx::store_relaxed(channel.outcome, outcome);
   const int peer = min(int(threadIdx.x), s.ranks - 1);
@@ -58,7 +56,7 @@ __device__ inline uint64_t lead(const Signals& s, const Channel& channel, const 
   bool arrived = true, failed = false;
   if (threadIdx.x < s.ranks) {
     const Wait wait{channel, arrivals(s, channel, count), nullptr, count, true};
-    arrived = await(s, step, wait, peer, Deadline(s.timeout_ns, failed_at), failed);
+    arrived = await(s, step, wait, peer, Deadline(timeout_ns, failed_at), failed);
   }
   if (__syncthreads_or(!arrived)) {
     outcome |= kLost | (__syncthreads_or(s.silent[peer] == kDiffers) ? kSpoilt : 0);
@@ -94,14 +92,27 @@ __device__ inline uint64_t follow(const Signals& s, const Channel& channel, uint
   return shared;
 }
 
+// Tells a peer, `lines` away, how many combines this rank has read.
+__device__ inline void publish(const Signals& s, int peer, int64_t lines, uint64_t combines_read) {
+  ptx::store_relaxed(moved(s.released + s.rank, lines), stamp(combines_read));
+  if (peer == 0) *s.published = combines_read;
+}
+
+// Whether every block has now read the channel's counts, which may then change. One thread of each
+// block calls it.
+__device__ inline bool is_last_block(const Channel& channel) {
+  return atomicInc(channel.blocks_done, gridDim.x - 1) == gridDim.x - 1;
+}
+
 // Every thread of the grid makes one before `griddep_wait`, and after it calls `signal` and `wait`.
 // A load takes 0.4 us, and so do a hundred instructions. Whatever does not depend on the message
 // therefore belongs between those two calls, or before them.
 class Exchange {
  public:
   const Signals& s;
-  int64_t* lines;  // `s.peer_lines`, in shared memory.
-  int64_t bank;    // Of the message that is awaited, in lines. `signal` sets it.
+  int64_t* lines;     // `s.peer_lines`, in shared memory.
+  int64_t bank;       // Of the message that is awaited, in lines. `signal` sets it.
+  int64_t spent = 0;  // Nanoseconds of the timeout that have passed before `wait`.
 
   __device__ Exchange(const Signals& s, int number, const Step& step, const Grid& grid)
       : s(s), channel_(s.channels[number]), step_(step), grid_(grid) {
@@ -143,9 +154,7 @@ class Exchange {
       for (int to = threadIdx.x % kWarp; to < s.ranks; to += kWarp) flags[to].set();
     }
     count_ = number, bank = its_bank;
-    // The count changes once every block has read it.
-    if (threadIdx.x == blockDim.x - 1 && waits() &&
-        atomicInc(channel_.blocks_done, gridDim.x - 1) == gridDim.x - 1) {
+    if (threadIdx.x == blockDim.x - 1 && waits() && is_last_block(channel_)) {
       *channel_.received = count_;
     }
   }
@@ -166,8 +175,9 @@ class Exchange {
       if (leads || !guesses() || !patient || !(builds_plan || grid_.patient < grid_.blocks)) return;
       if (!((outcome = follow(s, channel_, count_, true)) & kLate)) return;
     } else {
-      outcome = leads ? lead(s, channel_, step_, count_, __syncthreads_or(late))
-                      : follow(s, channel_, count_, patient);
+      outcome = leads
+                    ? lead(s, channel_, step_, count_, __syncthreads_or(late), s.timeout_ns - spent)
+                    : follow(s, channel_, count_, patient);
       finish(outcome);
     }
     if (const Arrived arrived{unsigned(outcome)}; arrived.works(grid_)) work(arrived);
@@ -190,10 +200,7 @@ class Exchange {
     const int peer = threadIdx.x;
     if (peer >= s.ranks) return true;
     const bool leads = blockIdx.x == 0, decides = leads || guesses();
-    if (leads && combines_read_ != published_) {
-      ptx::store_relaxed(moved(s.released + s.rank, lines[peer]), stamp(combines_read_));
-      if (peer == 0) *s.published = combines_read_;
-    }
+    if (leads && combines_read_ != published_) publish(s, peer, lines[peer], combines_read_);
     if (!waits()) return true;
     // Every block reads the flags, since that is what orders its loads after the peers' writes.
     const uint64_t* flag = arrivals(s, channel_, count_) + peer;
@@ -205,7 +212,8 @@ class Exchange {
     do {
       const uint64_t word = ptx::load_relaxed(other), value = ptx::load_acquire(flag);
       passed = value == due && (decides ? word < count_ && !silent_ : word == on_time);
-    } while (!passed && !silent_ && !(late = (elapsed = ptx::nanoseconds() - start) > kPatience));
+    } while (!passed && !silent_ &&
+             !(late = (elapsed = ptx::nanoseconds() - start) > grid_.patience));
     if (leads && elapsed) ptx::add_relaxed(channel_.waited + peer, elapsed);
     return passed;
   }

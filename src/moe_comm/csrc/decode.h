@@ -10,8 +10,9 @@ namespace moe_comm {
 // A launch that waits has `blocks`. While a peer is late, all but the first `patient` of them exit.
 struct Grid {
   int blocks;
-  int threads;  // At least 512 if it waits. Below 1,024, PDL has room to load the next kernel.
-  int patient;  // At most `blocks`.
+  int threads;   // At least 512 if it waits. Below 1,024, PDL has room to load the next kernel.
+  int patient;   // At most `blocks`.
+  int patience;  // Nanoseconds, after which a peer is late.
 };
 
 enum Layout { kExpert, kRank, kBatched };
@@ -110,6 +111,35 @@ struct Collect {
   int first_row;
 };
 
+// A channel's memory for the LL protocol (ll.cuh). Sizes are in bytes.
+struct LLBuffer {
+  char* base;  // Symmetric, with two banks.
+  int bank_bytes;
+  int tokens;  // That an owner has room for.
+  int row_stride;
+  int owner_stride;  // In a dispatch, each owner has its routing, and then a row for each record.
+  int rows_at;
+  uint64_t* epoch;   // In which the buffer was last cleared.
+  uint64_t* joined;  // The blocks that have done their part of an ordinary send.
+};
+
+// A whole dispatch, whose rows are in this rank's outbox. The grid's blocks are all patient.
+struct LLDispatch {
+  Receive receive;
+  LLBuffer buffer;
+  const int* routing;  // For each rank: its header and records, which have yet to be sent.
+  int routing_stride;  // In words.
+  int tokens;
+  bool zero_copy;
+};
+
+// A whole combine. Both parts have one grid, whose blocks are all patient.
+struct LLCombine {
+  Push push;  // If the sum is `in_place`, its destination has only the maps.
+  Collect collect;
+  LLBuffer buffer;
+};
+
 // For the current device. Each loads its kernels now, so that a graph capture does not have to.
 struct ReceiveKernel {
   Signals signals;
@@ -137,6 +167,20 @@ struct CollectKernel {
   bool use_pdl;
   CollectKernel(const Signals& signals, bool use_pdl);
   void run(const Collect& job, cudaStream_t stream) const;
+};
+
+struct LLDispatchKernel {
+  Signals signals;
+  bool use_pdl;
+  LLDispatchKernel(const Signals& signals, bool use_pdl);
+  void run(const LLDispatch& job, cudaStream_t stream) const;
+};
+
+struct LLCombineKernel {
+  Signals signals;
+  bool use_pdl;
+  LLCombineKernel(const Signals& signals, bool use_pdl);
+  void run(const LLCombine& job, cudaStream_t stream) const;
 };
 
 }  // namespace moe_comm

@@ -42,6 +42,15 @@ constexpr int kMasked = 1, kDiffers = 2;
 
 __device__ inline uint64_t stamp(uint64_t messages) { return messages << kCountShift; }
 
+// An *offer* of message number `count` by the LL protocol (ll.cuh) stands where that message's flag
+// will, and counts one message less. To a kernel that waits for the flag, nothing has come yet.
+__device__ inline uint64_t offer_of(uint64_t count, int tag) { return stamp(count - 1) | tag; }
+
+// Turns an offer into a flag, for a wait that only has to know that the peer has begun the call.
+__device__ inline uint64_t taking_offers(uint64_t flag, uint64_t count) {
+  return flag > stamp(count - 1) && flag < stamp(count) ? flag + stamp(1) : flag;
+}
+
 __device__ inline int tag_of(uint64_t flag) { return flag % (1 << kTagBits); }
 
 __device__ inline uint64_t* moved(uint64_t* flag, int64_t lines) {

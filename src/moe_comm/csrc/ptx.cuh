@@ -30,9 +30,24 @@ __device__ inline void store_relaxed(uint64_t* flag, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-// These two order accesses between the blocks of one GPU.
+// Two 64-bit words, each of which is one access.
+__device__ inline uint4 load_relaxed_pair(const char* address) {
+  uint64_t a, b;
+  asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(address));
+  return {unsigned(a), unsigned(a >> 32), unsigned(b), unsigned(b >> 32)};
+}
+
+__device__ inline void store_relaxed_pair(char* address, uint64_t a, uint64_t b) {
+  asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(address), "l"(a), "l"(b));
+}
+
+// These three order accesses between the blocks of one GPU.
 __device__ inline void store_release_gpu(uint64_t* flag, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+__device__ inline void add_release_gpu(uint64_t* total, uint64_t amount) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(total), "l"(amount) : "memory");
 }
 
 __device__ inline uint64_t load_acquire_gpu(const uint64_t* flag) {

@@ -56,7 +56,9 @@ __device__ inline bool await(const Signals& s, const Step& step, const Wait& wai
       ptx::fence_system();
       flag = ptx::load_acquire(wait.flags + peer);
     }
-    if (flag < stamp(wait.count) && wait.or_flags) flag = ptx::load_acquire(wait.or_flags + peer);
+    if (flag < stamp(wait.count) && wait.or_flags) {
+      flag = taking_offers(ptx::load_acquire(wait.or_flags + peer), wait.count);
+    }
     if (flag >= stamp(wait.count) || silent || dropped || left) break;
     if (deadline.over(s.reports, elapsed = deadline.elapsed())) break;
   }

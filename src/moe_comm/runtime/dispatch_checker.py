@@ -29,7 +29,7 @@ class DispatchChecker:
 
     def __init__(self, context: RankContext, region: Tensor) -> None:
         self._context, self._region, self._passed = context, region, dict[Any, dict[str, Any]]()
-        self._small = context.config.most_direct_tokens
+        self._small, self._tiny = context.config.most_direct_tokens, context.ll_tokens
 
     def check(
         self, spec: DispatchSpec, x: Any, topk_idx: Any = None, topk_weights: Any = None,
@@ -41,7 +41,8 @@ class DispatchChecker:
                 tokens = x.shape[0]
                 weights = topk_weights is None or _signature(topk_weights, tokens)
                 inputs = _signature(x, tokens), _signature(topk_idx, tokens), weights
-                key = spec, inputs, tokens > self._small and tokens, capacity, global_scale is None
+                size = tokens if tokens > self._small else -(tokens > self._tiny)
+                key = spec, inputs, size, capacity, global_scale is None
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             pass  # The checks will say what is wrong.
         if passed := self._passed.get(key):

@@ -191,7 +191,7 @@ class Engine:
     ) -> Pending[Batch]:
         """`check` is called on the communication stream, and uses the tensors in `inputs`."""
         return self._scheduler.overlap(
-            "dispatch", lambda: self._dispatch(check(), True), after, inputs
+            "dispatch", lambda: self._dispatch(check().in_background(), True), after, inputs
         )
 
     def _combine(
@@ -219,7 +219,7 @@ class Engine:
     ) -> Pending[Tensor]:
         """As `dispatch_async`."""
         return self._scheduler.overlap(
-            "combine", lambda: self._combine(check(), True), after, inputs
+            "combine", lambda: self._combine(check().in_background(), True), after, inputs
         )
 
     def combine_backward(self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Any:

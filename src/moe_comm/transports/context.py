@@ -1,7 +1,8 @@
 """What the stages of one dispatcher share on one rank."""
 
+import math
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from inspect import getmembers, isfunction
 from types import SimpleNamespace
@@ -11,8 +12,10 @@ import torch
 
 from moe_comm.formats import tags
 from moe_comm.formats.config import EPConfig
+from moe_comm.formats.ll import LLLayout
 from moe_comm.formats.plan_buffer import PlanLayout
 from moe_comm.formats.recv_counts import HostCounts
+from moe_comm.formats.rows import row_room
 from moe_comm.formats.status import Status
 from moe_comm.plan import PlanSpec
 from moe_comm.utils.device import DeviceLimits
@@ -46,6 +49,8 @@ class RankContext:
     host_counts: HostCounts
     own_sms: int | None = None  # This rank's share, if other ranks use the same GPU.
     shares_gpu: bool = False  # Whether any do.
+    heap_in_host: bool = False  # Whether even this rank's own heap is across PCIe.
+    ll_bytes: float = math.inf  # The most that are worth sending twice over, to save a fence.
     node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
     # Whether what other nodes put here is sure to be visible to this node's other GPUs.
     peers_see_puts: bool = True
@@ -67,6 +72,17 @@ class RankContext:
         config = self.config
         small = config.ranks <= _DECODE_RANKS and config.top_k <= _DECODE_SLOTS
         return small and config.fixed_rounds == 1 and not self.count_traffic
+
+    @cached_property
+    def ll_tokens(self) -> int:
+        """The most tokens for which this rank offers the LL protocol, or -1 if it never does.
+
+        With masking it does not, since a rank could be lost halfway through a message.
+        """
+        config = self.config
+        worth = self.ll_bytes / (config.fanout * row_room(config))
+        usable = self.decodes and self.node_size is None and not self.status.masking
+        return usable and int(min(LLLayout.of(config).tokens, worth)) or -1
 
     def plan_layout(self, spec: PlanSpec) -> PlanLayout:
         if spec not in self.layouts:

@@ -167,7 +167,15 @@ def _open_nvshmem(
     networks = cache(partial(_networks, group, gpu))
     infos = group.gather(RankInfo(host.identity(), gpu, read_process()))
     sharing = sum(info.gpu.uuid == gpu.uuid for info in infos)
-    context = replace(context, own_sms=own_sms(gpu, sharing), shares_gpu=sharing > 1)
+    in_host = host.variables().get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
+    on_one_node = costs.link_of(context.config, gpu, sharing, group.size, None, in_host)
+    context = replace(
+        context,
+        own_sms=own_sms(gpu, sharing),
+        shares_gpu=sharing > 1,
+        heap_in_host=in_host and group.size > 1,
+        ll_bytes=costs.ll_bytes(on_one_node, in_host),
+    )
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:
         slower = [f for network in networks() for f in network.slower] if expected.network else []
@@ -216,7 +224,6 @@ def _open_nvshmem(
     one_host = one_host and not any(group.gather("NVSHMEM_HEAP_KIND" in host.variables()))
     transport, text = on_one_host() if one_host else through_nvshmem()
     nodes, node_size = transport.nodes or (), transport.context.node_size or group.size
-    in_host = host.variables().get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
     link = costs.link_of(context.config, gpu, sharing, node_size, kind, in_host)
     transport.link = link and link._replace(least_sms=transport.least_sms)
     torch.cuda.synchronize(device)

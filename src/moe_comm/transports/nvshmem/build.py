@@ -62,6 +62,8 @@ CORE = Module(
         "signals.cu",
         "decode_dispatch.cu",
         "decode_combine.cu",
+        "ll_dispatch.cu",
+        "ll_combine.cu",
     ),
     (),
     ("-ldl",),

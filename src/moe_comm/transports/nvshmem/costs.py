@@ -1,5 +1,6 @@
 """The cost model that chooses the rounds between nodes, and relays or direct puts."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -50,6 +51,11 @@ def link_of(
         rate = (NETWORK_RATE if kind else BLOCK_RATE) / visits / 2
         link = link._replace(network_rate=rate, relayed=visits * (1 + (node_size > 1)))
     return None if link == Link() else link
+
+
+def ll_bytes(link: Link | None, in_host: bool) -> float:
+    """The LL protocol doubles the bytes, and saves about a kernel's time. `link` is a node's."""
+    return 0 if in_host else math.inf if link is None else KERNEL_TIME * link.rate
 
 
 def pipelined(config: EPConfig) -> EPConfig:

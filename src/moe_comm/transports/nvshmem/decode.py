@@ -27,12 +27,16 @@ _PUSH_BYTES = 2**13, 2**15  # The least and the most work for a block of the pus
 _PUSH_BLOCKS = 16  # which gets more than the least once there are so many for each SM.
 _MOST_BLOCKS = 4096
 _LEAST_PATIENT = 16  # Blocks. Fewer would not keep NVLink busy.
+# Nanoseconds for which a whole grid waits for a peer: if other work may need its SMs, and if not.
+_SHORT_PATIENCE, _LONG_PATIENCE = 10**4, 10**6
+_HOST_HEAP_BLOCKS = 2  # Each block reads the flags and the headers, there over PCIe.
 
 
 class Grid(NamedTuple):
     blocks: int
     threads: int
     patient: int
+    patience: int
 
 
 class Place(NamedTuple):
@@ -101,18 +105,25 @@ def can_add(rows: Tensor) -> bool:
     return rows.dtype in DTYPES and is_aligned(rows)
 
 
-def _grid(context: RankContext, step: Step | None, most: int, likely: int, size: int) -> Grid:
+def grid_for(
+    context: RankContext, step: Step | None, most: int, likely: int, size: int, beside: int = 0
+) -> Grid:
     """The grid for at `most` so many rows. A late peer leaves a quarter of the SMs waiting.
 
-    Ranks that share a GPU make a whole call at the same time, so each keeps to its share.
+    Ranks that share a GPU make a whole call at the same time, so each keeps to its share. `beside`
+    is 1 if the call runs beside the caller's own kernels.
     """
     sms, size = context.limits.sms, max(size, _LEAST_ROW)
     share = context.own_sms or sms
     if step is not None and step.signal != NO_CHANNEL:
         sms = 1 if step.wait == NO_CHANNEL else min(sms, share)
+    if step is not None and context.heap_in_host:
+        sms = min(sms, _HOST_HEAP_BLOCKS)
     blocks = maximum(minimum(ceil_div(most * size, _BLOCK_BYTES), sms), 1)
     threads = 512 * (1 + minimum(likely * size // (sms * _WIDE_BYTES), 1))
-    return Grid(blocks, threads, minimum(blocks, min(share, max(share // 4, _LEAST_PATIENT))))
+    patient = minimum(blocks, min(share, max(share // 4, _LEAST_PATIENT)))
+    extra = (1 - beside) * (_LONG_PATIENCE - _SHORT_PATIENCE) * (sms <= share)
+    return Grid(blocks, threads, patient, _SHORT_PATIENCE + extra)
 
 
 class Placement(NamedTuple):
@@ -124,12 +135,13 @@ class Placement(NamedTuple):
     batch: BatchLayout
     rows: tuple[Rows, Rows] | None  # The outbox and the batch, unless the rows were pushed.
     tokens: int  # Of this rank. The others are likely to have about as many.
+    beside: int  # As for `grid_for`.
 
 
 def _place(
     context: RankContext, step: Step | None, received: RecvRouting, placement: Placement
 ) -> Place:
-    config, (maps, meta, kept, batch, rows, tokens) = context.config, placement
+    config, (maps, meta, kept, batch, rows, tokens, beside) = context.config, placement
     planes, size, scales = [Plane()] * 4, 0, 0
     if rows is not None:
         planes = [plane(part) for side in rows for part in side[:2]]
@@ -138,7 +150,8 @@ def _place(
                 planes[at] = planes[at]._replace(group_stride=part.stride(0) * part.itemsize)
         size = row_bytes(rows[0].data)
         scales = 0 if rows[0].scales is None else rows[0].scales.shape[-1]
-    grid = _grid(context, step, config.ranks * config.max_tokens, tokens * config.fanout, size)
+    most = config.ranks * config.max_tokens
+    grid = grid_for(context, step, most, tokens * config.fanout, size, beside)
     copied = received.words, received.records_at, config.round_size, *planes, size, scales
     written = maps, meta, kept, 0 if meta.topk_idx is None else meta.topk_idx.itemsize
     totals = context.rows_seen, context.status.words[OVERFLOW:]
@@ -164,7 +177,7 @@ class DirectDecodeKernel:
 
 
 class DecodeKernels:
-    """Those of one node, which signal and wait themselves."""
+    """Those of one node, which signal and wait themselves, and the jobs that they take."""
 
     def __init__(
         self,
@@ -176,16 +189,15 @@ class DecodeKernels:
     ) -> None:
         self._context, self._received, self._zeros = context, received, zeros
         limits, kinds = context.limits, (native.Receive, native.Push, native.Collect)
-        self._receive, self._push, self._collect = (
+        self.receive, self.push, self.collect = (
             NativeKernel(kind(signals.native, limits.use_pdl), limits) for kind in kinds
         )
 
-    def receive(self, step: Step, placement: Placement) -> None:
+    def receive_job(self, step: Step, placement: Placement) -> Receive:
         """Takes the step and, if it waits, places the tokens and pulls their rows."""
-        place = _place(self._context, step, self._received, placement)
-        issue(self._receive, Receive(step, self._zeros, place))
+        return Receive(step, self._zeros, _place(self._context, step, self._received, placement))
 
-    def push(
+    def push_job(
         self,
         src: Rows,
         dst: Rows,
@@ -194,24 +206,21 @@ class DecodeKernels:
         terms: Terms,
         slots: Tensor | None,
         tokens: int,
-    ) -> None:
+    ) -> Push:
         """`reduce` into the owners' inboxes, or with `slots` what `scatter_by_topk` does."""
         context, size = self._context, row_bytes(src.data)
         likely = tokens * context.config.fanout
-        grid = _grid(context, None, span.most, likely, size)
+        grid = grid_for(context, None, span.most, likely, size)
         if context.limits.sm_limited:
             likely = 0  # Every warp is needed, so they share out the true number of tokens.
         else:  # Sums differ in length, and small blocks even them out.
             many, few = (likely * size // part for part in _PUSH_BYTES)
             blocks = maximum(minimum(many, _PUSH_BLOCKS * context.limits.sms), few)
             blocks = minimum(maximum(2 * grid.blocks, blocks), _MOST_BLOCKS)
-            grid = Grid(blocks, 256, blocks)
-        issue(
-            self._push,
-            Push(sum_of(src, dst, span, fan, terms), slots, grid, minimum(likely, span.most)),
-        )
+            grid = Grid(blocks, 256, blocks, 0)
+        return Push(sum_of(src, dst, span, fan, terms), slots, grid, minimum(likely, span.most))
 
-    def collect(
+    def collect_job(
         self,
         step: Step,
         src: Rows,
@@ -220,9 +229,11 @@ class DecodeKernels:
         terms: Terms,
         maps: RecvMaps,
         first_row: int,
-    ) -> None:
+        beside: int,
+    ) -> Collect:
         """Takes the step and, if it waits, makes the owner's sums. Rows with a map are in place."""
         total = sum_of(src, Rows(out), Span(out.shape[0]), fan, terms)
-        grid = _grid(self._context, step, out.shape[0] * fan, out.shape[0] * fan, row_bytes(out))
+        rows = out.shape[0] * fan
+        grid = grid_for(self._context, step, rows, rows, row_bytes(out), beside)
         in_place, (room, entries) = src.row_map is not None, maps.rows.shape
-        issue(self._collect, Collect(step, grid, total, in_place, maps, room, entries, first_row))
+        return Collect(step, grid, total, in_place, maps, room, entries, first_row)

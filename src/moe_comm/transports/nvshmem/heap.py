@@ -4,7 +4,7 @@ import operator
 from dataclasses import replace
 from typing import NamedTuple
 
-from moe_comm.formats import routing
+from moe_comm.formats import ll, routing
 from moe_comm.formats.config import MAX_TOP_K, EPConfig, round_up
 from moe_comm.formats.node_message import NodeMessageLayout
 from moe_comm.formats.rows import LINE, row_room
@@ -51,6 +51,8 @@ def within(needed: tuple[Region | int, ...], present: tuple[Region | int, ...]) 
 
 class HeapLayout(NamedTuple):
     flags: Region  # uint64 [FLAGS, R]
+    ll_dispatch: Region  # Cells of the LL protocol, which nothing else may write.
+    ll_combine: Region
     zeros: Region  # Stands in for a masked rank's outbox, and for a row that is missing.
     outbox: Region  # Each bank: the routing that each owner has pushed here, then M rows.
     inbox: Region  # Each bank: [M, S] rows, or the [M, K] row numbers of a zero-copy combine.
@@ -63,8 +65,10 @@ class HeapLayout(NamedTuple):
         """`widest` is the bytes of the longest row of any other config that is to fit."""
         tokens, row = config.round_size, row_room(config)
         block = 4 * config.ranks * routing.pushed_words(config)
+        cells = ll.MOST_BANK_BYTES if widest else ll.LLLayout.of(config).bank_bytes
         regions = _stacked(
             (FLAGS * config.ranks * 8, 1),
+            *((size, ll.BANKS) for size in cells),
             (max(4 * routing.records_start(config), row, widest), 1),
             (block + tokens * row, OUTBOX_BANKS),
             (tokens * (config.top_k if by_slot else config.fanout) * row, INBOX_BANKS),

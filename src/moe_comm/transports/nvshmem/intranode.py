@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig
+from moe_comm.formats.ll import LLLayout
 from moe_comm.formats.routing import RecvRouting, SendRouting
 from moe_comm.formats.rows import RowFormat, Rows, Span, Terms
 from moe_comm.transports.base import CombineTransfer, DispatchTransfer, Message, Transfer, Transport
@@ -18,6 +19,7 @@ from moe_comm.transports.nvshmem.bootstrap import Heap
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
 from moe_comm.transports.nvshmem.decode import DecodeKernels
 from moe_comm.transports.nvshmem.heap import HeapLayout, Region, within
+from moe_comm.transports.nvshmem.ll import LLKernels
 from moe_comm.transports.nvshmem.signals import (
     COMBINE,
     DISPATCH,
@@ -163,20 +165,26 @@ class IntranodeTransport(HeapTransport):
         table, records_at = self.signals.routing_table, self.block.records_at(config)
         self.received = RecvRouting(words, table, 0, records_at, config.fanout)
         self.decode: DecodeKernels | None = None
+        self.ll: LLKernels | None = None
         if context.decodes:
             where = self.signals, self.received, self._zeros
             self.decode = DecodeKernels(self.extension, *where, context)
+        cells = layout.ll_dispatch, layout.ll_combine
+        if context.ll_tokens >= 0 and within(LLLayout.of(config).bank_bytes, cells):
+            self.ll = LLKernels(self.extension, self.signals, memory, cells, context)
         outbox = memory[block_bytes : layout.outbox.bank_bytes]
         inbox = memory[: layout.inbox.bank_bytes]
         self.outbox: Callable[[RowFormat], Rows] = cache(partial(_view, outbox, outboxes.own_write))
         self.inbox: Callable[[RowFormat], Rows] = cache(partial(_view, inbox, inboxes.own_read))
 
     def holds(self, config: EPConfig, by_slot: bool) -> bool:
-        return within(HeapLayout.of(config, 0, by_slot=by_slot), self._layout)
+        needed, none = HeapLayout.of(config, 0, by_slot=by_slot), Region(0, 0)
+        return within(needed._replace(ll_dispatch=none, ll_combine=none), self._layout)
 
     def tensors(self) -> Iterable[Tensor]:
         own = self._heap.memory, self.peer_lines, self.silent, self.signals.routing_table
-        return leaves((*own, *self.signals.banks))
+        ll = () if self.ll is None else (self.ll.block, self.signals.ll_words)
+        return leaves((*own, *self.signals.banks, *ll))
 
     def capture_id(self) -> int:
         return self.extension.capture_id(self._stream())

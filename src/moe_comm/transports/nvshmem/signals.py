@@ -65,6 +65,7 @@ class Signals:
         self.routing_table = torch.zeros_like(peer_lines)
         # For each channel, two words of the decode kernels. Each has a line, since one is polled.
         self._decode_words = peer_lines.new_zeros(2, 2, LINE // 8)
+        self.ll_words = peer_lines.new_zeros(2, 2)  # For each channel, the last two of `LLBuffer`.
         self.banks, channels = [], []
         for number, region in enumerate(self._regions):
             write = peer_lines + region.start // LINE
@@ -101,7 +102,9 @@ class Signals:
             "routing_table": self.routing_table.data_ptr(),
             **record.reports(),
         }
-        self._make = lambda limits: native.Signals(common | {"use_pdl": limits.use_pdl}, *channels)
+        self._make = lambda limits: native.Signals(
+            common | {"use_pdl": limits.use_pdl, "keeps_sms": limits.sm_limited}, *channels
+        )
 
     def on(self, limits: DeviceLimits) -> Self:
         """The same flags, with a kernel that keeps to these limits. Only such a copy can `run`."""
