@@ -1,4 +1,4 @@
-"""The smallest whole calls go by the LL protocol if all ranks offer it, and are right either way."""
+"""The smallest whole calls go by the LL protocol if all ranks offer it, and else as usual."""
 
 import random
 from dataclasses import replace
@@ -50,24 +50,26 @@ def trip(ep, case, layout, zero_copy=(False, False), split=(False, False)):
 
 
 @torch.no_grad()
-def any_mix(backend):
-    chance, rank = random.Random(0), dist.get_rank()
-    with dispatcher(backend, CASE, zero_copy_rows=8000) as ep, poisoned():
+def any_mix(backend, top_k):
+    chance, rank, base = random.Random(0), dist.get_rank(), replace(CASE, top_k=top_k)
+    with dispatcher(backend, base, zero_copy_rows=8000) as ep, poisoned():
         for turn in range(120 if GPU else 24):
-            sizes = (0, 1, 3, 8) + (33, 40) * (turn % 4 == 3)
-            case = replace(CASE, tokens=tuple(chance.choices(sizes, k=3)), seed=turn)
+            sizes = (0, 1, 3, 8) + (18, 40) * (turn % 4 == 3)
+            case = replace(base, tokens=tuple(chance.choices(sizes, k=3)), seed=turn)
             layout, splits = chance.choice(LAYOUTS), chance.choices(range(12), k=2)
             zero_copy = layout == "rank" and chance.random() < 0.5, chance.random() < 0.5
             stall(ep, 2e-3 * (chance.randrange(9) == rank))
             out = trip(ep, case, layout, zero_copy, [who == rank for who in splits])
             if GPU and max(case.tokens) <= 8:
-                assert offers_were_taken(ep) == [who >= 3 for who in splits]
+                by_slot = zero_copy[1] and layout != "rank" and top_k > 3
+                assert offers_were_taken(ep) == [splits[0] >= 3, splits[1] >= 3 and not by_slot]
             assert_same(out, trip(ep, case, layout, zero_copy, (True, True)))
 
 
+@pytest.mark.parametrize("top_k", [3, 8])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_any_mix_of_ranks_gives_the_bits_of_split_calls(backend, on_ranks):
-    on_ranks(3, any_mix, backend)
+def test_any_mix_of_ranks_gives_the_bits_of_split_calls(backend, top_k, on_ranks):
+    on_ranks(3, any_mix, backend, top_k)
 
 
 @torch.no_grad()

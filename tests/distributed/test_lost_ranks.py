@@ -1,4 +1,4 @@
-"""A rank is killed in the middle of its calls, again and again, and a new process takes its place."""
+"""A rank is killed in the middle of its calls, many times, and a new process takes its place."""
 
 import multiprocessing
 import os

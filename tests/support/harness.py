@@ -115,6 +115,7 @@ def arranged(backend):
         def pipelined(config):
             return replace(config, pipeline_depth=min(nodes.pipeline_depth, config.max_tokens))
 
+        patch("transports.nvshmem.costs.ll_saves_trips", lambda _: True)  # As between GPUs.
         if name == "model":
             patch("runtime.opening.open_transport", heap_model.open_transport)
         if name == "worst" and not remote.EVERY_POOL:

@@ -13,7 +13,6 @@ from itertools import product
 from moe_comm.transports.base import WINDOW
 from moe_comm.transports.nvshmem import heap
 
-
 HALVES = "send", "receive"
 
 

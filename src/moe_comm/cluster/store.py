@@ -125,7 +125,7 @@ class StoreAllGather:
         return answers
 
     def raise_alarm(self) -> None:
-        """Tells the ranks that look for it that this one has a failure to report in the next call."""
+        """Tells the ranks that look for it that this one will report a failure in the next call."""
         self._store.set(self._key(self._step, "alarm"), "")
 
     def has_alarm(self) -> bool:

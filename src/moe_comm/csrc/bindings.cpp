@@ -1,4 +1,6 @@
 // The Python module. It takes addresses and stream handles as integers, and does not link PyTorch.
+#include <unistd.h>
+
 #include "check.h"
 #include "copy.h"
 #include "decode.h"
@@ -22,15 +24,26 @@ Channel make_channel(const Fields& f) {
 Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
   prepare_signals();
   const Fields f{common};
-  return {f["rank"],       f["ranks"],
-          f["use_pdl"],    f["keeps_sms"],
-          f["window"],     f["timeout_ns"],
-          f["zeros_line"], f["peer_lines"],
-          f["released"],   f["routed"],
-          f["published"],  f["silent"],
-          f["failed_at"],  f["routing_table"],
-          f.reports(),     {make_channel({dispatch}), make_channel({combine})}};
+  return {f["rank"],          f["ranks"],      f["use_pdl"],
+          f["window"],        f["timeout_ns"], f["zeros_line"],
+          f["peer_lines"],    f["released"],   f["routed"],
+          f["published"],     f["silent"],     f["failed_at"],
+          f["routing_table"], f.reports(),     {make_channel({dispatch}), make_channel({combine})}};
 }
+
+// A call that was given up on may return while Python shuts down. Python then ends the thread by
+// unwinding it, which would abort the process, so it sleeps instead.
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+};
 
 // Names the graph capture that a stream is in. Zero if there is none.
 unsigned long long capture_id(int64_t stream) {
@@ -43,7 +56,7 @@ unsigned long long capture_id(int64_t stream) {
 }  // namespace
 
 PYBIND11_MODULE(MOE_COMM_MODULE, m) {
-  using Blocks = py::call_guard<py::gil_scoped_release>;
+  using Blocks = py::call_guard<WithoutGil>;
   m.attr("arch") = MOE_COMM_ARCH;
   m.def("built_version", built_version);
   m.def("loaded_version", loaded_version);

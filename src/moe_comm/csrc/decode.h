@@ -10,7 +10,7 @@ namespace moe_comm {
 // A launch that waits has `blocks`. While a peer is late, all but the first `patient` of them exit.
 struct Grid {
   int blocks;
-  int threads;   // At least 512 if it waits. Below 1,024, PDL has room to load the next kernel.
+  int threads;   // If it waits, a warp more than there are ranks.
   int patient;   // At most `blocks`.
   int patience;  // Nanoseconds, after which a peer is late.
 };
@@ -120,10 +120,10 @@ struct LLBuffer {
   int owner_stride;  // In a dispatch, each owner has its routing, and then a row for each record.
   int rows_at;
   uint64_t* epoch;   // In which the buffer was last cleared.
-  uint64_t* joined;  // The blocks that have done their part of an ordinary send.
+  uint64_t* joined;  // The sending blocks that are done with the channel's state.
 };
 
-// A whole dispatch, whose rows are in this rank's outbox. The grid's blocks are all patient.
+// A whole dispatch, whose rows are in this rank's outbox.
 struct LLDispatch {
   Receive receive;
   LLBuffer buffer;
@@ -133,7 +133,7 @@ struct LLDispatch {
   bool zero_copy;
 };
 
-// A whole combine. Both parts have one grid, whose blocks are all patient.
+// A whole combine. Both parts have one grid.
 struct LLCombine {
   Push push;  // If the sum is `in_place`, its destination has only the maps.
   Collect collect;

@@ -58,7 +58,7 @@ ReceiveKernel::ReceiveKernel(const Signals& signals, bool use_pdl)
 
 void ReceiveKernel::run(const Receive& job, cudaStream_t stream) const {
   const auto kernel = kReceiveKernels[job.place.row_bytes ? job.place.layout : kBatched + 1];
-  launch_place(kernel, job.place, signals.ranks, use_pdl, stream, signals, job);
+  launch_place(kernel, job.place, signals.ranks, use_pdl, stream, 1, signals, job);
 }
 
 UnpackKernel::UnpackKernel(int ranks, bool use_pdl) : ranks(ranks), use_pdl(use_pdl) {
@@ -66,7 +66,7 @@ UnpackKernel::UnpackKernel(int ranks, bool use_pdl) : ranks(ranks), use_pdl(use_
 }
 
 void UnpackKernel::run(const Unpack& job, cudaStream_t stream) const {
-  launch_place(kUnpackKernels[job.place.layout], job.place, ranks, use_pdl, stream, job);
+  launch_place(kUnpackKernels[job.place.layout], job.place, ranks, use_pdl, stream, 1, job);
 }
 
 }  // namespace moe_comm

@@ -13,12 +13,12 @@ cudaFuncAttributes load(Kernel kernel) {
 }
 
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), int blocks, int threads, int shared_bytes, bool use_pdl,
+void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes, bool use_pdl,
             cudaStream_t stream, const Arguments&... arguments) {
   cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization};
   pdl.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
-                                  stream,       &pdl,          use_pdl};
+  const cudaLaunchConfig_t config{blocks, dim3(threads), size_t(shared_bytes),
+                                  stream, &pdl,          use_pdl};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

@@ -56,43 +56,57 @@ __device__ void add_all(const Signals& s, const LLCombine& job, const Offer& off
   }
 }
 
+// How the warps share out the work.
+struct Split {
+  Shares pushes, pushes_alone, sums;
+};
+
 // `Pushed` is as for `push_pieces`.
 template <typename Pair, typename Pushed>
-__global__ void __launch_bounds__(kLLThreads, 1)
+__global__ void __launch_bounds__(kLLThreads, 2)
     ll_combine_kernel(const __grid_constant__ Signals s, const __grid_constant__ LLCombine job,
-                      const __grid_constant__ Shares pushes, const __grid_constant__ Shares sums) {
+                      const __grid_constant__ Split split) {
   const Push& push = job.push;
   const Collect& owner = job.collect;
   Exchange exchange(s, kCombine, owner.step, owner.grid);
-  const Pieces to_push = pushes.mine(push.likely, false), to_add = sums.mine(owner.sum.most, false);
+  Pieces mine =
+      sends() ? split.pushes.mine(push.likely, false) : split.sums.mine(owner.sum.most, false);
   ptx::griddep_wait();
   const int items = push.sum.bounds[1];
   const int token = threadIdx.x < owner.room ? ptx::load_now(owner.maps.tokens + threadIdx.x) : 0;
   Result result{};
-  if (to_push.left) result.read(push, to_push.item);
   Source source{};
-  if (to_add.left) source.read(owner.sum, to_add.item);
+  if (mine.left) sends() ? result.read(push, mine.item) : source.read(owner.sum, mine.item);
   Offer offer(exchange, kCombine, owner.step, job.buffer);
-  const bool fits = items <= kLLThreads && (threadIdx.x >= items || token < job.buffer.tokens);
-  if (__builtin_expect(offer.make(fits), true)) {
-    push_pieces<Pushed>(push, pushes, to_push, result, items, [&](int peer, int row) {
+  offer.settle(items <= kLLThreads && (threadIdx.x >= items || token < job.buffer.tokens));
+  const auto plainly = [&](const Shares& shares, const Pieces& pieces) {
+    const Inboxes inboxes{push.sum.dst.data, push.sum.dst.table};
+    if (!owner.in_place) push_pieces<Pushed>(push, shares, pieces, result, items, inboxes);
+  };
+  if (sends()) {
+    const auto row_at = [&](int peer, int row) {
       return LLRow{offer.bank(peer) + row * job.buffer.row_stride, offer.flag};
-    });
-    if (__builtin_expect(offer.is_taken(), true)) {
-      return add_all<Pair>(s, job, offer, sums, to_add, source);
-    }
+    };
+    return offer.send([&] { push_pieces<Pushed>(push, split.pushes, mine, result, items, row_at); },
+                      [&] { plainly(split.pushes, mine); });
   }
 
-  if (!owner.in_place) {
-    const Inboxes inboxes{push.sum.dst.data, push.sum.dst.table};
-    push_pieces<Pushed>(push, pushes, to_push, result, items, inboxes);
+  if (__builtin_expect(offer.is_taken(), true)) {
+    return add_all<Pair>(s, job, offer, split.sums, mine, source);
   }
-  offer.join();
-  collect<Pair>(exchange, owner, sums, to_add);
+  if (blockIdx.x == 0) {
+    if (offer.is_made) {
+      const Pieces again = split.pushes_alone.mine(push.likely, false);
+      if (again.left) result.read(push, again.item);
+      plainly(split.pushes_alone, again);
+    }
+    offer.withdraw();
+  }
+  collect<Pair>(exchange, owner, split.sums, mine);
 }
 
 // By `Type`, and then by whether the push only copies.
-constexpr void (*kKernels[][2])(Signals, LLCombine, Shares, Shares) = {
+constexpr void (*kKernels[][2])(Signals, LLCombine, Split) = {
     {ll_combine_kernel<__nv_bfloat162, __nv_bfloat162>, ll_combine_kernel<__nv_bfloat162, void>},
     {ll_combine_kernel<__half2, __half2>, ll_combine_kernel<__half2, void>},
     {ll_combine_kernel<float2, float2>, ll_combine_kernel<float2, void>}};
@@ -107,9 +121,9 @@ LLCombineKernel::LLCombineKernel(const Signals& signals, bool use_pdl)
 void LLCombineKernel::run(const LLCombine& job, cudaStream_t stream) const {
   const Grid& grid = job.collect.grid;
   const Sum& sum = job.collect.sum;
-  launch(kKernels[sum.type][copies(job.push)], grid.blocks, grid.threads, 0, use_pdl, stream,
-         signals, job, Shares(grid, ceil_div(sum.row_bytes, kPushPiece)),
-         Shares(grid, ceil_div(sum.row_bytes, kStep)));
+  const int pushed = ceil_div(sum.row_bytes, kPushPiece), added = ceil_div(sum.row_bytes, kStep);
+  launch(kKernels[sum.type][copies(job.push)], dim3(grid.blocks, kRoles), grid.threads, 0, use_pdl,
+         stream, signals, job, Split{{grid, pushed}, {alone(), pushed}, {grid, added}});
 }
 
 }  // namespace moe_comm

@@ -1,5 +1,4 @@
-// A whole dispatch by the LL protocol. A warp sends the units that it would receive: for it, a
-// unit's owner is first the rank to send to, and then the rank to hear from.
+// A whole dispatch by the LL protocol. For a sender, a unit's owner is the rank to send it to.
 #include "ll.cuh"
 #include "place.cuh"
 
@@ -54,9 +53,9 @@ class Sender {
 
   // Calls `store(peer, index, word)` for the headers, and for as many records as there could be.
   template <typename Store>
-  __device__ void each_word(Store store) const {
+  __device__ void each_word(int blocks, Store store) const {
 #pragma unroll 1
-    for (int peer = blockIdx.x; peer < deal_.ranks; peer += gridDim.x) {
+    for (int peer = blockIdx.x; peer < deal_.ranks; peer += blocks) {
 #pragma unroll 1
       for (int at = threadIdx.x; at < words_; at += blockDim.x) {
         store(peer, at, peer == blockIdx.x && at == threadIdx.x ? word_ : routing(peer)[at]);
@@ -171,48 +170,66 @@ struct LLReader {
   }
 };
 
+// Writes what `route_and_pack` would have, in an ordinary dispatch.
+template <bool kZeroCopy>
+__device__ void send_plainly(const Exchange& exchange, const LLDispatch& job, const Sender& sender,
+                             int blocks) {
+  const Place& place = job.receive.place;
+  const Channel& channel = exchange.s.channels[kDispatch];
+  const int64_t outbox = bank_line(channel, *channel.sent), me = exchange.s.rank;
+  sender.each_word(blocks, [&](int peer, int at, int word) {
+    const int64_t lines = exchange.lines[peer] + outbox + me * job.receive.step.routing_lines;
+    const_cast<int*>(place.routing)[lines * kLineWords + at] = word;
+  });
+  if (!kZeroCopy) return;
+  sender.each_piece(outbox, [&](const Unit& at, const Piece& piece) {
+    piece.store<kRank>(place, 0, me * place.pitch + at.number, exchange.lines[at.owner] * kLine);
+  });
+}
+
 template <Layout kLayout, bool kZeroCopy>
-__global__ void __launch_bounds__(kLLThreads, 1)
+__global__ void __launch_bounds__(kLLThreads, 2)
     ll_dispatch_kernel(const __grid_constant__ Signals s, const __grid_constant__ LLDispatch job,
-                       const __grid_constant__ Deal deal) {
+                       const __grid_constant__ Deal deal_alone, const __grid_constant__ Deal deal) {
   const Step& step = job.receive.step;
   const Place& place = job.receive.place;
-  const Channel& channel = s.channels[kDispatch];
   Exchange exchange(s, kDispatch, step, place.grid);
   Unit unit = deal.first(place.grid, false);
   ptx::griddep_wait();
-  const Sender sender(job, deal, unit);
-  Offer offer(exchange, kDispatch, step, job.buffer);
-  if (__builtin_expect(offer.make(true), true)) {
+  if (sends()) {
+    const Sender sender(job, deal, unit);
+    Offer offer(exchange, kDispatch, step, job.buffer);
+    offer.settle(true);
     const auto to = [&](int peer) { return Message(job, offer.bank(peer), s.rank, offer.flag); };
-    sender.each_word([&](int peer, int at, int word) {
-      ptx::store_relaxed(to(peer).routing() + at, cell_of(word, offer.flag));
-    });
-    sender.each_piece(bank_line(channel, offer.count - 1), [&](const Unit& at, const Piece& piece) {
-      to(at.owner).store(at.number, piece);
-    });
-    if (__builtin_expect(offer.is_taken(), true)) {
-      return place_all<kLayout>(place, deal, LLReader{s, job, offer}, unit, false);
-    }
+    const auto in_cells = [&] {
+      sender.each_word(gridDim.x, [&](int peer, int at, int word) {
+        ptx::store_relaxed(to(peer).routing() + at, cell_of(word, offer.flag));
+      });
+      const int64_t outbox = bank_line(s.channels[kDispatch], offer.count - 1);
+      sender.each_piece(outbox, [&](const Unit& at, const Piece& piece) {
+        to(at.owner).store(at.number, piece);
+      });
+    };
+    return offer.send(in_cells, [&] { send_plainly<kZeroCopy>(exchange, job, sender, gridDim.x); });
   }
 
-  const int64_t outbox = bank_line(channel, *channel.sent);
-  sender.each_word([&](int peer, int at, int word) {
-    const int64_t lines = exchange.lines[peer] + outbox + s.rank * step.routing_lines;
-    const_cast<int*>(place.routing)[lines * kLineWords + at] = word;
-  });
-  if (kZeroCopy) {
-    sender.each_piece(outbox, [&](const Unit& at, const Piece& piece) {
-      const int row = s.rank * place.pitch + at.number;
-      piece.store<kRank>(place, 0, row, exchange.lines[at.owner] * kLine);
-    });
+  Offer offer(exchange, kDispatch, step, job.buffer);
+  offer.settle(true);
+  if (__builtin_expect(offer.is_taken(), true)) {
+    return place_all<kLayout>(place, deal, LLReader{s, job, offer}, unit, false);
   }
-  offer.join();
+  if (blockIdx.x == 0) {
+    if (offer.is_made) {
+      send_plainly<kZeroCopy>(exchange, job,
+                              Sender(job, deal_alone, deal_alone.first(alone(), false)), 1);
+    }
+    offer.withdraw();
+  }
   receive<kLayout, !kZeroCopy>(exchange, job.receive, deal);
 }
 
 // By `Layout`, and last for a zero-copy dispatch.
-constexpr void (*kKernels[])(Signals, LLDispatch, Deal) = {
+constexpr void (*kKernels[])(Signals, LLDispatch, Deal, Deal) = {
     ll_dispatch_kernel<kExpert, false>, ll_dispatch_kernel<kRank, false>,
     ll_dispatch_kernel<kBatched, false>, ll_dispatch_kernel<kRank, true>};
 
@@ -226,7 +243,10 @@ LLDispatchKernel::LLDispatchKernel(const Signals& signals, bool use_pdl)
 void LLDispatchKernel::run(const LLDispatch& job, cudaStream_t stream) const {
   const Place& place = job.receive.place;
   const auto kernel = kKernels[job.zero_copy ? kBatched + 1 : place.layout];
-  launch_place(kernel, place, signals.ranks, use_pdl, stream, signals, job);
+  Place again = place;
+  again.grid = alone();
+  launch_place(kernel, place, signals.ranks, use_pdl, stream, kRoles, signals, job,
+               Deal(again, signals.ranks));
 }
 
 }  // namespace moe_comm

@@ -412,9 +412,9 @@ __device__ void receive(Exchange& exchange, const Receive& job, const Deal& deal
 
 template <typename Kernel, typename... Args>
 void launch_place(Kernel kernel, const Place& job, int ranks, bool use_pdl, cudaStream_t stream,
-                  const Args&... args) {
-  launch(kernel, job.grid.blocks, job.grid.threads, Headers::bytes(ranks, job.experts), use_pdl,
-         stream, args..., Deal(job, ranks));
+                  int roles, const Args&... args) {
+  launch(kernel, dim3(job.grid.blocks, roles), job.grid.threads, Headers::bytes(ranks, job.experts),
+         use_pdl, stream, args..., Deal(job, ranks));
 }
 
 }  // namespace

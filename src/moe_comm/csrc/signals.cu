@@ -11,7 +11,6 @@ __global__ void __launch_bounds__(1024) step_kernel(const __grid_constant__ Sign
   const Channel& out = s.channels[max(signal, 0)];
   const Channel& in = s.channels[max(wait, 0)];
   const Channel& combine = s.channels[kCombine];
-  if (s.keeps_sms) ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   const Marks marks(step);
   const uint64_t sent = *out.sent + 1;

@@ -67,8 +67,7 @@ struct Signals {
   int rank;
   int ranks;
   bool use_pdl;
-  bool keeps_sms;  // Whether the next kernel takes its SMs before a wait, and not after it.
-  int window;      // The most messages that a channel may have sent and not received.
+  int window;  // The most messages that a channel may have sent and not received.
   int64_t timeout_ns;
   int64_t zeros_line;
   const int64_t* peer_lines;  // [R]: from this heap to each peer's.

@@ -10,6 +10,7 @@ BANKS = 2
 CELL = 8
 _STEP = 512  # A row's data is padded to so many bytes.
 _MOST_TOKENS = 32
+_MOST_RANKS = 224  # A thread polls for each, and the last warp for none.
 MOST_BANK_BYTES = 2**22, 2**21  # Of a dispatch and of a combine.
 
 
@@ -30,7 +31,7 @@ class LLLayout(NamedTuple):
         sent = (MOST_BANK_BYTES[0] // config.ranks - header) // (stride + record)
         returned = MOST_BANK_BYTES[1] // (config.top_k * stride)
         tokens = min(sent, returned, config.round_size, _MOST_TOKENS)
-        if tokens < 1 or config.fixed_rounds > 1:
+        if tokens < 1 or config.fixed_rounds > 1 or config.ranks > _MOST_RANKS:
             return LLLayout(0, 0, 0, 0, (0, 0))
         rows_at = round_up(header - LINE + tokens * record, LINE)
         owner = rows_at + tokens * stride

@@ -95,10 +95,12 @@ class CombineArgs(CallArgs):
         plain = out is None and not biases and slots is None and entries is None
         tensors = describe(self.y) if plain else (*self.describe_inputs(),)  # Saves decode 1 µs.
         self.small = self.fixed and self.num_tokens <= config.most_direct_tokens
-        if (
-            self.fixed and self.num_tokens <= context.ll_tokens
-        ):  # One launch reads y and writes out.
-            self.tiny = out is None or not checks.overlap(self.y, out)
+        if self.fixed and self.num_tokens <= context.ll_tokens:
+            if zero_copy:  # It would push a row for each slot, and a warp takes those in turn.
+                few = plan.spec.layout == "rank" or config.ranks >= config.top_k
+                self.tiny = few and context.ll_saves_trips
+            else:  # One launch reads `y` and writes `out`.
+                self.tiny = out is None or not checks.overlap(self.y, out)
         size = self.small + self.tiny
         self.key = mode, self.plan_layout, self.fixed, size, fp8, zero_copy, width, tensors
         self.new = self.shapes()

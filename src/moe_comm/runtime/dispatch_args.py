@@ -199,7 +199,7 @@ class DispatchArgs(CallArgs):
                     "layout with no capacity, which sends a large batch in rounds."
                 )
         self.large = tokens > config.most_direct_tokens
-        self.tiny = self.fixed and tokens <= context.ll_tokens
+        self.tiny = self.fixed and context.ll_saves_trips and tokens <= context.ll_tokens
 
     def _take_plan(self, plan: object, **given: object) -> None:
         """`given` holds the arguments that a plan settles."""

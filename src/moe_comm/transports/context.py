@@ -51,6 +51,7 @@ class RankContext:
     shares_gpu: bool = False  # Whether any do.
     heap_in_host: bool = False  # Whether even this rank's own heap is across PCIe.
     ll_bytes: float = math.inf  # The most that are worth sending twice over, to save a fence.
+    ll_saves_trips: bool = True  # Whether there is a link between the ranks to save them on.
     node_size: int | None = None  # With several nodes: G, or 1 for direct puts.
     # Whether what other nodes put here is sure to be visible to this node's other GPUs.
     peers_see_puts: bool = True
@@ -82,7 +83,8 @@ class RankContext:
         config = self.config
         worth = self.ll_bytes / (config.fanout * row_room(config))
         usable = self.decodes and self.node_size is None and not self.status.masking
-        return usable and int(min(LLLayout.of(config).tokens, worth)) or -1
+        tokens = int(min(LLLayout.of(config).tokens, worth))
+        return tokens if usable and tokens else -1
 
     def plan_layout(self, spec: PlanSpec) -> PlanLayout:
         if spec not in self.layouts:

@@ -174,7 +174,8 @@ def _open_nvshmem(
         own_sms=own_sms(gpu, sharing),
         shares_gpu=sharing > 1,
         heap_in_host=in_host and group.size > 1,
-        ll_bytes=costs.ll_bytes(on_one_node, in_host),
+        ll_bytes=costs.ll_bytes(on_one_node, sharing, in_host),
+        ll_saves_trips=costs.ll_saves_trips(on_one_node),
     )
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:

@@ -29,7 +29,7 @@ from moe_comm.triton_kernels.quant import (
     stored,
 )
 from moe_comm.triton_kernels.route_small import Sizes, pushed_rows, write_header, write_records
-from moe_comm.utils.device import DeviceLimits
+from moe_comm.utils.device import MANY_SMS, DeviceLimits
 
 
 class Shape(NamedTuple):
@@ -45,7 +45,6 @@ class Shape(NamedTuple):
 # With many SMs, the longest unit sets the time. With few, all units' instructions do.
 _MANY_SMS, _FEW_SMS = Shape(8, 1, 64, 8), Shape(2, 1, 64, 8, True)
 _SM_LIMITED = Shape(16, 32, 64, 32)
-_MANY = 64
 
 
 class Packing(NamedTuple):
@@ -193,7 +192,7 @@ def route_and_pack(
     on. With `puts`, that is the origin of the rank's node message, and the routing goes in front.
     """
     tokens, slots = ids.shape[0], power_of_two(config.top_k)
-    shape = _SM_LIMITED if limits.sm_limited else _MANY_SMS if limits.sms >= _MANY else _FEW_SMS
+    shape = _SM_LIMITED if limits.sm_limited else _MANY_SMS if limits.sms >= MANY_SMS else _FEW_SMS
     together, threads = max(shape.slots // slots, 1), max(32 * shape.warps, min(slots**2, 512))
     lanes = max(threads // (together * slots), slots)
 

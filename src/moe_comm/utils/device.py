@@ -13,6 +13,7 @@ from moe_comm.utils import private_api
 from moe_comm.utils.symbolic import minimum
 
 SPIN_SECONDS = 0.25  # How long a wait on the host polls before it starts to sleep.
+MANY_SMS = 64  # A GPU with fewer, such as a share under MPS or MIG, is bound by its SMs.
 
 Allocator = Callable[..., torch.Tensor]  # Takes a size, strides and a dtype.
 

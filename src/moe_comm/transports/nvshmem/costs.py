@@ -1,6 +1,5 @@
 """The cost model that chooses the rounds between nodes, and relays or direct puts."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +24,7 @@ LATENCY = 5.0  # Of one put; an assumption too.
 _USABLE = 0.82  # Of a link's nominal rate.
 _PCIE = 32.0  # GB/s, if the driver does not say.
 
+_LL_BYTES = 2**21  # For all ranks on a GPU. Beyond that, the LL protocol loses on an H200.
 _ROUND_BYTES = 2**24  # A third of a millisecond on the network.
 _MOST_IN_FLIGHT = 8
 HEAP_BUDGET = 2**31  # Between nodes, unless the caller sets one.
@@ -53,9 +53,17 @@ def link_of(
     return None if link == Link() else link
 
 
-def ll_bytes(link: Link | None, in_host: bool) -> float:
-    """The LL protocol doubles the bytes, and saves about a kernel's time. `link` is a node's."""
-    return 0 if in_host else math.inf if link is None else KERNEL_TIME * link.rate
+def ll_bytes(link: Link | None, sharing: int, in_host: bool) -> float:
+    """The most that a rank sends by the LL protocol, which doubles them to save a kernel's time.
+
+    `link` is that within its node.
+    """
+    return 0 if in_host else min(KERNEL_TIME * (link or Link()).rate, _LL_BYTES / sharing)
+
+
+def ll_saves_trips(link: Link | None) -> bool:
+    """Within one GPU, the LL protocol pays only where it saves a launch too."""
+    return link is not None
 
 
 def pipelined(config: EPConfig) -> EPConfig:

@@ -29,7 +29,6 @@ _MOST_BLOCKS = 4096
 _LEAST_PATIENT = 16  # Blocks. Fewer would not keep NVLink busy.
 # Nanoseconds for which a whole grid waits for a peer: if other work may need its SMs, and if not.
 _SHORT_PATIENCE, _LONG_PATIENCE = 10**4, 10**6
-_HOST_HEAP_BLOCKS = 2  # Each block reads the flags and the headers, there over PCIe.
 
 
 class Grid(NamedTuple):
@@ -118,7 +117,7 @@ def grid_for(
     if step is not None and step.signal != NO_CHANNEL:
         sms = 1 if step.wait == NO_CHANNEL else min(sms, share)
     if step is not None and context.heap_in_host:
-        sms = min(sms, _HOST_HEAP_BLOCKS)
+        sms = 1  # Each block would read the flags and the headers over PCIe, and one can fill that.
     blocks = maximum(minimum(ceil_div(most * size, _BLOCK_BYTES), sms), 1)
     threads = 512 * (1 + minimum(likely * size // (sms * _WIDE_BYTES), 1))
     patient = minimum(blocks, min(share, max(share // 4, _LEAST_PATIENT)))

@@ -29,6 +29,7 @@ from moe_comm.transports.nvshmem.signals import (
     Signals,
     Step,
 )
+from moe_comm.utils.device import MANY_SMS
 from moe_comm.utils.launch import leaves
 from moe_comm.utils.symbolic import same
 
@@ -113,7 +114,7 @@ class HeapTransport(Transport):
         self.context, limits = context, context.limits
         self._copy = RowCopy(self.extension, limits, self._zeros)
         # TMA pays on a few SMs. On a whole GPU, Triton's many small programs keep enough in flight.
-        tma = limits.arch >= 90 and limits.sm_limited
+        tma = limits.arch >= 90 and (limits.sm_limited or limits.sms < MANY_SMS)
         self._reduce = RowReduce(self.extension, limits) if tma else None
 
     def spare_memory(self) -> Tensor:

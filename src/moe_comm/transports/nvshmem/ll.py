@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import routing
+from moe_comm.formats.config import ceil_div
 from moe_comm.formats.ll import LLLayout
 from moe_comm.formats.routing import SendRouting
 from moe_comm.transports.context import RankContext
@@ -18,7 +19,7 @@ from moe_comm.transports.nvshmem.heap import Region
 from moe_comm.transports.nvshmem.signals import COMBINE, DISPATCH, Signals
 from moe_comm.utils.launch import NativeKernel, issue
 
-_THREADS = 512
+_THREADS = 256  # As in ll.cuh.
 
 
 class LLBuffer(NamedTuple):
@@ -48,13 +49,15 @@ class LLCombine(NamedTuple):
 
 
 def _all_patient(grid: Grid) -> Grid:
-    """Peers wait for each of these blocks, so there are only as many as may wait for a late one."""
+    """A block cannot leave its share to others, so there are only as many as may stay."""
     return grid._replace(blocks=grid.patient, threads=_THREADS)
 
 
 class LLKernels:
-    """Attributes:
-    block: Where the routing of a dispatch is written, in this rank's own memory.
+    """Both kernels, and their memory.
+
+    Attributes:
+        block: Where the routing of a dispatch is written, in this rank's own memory.
     """
 
     def __init__(
@@ -70,12 +73,13 @@ class LLKernels:
             NativeKernel(kind(signals.native, limits.use_pdl), limits)
             for kind in (native.LLDispatch, native.LLCombine)
         )
+        tokens = context.ll_tokens
         self._buffers = [
-            LLBuffer(memory[region.start :], region.bank_bytes, *layout[:4], *words[:2])
+            LLBuffer(memory[region.start :], region.bank_bytes, tokens, *layout[1:4], *words)
             for region, words in zip(regions, signals.ll_words, strict=True)
         ]
-        words = routing.header_words(config) + layout.tokens * routing.record_words(config)
-        lines = -(-words // routing.LINE_WORDS)
+        words = routing.header_words(config) + tokens * routing.record_words(config)
+        lines = ceil_div(words, routing.LINE_WORDS)
         self._stride = lines * routing.LINE_WORDS
         table = torch.arange(0, config.ranks * lines, lines, device=context.device)
         self.block = SendRouting(

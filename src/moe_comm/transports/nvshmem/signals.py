@@ -102,9 +102,7 @@ class Signals:
             "routing_table": self.routing_table.data_ptr(),
             **record.reports(),
         }
-        self._make = lambda limits: native.Signals(
-            common | {"use_pdl": limits.use_pdl, "keeps_sms": limits.sm_limited}, *channels
-        )
+        self._make = lambda limits: native.Signals(common | {"use_pdl": limits.use_pdl}, *channels)
 
     def on(self, limits: DeviceLimits) -> Self:
         """The same flags, with a kernel that keeps to these limits. Only such a copy can `run`."""
