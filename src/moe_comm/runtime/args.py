@@ -49,7 +49,7 @@ class CallArgs(PlanView):
     routed = False  # Whether the call makes a new plan.
     unread = 0  # 1 if a combine in flight forbids leaving out a barrier. It joins a dispatch's tag.
     label = 0  # From `tags.label`.
-    beside = 0  # 1 if the call runs beside the caller's kernels, on the communication stream.
+    beside = 0  # From `Streams.beside`.
     tiny = False  # Whether this rank would offer the LL protocol.
     written: tuple[Tensor, ...] = ()  # The caller's `out`.
     new: Shapes  # What the call allocates before its first launch.
@@ -69,10 +69,6 @@ class CallArgs(PlanView):
             value = getattr(self, name)
             if not name.startswith("out") and any(checks.overlap(value, out) for out in outs):
                 setattr(self, name, value.clone())
-
-    def in_background(self) -> Self:
-        self.beside = 1
-        return self
 
     def finish(self) -> None:
         """Tells autograd that the caller's own outputs have changed, which it cannot see."""

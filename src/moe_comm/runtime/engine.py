@@ -99,7 +99,7 @@ class Engine:
 
     def _allocate(self, args: CallArgs, through: Through | None) -> None:
         """Comes before anything is sent, so that running out of memory leaves the engine usable."""
-        args.label = self._scheduler.label
+        args.label, args.beside = self._scheduler.label, self._scheduler.streams.beside()
         with on_device(self.device):
             # A call `through` another stream may write its results before this one could fill them.
             args.allocate(allocator(self.device, fills=through is None), args.new)
@@ -123,7 +123,7 @@ class Engine:
             return False
         if not args.routed:
             scheduler.streams.hold(args.plan)
-        args.label, allocated = scheduler.label, False
+        args.label, args.beside, allocated = scheduler.label, scheduler.streams.beside(), False
         try:
             with scheduler.streams:
                 args.allocate(allocator(self.device), args.new)
@@ -191,7 +191,7 @@ class Engine:
     ) -> Pending[Batch]:
         """`check` is called on the communication stream, and uses the tensors in `inputs`."""
         return self._scheduler.overlap(
-            "dispatch", lambda: self._dispatch(check().in_background(), True), after, inputs
+            "dispatch", lambda: self._dispatch(check(), True), after, inputs
         )
 
     def _combine(
@@ -219,7 +219,7 @@ class Engine:
     ) -> Pending[Tensor]:
         """As `dispatch_async`."""
         return self._scheduler.overlap(
-            "combine", lambda: self._combine(check().in_background(), True), after, inputs
+            "combine", lambda: self._combine(check(), True), after, inputs
         )
 
     def combine_backward(self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Any:

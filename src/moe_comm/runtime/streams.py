@@ -56,6 +56,10 @@ class Streams:
             self._by_handle[handle] = torch.cuda.current_stream(self.device)
         return self._by_handle[handle]
 
+    def beside(self) -> int:
+        """1 if the current stream is the communication stream, beside the caller's; else 0."""
+        return int(self._gpu is not None and self.current() is self.communication)
+
     def using(self, stream: Stream | None) -> AbstractContextManager[object]:
         """Makes a stream current."""
         return nullcontext() if stream is self.current() else torch.cuda.stream(stream)
