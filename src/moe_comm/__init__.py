@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from moe_comm.nn.quantize_experts import quantize_experts
     from moe_comm.nn.regroup import regroup
     from moe_comm.nn.routers import SigmoidRouter, SoftmaxRouter
-    from moe_comm.nn.state_dict import full_state_dict
+    from moe_comm.nn.state_dict import full_state_dict, named_full_tensors
 
 __version__ = "0.1.0"
 
@@ -59,6 +59,7 @@ __all__ = [
     "expert_load",
     "frozen_weights",
     "full_state_dict",
+    "named_full_tensors",
     "parallelize",
     "plot_load",
     "quantize",
@@ -82,6 +83,7 @@ _IN_NN = {
     "expert_load": "balance.load",
     "frozen_weights": "balance.load",
     "full_state_dict": "state_dict",
+    "named_full_tensors": "state_dict",
     "parallelize": "parallelize",
     "plot_load": "balance.plot",
     "quantize_experts": "quantize_experts",

@@ -7,7 +7,8 @@ import torch.distributed.checkpoint as dcp
 from support.dense_layer import check, close, inputs, loss, make_layer, whole
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
@@ -46,6 +47,49 @@ def with_ddp():
 
 def test_ddp(ranks):
     ranks.run(with_ddp, limit=120)
+
+
+def with_plain_ddp(on_pairs):
+    layer = make_layer(seed=dist.get_rank(), group=mesh()["ep"] if on_pairs else None)
+    outer = DistributedDataParallel(torch.nn.Sequential(layer))
+    check(layer, outer, inputs(TOKENS), reduced=True)
+
+
+@pytest.mark.parametrize("on_pairs", [False, True])
+def test_ddp_itself_takes_a_model_with_layers(on_pairs, ranks):
+    ranks.run(with_plain_ddp, on_pairs, limit=120)
+
+
+class Products(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(8, 64, 64) / 8)
+
+    def forward(self, tokens, counts):
+        parts = zip(tokens.split(counts.tolist()), self.weight, strict=True)
+        return torch.cat([rows @ weight for rows, weight in parts])
+
+
+def with_a_policy():
+    torch.manual_seed(0)
+    layer = moe_comm.MoELayer(64, None, 8, 8, experts=Products(), device="cpu")
+    weight = whole(layer.experts.module.weight).double().requires_grad_()
+    router, xs = layer.router.weight.detach().double(), inputs(TOKENS)
+    model = torch.nn.Sequential(layer)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    (out := model(xs[dist.get_rank()])).float().sum().backward()
+    outs = [
+        torch.einsum("te,th,ehw->tw", (x.double() @ router.T).softmax(1), x.double(), weight)
+        for x in xs
+    ]
+    (sum(part.sum() for part in outs) / 4).backward()
+    assert (out.dtype, layer.experts.module.weight.grad.dtype) == (torch.bfloat16, torch.float32)
+    close(out, outs[dist.get_rank()], 0.02, "output")
+    close(whole(layer.experts.module.weight.grad), weight.grad, 0.02, "gradient")
+
+
+def test_fsdp2s_policy_reaches_own_experts(ranks):
+    ranks.run(with_a_policy, limit=120)
 
 
 def fully_sharded(seed=0):

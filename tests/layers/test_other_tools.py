@@ -52,6 +52,18 @@ def test_one_ranks_part_is_not_saved_as_if_it_were_whole(on_ranks):
     on_ranks(2, saved_by_one_rank)
 
 
+def one_tensor_at_a_time():
+    reference, model = small("gpt_oss", num_local_experts=3), small("gpt_oss", num_local_experts=3)
+    found = dict(moe_comm.named_full_tensors(parallelize(model)))
+    assert all(type(value) is torch.Tensor for value in found.values())
+    torch.testing.assert_close(found, dict(reference.to(device()).state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_every_rank_gets_whole_tensors_by_name(ranks, on_ranks):
+    on_ranks(ranks, one_tensor_at_a_time)
+
+
 def counting_layer():
     torch.manual_seed(0)
     return moe_comm.MoELayer(HIDDEN, None, EXPERTS, 3, experts=Counting(EXPERTS), device="cpu")
@@ -85,8 +97,6 @@ def test_each_ranks_rows_of_a_buffer_are_kept(on_ranks, tmp_path):
 
 
 def unfit_optimizers():
-    from transformers import Adafactor
-
     model, experts = small("mixtral").to(device()), Counting(EXPERTS).to(device())
     early = [torch.optim.SGD(net.parameters(), 1) for net in (model, experts)]
     ids = texts()[dist.get_rank()]
@@ -97,8 +107,6 @@ def unfit_optimizers():
     for optimizer in early:
         with pytest.raises(MoECommError, match=r"SGD was made before.* Make it after parallelize"):
             optimizer.step()
-    with pytest.raises(MoECommError, match=r"Transformers' Adafactor.* torch.optim.Adafactor"):
-        Adafactor(model.parameters()).step()
     assert torch.equal(model.lm_head.weight, before)
     torch.optim.SGD(model.parameters(), 1).step()
     assert not torch.equal(model.lm_head.weight, before)
@@ -108,7 +116,14 @@ def test_an_optimizer_that_would_not_train_the_experts_is_refused(on_ranks):
     on_ranks(2, unfit_optimizers)
 
 
+def transformers_adafactor(parameters):
+    from transformers import Adafactor
+
+    return Adafactor(parameters, beta1=0.5)
+
+
 OPTIMIZERS = {
+    "transformers-adafactor": transformers_adafactor,
     "adafactor": lambda p: torch.optim.Adafactor(p, 0.1, foreach=False),
     "adafactor-foreach": lambda p: torch.optim.Adafactor(p, 0.1, foreach=True),
     "adagrad": lambda p: torch.optim.Adagrad(p, 0.1, eps=1e-3),

@@ -1,17 +1,24 @@
 """Trainer and Accelerate on sharded experts, against the same scripts in one process."""
 
 import copy
+import os
 import shutil
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.dense_layer import cheap_copies, close, device, whole
 from support.harness import GPU, Pool
+from support.job import fresh_accelerate
 from support.models import same_state, small, with_lora
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 import moe_comm
+from moe_comm import cli
+from moe_comm.nn.hf import private_api
 
 BATCH = 4  # Over all ranks.
 # Rounding can change a token's top-k, and large weights amplify it. Then no two runs agree.
@@ -21,13 +28,6 @@ FOR_16_BITS = {"num_local_experts": 4, "num_experts_per_tok": 4, "initializer_ra
 def data(count):
     tokens = torch.randint(50, (count, 9), generator=torch.Generator().manual_seed(count))
     return [{"input_ids": row, "labels": row} for row in tokens]
-
-
-def fresh_accelerate():
-    from accelerate.state import AcceleratorState, GradientState
-
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
 
 
 def make_model(name, kind, group=None, **changes):
@@ -111,6 +111,7 @@ CASES = [
     ("mixtral", "lora-and-experts", {}),
     ("mixtral", "spares", {}),
     ("gpt_oss", "adafactor", {}),
+    ("gpt_oss", "full", {"optim": "adafactor"}),
     ("mixtral", "full", {"fp16": True}),
     ("mixtral", "full", {"fp16": True, "max_grad_norm": 0}),
 ]
@@ -136,6 +137,31 @@ def test_trainer_trains_saves_and_resumes(name, kind, options, in_a_job, tmp_pat
     shutil.rmtree(tmp_path / "all/checkpoint-4")
     resumed = in_a_job(ranks, with_trainer, name, kind, tmp_path / "all", options, halfway)
     assert_follows(resumed, runs[0], 1e-3 if low else 1e-6)
+
+
+def test_plain_and_sharded_trainers_resume_each_others_checkpoints(in_a_job, tmp_path):
+    def run(ranks, name, resume=None):
+        checkpoint = resume and str(tmp_path / resume / "checkpoint-2")
+        return in_a_job(ranks, with_trainer, "gpt_oss", "full", tmp_path / name, {}, checkpoint)
+
+    (reference,), _ = run(1, "one"), run(2, "all")
+    assert_follows(run(2, "resumed", "one"), reference, 2e-4)
+    assert cli.main(["consolidate", str(tmp_path / "all")]) == 1
+    assert cli.main(["consolidate", str(tmp_path / "all/checkpoint-2")]) == 0
+    for ranks in 1, 2:
+        assert_follows(run(ranks, f"again{ranks}", "all"), reference, 2e-4)
+
+
+def with_a_group_for_each_mesh(*args):
+    """As format 2 was written under a Transformers that splits the parameter groups."""
+    with mock.patch.object(private_api, "trainer_keeps_groups_whole", nullcontext):
+        return with_trainer(*args)
+
+
+def test_format_2s_optimizer_groups_resume(in_a_job, tmp_path):
+    given = "gpt_oss", "full", tmp_path, {"weight_decay": 0.5}
+    runs = in_a_job(2, with_a_group_for_each_mesh, *given)
+    assert_follows(in_a_job(2, with_trainer, *given, str(tmp_path / "checkpoint-2")), runs[0], 1e-6)
 
 
 def with_accelerate(folder, resume):
@@ -176,10 +202,74 @@ def test_accelerate_trains_saves_and_resumes(in_a_job, tmp_path):
     assert_follows(in_a_job(4, with_accelerate, tmp_path, True), runs[0], 2e-4)
 
 
+def with_accelerates_fsdp2(folder, precision, resume):
+    """Accelerate offers FSDP only on GPUs, but its code serves CPUs too."""
+    from accelerate import (
+        Accelerator,
+        DistributedType,
+        FullyShardedDataParallelPlugin,
+        PartialState,
+    )
+
+    fresh_accelerate()
+    accelerator, sharded = (
+        Accelerator(cpu=not GPU, mixed_precision=precision),
+        dist.get_world_size() > 1,
+    )
+    model, each = make_model("mixtral", "full", **FOR_16_BITS), BATCH // dist.get_world_size()
+    if precision == "bf16":
+        model.bfloat16() if sharded else model.bfloat16().float()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
+    if sharded:
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            cpu_ram_efficient_loading=True,
+            mixed_precision_policy=precision if precision == "bf16" else None,
+        )
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+        accelerator.state.distributed_type, accelerator.state.fsdp_plugin = (
+            DistributedType.FSDP,
+            plugin,
+        )
+        PartialState().distributed_type = DistributedType.FSDP
+        with pytest.raises(ValueError, match="cpu_ram_efficient_loading=True"):
+            accelerator.prepare(model, optimizer)
+        plugin.cpu_ram_efficient_loading = False
+    net, optimizer = accelerator.prepare(model, optimizer)
+    assert all(
+        isinstance(p, DTensor) == sharded and p.dtype == torch.float32 for p in net.parameters()
+    )
+    tokens = torch.stack([row["labels"] for row in data(16)]).view(4, -1, each, 9)[
+        :, dist.get_rank()
+    ]
+    norms = []
+    if resume:
+        accelerator.load_state(folder)
+    for step in range(2 * resume, 4):
+        ids = tokens[step].to(accelerator.device)
+        accelerator.backward(net(input_ids=ids, labels=ids).loss)
+        norms.append(float(whole(accelerator.clip_grad_norm_(net.parameters(), 1.0))))
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1:
+            accelerator.save_state(folder)
+    state = accelerator.get_state_dict(net)
+    final = weights(model)
+    assert dist.get_rank() or {key: value.tolist() for key, value in state.items()} == final
+    return final, norms[-2:]
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_accelerates_fsdp2_trains_saves_and_resumes(precision, in_a_job, tmp_path):
+    (reference,) = in_a_job(1, with_accelerates_fsdp2, tmp_path / "one", precision, False)
+    runs = in_a_job(2, with_accelerates_fsdp2, tmp_path, precision, False)
+    assert_follows(runs, reference, 2e-4 if precision == "no" else 2e-2)
+    assert_follows(in_a_job(2, with_accelerates_fsdp2, tmp_path, precision, True), runs[0], 1e-6)
+
+
 def as_accelerate_on_gpus():
     """On GPUs it refuses DTensors, which on a CPU it does not look for."""
-    from unittest import mock
-
     from accelerate import Accelerator
 
     fresh_accelerate()

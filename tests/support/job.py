@@ -22,6 +22,13 @@ def _join(store):
         os.environ.update(ACCELERATE_TORCH_DEVICE="cpu")
 
 
+def fresh_accelerate():
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
 @contextmanager
 def jobs():
     """Yields `run(ranks, function, *args)`. A pool is kept until a function fails on it."""

@@ -1,6 +1,8 @@
 """DistributedDataParallel for a model whose experts are sharded."""
 
-from functools import partial
+from collections import defaultdict
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -12,12 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_comm.cluster.group import Group
 from moe_comm.nn.balance.slots import has_slots, slots_of
-from moe_comm.nn.sharding import local, sharding_of
+from moe_comm.nn.sharding import local, on_sharding, sharded_experts, sharding_of
 from moe_comm.ops import step_guard
 from moe_comm.utils import private_api
 
 # Every `MoELayer`, with the group of the DDP around it if `data_parallel` made one.
 _layers: "WeakKeyDictionary[nn.Module, dist.ProcessGroup | None]" = WeakKeyDictionary()
+_replicas = ContextVar[tuple[Any, ...]](
+    "replicas", default=()
+)  # Those of `data_parallel`, within it.
+_plain_init = DistributedDataParallel.__init__
 
 
 def watch_copies(layer: nn.Module) -> None:
@@ -86,10 +92,61 @@ def keep_equal(
             value.register_post_accumulate_grad_hook(hook)
 
 
+def find_replicas(model: nn.Module) -> dist.ProcessGroup | None:
+    """Collective. Makes the group of the ranks that hold the same experts, if there are others."""
+    world, shardings = Group(None), sharded_experts(model).values()
+    if all(sharding.ranks == world.size for sharding in shardings):
+        return None
+    places = world.gather([Group(sharding.group).rank for sharding in shardings])
+    if any(len({*place}) > 1 for place in places):
+        raise ValueError(
+            "model's experts are sharded over different groups. Use one group for all of them."
+        )
+    holders: dict[int, list[int]] = defaultdict(list)
+    for rank, place in enumerate(places):
+        holders[place[0]].append(rank)
+    return dist.new_subgroups_by_enumeration([*holders.values()])[0]
+
+
+def _init_ddp(
+    wrapper: DistributedDataParallel, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    """`DistributedDataParallel.__init__`, once a process has sharded experts."""
+    given = _replicas.get()
+    if not (given or (isinstance(module, nn.Module) and sharded_experts(module))):
+        return _plain_init(wrapper, module, *args, **kwargs)
+    experts = leave_out_experts(module)
+    _plain_init(wrapper, module, *args, **kwargs)
+    ranks = wrapper.process_group.size()
+    _layers.update({m: wrapper.process_group for m in module.modules() if m in _layers})
+    if given:
+        (replicas,) = given
+    elif ranks == dist.get_world_size():
+        replicas = find_replicas(module)
+    elif all(sharding.ranks >= ranks for sharding in sharded_experts(module).values()):
+        replicas = None
+    else:
+        raise ValueError(
+            f"process_group has {ranks} of {dist.get_world_size()} ranks, and several of them hold "
+            "the same experts. Use moe_comm.data_parallel, which takes the group of those."
+        )
+    if replicas is not None and replicas.size() > 1:
+        keep_equal(experts, replicas, wrapper)
+    return None
+
+
+@cache
+def install() -> None:
+    """DDP would take each rank's experts for a copy of the others'. It has no hook for that."""
+    DistributedDataParallel.__init__ = wraps(_plain_init)(_init_ddp)  # type: ignore[method-assign, assignment]
+
+
 def data_parallel(
     model: nn.Module, replicas: "dist.ProcessGroup | None" = None, **options: Any
 ) -> DistributedDataParallel:
     """Wraps a model in DDP, with each expert's gradient averaged over its own copies alone.
+
+    On the default group, `DistributedDataParallel` itself does that for sharded experts.
 
     Args:
         model: It holds `MoELayer`s, or has been through `parallelize`.
@@ -105,9 +162,12 @@ def data_parallel(
                 f"{prefix} is spread over {sharding.ranks} of {everyone} ranks, but replicas has "
                 f"{copies}. Pass the group of the ranks that hold the same experts."
             )
-    experts = leave_out_experts(model)
-    wrapper = DistributedDataParallel(model, **options)
-    _layers.update({m: wrapper.process_group for m in model.modules() if m in _layers})
-    if replicas is not None and copies > 1:
-        keep_equal(experts, replicas, wrapper)
-    return wrapper
+    install()
+    token = _replicas.set((replicas,))
+    try:
+        return DistributedDataParallel(model, **options)
+    finally:
+        _replicas.reset(token)
+
+
+on_sharding.append(install)

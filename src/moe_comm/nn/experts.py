@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from moe_comm import stored
 from moe_comm.errors import MoECommError
+from moe_comm.formats.config import DTYPES
 from moe_comm.formats.experts import Activation
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import slots_of
@@ -102,14 +103,18 @@ class OwnExperts(nn.Module):
         tokens: Tensor,
         counts: Tensor,
         replicas: SlotWeights | None = None,
+        dtype: torch.dtype | None = None,
         **quantised: Tensor | None,
     ) -> Tensor:
+        """Floating parameters are cast to `dtype`, if there is one."""
         slots = slots_of(self)
         weights, wholes = replicas or slots.own, slots.buffers(self.module)
         parameters = {
             name: weights.weight(self, f"module.{name}", value)
             for name, value in self.module.named_parameters()
         }
+        for name, value in parameters.items() if dtype is not None else ():
+            parameters[name] = value.to(dtype) if value.dtype in DTYPES else value
         parts = {name: weights.rows(whole) for name, whole in wholes.items()}
         state, versions = parameters | parts, {}
         if slots.redundant and not torch.compiler.is_compiling():

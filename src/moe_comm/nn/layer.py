@@ -3,6 +3,7 @@
 import logging
 from functools import cache
 from typing import Any, Unpack
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,7 @@ from moe_comm.runtime.dispatch_spec import cast_options
 from moe_comm.utils import checks, private_api
 
 _SHARED_BRANCH = 2
+_fsdp_dtypes: "WeakKeyDictionary[nn.Module, torch.dtype | None]" = WeakKeyDictionary()
 
 
 @stored.public
@@ -272,11 +274,20 @@ class MoELayer(nn.Module):
 
         def compute(rows: Tensor, batch: Batch) -> Tensor:
             more: dict[str, object] = {} if type(held) is SlotWeights else {"replicas": held}
+            if isinstance(self.experts, OwnExperts) and private_api.is_fully_sharded(self):
+                more["dtype"] = self._fsdp_dtype()
             if not self.dequantize:
                 more |= {"scales": batch.scales, "source": batch.source}
             return self.experts(rows, batch.counts[: held.size], **more)
 
         return call.with_callback(x, compute, dequantize=self.dequantize, pad=built_in)
+
+    @torch.compiler.assume_constant_result
+    def _fsdp_dtype(self) -> torch.dtype | None:
+        """FSDP2 leaves out experts that no other rank holds, so the layer applies its policy."""
+        if self not in _fsdp_dtypes:
+            _fsdp_dtypes[self] = private_api.fsdp_dtype(self)
+        return _fsdp_dtypes[self]
 
 
 def _padding(mask: object, x: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -44,21 +45,50 @@ def _require_current(optimizer: Optimizer) -> None:
             )
 
 
-def _require_shardable(optimizer: Optimizer) -> None:
+def _begin_adafactor(optimizer: Optimizer) -> None:
+    """Transformers' Adafactor would make plain factors for a sharded parameter."""
     kind = type(optimizer)
-    if (kind.__module__, kind.__name__) == ("transformers.optimization", "Adafactor") and any(
-        dtensor_ops.holds_experts(p) for group in optimizer.param_groups for p in group["params"]
-    ):
-        raise MoECommError(
-            "Transformers' Adafactor keeps state that cannot follow sharded experts. Use "
-            "torch.optim.Adafactor, which a Trainer takes as optimizer_cls_and_kwargs."
-        )
+    if (kind.__module__, kind.__name__) != ("transformers.optimization", "Adafactor"):
+        return
+    for group in optimizer.param_groups:
+        for value in filter(dtensor_ops.holds_experts, group["params"]):
+            if value.grad is not None and value.dim() > 1 and not optimizer.state[value]:
+                state, size = optimizer.state[value], value.shape
+                state.update(step=0, RMS=0)
+                state["exp_avg_sq_row"] = torch.zeros(size[:-1])
+                state["exp_avg_sq_col"] = torch.zeros(size[:-2] + size[-1:])
+                if group["beta1"] is not None:
+                    state["exp_avg"] = torch.zeros_like(value, dtype=torch.float32)
+                _cut_whole_state(value, state)
+
+
+def _cut_whole_state(parameter: DTensor, state: dict[str, Any]) -> None:
+    """Keeps this rank's part of the state that one process would have."""
+    for name, value in state.items():
+        if type(value) is Tensor and value.dim():
+            whole = name == "exp_avg_sq_col" and parameter.dim() == 2  # A mean over the experts.
+            by_expert = len(value) == len(parameter) and not whole
+            places = [
+                p
+                if by_expert and (value.shape == parameter.shape or p == Shard(0))
+                else Replicate()
+                for p in parameter.placements
+            ]
+            state[name] = distribute_tensor(
+                value, parameter.device_mesh, places, src_data_rank=None
+            ).clone()
 
 
 def _require_own_state(optimizer: Optimizer) -> None:
-    """Collective, if the state comes from a pickle, and so has meshes of its own."""
+    """Collective, if the state comes from a pickle, and so has meshes of its own.
+
+    State that was saved whole is cut down here.
+    """
     if _checked.get(optimizer) is optimizer.state:
         return
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, DTensor) and dtensor_ops.holds_experts(parameter):
+            _cut_whole_state(parameter, state)
     loaded = [
         (parameter.device_mesh, value.device_mesh)
         for parameter, state in optimizer.state.items()
@@ -79,7 +109,7 @@ def _require_own_state(optimizer: Optimizer) -> None:
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     _require_current(optimizer)
-    _require_shardable(optimizer)
+    _begin_adafactor(optimizer)
     _require_own_state(optimizer)
     dtensor_ops.in_a_step.set(True)
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Collection
 from functools import cache, partial
 from importlib.util import find_spec
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_comm.nn.balance.slots import BalanceOptions, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
-from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training
+from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training, trl
 from moe_comm.nn.hf.architectures import find_experts, implementations, runs_its_own
 from moe_comm.nn.hf.experts import ParallelForward
 from moe_comm.nn.hf.padding import Padding
@@ -115,6 +116,8 @@ def adapt(model: nn.Module) -> None:
     from transformers import PreTrainedModel
 
     _adapt_libraries()
+    if "trl" in sys.modules:  # Its trainers take seconds to import, and may import vLLM.
+        trl.install()
     modules: list[Any] = [*model.modules()]
     for module in modules:
         if not isinstance(module, PreTrainedModel):
@@ -203,3 +206,21 @@ def parallelize(
     if sharded_experts(model) or any(map(_has_quantised_experts, model.modules())):
         adapt(model)
     return model
+
+
+def parallelize_like(sharded: nn.Module, model: Model, checkpoint: str) -> Model:
+    """Loads a frozen model, with its experts on the ranks and the kernels of a sharded one's."""
+    like: ParallelForward = vars(sharded.get_submodule(next(iter(sharded_experts(sharded)))))[
+        "forward"
+    ]
+    kernels = like.config and private_api.implementation_of(like.config)
+    return parallelize(
+        model,
+        like.slots.sharding.mesh,
+        checkpoint=checkpoint,
+        fp8=like.fp8,
+        fp8_gemms=like.fp8_gemms,
+        experts_implementation=kernels,
+        device=like.slots.routed.device,
+        **like.slots.pool.options(),
+    )

@@ -82,8 +82,11 @@ class Pool:
 
     def on(self, sharding: Sharding, width: int) -> "Pool":
         """The pool with these options for other ranks."""
+        return Pool.of(sharding, width, self.options())
+
+    def options(self) -> DispatcherOptions:
         options: Any = {k: v for k, v in self._settings.items() if k != "num_experts"}
-        return Pool.of(sharding, width, options)
+        return options
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (pickled_group(self._group), self._settings, self._unused)

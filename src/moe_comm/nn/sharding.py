@@ -1,6 +1,6 @@
 """Expert parameters as DTensors, so that checkpoints, optimizers and FSDP2 know their whole."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from moe_comm.runtime import validate
 from moe_comm.utils import private_api
 
 _MARK = "_moe_comm_sharding"
+# What adapts PyTorch, once a process has experts on several ranks.
+on_sharding: list[Callable[[], None]] = [optimizers.install, pickling.install]
 
 
 @stored.private
@@ -163,8 +165,8 @@ class Sharding(NamedTuple):
 def _sharding(*fields: Any) -> Sharding:
     if (sharding := Sharding(*fields)).mesh is not None:
         dtensor_ops.enable_for(sharding.mesh)
-        optimizers.install()
-        pickling.install()
+        for install in on_sharding:
+            install()
     return sharding
 
 

@@ -1,6 +1,7 @@
 """Whole tensors from the ranks' parts."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -63,6 +64,23 @@ def on_first_rank(value: DTensor) -> Tensor | None:
     return whole
 
 
+@torch.no_grad()
+def on_every_rank(value: Tensor) -> Tensor:
+    """Collective for a DTensor, which it returns whole, on its device. Others stay as they are."""
+    if not isinstance(value, DTensor):
+        return value
+    if value.placements != (Shard(0),):
+        return value.full_tensor()
+    # Every backend can broadcast bytes, on any device.
+    group, part = value.device_mesh.get_group(), value.to_local()
+    whole = part.new_empty(value.shape)
+    for rank, place in enumerate(whole.chunk(group.size())):
+        if rank == group.rank():
+            place.copy_(part)
+        dist.broadcast(place.view(-1).view(torch.uint8), group=group, group_src=rank)
+    return whole
+
+
 def placeholder(value: Any) -> Any:
     """For a DTensor, a meta tensor of its whole shape. Anything else stays as it is."""
     if not isinstance(value, DTensor):
@@ -83,7 +101,21 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Every rank calls it. Sharded tensors are gathered in host memory, and the others stay where
     they are. `load_state_dict` takes the result, on any number of ranks.
     """
+    return gathered(_state_of(model, "full_state_dict"))
+
+
+def named_full_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yields the entries of the state dict that one process would have, on every rank.
+
+    Every rank runs it to its end. A sharded tensor is gathered on its device only when its turn
+    comes, so a rank needs room for one at a time.
+    """
+    state = _state_of(model, "named_full_tensors")
+    return ((name, on_every_rank(value)) for name, value in state.items())
+
+
+def _state_of(model: nn.Module, call: str) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
-    require_every_rank("full_state_dict")
-    return gathered(model.state_dict())
+    require_every_rank(call)
+    return model.state_dict()

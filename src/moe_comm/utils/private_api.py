@@ -218,6 +218,18 @@ def wrap_dtensor_operator(operator: Any, wrapper: Callable[..., Any]) -> None:
     dispatcher._custom_op_handlers[operator] = handler
 
 
+def fsdp_dtype(module: torch.nn.Module) -> torch.dtype | None:
+    """The `param_dtype` of the innermost `fully_shard` that a module is within."""
+    with needed_for("FSDP2's mp_policy"):
+        states = resolve_name("torch.distributed._composable_state:_module_state_mapping")
+        around = {
+            len(inner): root._get_fsdp_state()._mp_policy.param_dtype
+            for root in list(states)
+            if hasattr(root, "_get_fsdp_state") and module in (inner := {*root.modules()})
+        }
+    return around[min(around)] if around else None
+
+
 @stored.private
 class _Registry(dict[str, Any]):
     """The composable APIs that were applied to a module. FSDP2 passes over one with `replicate`."""

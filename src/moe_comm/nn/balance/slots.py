@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.utils.parametrize import is_parametrized
 
 from moe_comm import stored
 from moe_comm.formats.config import MAX_EXPERTS, EPConfig
 from moe_comm.formats.placement import Replicas
+from moe_comm.formats.spares import Spares
 from moe_comm.nn import buffers
 from moe_comm.nn.balance.losses import within_capacity
 from moe_comm.nn.balance.moved import Moved
 from moe_comm.nn.balance.replicas import Fetched, Kept, SlotWeights
 from moe_comm.nn.balance.table import Table
-from moe_comm.nn.pool import Pool
+from moe_comm.nn.pool import DispatcherOptions, Pool
 from moe_comm.nn.sharding import Sharding
 from moe_comm.ops.placement import to_slots
 from moe_comm.ops.plans import engines
@@ -285,6 +287,24 @@ def require_saving_hook(module: nn.Module) -> None:
     """A layer of one rank was pickled without it in format 2."""
     if not private_api.has_state_dict_hook(module, _save_in_order):
         module.register_state_dict_post_hook(_save_in_order)
+
+
+def attach_slots(
+    module: nn.Module,
+    mesh: DeviceMesh | None,
+    experts: int,
+    device: torch.device,
+    options: DispatcherOptions | None = None,
+) -> Slots:
+    """For experts that another library has sharded, and whose gradients it scales by itself."""
+    group, ranks = (None, 1) if mesh is None else (mesh.get_group(), mesh.size())
+    split = Spares(experts, ranks, 0)
+    held = split.held(0 if group is None else group.rank())
+    sharding = Sharding(group, mesh if ranks > 1 else None, experts, split.each, held)
+    pool = Pool.of(sharding, split.each, options or {})
+    slots = Slots(sharding, pool, BalanceOptions(average_gradients=False), device, False)
+    slots.attach(module, has_hooks=True)
+    return slots
 
 
 def has_slots(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_comm.formats.config import DTYPES
 from moe_comm.formats.quant import GROUP
@@ -69,7 +69,7 @@ def runs_its_own(name: str, module: Any, asked: str | None) -> bool:
     parameters, weights = dict(module.named_parameters(recurse=False)), projections(module)
     expected = {*weights, *(f"{weight}_bias" for weight in weights if module.has_bias)}
     quantised = any(
-        p.dtype not in DTYPES or type(p) is not nn.Parameter for p in parameters.values()
+        p.dtype not in DTYPES or type(p) not in (nn.Parameter, Tensor) for p in parameters.values()
     )
     if quantised and _has_our_format(module):
         expected |= {scales_name(module, weight) or "" for weight in weights}
@@ -99,4 +99,4 @@ def runs_its_own(name: str, module: Any, asked: str | None) -> bool:
 def implementations() -> list[str]:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    return [OURS, "eager", *ALL_EXPERTS_FUNCTIONS]
+    return [*dict.fromkeys([OURS, "eager", *ALL_EXPERTS_FUNCTIONS])]

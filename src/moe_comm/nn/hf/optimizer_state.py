@@ -4,6 +4,9 @@ That file keeps a meta tensor in place of each sharded one. Those go to a folder
 `torch.distributed.checkpoint`, and so load on any number of ranks.
 """
 
+import re
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,9 +19,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from moe_comm.errors import MoECommError
 from moe_comm.nn.state_dict import placeholder
 
 _FOLDER = "expert_optimizer"
+_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
 
 
 def _numbered(optimizers: list[Any]) -> Iterator[tuple[int, Optimizer]]:
@@ -56,10 +61,46 @@ def save(optimizers: list[Any], save_the_rest: Callable[[], Any]) -> Any:
     return folder
 
 
+def _split_groups(optimizer: Optimizer) -> list[tuple[int, list[Tensor]]]:
+    """The groups of format 2's Trainer, one for each device mesh, and the number of each's whole."""
+    parts: dict[tuple[int, object], list[Tensor]] = defaultdict(list)
+    for number, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            parts[number, getattr(parameter, "device_mesh", None)].append(parameter)
+    return [(number, parameters) for (number, _), parameters in parts.items()]
+
+
+def _joined(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Migrates a state dict that was saved with `_split_groups`."""
+    split, groups = _split_groups(optimizer), optimizer.param_groups
+    saved = [*zip(split, state_dict["param_groups"], strict=True)]
+    options = {number: group for (number, _), group in saved}
+    indices = {p: i for (_, ps), group in saved for p, i in zip(ps, group["params"], strict=True)}
+    joined = [
+        options.get(number, group) | {"params": [indices[p] for p in group["params"]]}
+        for number, group in enumerate(groups)
+    ]
+    return state_dict | {"param_groups": joined}
+
+
+def fit_schedule(groups: int, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A schedule that was saved beside `_split_groups` has the same entry for each of those."""
+    lists = (name for name in ("base_lrs", "_last_lr", "lr_lambdas") if state_dict.get(name))
+    same = (name for name in lists if state_dict[name][1:] == state_dict[name][:-1])
+    return state_dict | {name: state_dict[name][:1] * groups for name in same}
+
+
 def _with_shards(
     folder: Callable[[], str], number: int, optimizer: Optimizer, state_dict: dict[str, Any]
 ) -> dict[str, Any]:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+    own = [len(group["params"]) for group in optimizer.param_groups]
+    if own != sizes == [len(parameters) for _, parameters in _split_groups(optimizer)]:
+        state_dict = _joined(optimizer, state_dict)
+    groups = zip(state_dict["param_groups"], optimizer.param_groups, strict=False)
+    parameters = {
+        i: p for old, new in groups for i, p in zip(old["params"], new["params"], strict=False)
+    }
     shards: dict[str, Tensor] = {}
 
     def room_for(index: int, name: str, value: Any) -> Any:
@@ -85,3 +126,27 @@ def loading(optimizers: list[Any], folder: Callable[[], str]) -> Iterator[None]:
             hook = partial(_with_shards, folder, number)
             hooks.enter_context(optimizer.register_load_state_dict_pre_hook(hook))
         yield
+
+
+def consolidate(folder: Path) -> list[Path]:
+    """Puts the sharded tensors whole into a checkpoint's optimizer files, which it returns."""
+    files = [path for path in sorted(folder.glob("optimizer*")) if _FILE.fullmatch(path.name)]
+    if not (files and (folder / _FOLDER / ".metadata").exists()):
+        raise MoECommError(
+            f"{folder} has no optimizer file with a folder {_FOLDER} beside it. Pass a checkpoint "
+            "that a Trainer or an Accelerator wrote for a model with sharded experts."
+        )
+    for file in files:
+        saved, number = torch.load(file, map_location="cpu"), file.stem.partition("_")[2] or 0
+        shards = {}
+        for index, entry in saved["state"].items():
+            for name, value in entry.items():
+                if isinstance(value, Tensor) and value.is_meta:
+                    entry[name] = shards[f"{number}.{index}.{name}"] = torch.empty_like(
+                        value, device="cpu"
+                    )
+        with warnings.catch_warnings(action="ignore"):  # It warns that it makes no collective.
+            dcp.load(shards, checkpoint_id=folder / _FOLDER, no_dist=True)
+        torch.save(saved, unfinished := file.with_name(f".{file.name}.unfinished"))
+        unfinished.replace(file)
+    return files

@@ -92,6 +92,15 @@ def implementation_of(config: Any) -> str | None:
     return config._experts_implementation
 
 
+def attention_of(config: Any) -> str:
+    return config._attn_implementation
+
+
+def unwrapped(callback: Any, model: nn.Module) -> nn.Module:
+    """The model that one of TRL's callbacks works on."""
+    return callback._unwrap_model(model)
+
+
 def select_implementation(config: Any, implementation: str) -> None:
     """Chooses a config's experts. The public setter is on the whole model."""
     config._experts_implementation = implementation
@@ -135,6 +144,18 @@ def post_norm_of(experts: Any) -> Any:
 def set_expert_parallel(experts: Any, post_norm: Callable[[Tensor, Tensor], Tensor]) -> None:
     """Has a module's implementation skip the id past its last expert."""
     experts._is_expert_parallel, experts._apply_post_expert_norm = True, post_norm
+
+
+def is_expert_parallel(experts: Any) -> bool:
+    return getattr(experts, "_is_expert_parallel", False)
+
+
+def expert_parallel_registry() -> Any:
+    """Transformers' names for ways to send tokens, or None in a release that has none."""
+    try:
+        return resolve_name("transformers.distributed.expert_parallel:EPImplementationInterface")
+    except (AttributeError, ImportError):
+        return None
 
 
 def inputs_require_grad(model: Any) -> bool:
@@ -207,6 +228,11 @@ def in_original_format(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor
 def accelerate_allows_dtensors() -> AbstractContextManager[None]:
     """A scope in which Accelerate applies DDP to a model that has DTensors."""
     return replaced(import_module("accelerate.accelerator"), "model_has_dtensor", lambda _: False)
+
+
+def trainer_keeps_groups_whole() -> AbstractContextManager[None]:
+    """A scope in which Trainer does not give each device mesh a parameter group of its own."""
+    return replaced(import_module("transformers.trainer"), "has_mixed_dtensor", lambda _: False)
 
 
 def as_unprepared(model: nn.Module) -> nn.Module:

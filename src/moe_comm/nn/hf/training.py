@@ -5,19 +5,16 @@ Transformers' switch for its own sharded models rules out resuming, so it is not
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from moe_comm.cluster.group import Group
-from moe_comm.nn.data_parallel import keep_equal, leave_out_experts
-from moe_comm.nn.hf import optimizer_state, private_api, saving
+from moe_comm.nn.data_parallel import find_replicas, keep_equal, leave_out_experts
+from moe_comm.nn.hf import fsdp, optimizer_state, private_api, saving
 from moe_comm.nn.hf.private_api import Patch
 from moe_comm.nn.sharding import sharded_experts
 from moe_comm.nn.state_dict import full_state_dict, placeholder
@@ -30,22 +27,6 @@ def _is_ours(accelerator: Any, *models: nn.Module) -> bool:
     return accelerator.distributed_type.startswith("MULTI_") and any(map(sharded_experts, models))
 
 
-def _replicas(model: nn.Module) -> dist.ProcessGroup | None:
-    """Collective. Makes the group of the ranks that hold the same experts, if there are others."""
-    world, shardings = Group(None), sharded_experts(model).values()
-    if all(sharding.ranks == world.size for sharding in shardings):
-        return None
-    places = world.gather([Group(sharding.group).rank for sharding in shardings])
-    if any(len({*place}) > 1 for place in places):
-        raise ValueError(
-            "model's experts are sharded over different groups. Use one group for all of them."
-        )
-    holders: dict[int, list[int]] = defaultdict(list)
-    for rank, place in enumerate(places):
-        holders[place[0]].append(rank)
-    return dist.new_subgroups_by_enumeration([*holders.values()])[0]
-
-
 def _prepare_model(
     original: Original,
     accelerator: Any,
@@ -53,6 +34,7 @@ def _prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> nn.Module:
+    fsdp.require_supported(accelerator, model)
     if not _is_ours(accelerator, model):
         return original(accelerator, model, device_placement, evaluation_mode)
     if evaluation_mode:
@@ -63,9 +45,8 @@ def _prepare_model(
     no_ddp = {p for p in model.parameters() if p.requires_grad} <= {*experts}
     with private_api.accelerate_allows_dtensors():
         prepared = original(accelerator, model, False, no_ddp)
-    if (replicas := _replicas(model)) is not None:
-        wrappers = (m for m in prepared.modules() if isinstance(m, DistributedDataParallel))
-        keep_equal(experts, replicas, next(wrappers, None))
+    if no_ddp and (replicas := find_replicas(model)) is not None:
+        keep_equal(experts, replicas, None)
     return prepared
 
 
@@ -128,9 +109,25 @@ def _save_optimizer(original: Original, trainer: Any, output_dir: str) -> None:
     optimizer_state.save(_optimizers(trainer), save_the_rest)
 
 
+def _create_optimizer(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """With a plain Trainer's parameter groups, each can resume the other's checkpoints."""
+    with private_api.trainer_keeps_groups_whole() if _optimizers(trainer) else nullcontext():
+        return original(trainer, *args, **kwargs)
+
+
 def _load_optimizer(original: Original, trainer: Any, checkpoint: str) -> None:
-    with optimizer_state.loading(_optimizers(trainer), lambda: checkpoint):
-        original(trainer, checkpoint)
+    if not _optimizers(trainer):
+        return original(trainer, checkpoint)
+    schedule, groups = trainer.lr_scheduler, len(trainer.optimizer.param_groups)
+
+    def load(state_dict: dict[str, Any], own: Original = schedule.load_state_dict) -> None:
+        own(optimizer_state.fit_schedule(groups, state_dict))
+
+    with (
+        optimizer_state.loading(_optimizers(trainer), lambda: checkpoint),
+        private_api.replaced(schedule, "load_state_dict", load),
+    ):
+        return original(trainer, checkpoint)
 
 
 def _clips_by_itself(original: Original, trainer: Any, model: nn.Module) -> bool:
@@ -142,7 +139,7 @@ def _optimizers(trainer: Any) -> list[Any]:
     return [trainer.optimizer] if _is_ours(trainer.accelerator, trainer.model) else []
 
 
-def _has_sharded_model(*values: object) -> bool:
+def has_sharded_model(*values: object) -> bool:
     """Among some arguments, or in a Trainer that is one."""
     models = (getattr(v, "model", v) if not isinstance(v, nn.Module) else v for v in values)
     return any(isinstance(model, nn.Module) and sharded_experts(model) for model in models)
@@ -151,6 +148,7 @@ def _has_sharded_model(*values: object) -> bool:
 def install() -> None:
     accelerator, trainer = "accelerate:Accelerator", "transformers:Trainer"
     for_accelerate = [
+        Patch(accelerator, "prepare", fsdp.prepare),
         Patch(accelerator, "prepare_model", _prepare_model),
         Patch(accelerator, "get_state_dict", _get_state_dict),
         Patch(accelerator, "save_state", _save_state),
@@ -159,8 +157,9 @@ def install() -> None:
     for_trainer = [
         Patch(trainer, "save_model", _save_model),
         Patch(trainer, "_has_mixed_mesh_grads", _clips_by_itself),
+        Patch(trainer, "create_optimizer", _create_optimizer),
         Patch(trainer, "_save_optimizer_and_scheduler", _save_optimizer),
         Patch(trainer, "_load_optimizer_and_scheduler", _load_optimizer),
     ]
-    private_api.patch_all(for_accelerate, (accelerator, "prepare"), _has_sharded_model)
-    private_api.patch_all(for_trainer, (trainer, "train"), _has_sharded_model)
+    private_api.patch_all(for_accelerate, (accelerator, "prepare"), has_sharded_model)
+    private_api.patch_all(for_trainer, (trainer, "train"), has_sharded_model)

@@ -1,0 +1,98 @@
+"""TRL's trainers on sharded experts, against the same runs under plain DDP."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.dense_layer import close, whole
+from support.harness import GPU
+from support.job import fresh_accelerate
+from support.models import small, tensors_in
+from torch.distributed.tensor import DTensor
+
+import moe_comm
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, "w2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+
+
+def texts(*columns):
+    from datasets import Dataset
+
+    words = torch.randint(3, 50, (len(columns), 16, 4), generator=torch.Generator().manual_seed(0))
+    rows = ([" " + " ".join(f"w{n}" for n in row) for row in part] for part in words.tolist())
+    return Dataset.from_dict(dict(zip(columns, rows, strict=True)))
+
+
+def trained(kind, folder, sharded):
+    import trl
+    from transformers import AutoModelForCausalLM
+
+    fresh_accelerate()
+    model = AutoModelForCausalLM.from_pretrained(folder / "start", dtype=torch.float32)
+    model = moe_comm.parallelize(model) if sharded else model
+    options = {
+        **{"output_dir": folder / str(sharded), "use_cpu": not GPU, "bf16": False, "max_steps": 4},
+        **{"per_device_train_batch_size": 2, "learning_rate": 3e-3, "adam_epsilon": 1e-4},
+        **{"disable_tqdm": True, "save_strategy": "no", "gradient_checkpointing": False},
+    }
+    syncs = {"sync_ref_model": True, "ref_model_sync_steps": 1, "beta": 0.5}
+    more = {"processing_class": tokenizer(), "callbacks": [trl.BEMACallback(update_freq=2)]}
+    if kind == "grpo":
+        sizes = {"num_generations": 2, "max_completion_length": 4}
+        trainer = trl.GRPOTrainer(
+            model,
+            lambda completion_ids, **_: [sum(ids) / 50 for ids in completion_ids],
+            trl.GRPOConfig(**options, **syncs, **sizes),
+            texts("prompt"),
+            **more,
+        )
+    else:
+        given = AutoModelForCausalLM.from_pretrained(folder / "start") if "own" in kind else None
+        data = texts("prompt", "chosen", "rejected")
+        config = trl.DPOConfig(**options, **syncs)
+        trainer = trl.DPOTrainer(model, given, config, train_dataset=data, **more)
+    reference = trainer.ref_model
+    is_sharded = isinstance(reference.model.layers[0].mlp.experts.down_proj, DTensor)
+    assert is_sharded == (sharded and "own" not in kind)
+    trainer.train()
+    return [{k: whole(v).tolist() for k, v in m.state_dict().items()} for m in (model, reference)]
+
+
+@pytest.mark.parametrize("kind", ["dpo", "dpo-own-reference", "grpo"])
+def test_a_synced_reference_and_bema_follow_plain_ddp(kind, in_a_job, tmp_path):
+    small("qwen3_moe", pad_token_id=0, eos_token_id=1).save_pretrained(tmp_path / "start")
+    plain, ours = (in_a_job(2, trained, kind, tmp_path, sharded)[0] for sharded in (False, True))
+    start, *averages = (tensors_in(tmp_path / n) for n in ("start", "False/bema", "True/bema"))
+    assert any(not torch.equal(start[key], value) for key, value in averages[0].items())
+    for expected, actual in *zip(plain, ours, strict=True), averages:
+        for key, value in expected.items():
+            close(torch.as_tensor(actual[key]), torch.as_tensor(value).double(), 1e-3, key)
+
+
+def for_vllm():
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    def sent(model):
+        generation = object.__new__(VLLMGeneration)
+        generation.model, generation._dist = (
+            model,
+            SimpleNamespace(is_fsdp=False, gather_params=nullcontext),
+        )
+        return {name: value.cpu() for name, value in generation._iter_named_params()}
+
+    expected = sent(small("qwen3_moe"))
+    torch.testing.assert_close(
+        sent(moe_comm.parallelize(small("qwen3_moe"))), expected, rtol=0, atol=0
+    )
+
+
+def test_vllm_is_sent_whole_tensors(in_a_job):
+    in_a_job(2, for_vllm)

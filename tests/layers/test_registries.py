@@ -1,0 +1,52 @@
+"""Transformers' own settings for experts and for expert parallelism, given our name."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.dense_layer import close, device, whole
+from support.models import MODELS, RECENT, small, texts
+from transformers import AutoModelForCausalLM
+
+import moe_comm.integrations.transformers  # noqa: F401
+
+
+def gradients(model, ids):
+    (loss := model(ids, labels=ids).loss).backward()
+    return {"loss": loss} | {key: whole(value.grad) for key, value in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_experts_implementation(name):
+    reference, model = small(name).to(device()), small(name).to(device())
+    model.set_experts_implementation("moe_comm")
+    expected, actual = (gradients(each, texts()[0]) for each in (reference, model))
+    assert moe_comm.expert_load(model)
+    for key, value in expected.items():
+        close(actual[key], value.double(), 1e-3, key)
+
+
+def spread(folder, sizes, choices):
+    from transformers.distributed import DistributedConfig
+
+    ep, experts = choices
+    config = DistributedConfig(**sizes, ep_implementation=ep)
+    options = {"distributed_config": config, "experts_implementation": experts}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).train()
+    found = gradients(model, texts()[dist.get_rank() * ("tp_size" not in sizes)])
+    assert "moe_comm" not in choices or moe_comm.expert_load(model)
+    return {key: value.tolist() for key, value in found.items()}
+
+
+@pytest.mark.skipif(not RECENT, reason="needs Transformers' EPImplementationInterface")
+@pytest.mark.parametrize("dense", ["fsdp_size", "tp_size"])
+def test_ep_implementation(dense, in_a_job, tmp_path):
+    small("qwen3_moe").save_pretrained(tmp_path)
+    sizes = {dense: 2, "ep_size": 2}
+    expected = in_a_job(2, spread, tmp_path, sizes, ("all_to_all", "eager"))
+    others = [("moe_comm", "eager"), ("all_to_all", "moe_comm"), ("all_reduce", "moe_comm")]
+    for choices in others[: 2 + (dense == "tp_size")]:
+        for theirs, ours in zip(
+            expected, in_a_job(2, spread, tmp_path, sizes, choices), strict=True
+        ):
+            for key, value in theirs.items():
+                close(torch.tensor(ours[key]), torch.tensor(value).double(), 1e-3, key)
