@@ -323,5 +323,8 @@ def test_run_reaches_child_processes_and_nothing_else_shadows_deepep(tmp_path):
     child = "import deep_ep.utils; exit(7 * hasattr(deep_ep, 'Buffer'))"
     parent = f"import subprocess, sys; exit(subprocess.call([sys.executable, '-c', {child!r}]))"
     assert python("-m", "moe_comm", "run", "--", sys.executable, "-c", parent).returncode == 7
+    shown = "import os; print(*map(os.getenv, ['EP_DISABLE_GIN', 'VLLM_DEEPEP_BUFFER_SIZE_MB']))"
+    for mode, expected in ("deepep_low_latency", "1 0\n"), ("deepep_high_throughput", "1 None\n"):
+        assert python("-m", "moe_comm", "run", sys.executable, "-c", shown, mode).stdout == expected
     late = python("-c", "import moe_comm, deep_ep; assert deep_ep.REAL; moe_comm.compat.install()")
     assert "deep_ep has been imported already" in late.stderr

@@ -150,8 +150,6 @@ def masks_and_recovery(deep_ep, oracle_of):
     out, event, _ = buffer.low_latency_combine(y, ids, weights, handle, async_finish=True)
     event.current_stream_wait()
     check_in_slot_order(oracle, out)
-    with pytest.raises(NotImplementedError, match="overlap"):
-        buffer.low_latency_combine(y, ids, weights, handle, overlap=True, src_signals=ids)
 
 
 def elastic_pairs_without_a_sync(deep_ep, oracle_of):

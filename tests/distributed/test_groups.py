@@ -155,7 +155,7 @@ def test_ranks_outside_the_world_are_refused_across_nodes():
     context = mock.Mock(device=torch.device("cuda", 0))
     with (
         mock.patch.multiple(select, _gpu=lambda _: gpu, replace=lambda old, **_: old),
-        mock.patch.multiple(select, build=mock.Mock(), private_api=mock.Mock()),
+        mock.patch.multiple(select, build=mock.Mock(), costs=mock.Mock(), private_api=mock.Mock()),
         mock.patch.object(select.topology, "plan_topology", return_value=two_hosts),
         mock.patch.object(bootstrap, "find_pes", return_value=None),
         pytest.raises(MoECommError, match="have used it with others"),

@@ -6,21 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.dense_layer import close, whole
+from support.frameworks import word_tokenizer
 from support.harness import GPU
 from support.job import fresh_accelerate
 from support.models import small, tensors_in
 from torch.distributed.tensor import DTensor
 
 import moe_comm
-
-
-def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, "w2"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
 
 
 def texts(*columns):
@@ -44,7 +36,7 @@ def trained(kind, folder, sharded):
         **{"disable_tqdm": True, "save_strategy": "no", "gradient_checkpointing": False},
     }
     syncs = {"sync_ref_model": True, "ref_model_sync_steps": 1, "beta": 0.5}
-    more = {"processing_class": tokenizer(), "callbacks": [trl.BEMACallback(update_freq=2)]}
+    more = {"processing_class": word_tokenizer(), "callbacks": [trl.BEMACallback(update_freq=2)]}
     if kind == "grpo":
         sizes = {"num_generations": 2, "max_completion_length": 4}
         trainer = trl.GRPOTrainer(

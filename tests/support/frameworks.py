@@ -44,3 +44,13 @@ def grouped_experts(oracle, rows, counts, weights=1):
 
 def batched_experts(oracle, rows):
     return (rows.float() * gain(oracle.local)[:, None, None]).bfloat16()
+
+
+def word_tokenizer():
+    """For the words w0 to w49."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, "w2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")

@@ -24,9 +24,14 @@ def run(options: argparse.Namespace) -> int:
     if not words:
         raise MoECommError("there is no command to run. Use: moe-comm run -- COMMAND")
     path = os.pathsep.join(filter(None, (str(FOLDER), os.environ.get("PYTHONPATH"))))
+    defaults = {
+        "EP_DISABLE_GIN": "1"
+    }  # vLLM would demand NCCL's GIN, which the adapter does not use.
+    if any("deepep_low_latency" in word for word in words):
+        defaults["VLLM_DEEPEP_BUFFER_SIZE_MB"] = "0"  # vLLM adds it to a size hint that is enough.
     try:
         # The command takes this process's place, and so its signals and its exit code.
-        os.execvpe(words[0], words, os.environ | {"PYTHONPATH": path})
+        os.execvpe(words[0], words, {**defaults, **os.environ, "PYTHONPATH": path})
     except OSError as error:
         raise MoECommError(
             f"{words[0]!r} cannot be run: {error.strerror}. Check its name."

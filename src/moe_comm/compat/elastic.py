@@ -25,14 +25,16 @@ _SMS_BESIDE_COMPUTE = 16  # Enough for NVLink: an SM moves about 50 GB/s.
 
 
 def get_logical_domain_size(
-    group: "dist.ProcessGroup | None", allow_hybrid_mode: bool = True
+    group: "dist.ProcessGroup | ElasticBuffer | None", allow_hybrid_mode: bool = True
 ) -> tuple[int, int]:
     """Reports one scale-up domain, since rows come in the order of all ranks."""
-    return 1, Group(group).size
+    return 1, group.num_ranks if isinstance(group, ElasticBuffer) else Group(group).size
 
 
-def get_physical_domain_size(group: "dist.ProcessGroup | None") -> tuple[int, int]:
+def get_physical_domain_size(group: "dist.ProcessGroup | ElasticBuffer | None") -> tuple[int, int]:
     """Collective. The nodes, and the ranks of each."""
+    if isinstance(group, ElasticBuffer):
+        return group.get_physical_domain_size()
     buffer = ElasticBuffer(group, num_bytes=0)
     buffer.destroy()
     return buffer.get_physical_domain_size()
@@ -255,17 +257,26 @@ class ElasticBuffer:
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         route = handle_of(handle, EPHandle).route
         events = previous_event, previous_event_before_epilogue
-        inputs, weights = (x, topk_weights, bias, route.plan), None
+        inputs = x, topk_weights, bias, route.plan
         with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
-            route.rows("x", x)
-            if topk_weights is not None and (ids := route.view.kept_meta().topk_idx) is not None:
-                route.wait_dispatch()
-                weights = checks.tensor("topk_weights", topk_weights, ids.shape, DTYPES, ids.device)
-                weights = route.combine(weights.float().where(ids >= 0, 0))
-            elif topk_weights is not None:
-                weights = route.weights_by_slot("topk_weights", topk_weights)
-            sums = route.combine(x, bias, handle.do_expand and not self.allow_multiple_reduction)
+            weights = self._weights_back(route, x, topk_weights)
+            sums = route.combine(x, bias, self._by_slot(handle))
             return sums, weights, scope.end((sums, weights))
+
+    def _by_slot(self, handle: EPHandle) -> bool:
+        return handle.do_expand and not self.allow_multiple_reduction
+
+    @staticmethod
+    def _weights_back(route: Route, x: Tensor, weights: Tensor | None) -> Tensor | None:
+        """Combines the weights, if there are any. It checks `x` before it sends anything."""
+        route.rows("x", x)
+        if weights is None:
+            return None
+        if (ids := route.view.kept_meta().topk_idx) is None:
+            return route.weights_by_slot("topk_weights", weights)
+        route.wait_dispatch()
+        weights = checks.tensor("topk_weights", weights, ids.shape, DTYPES, ids.device)
+        return route.combine(weights.float().where(ids >= 0, 0))
 
 
 def _results(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.cuda import Stream
@@ -35,15 +35,19 @@ class EventOverlap:
     def register_hook_after_wait(self, hook: Callable[[], object]) -> None:
         self._after_wait = hook
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Returns what the hook returns, the first time."""
         if self.event is None:
             raise AssertionError("there is no event to wait for. Make the call asynchronous.")
         self.event.current_stream_wait()
         hook, self._after_wait = self._after_wait, None
-        if hook is not None:
-            hook()
+        result = None if hook is None else hook()
         if release_handle:
             self.event = None
+        return result
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
 
     def __call__(self, release_handle: bool = False) -> Self:
         self._release_at_exit = release_handle

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -14,18 +15,21 @@ from moe_comm.compat import layout, sizes
 from moe_comm.compat.engines import EngineCache
 from moe_comm.compat.errors import annotates_errors, with_note
 from moe_comm.compat.events import EventOverlap, StreamScope
+from moe_comm.compat.gemm_signals import GemmSignals
 from moe_comm.compat.handles import Fields, handle_of
 from moe_comm.compat.route import Route
 from moe_comm.errors import MoECommError
-from moe_comm.formats.config import DTYPES, MAX_HIDDEN
+from moe_comm.formats.config import DTYPES, MAX_HIDDEN, ceil_div
 from moe_comm.formats.quant import empty_tiles
 from moe_comm.fp8_format import FP8Options, QuantFormat
 from moe_comm.plan import Batch
 from moe_comm.quantization import tile_into
 from moe_comm.runtime.args import Tokens, autocast
 from moe_comm.runtime.combine_args import CombineMode
-from moe_comm.runtime.dispatch_spec import cached_spec
+from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.dispatch_spec import DispatchSpec, cached_spec
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.scheduler import Pending
 from moe_comm.runtime.zero_copy_buffers import combine_buffer, free_row
 from moe_comm.utils import checks
 from moe_comm.utils.device import inference_mode_of
@@ -39,6 +43,7 @@ _CASTS = {
     (True, True): FP8Options(scale="ue8m0", column_major=True),
 }
 _NVFP4 = QuantFormat("nvfp4")
+_E4M3 = torch.uint8, torch.float8_e4m3fn
 _warn_once = cache(logging.getLogger("moe_comm").warning)
 
 
@@ -183,51 +188,122 @@ class LowLatency:
         overlaps = async_finish and not return_recv_hook
         with StreamScope(self._engines.stream, overlaps, inputs) as scope:
             x = checks.tensor("x", x, (None, None), DTYPES)
-            most = checks.integer("num_max_dispatch_tokens_per_rank", most, max(len(x), 1))
-            ids = layout.ids_of(topk_idx, len(x), x.device)
-            shape = x.shape[1], x.dtype, num_experts, ids.shape[1]
-            engine = self._engines.engine(
-                x.device, *shape, None, most, by_slot=True, shares_rows=True
-            )
-            held, ranks = engine.config.local_experts, self._engines.group.size
+            engine, ids = self._engine_for(x, x.shape[1], x.dtype, topk_idx, most, num_experts)
             if seen is not None:
-                name = "cumulative_local_expert_recv_stats"
+                name, held = "cumulative_local_expert_recv_stats", engine.config.local_experts
                 seen = checks.tensor(name, seen, (held,), layout.IDS, x.device)
-            waits = _Waits(engine, "dispatch", dispatch_wait_recv_cost_stats)
-            routes, inference = list[Route](), torch.is_inference_mode_enabled()
-
-            def received(batch: Batch) -> None:
-                routes.append(Route(self._engines, engine, batch.plan, None))
-                waits.end()
-                if tiles is not None:
-                    tile_into(args.out_scales, batch.counts, tiles)
-                if seen is not None:
-                    seen.add_(batch.counts)
-
-            def route() -> Route:
-                if not routes:
-                    with inference_mode_of(inference):
-                        received(call.wait())
-                return routes[0]
-
-            scale = None
+            waits, scale = _Waits(engine, "dispatch", dispatch_wait_recv_cost_stats), None
             if use_nvfp4 and x_global_scale is not None:
                 scale = checks.tensor("x_global_scale", x_global_scale).flatten()[:1]
             spec = cached_spec("batched", 1, False, cast)
             args = engine.dispatch_args(spec, x, ids, global_scale=scale)
-            if return_recv_hook:
-                call = engine.dispatch_send(args)
-            else:
-                batch = engine.dispatch(args)
+            pending = self._begin(engine, args, return_recv_hook)
             tiles = empty_tiles(args.out_scales) if use_nvfp4 else None
-            if not return_recv_hook:
-                received(batch)
-            rows, counts = (args.out, args.out_scales) if cast else args.out, args.counts
+
+            def received() -> None:
+                waits.end()
+                if tiles is not None:
+                    tile_into(args.out_scales, args.counts, tiles)
+                if seen is not None:
+                    seen.add_(args.counts)
+
+            rows = (args.out, args.out_scales) if cast else args.out
             if tiles is not None:
                 rows = _experts_last(args.out, tiles)
-            handle = LowLatencyHandle(route, ranks, most, x.shape[1], num_experts)
-            event = scope.end((rows, counts, [made.plan for made in routes]))
-        return rows, counts, handle, event, partial(_run, route) if return_recv_hook else None
+            return self._end(scope, engine, args, pending, received, rows)
+
+    def low_latency_dispatch_fp4(
+        self,
+        x: Tensor,
+        x_scales: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        *,
+        per_token_scale: Tensor,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        swizzle_scales: bool = False,
+    ) -> tuple[tuple[Tensor, ...], Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        """Sends rows that are NVFP4 already, with their block scales and a scale for each token."""
+        inputs, most = (x, x_scales, topk_idx, per_token_scale), num_max_dispatch_tokens_per_rank
+        with StreamScope(
+            self._engines.stream, async_finish and not return_recv_hook, inputs
+        ) as scope:
+            x = checks.tensor("x", x, (None, None), (torch.uint8,))
+            (tokens, width), blocks = x.shape, ceil_div(x.shape[1], 8)
+            given = checks.tensor("x_scales", x_scales, (tokens, blocks), _E4M3, x.device)
+            own = checks.tensor(
+                "per_token_scale", per_token_scale, (tokens,), (torch.float32,), x.device
+            )
+            padded = F.pad(given.view(torch.uint8), (0, -blocks % 4 + 4))
+            words = padded.view(-1).view(torch.int32).view(tokens, padded.shape[1] // 4)
+            words[:, -1] = own.view(torch.int32)
+            engine, ids = self._engine_for(
+                x, 2 * width, torch.bfloat16, topk_idx, most, num_experts
+            )
+            args = engine.dispatch_args(DispatchSpec("batched"), (x, words), ids)
+            pending = self._begin(engine, args, return_recv_hook)
+            arrived, by_token = (
+                args.out_scales[..., :-1],
+                x.new_empty(args.out.shape[:2], dtype=torch.float32),
+            )
+            tiles = empty_tiles(arrived) if swizzle_scales else None
+
+            def received() -> None:
+                by_token.view(torch.int32).copy_(args.out_scales[..., -1])
+                if tiles is not None:
+                    tile_into(arrived, args.counts, tiles)
+
+            scales = args.out_scales.view(torch.float8_e4m3fn)[..., :blocks]
+            rows = (
+                args.out,
+                scales if tiles is None else _experts_last(args.out, tiles)[1],
+                by_token,
+            )
+            return self._end(scope, engine, args, pending, received, rows)
+
+    def _engine_for(
+        self, x: Tensor, hidden: int, dtype: torch.dtype, topk_idx: Tensor, most: int, experts: int
+    ) -> tuple[Engine, Tensor]:
+        """The engine of a dispatch, and its checked ids."""
+        most = checks.integer("num_max_dispatch_tokens_per_rank", most, max(len(x), 1))
+        ids = layout.ids_of(topk_idx, len(x), x.device)
+        shape = hidden, dtype, experts, ids.shape[1]
+        return self._engines.engine(
+            x.device, *shape, None, most, by_slot=True, shares_rows=True
+        ), ids
+
+    @staticmethod
+    def _begin(engine: Engine, args: DispatchArgs, split: bool) -> Pending[Batch] | Batch:
+        return engine.dispatch_send(args) if split else engine.dispatch(args)
+
+    def _end(
+        self,
+        scope: StreamScope,
+        engine: Engine,
+        args: DispatchArgs,
+        call: Pending[Batch] | Batch,
+        received: Hook,
+        rows: Any,
+    ) -> tuple[Any, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
+        """What a dispatch returns. `received` runs once the batch is there: now, or in the hook."""
+        routes, inference, config = list[Route](), torch.is_inference_mode_enabled(), engine.config
+
+        def route() -> Route:
+            if not routes:
+                with inference_mode_of(inference):
+                    batch = call if isinstance(call, Batch) else call.wait()
+                    routes.append(Route(self._engines, engine, batch.plan, None))
+                    received()
+            return routes[0]
+
+        plans = [route().plan] if isinstance(call, Batch) else []
+        handle = LowLatencyHandle(
+            route, config.ranks, config.max_tokens, config.hidden, config.experts
+        )
+        hook = None if plans else partial(_run, route)
+        return rows, args.counts, handle, scope.end((rows, args.counts, plans)), hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """Its rows are as wide as the handle's fourth field says."""
@@ -276,21 +352,38 @@ class LowLatency:
         threshold: int = 0,
         num_sms: int = 3,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """`topk_idx` may drop or reorder the dispatch's. Keywords after `overlap` are unused."""
-        _refuse(overlap=bool(overlap))
+        """`topk_idx` may drop or reorder the dispatch's.
+
+        With `overlap`, the rows are sent once the GEMM has signalled all blocks that have any.
+        """
         route = handle_of(handle, LowLatencyHandle).route
         config, device, by_slot = (
             route.engine.config,
             route.engine.device,
             route.engine.ready().by_slot,
         )
-        inputs = x, topk_idx, topk_weights, out, route.plan, combine_wait_recv_cost_stats
+        inputs: tuple[object, ...] = (
+            x,
+            topk_idx,
+            topk_weights,
+            out,
+            route.plan,
+            combine_wait_recv_cost_stats,
+        )
+        inputs += comp_signal, src_signals
         if zero_copy and self._filled is None:
             raise ValueError(
                 "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."
             )
         overlaps = async_finish and not return_recv_hook
         with StreamScope(self._engines.stream, overlaps, inputs) as scope:
+            if overlap:
+                batch = route.engine, route.plan.rows
+                if src_signals is None:
+                    signals = GemmSignals.by_block(*batch, comp_signal, block_m, threshold)
+                else:
+                    signals = GemmSignals.by_expert(*batch, src_signals, src_signal_expect_value)
+                signals.wait(route.engine, route.view.kept_meta().counts)
             y = autocast(config.dtype, self._filled if zero_copy else x)
             y = checks.tensor("x", y, (config.local_experts, route.plan.rows, None), DTYPES, device)
             size = route.tokens, config.top_k

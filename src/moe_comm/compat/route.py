@@ -1,8 +1,8 @@
 """What a handle keeps of a dispatch, and the calls and maps that follow from it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -161,8 +161,9 @@ class Route:
         assert isinstance(received, Tensor)
         return received
 
-    def combine(self, x: object, bias: object = None, by_slot: bool = False) -> Tensor:
-        """Returns the unweighted sums."""
+    def _to_combine(
+        self, x: object, bias: object, by_slot: bool
+    ) -> tuple[Tensor, tuple[Tensor, ...], CombineMode]:
         rows = self.rows("x", x)
         given = bias if isinstance(bias, tuple | list) else (bias,)
         if len(given) > 2:
@@ -172,7 +173,23 @@ class Route:
             for part in given
             if part is not None
         )
-        mode = CombineMode(False, by_slot and self.engine.ready().by_slot)
+        return rows, biases, CombineMode(False, by_slot and self.engine.ready().by_slot)
+
+    def send_combine(self, x: object, bias: object, by_slot: bool) -> Callable[[], Tensor]:
+        """Returns the rest of a `combine`, which is the first to read `bias`."""
+        rows, biases, mode = self._to_combine(x, bias, by_slot)
+        engine, whole = self.at(rows.shape[1], rows.dtype, mode.by_slot), partial(self.combine, x, bias, by_slot)
+        in_flight = self.engine.family.scheduler.queues["combine"]
+        if engine is None or in_flight or self.view.rounds > engine.config.pipeline_depth:
+            return whole
+        args = engine.combine_args(rows, self.plan_for(engine), mode=mode, biases=biases)
+        pending = engine.combine_send(args)
+        # Combines end in order, so one that was made meanwhile has had this one read `bias` early.
+        return lambda: pending.wait() if pending in in_flight else whole()
+
+    def combine(self, x: object, bias: object = None, by_slot: bool = False) -> Tensor:
+        """Returns the unweighted sums."""
+        rows, biases, mode = self._to_combine(x, bias, by_slot)
         strips = list(self.strips(rows, mode.by_slot))
         if len(strips) == 1:
             return self._combine(strips[0][0], rows, mode=mode, biases=biases)

@@ -5,6 +5,7 @@
 #include "copy.h"
 #include "decode.h"
 #include "fields.h"
+#include "gemm_signals.h"
 #include "ipc.h"
 #include "launch_plan.h"
 #include "runtime.h"
@@ -22,7 +23,7 @@ Channel make_channel(const Fields& f) {
 }
 
 Signals make_signals(py::dict common, py::dict dispatch, py::dict combine) {
-  prepare_signals();
+  prepare_signals(), prepare_gemm_signals();
   const Fields f{common};
   return {f["rank"],          f["ranks"],      f["use_pdl"],
           f["window"],        f["timeout_ns"], f["zeros_line"],
@@ -80,6 +81,13 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   launchable<CollectKernel, Collect, 69>(m, "Collect").def(py::init<Signals, bool>());
   launchable<LLDispatchKernel, LLDispatch, 78>(m, "LLDispatch").def(py::init<Signals, bool>());
   launchable<LLCombineKernel, LLCombine, 127>(m, "LLCombine").def(py::init<Signals, bool>());
+  m.def("await_blocks", [](py::dict job, int64_t stream) {
+    const Fields f{job};
+    await_blocks(
+        {f["signals"], f["expert_stride"], f["block_stride"], f["counts"], f["experts"],
+         f["block_rows"], f["threshold"], f["timeout_ns"], f["silent"], f["ranks"], f.reports()},
+        Value{stream});
+  });
   m.def("capture_id", capture_id);
   m.attr("triton_entry") = Entry{reinterpret_cast<int64_t>(launch_triton), 0};
   using Plan = LaunchPlan;

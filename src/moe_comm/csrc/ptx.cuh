@@ -41,7 +41,7 @@ __device__ inline void store_relaxed_pair(char* address, uint64_t a, uint64_t b)
   asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(address), "l"(a), "l"(b));
 }
 
-// These three order accesses between the blocks of one GPU.
+// These order accesses between the blocks of one GPU.
 __device__ inline void store_release_gpu(uint64_t* flag, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
@@ -53,6 +53,12 @@ __device__ inline void add_release_gpu(uint64_t* total, uint64_t amount) {
 __device__ inline uint64_t load_acquire_gpu(const uint64_t* flag) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+__device__ inline unsigned load_acquire_gpu(const unsigned* flag) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
   return value;
 }
 

@@ -16,12 +16,13 @@ OVERFLOW = 1  # rows needed << 32 | capacity
 BAD_SCALE = 2  # 1 << 32 | the bits of a global scale that is out of range
 OVERRUN = 3  # Nonzero: a third send came before the first one's receive.
 MISMATCH = 4  # (rank + 1) << 48 | its tag << 24 | this rank's tag
-TIMED_OUT = 5  # Nonzero: a rank was lost that a call could not do without.
+TIMED_OUT = 5  # Nonzero: a rank was lost that a call could not do without; or `NO_RESULTS`.
 ABANDON = 6  # Set by the host: waits end at once.
 PEER_OVERFLOW = 7  # Nonzero: a combine lacked rows that another rank had left out.
 BACKWARD_OVERFLOW = 8  # Nonzero: a backward pass lacked rows. No dispatch raises this one.
 SILENT = 9  # From here, one word a rank: nonzero if it is no longer waited for.
 MASKED, DIFFERS = 1, 2  # The values of those words: it timed out, or made another call.
+NO_RESULTS = 2  # The GEMM whose signals a combine follows did not finish.
 
 _NO_FAULTS = bytes(8 * BACKWARD_OVERFLOW)
 
@@ -124,6 +125,12 @@ class Status:
             return MoECommError(
                 "more than two sends were replayed without their receives. Replay the graph that "
                 "holds wait() after each graph that holds a send, on a new dispatcher."
+            )
+        if self._host[TIMED_OUT] == NO_RESULTS:
+            return MoECommError(
+                f"with overlap=True, the GEMM's signals did not reach their threshold within "
+                f"{self.timeout:g} s. Check block_m and the threshold, and that the GEMM runs on "
+                "another stream. Then create a new dispatcher."
             )
         return RankTimeoutError(self.silent(), self.timeout)
 

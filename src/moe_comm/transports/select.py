@@ -167,16 +167,7 @@ def _open_nvshmem(
     networks = cache(partial(_networks, group, gpu))
     infos = group.gather(RankInfo(host.identity(), gpu, read_process()))
     sharing = sum(info.gpu.uuid == gpu.uuid for info in infos)
-    in_host = host.variables().get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
-    on_one_node = costs.link_of(context.config, gpu, sharing, group.size, None, in_host)
-    context = replace(
-        context,
-        own_sms=own_sms(gpu, sharing),
-        shares_gpu=sharing > 1,
-        heap_in_host=in_host and group.size > 1,
-        ll_bytes=costs.ll_bytes(on_one_node, sharing, in_host),
-        ll_saves_trips=costs.ll_saves_trips(on_one_node),
-    )
+    context = replace(context, own_sms=own_sms(gpu, sharing), shares_gpu=sharing > 1)
     expected = topology.plan_topology(infos, ranks_per_node, networks)
     if group.rank == 0:
         slower = [f for network in networks() for f in network.slower] if expected.network else []
@@ -193,7 +184,15 @@ def _open_nvshmem(
 
     group.run_on_all(prepare)
     native, kind = build.load(arch), expected.network
-    context = replace(context, peers_see_puts=peers_see_puts(gpu, kind))
+    in_host = host.variables().get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
+    on_one_node = costs.link_of(context.config, gpu, sharing, group.size, None, in_host)
+    context = replace(
+        context,
+        peers_see_puts=peers_see_puts(gpu, kind),
+        heap_in_host=in_host and group.size > 1,
+        ll_bytes=costs.ll_bytes(on_one_node, sharing, in_host),
+        ll_saves_trips=costs.ll_saves_trips(on_one_node),
+    )
 
     def through_nvshmem() -> tuple[Transport, str]:
         wanted = networks()[group.rank].variables if kind else {}

@@ -1,3 +1,3 @@
-from . import elastic, legacy
+from . import allocator, elastic, ep, legacy
 
-__all__ = ["elastic", "legacy"]
+__all__ = ["allocator", "elastic", "ep", "legacy"]

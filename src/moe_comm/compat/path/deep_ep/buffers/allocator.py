@@ -1,0 +1,3 @@
+from moe_comm.compat.redundant import BufferAllocator
+
+__all__ = ["BufferAllocator"]

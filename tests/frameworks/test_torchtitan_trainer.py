@@ -1,0 +1,88 @@
+"""torchtitan's own trainer on its small Qwen3, with each of our overrides and with neither."""
+
+import json
+import os
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from support.frameworks import word_tokenizer
+from support.harness import GPU
+
+import moe_comm
+
+STEPS = 6
+
+
+def recipe():
+    from torchtitan.config.parallelism import ParallelismConfig
+    from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug
+
+    config = qwen3_moe_debug(
+        32, parallelism=ParallelismConfig(expert_parallel_degree=2), attn_backend="flex"
+    )
+    config.model.layers = config.model.layers[:2]
+    config.training.steps, config.debug.seed = STEPS, 0
+    return config
+
+
+def _attention(self, q, k, v, *, scale=None, enable_gqa=False, **_):
+    heads = (part.transpose(0, 1) for part in (q, k, v))
+    options = {"is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
+    return F.scaled_dot_product_attention(*heads, **options).transpose(0, 1)
+
+
+def on_a_cpu(stack):
+    """Stands in for the GPU's statistics, and for FlexAttention, which has no backward pass here."""
+    cpu = mock.MagicMock(
+        wraps=None, **{"get_device_name.return_value": "CPU", "current_device.return_value": 0}
+    )
+    cpu.get_device_properties.return_value.total_memory = 2**30
+    cpu.memory_stats.return_value = {}
+    with mock.patch.multiple(
+        "torch._utils", _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: cpu
+    ):
+        import torchtitan.tools.utils  # noqa: F401
+    from torchtitan.models.common.attention import FlexInnerAttention
+
+    stack.enter_context(mock.patch.object(FlexInnerAttention, "forward", _attention))
+    stack.enter_context(
+        mock.patch("torchtitan.tools.utils.get_local_device", lambda: torch.device("cpu"))
+    )
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def trained(folder, override):
+    os.chdir(folder)
+    with ExitStack() as stack:
+        if not GPU:
+            on_a_cpu(stack)
+        from torchtitan.config import ConfigLoader
+
+        words = ["--module", __name__, "--config", "recipe"]
+        words += ["--override", f"moe_comm.integrations.torchtitan.{override}"] * bool(override)
+        trainer = ConfigLoader().load(words).build()
+        log = stack.enter_context(mock.patch.object(trainer.metrics_processor, "log"))
+        trainer.train()
+        is_ours = any(
+            hasattr(m, "_moe_comm_slots") for m in trainer.engine.model_parts[0].modules()
+        )
+        trainer.close()
+    moe_comm.close_layers()
+    assert is_ours == bool(override)
+    return [[float(call.args[1]), float(call.args[3])] for call in log.call_args_list]
+
+
+def test_the_loss_and_the_gradients_norm_follow_its_own_dispatcher(in_a_job, tmp_path):
+    word_tokenizer().save_pretrained(tmp_path / "tests/assets/tokenizer")
+    texts = ({"text": " ".join(f"w{3 + n * step % 47}" for n in range(30))} for step in range(200))
+    (data := tmp_path / "tests/assets/c4_test").mkdir()
+    (data / "data.json").write_text("\n".join(map(json.dumps, texts)))
+    expected = torch.tensor(in_a_job(2, trained, tmp_path, None)[0])
+    assert len(expected) == STEPS and expected[-1, 0] < expected[0, 0] - 0.1
+    for override in "dispatcher", "experts":
+        actual = torch.tensor(in_a_job(2, trained, tmp_path, override)[0])
+        print(override, (actual / expected - 1).abs().amax(0))
+        torch.testing.assert_close(actual[:, 0], expected[:, 0], rtol=2e-3, atol=0)
+        torch.testing.assert_close(actual[:, 1], expected[:, 1], rtol=2e-2, atol=0)
