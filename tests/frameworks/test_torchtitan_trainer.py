@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import ExitStack
+from functools import wraps
 from unittest import mock
 
 import torch
@@ -34,7 +35,7 @@ def _attention(self, q, k, v, *, scale=None, enable_gqa=False, **_):
 
 
 def on_a_cpu(stack):
-    """Stands in for the GPU's statistics, and for FlexAttention, which has no backward pass here."""
+    """Stands in for what a CPU lacks: memory statistics, FlexAttention and `mm`'s `out_dtype`."""
     cpu = mock.MagicMock(
         wraps=None, **{"get_device_name.return_value": "CPU", "current_device.return_value": 0}
     )
@@ -46,9 +47,17 @@ def on_a_cpu(stack):
         import torchtitan.tools.utils  # noqa: F401
     from torchtitan.models.common.attention import FlexInnerAttention
 
-    stack.enter_context(mock.patch.object(FlexInnerAttention, "forward", _attention))
+    attention = wraps(FlexInnerAttention.forward)(lambda *given, **more: _attention(*given, **more))
+    stack.enter_context(mock.patch.object(FlexInnerAttention, "forward", attention))
     stack.enter_context(
         mock.patch("torchtitan.tools.utils.get_local_device", lambda: torch.device("cpu"))
+    )
+    library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+    library.impl(
+        "addmm.dtype_out",
+        lambda c, a, b, dtype, **more: torch.addmm(c, a.to(dtype), b.to(dtype), **more),
+        "CPU",
     )
     stack.enter_context(torch.compiler.set_stance("force_eager"))
 

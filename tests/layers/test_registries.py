@@ -7,7 +7,7 @@ from support.dense_layer import close, device, whole
 from support.models import MODELS, RECENT, small, texts
 from transformers import AutoModelForCausalLM
 
-import moe_comm.integrations.transformers  # noqa: F401
+import moe_comm.integrations.transformers
 
 
 def gradients(model, ids):

@@ -1,4 +1,4 @@
-"""`moe-comm consolidate`: makes a Trainer's or Accelerate's checkpoint one that needs no moe_comm."""
+"""`moe-comm consolidate`: rewrites a Trainer's or Accelerate's checkpoint to need no moe_comm."""
 
 import argparse
 from pathlib import Path

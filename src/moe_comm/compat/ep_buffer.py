@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -68,7 +67,7 @@ class EPBuffer(ElasticBuffer):
         if isinstance(plan, BufferAllocator):
             plan.materialize_on(self._engines.device)
 
-    def barrier(  # type: ignore[override]
+    def barrier(
         self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
         super().barrier(with_cpu_sync=with_cpu_sync)
@@ -95,7 +94,7 @@ class EPBuffer(ElasticBuffer):
         use_tma_aligned_col_major_sf: bool = False,
         defer_epilogue: bool = False,
     ) -> Any:
-        """The rows are pulled into their places, so only the results wait for a deferred epilogue."""
+        """Rows are pulled into their places, so only the results wait for a deferred epilogue."""
         _require_asynchronous(defer_epilogue, async_with_compute_stream)
         *results, event = super().dispatch(
             x,

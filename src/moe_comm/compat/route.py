@@ -178,7 +178,10 @@ class Route:
     def send_combine(self, x: object, bias: object, by_slot: bool) -> Callable[[], Tensor]:
         """Returns the rest of a `combine`, which is the first to read `bias`."""
         rows, biases, mode = self._to_combine(x, bias, by_slot)
-        engine, whole = self.at(rows.shape[1], rows.dtype, mode.by_slot), partial(self.combine, x, bias, by_slot)
+        engine, whole = (
+            self.at(rows.shape[1], rows.dtype, mode.by_slot),
+            partial(self.combine, x, bias, by_slot),
+        )
         in_flight = self.engine.family.scheduler.queues["combine"]
         if engine is None or in_flight or self.view.rounds > engine.config.pipeline_depth:
             return whole

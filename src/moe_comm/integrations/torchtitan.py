@@ -6,6 +6,7 @@ and checkpoints stay torchtitan's. Both take the dispatcher's options, as in `={
 """
 
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 import torch
@@ -72,15 +73,8 @@ class FusedExperts(RoutedExperts):
         super().__init__(config)
         self._options = RoutedOptions(fp8_gemms=config.fp8_gemms)
 
-    def forward(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        ids: Tensor,
-        _: Tensor,
-        *,
-        padding_mask_T: Tensor | None = None,
-    ) -> Tensor:
+    @wraps(RoutedExperts.forward)  # Its shardings are given by the names of these arguments.
+    def forward(self, x: Tensor, scores: Tensor, ids: Tensor, *_: Tensor, **__: object) -> Tensor:
         recompute = self.w13.remat_should_recompute("grouped_mm")
         run = remat.region(self._run, self.remat_region_name("moe_comm"), recompute=recompute)
         return run(x, scores, ids, local(self.w13.weight), local(self.w2.weight))

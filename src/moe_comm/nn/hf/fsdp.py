@@ -22,8 +22,8 @@ def require_supported(accelerator: Any, model: nn.Module) -> None:
         return
     if not is_fsdp2(accelerator):
         raise ValueError(
-            f"model has sharded experts, which Accelerate's {kind.value} mode cannot take. Use DDP, "
-            "or FSDP with fsdp_version=2."
+            f"model has sharded experts, which Accelerate's {kind.value} mode cannot take. "
+            "Use DDP, or FSDP with fsdp_version=2."
         )
     plugin = accelerator.state.fsdp_plugin
     if plugin.cpu_ram_efficient_loading:

@@ -62,7 +62,7 @@ def save(optimizers: list[Any], save_the_rest: Callable[[], Any]) -> Any:
 
 
 def _split_groups(optimizer: Optimizer) -> list[tuple[int, list[Tensor]]]:
-    """The groups of format 2's Trainer, one for each device mesh, and the number of each's whole."""
+    """Format 2's Trainer split a group by device mesh. Each part, and its group's number."""
     parts: dict[tuple[int, object], list[Tensor]] = defaultdict(list)
     for number, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:

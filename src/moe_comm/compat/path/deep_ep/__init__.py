@@ -21,7 +21,7 @@ __version__ = f"2.5.0+moe.comm.{moe_comm.__version__}"
 
 topk_idx_t = torch.int64
 
-# vLLM imports deep_ep, and then demands the NCCL that DeepEP's ElasticBuffer needs. Ours needs none.
+# vLLM imports deep_ep, then demands the NCCL that DeepEP's ElasticBuffer needs. Ours needs none.
 if (_vllm := sys.modules.get("vllm.utils.import_utils")) is not None:
     vars(_vllm)["DEEPEP_V2_MIN_NCCL_VERSION_RAW"] = 0
 
