@@ -2,7 +2,7 @@
 # a machine with no network, name it:  make test PYTHON=python3
 
 TORCH ?= torch==2.13.0
-FRAMEWORKS ?= megatron torchtitan vllm sglang
+FRAMEWORKS ?= megatron megatron_gpt torchtitan torchtitan_trainer trl lightning vllm sglang
 FRAMEWORK_PYTHON ?= python3.12
 CUDA_SOURCES := $(wildcard src/moe_comm/csrc/* tests/support/*_network/*)
 

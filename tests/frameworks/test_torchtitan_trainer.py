@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from support.frameworks import word_tokenizer
 from support.harness import GPU
+from support.job import jobs
+from torch.distributed.fsdp import FSDPModule
 
 import moe_comm
 
@@ -72,6 +74,9 @@ def trained(folder, override):
         words = ["--module", __name__, "--config", "recipe"]
         words += ["--override", f"moe_comm.integrations.torchtitan.{override}"] * bool(override)
         trainer = ConfigLoader().load(words).build()
+        for module in trainer.engine.model_parts[0].modules():
+            if isinstance(module, FSDPModule):  # Gloo has no PREMUL_SUM.
+                module.set_force_sum_reduction_for_comms(True)
         log = stack.enter_context(mock.patch.object(trainer.metrics_processor, "log"))
         trainer.train()
         is_ours = any(
@@ -83,15 +88,21 @@ def trained(folder, override):
     return [[float(call.args[1]), float(call.args[3])] for call in log.call_args_list]
 
 
-def test_the_loss_and_the_gradients_norm_follow_its_own_dispatcher(in_a_job, tmp_path):
+def in_new_processes(folder, override):
+    """DTensor's caches would hand a second trainer the first one's meshes."""
+    with jobs() as run:
+        return torch.tensor(run(2, trained, folder, override)[0])
+
+
+def test_the_loss_and_the_gradients_norm_follow_its_own_dispatcher(tmp_path):
     word_tokenizer().save_pretrained(tmp_path / "tests/assets/tokenizer")
     texts = ({"text": " ".join(f"w{3 + n * step % 47}" for n in range(30))} for step in range(200))
     (data := tmp_path / "tests/assets/c4_test").mkdir()
     (data / "data.json").write_text("\n".join(map(json.dumps, texts)))
-    expected = torch.tensor(in_a_job(2, trained, tmp_path, None)[0])
+    expected = in_new_processes(tmp_path, None)
     assert len(expected) == STEPS and expected[-1, 0] < expected[0, 0] - 0.1
     for override in "dispatcher", "experts":
-        actual = torch.tensor(in_a_job(2, trained, tmp_path, override)[0])
+        actual = in_new_processes(tmp_path, override)
         print(override, (actual / expected - 1).abs().amax(0))
         torch.testing.assert_close(actual[:, 0], expected[:, 0], rtol=2e-3, atol=0)
         torch.testing.assert_close(actual[:, 1], expected[:, 1], rtol=2e-2, atol=0)
