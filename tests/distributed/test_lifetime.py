@@ -214,6 +214,10 @@ def test_how_processes_end(ending, backend, tmp_path):
     )
 
 
+def test_no_process_aborts_at_exit_on_a_busy_host(tmp_path):
+    assert run_endings("on_a_busy_host", "gloo", tmp_path, {}) == [(0, "right")] * 3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("ending", ["at_different_times", "after_a_long_run"])
 def test_how_processes_end_beside_nvshmems_proxy_thread(ending, tmp_path):

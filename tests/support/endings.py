@@ -42,6 +42,16 @@ def at_different_times(backend, rank):
     say("right")
 
 
+def on_a_busy_host(backend, rank):
+    """Gloo's threads run only while the main one sleeps."""
+    cores = sorted(os.sched_getaffinity(0))
+    for task in Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(task.name), {cores[rank % len(cores)]})
+        if "gloo_runloop" in (task / "comm").read_text():
+            os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+    at_different_times(backend, rank)
+
+
 def after_a_long_run(backend, rank):
     """Over sockets, for long enough that the 4 MiB queue to NVSHMEM's proxy thread wraps around."""
     ep = dispatcher(backend, CASE, ranks_per_node=None)

@@ -11,6 +11,7 @@ from functools import partial
 
 import torch
 
+from moe_comm.cluster import gloo_threads
 from moe_comm.errors import MoECommError
 from moe_comm.formats import cast_faults
 from moe_comm.runtime.scheduler import Scheduler
@@ -73,3 +74,4 @@ def _finish() -> None:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
     _log_all(cast_faults.raise_any)
+    gloo_threads.wait_until_idle()
