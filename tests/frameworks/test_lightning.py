@@ -12,8 +12,7 @@ def fitted(folder, resume=None):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
+        def configure_model(self):
             self.layer = make_layer(shared_experts=8)
 
         def training_step(self, x):

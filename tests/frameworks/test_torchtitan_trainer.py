@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import wraps
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support.frameworks import word_tokenizer
@@ -94,6 +95,7 @@ def in_new_processes(folder, override):
         return torch.tensor(run(2, trained, folder, override)[0])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="torchtitan's trainer needs PyTorch 2.15")
 def test_the_loss_and_the_gradients_norm_follow_its_own_dispatcher(tmp_path):
     word_tokenizer().save_pretrained(tmp_path / "tests/assets/tokenizer")
     texts = ({"text": " ".join(f"w{3 + n * step % 47}" for n in range(30))} for step in range(200))
