@@ -56,6 +56,23 @@ def run(backend, fault):
         return selftest.run(0.1, settings)
 
 
+def wrong_if_all_are_tiny(backend):
+    def combine(ep, y, plan, combine=Dispatcher.combine, **options):
+        out, sizes = combine(ep, y, plan, **options), [None] * dist.get_world_size()
+        dist.all_gather_object(sizes, len(out))
+        return out + (max(sizes) == 1)
+
+    with mock.patch.object(Dispatcher, "combine", combine):
+        return run(backend, None)
+
+
+@pytest.mark.parametrize("backend", marked("gloo", "nvshmem"))
+def test_a_fault_of_the_smallest_calls_is_noticed(backend, on_ranks):
+    cases = on_ranks(8, wrong_if_all_are_tiny, backend)[0]["cases"]
+    wrong = [case["form"] for case in cases if case["wrong_sums"]]
+    assert wrong.count("whole") >= 2 and wrong.count("graph") == 4 * (backend == "nvshmem")
+
+
 @pytest.mark.parametrize("backend", marked("model-3x2", "worst-3x2"))
 @pytest.mark.parametrize("fault", [None, "barrier"])
 def test_a_wait_that_is_taken_out_is_noticed(fault, backend, on_ranks):

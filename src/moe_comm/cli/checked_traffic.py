@@ -26,6 +26,7 @@ _MOST_DELAY = 5e-4  # Seconds.
 class _Case(NamedTuple):
     form: str  # "whole", "split" with two calls in flight, or "graph".
     layout: str  # Or "zero-copy", for both calls in the rank layout.
+    decodes: bool
 
 
 def zero_copy_rows(ranks: int, max_tokens: int) -> int:
@@ -47,7 +48,7 @@ class _Traffic:
         self._ep, self._shape, self._id_dtype, self._ranks = ep, shape, id_dtype, group.size
         # Rows hold integers below it, so that their sums are exact.
         self._modulus = min(_EXACT // (2 * shape["top_k"]) + 1, 13)
-        self._chance = random.Random(group.rank)
+        self._chance, self._shared_chance = random.Random(group.rank), random.Random(0)
         self._columns = torch.arange(shape["hidden"], dtype=torch.int32, device=ep.device)
         self._step = self._columns.new_zeros(())
         # Experts multiply by 1 on even ranks, and by 2 on odd ones.
@@ -87,12 +88,18 @@ class _Traffic:
         wrong += (used & (rows != self._rows(rows[..., :2].int(), step)).any(-1)).sum()
         return rows * (times * self._gain)
 
+    def _tokens(self, case: _Case, number: int) -> int:
+        """Sometimes every rank has one at most, since only then does the LL protocol run."""
+        most = self._shape["max_tokens"]
+        if case.form == "graph":
+            return 1 if case.decodes and not number else most
+        if case.decodes and self._shared_chance.random() < 0.3:
+            return self._chance.choice((0, 1, 1))
+        return self._chance.choice((0, 1, most // 3, most, most))
+
     def _round_trip(self, case: _Case, number: int, wrong: Tensor) -> Iterator[None]:
         """Pauses where another may take a turn. `wrong` counts rows, and sums."""
-        ep, most, split = self._ep, self._shape["max_tokens"], case.form == "split"
-        tokens = (
-            most if case.form == "graph" else self._chance.choice((0, 1, most // 3, most, most))
-        )
+        ep, tokens, split = self._ep, self._tokens(case, number), case.form == "split"
         seeds = torch.randint(self._modulus, (tokens, 2), dtype=torch.int32, device=ep.device)
         x = self._rows(seeds, step := self._step.add_(1).clone())
         scores = torch.rand(tokens, len(self._gains), device=ep.device)
@@ -146,7 +153,8 @@ def run(
     group = Group(None)
     forms = "whole", "split", *["graph"] * (ep.transport == "nvshmem" and ep.device.type == "cuda")
     layouts = "expert", "rank", "batched", *["zero-copy"] * decodes
-    traffic, cases, results = _Traffic(ep, shape, id_dtype, group), [*product(forms, layouts)], []
+    traffic, results = _Traffic(ep, shape, id_dtype, group), []
+    cases = [*product(forms, layouts, [decodes])]
     for case in map(_Case._make, cases):
         wrong, trips = torch.zeros(2, dtype=torch.int64, device=ep.device), 2
         step, end = traffic.stepper(case, wrong), time.monotonic() + seconds / len(cases)
@@ -157,7 +165,8 @@ def run(
             trips += 2 * _BURST
         found: dict[str, Any] = {
             "max_tokens": shape["max_tokens"],
-            **case._asdict(),
+            "form": case.form,
+            "layout": case.layout,
             "round_trips": trips,
         }
         by_rank = zip(*group.gather(wrong.tolist()), strict=True)

@@ -24,9 +24,8 @@ def run(options: argparse.Namespace) -> int:
     if not words:
         raise MoECommError("there is no command to run. Use: moe-comm run -- COMMAND")
     path = os.pathsep.join(filter(None, (str(FOLDER), os.environ.get("PYTHONPATH"))))
-    defaults = {
-        "EP_DISABLE_GIN": "1"
-    }  # vLLM would demand NCCL's GIN, which the adapter does not use.
+    # vLLM would demand NCCL's GIN, which the adapter does not use.
+    defaults = {"EP_DISABLE_GIN": "1"}
     if any("deepep_low_latency" in word for word in words):
         defaults["VLLM_DEEPEP_BUFFER_SIZE_MB"] = "0"  # vLLM adds it to a size hint that is enough.
     try:

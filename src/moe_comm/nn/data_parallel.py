@@ -20,9 +20,8 @@ from moe_comm.utils import private_api
 
 # Every `MoELayer`, with the group of the DDP around it if `data_parallel` made one.
 _layers: "WeakKeyDictionary[nn.Module, dist.ProcessGroup | None]" = WeakKeyDictionary()
-_replicas = ContextVar[tuple[Any, ...]](
-    "replicas", default=()
-)  # Those of `data_parallel`, within it.
+# Within `data_parallel`, the group that it was given.
+_replicas = ContextVar[tuple[Any, ...]]("replicas", default=())
 _plain_init = DistributedDataParallel.__init__
 
 
