@@ -1,5 +1,8 @@
 """Lightning's `strategy="ddp"` on sharded experts, against one process."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +10,7 @@ from support.dense_layer import close, inputs, make_layer, whole
 from support.harness import GPU
 
 
+@mock.patch.dict(os.environ)
 def fitted(folder, resume=None):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -21,6 +25,8 @@ def fitted(folder, resume=None):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 3e-3, eps=1e-4)
 
+    if GPU:  # The ranks share it, so each acts as a node.
+        os.environ.update(LOCAL_RANK="0", NODE_RANK=str(dist.get_rank()))
     ranks, module = dist.get_world_size(), Module()
     batches = [x.cpu().chunk(ranks)[dist.get_rank()] for x in inputs([12] * 2)]
     trainer = lightning.Trainer(

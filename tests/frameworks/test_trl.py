@@ -1,5 +1,6 @@
 """TRL's trainers on sharded experts, against the same runs under plain DDP."""
 
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from support.models import small, tensors_in
 from torch.distributed.tensor import DTensor
 
 import moe_comm
+
+sys.modules["vllm"] = None  # It is installed without its dependencies, and TRL would import it.
 
 
 def texts(*columns):

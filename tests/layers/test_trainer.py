@@ -202,6 +202,8 @@ def test_accelerate_trains_saves_and_resumes(in_a_job, tmp_path):
     assert_follows(in_a_job(4, with_accelerate, tmp_path, True), runs[0], 2e-4)
 
 
+# Accelerate would name a second GPU, where the ranks share one.
+@mock.patch.object(dist, "barrier", lambda *group, own=dist.barrier, **_: own(*group))
 def with_accelerates_fsdp2(folder, precision, resume):
     """Accelerate offers FSDP only on GPUs, but its code serves CPUs too."""
     from accelerate import (
