@@ -27,12 +27,14 @@ def texts(*columns):
 
 
 def trained(kind, folder, sharded):
-    import trl
     from transformers import AutoModelForCausalLM
 
     fresh_accelerate()
     model = AutoModelForCausalLM.from_pretrained(folder / "start", dtype=torch.float32)
     model = moe_comm.parallelize(model) if sharded else model
+    is_late = "trl" not in sys.modules
+    import trl
+
     options = {
         **{"output_dir": folder / str(sharded), "use_cpu": not GPU, "bf16": False, "max_steps": 4},
         **{"per_device_train_batch_size": 2, "learning_rate": 3e-3, "adam_epsilon": 1e-4},
@@ -56,15 +58,16 @@ def trained(kind, folder, sharded):
         trainer = trl.DPOTrainer(model, given, config, train_dataset=data, **more)
     reference = trainer.ref_model
     is_sharded = isinstance(reference.model.layers[0].mlp.experts.down_proj, DTensor)
-    assert is_sharded == (sharded and "own" not in kind)
+    assert is_sharded == (sharded and "own" not in kind and not is_late)
     trainer.train()
     return [{k: whole(v).tolist() for k, v in m.state_dict().items()} for m in (model, reference)]
 
 
-@pytest.mark.parametrize("kind", ["dpo", "dpo-own-reference", "grpo"])
+@pytest.mark.parametrize("kind", ["dpo-own-reference", "dpo", "grpo"])
 def test_a_synced_reference_and_bema_follow_plain_ddp(kind, in_a_job, tmp_path):
     small("qwen3_moe", pad_token_id=0, eos_token_id=1).save_pretrained(tmp_path / "start")
-    plain, ours = (in_a_job(2, trained, kind, tmp_path, sharded)[0] for sharded in (False, True))
+    # The first of these runs imports TRL after `parallelize`.
+    ours, plain = (in_a_job(2, trained, kind, tmp_path, sharded)[0] for sharded in (True, False))
     start, *averages = (tensors_in(tmp_path / n) for n in ("start", "False/bema", "True/bema"))
     assert any(not torch.equal(start[key], value) for key, value in averages[0].items())
     for expected, actual in *zip(plain, ours, strict=True), averages:

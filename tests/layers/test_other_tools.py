@@ -206,3 +206,15 @@ def bias_of_transformers(form):
 @pytest.mark.parametrize("form", ["parameter", "bfloat16"])
 def test_any_router_bias_is_updated(form, on_ranks):
     on_ranks(2, bias_of_transformers, form)
+
+
+def joined():
+    layer = moe_comm.MoELayer(16, 16, 4, 2)
+    with pytest.raises(MoECommError, match="named_full_tensors"):
+        nn.utils.parameters_to_vector(layer.parameters())
+    weight = layer.experts.down_proj.detach()
+    assert torch.equal(whole(torch.cat([weight, weight], 1)), whole(weight).repeat(1, 2, 1))
+
+
+def test_one_vector_of_all_parameters_is_refused_with_a_remedy(on_ranks):
+    on_ranks(2, joined)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from moe_comm.errors import MoECommError
 from moe_comm.formats.config import ceil_div
 from moe_comm.utils import private_api
 
@@ -84,6 +85,20 @@ def _stack(call: Call, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Tens
     return call([whole[at] for at in range(len(tensors))], *args, **kwargs)
 
 
+def _cat(call: Call, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Gathering here would hide a copy of all experts, and a collective, so it names the remedy."""
+    try:
+        return call(tensors, *args, **kwargs)
+    except RuntimeError as error:
+        if not (None in _by_mesh(tensors) and any(map(holds_experts, tensors))):
+            raise
+        raise MoECommError(
+            "torch.cat was given sharded experts beside plain tensors, as by parameters_to_vector "
+            "or LBFGS. Take to_local() of the experts' for this rank's part, or get whole weights "
+            "from moe_comm.named_full_tensors."
+        ) from error
+
+
 def _fill_randomly(call: Call, tensor: DTensor, *args: Any, **kwargs: Any) -> Tensor:
     """On a CPU, DTensor has every rank draw the same values. Here each expert has its own seed."""
     mesh, part = tensor.device_mesh, tensor.to_local()
@@ -121,6 +136,7 @@ def _install() -> None:
     for operator in private_api.aten_operators(_LIST_OPERATORS):
         private_api.wrap_dtensor_operator(operator, _for_each_mesh)
     private_api.wrap_dtensor_operator(aten.stack.default, _stack)
+    private_api.wrap_dtensor_operator(aten.cat.default, _cat)
     private_api.wrap_dtensor_operator(aten._local_scalar_dense.default, _as_number)
     private_api.wrap_dtensor_operator(aten.linalg_vector_norm.default, _norm)
     for operator in aten.normal_.default, aten.uniform_.default:

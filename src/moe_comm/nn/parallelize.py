@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 from collections.abc import Collection
 from functools import cache, partial
 from importlib.util import find_spec
@@ -86,7 +85,8 @@ def _join_the_job(device: torch.device | str | int | None) -> None:
 
 @cache
 def _adapt_libraries() -> None:
-    for package, install in ("accelerate", training.install), ("peft", lora.install):
+    installers = {"accelerate": training.install, "peft": lora.install, "trl": trl.watch_trainers}
+    for package, install in installers.items():
         if find_spec(package) is not None:
             install()
 
@@ -116,8 +116,7 @@ def adapt(model: nn.Module) -> None:
     from transformers import PreTrainedModel
 
     _adapt_libraries()
-    if "trl" in sys.modules:  # Its trainers take seconds to import, and may import vLLM.
-        trl.install()
+    trl.install_if_imported()
     modules: list[Any] = [*model.modules()]
     for module in modules:
         if not isinstance(module, PreTrainedModel):

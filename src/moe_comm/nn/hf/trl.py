@@ -104,7 +104,7 @@ def _parameters_for_vllm(original: Original, generation: Any) -> Iterator[tuple[
 
 
 @cache
-def install() -> None:
+def _install() -> None:
     callbacks = "trl.trainer.callbacks"
     patches = [
         *(Patch(f"trl:{name}", "__init__", _init) for name in _WITH_A_REFERENCE),
@@ -118,3 +118,20 @@ def install() -> None:
         ),
     ]
     private_api.patch_all(patches, ("trl:GRPOTrainer", "train"), has_sharded_model)
+
+
+def install_if_imported() -> None:
+    """TRL's trainers take seconds to import, and may import vLLM."""
+    if "trl" in sys.modules:
+        _install()
+
+
+def _init_any_trainer(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if has_sharded_model(*args, *kwargs.values()):
+        install_if_imported()
+    return original(trainer, *args, **kwargs)
+
+
+def watch_trainers() -> None:
+    """Serves a TRL that is imported after `parallelize`, though its first reference is whole."""
+    Patch("transformers:Trainer", "__init__", _init_any_trainer).apply()
