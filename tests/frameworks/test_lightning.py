@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import close, inputs, make_layer, whole
+from support.dense_layer import close, inputs, make_layer
 from support.harness import GPU
+
+import moe_comm
 
 
 @mock.patch.dict(os.environ)
@@ -41,7 +43,11 @@ def fitted(folder, resume=None):
         callbacks=[ModelCheckpoint(folder, "{epoch}", save_top_k=-1)],
     )
     trainer.fit(module, torch.utils.data.DataLoader(Batches(batches), None), ckpt_path=resume)
-    return {key: whole(value).tolist() for key, value in module.state_dict().items()}
+    trainer.save_checkpoint(folder / "last.ckpt")  # By now the module is on the CPU.
+    final = {key: value.tolist() for key, value in moe_comm.named_full_tensors(module)}
+    saved = torch.load(folder / "last.ckpt", weights_only=False)["state_dict"]
+    assert {key: value.tolist() for key, value in saved.items()} == final
+    return final
 
 
 class Batches(torch.utils.data.IterableDataset):

@@ -36,10 +36,15 @@ def require_every_rank(call: str) -> Group:
     return world
 
 
+def _on_its_mesh(value: DTensor) -> Any:
+    """NCCL cannot send a part that is in host memory, as Lightning leaves it after `fit`."""
+    return value.to(value.device_mesh.device_type) if value.is_cpu else value
+
+
 @torch.no_grad()
 def on_first_rank(value: DTensor) -> Tensor | None:
     """Collective. Returns the whole tensor on rank 0, in host memory, and None on other ranks."""
-    mesh, first = value.device_mesh, dist.get_rank() == 0
+    value, mesh, first = _on_its_mesh(value), value.device_mesh, dist.get_rank() == 0
     if value.placements != (Shard(0),):
         whole = value.full_tensor()
         return whole.cpu() if first else None
@@ -66,10 +71,10 @@ def on_first_rank(value: DTensor) -> Tensor | None:
 
 @torch.no_grad()
 def on_every_rank(value: Tensor) -> Tensor:
-    """Collective for a DTensor, which it returns whole, on its device. Others stay as they are."""
+    """Collective for a DTensor, which it returns whole, on its mesh's device. Others stay."""
     if not isinstance(value, DTensor):
         return value
-    if value.placements != (Shard(0),):
+    if (value := _on_its_mesh(value)).placements != (Shard(0),):
         return value.full_tensor()
     # Every backend can broadcast bytes, on any device.
     group, part = value.device_mesh.get_group(), value.to_local()
