@@ -10,7 +10,7 @@ from support.dense_layer import close, whole
 from support.frameworks import word_tokenizer
 from support.harness import GPU
 from support.job import fresh_accelerate
-from support.models import small, tensors_in
+from support.models import small, tensors_in, with_lora
 from torch.distributed.tensor import DTensor
 
 import moe_comm
@@ -42,14 +42,19 @@ def trained(kind, folder, sharded):
     }
     syncs = {"sync_ref_model": True, "ref_model_sync_steps": 1, "beta": 0.5}
     more = {"processing_class": word_tokenizer(), "callbacks": [trl.BEMACallback(update_freq=2)]}
-    if kind == "grpo":
+    if kind in ("GRPO", "RLOO"):
         sizes = {"num_generations": 2, "max_completion_length": 4}
-        trainer = trl.GRPOTrainer(
+        trainer = getattr(trl, f"{kind}Trainer")(
             model,
             lambda completion_ids, **_: [sum(ids) / 50 for ids in completion_ids],
-            trl.GRPOConfig(**options, **syncs, **sizes),
+            getattr(trl, f"{kind}Config")(**options, **syncs, **sizes),
             texts("prompt"),
             **more,
+        )
+    elif kind == "KTO":
+        data = texts("prompt", "completion").add_column("label", [True, False] * 8)
+        trainer = trl.KTOTrainer(
+            model, args=trl.KTOConfig(**options, **syncs), train_dataset=data, **more
         )
     else:
         given = AutoModelForCausalLM.from_pretrained(folder / "start") if "own" in kind else None
@@ -63,7 +68,7 @@ def trained(kind, folder, sharded):
     return [{k: whole(v).tolist() for k, v in m.state_dict().items()} for m in (model, reference)]
 
 
-@pytest.mark.parametrize("kind", ["dpo-own-reference", "dpo", "grpo"])
+@pytest.mark.parametrize("kind", ["DPO-own-reference", "DPO", "KTO", "GRPO", "RLOO"])
 def test_a_synced_reference_and_bema_follow_plain_ddp(kind, in_a_job, tmp_path):
     small("qwen3_moe", pad_token_id=0, eos_token_id=1).save_pretrained(tmp_path / "start")
     # The first of these runs imports TRL after `parallelize`.
@@ -75,7 +80,7 @@ def test_a_synced_reference_and_bema_follow_plain_ddp(kind, in_a_job, tmp_path):
             close(torch.as_tensor(actual[key]), torch.as_tensor(value).double(), 1e-3, key)
 
 
-def for_vllm():
+def for_vllm(has_lora):
     from trl.generation.vllm_generation import VLLMGeneration
 
     def sent(model):
@@ -86,11 +91,12 @@ def for_vllm():
         )
         return {name: value.cpu() for name, value in generation._iter_named_params()}
 
-    expected = sent(small("qwen3_moe"))
-    torch.testing.assert_close(
-        sent(moe_comm.parallelize(small("qwen3_moe"))), expected, rtol=0, atol=0
-    )
+    tuned = with_lora if has_lora else lambda model: model
+    expected = sent(tuned(small("qwen3_moe")))
+    actual = sent(tuned(moe_comm.parallelize(small("qwen3_moe"))))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6 * has_lora)
 
 
-def test_vllm_is_sent_whole_tensors(in_a_job):
-    in_a_job(2, for_vllm)
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_vllm_is_sent_whole_tensors(has_lora, in_a_job):
+    in_a_job(2, for_vllm, has_lora)

@@ -30,7 +30,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 class Patch(NamedTuple):
-    """A class's method will run `wrapper(original, self, ...)`."""
+    """A class's method, or a module's function, will run `wrapper(original, self, ...)`."""
 
     path: str
     name: str

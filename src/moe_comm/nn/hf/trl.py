@@ -103,19 +103,25 @@ def _parameters_for_vllm(original: Original, generation: Any) -> Iterator[tuple[
     return ((name, on_every_rank(value)) for name, value in original(generation))
 
 
+def _merge_for_vllm(original: Original, layer: Any, weight: Tensor) -> Tensor:
+    """TRL has gathered the weight, and an adapter's product is sharded as that was."""
+    if isinstance(weight, DTensor) or not sharded_experts(layer):
+        return original(layer, weight)
+    sharded = layer.get_delta_weight
+    with private_api.replaced(layer, "get_delta_weight", lambda name: on_every_rank(sharded(name))):
+        return original(layer, weight)
+
+
 @cache
 def _install() -> None:
-    callbacks = "trl.trainer.callbacks"
+    callbacks, vllm = "trl.trainer.callbacks", "trl.generation.vllm_generation"
     patches = [
         *(Patch(f"trl:{name}", "__init__", _init) for name in _WITH_A_REFERENCE),
         Patch(f"{callbacks}:SyncRefModelCallback", "on_step_end", _sync_reference),
         Patch(f"{callbacks}:BEMACallback", "on_train_begin", _begin_average),
         Patch(f"{callbacks}:BEMACallback", "on_step_end", _update_average),
-        Patch(
-            "trl.generation.vllm_generation:VLLMGeneration",
-            "_iter_model_params",
-            _parameters_for_vllm,
-        ),
+        Patch(f"{vllm}:VLLMGeneration", "_iter_model_params", _parameters_for_vllm),
+        Patch(vllm, "_merge_lora", _merge_for_vllm),
     ]
     private_api.patch_all(patches, ("trl:GRPOTrainer", "train"), has_sharded_model)
 
