@@ -107,8 +107,11 @@ def fetch(engines: EngineCache, sms: int, slots: object, experts: object, mappin
             "many of each, and at least one."
         )
     pairs = [_as_bytes(names, *pair) for pair in zip(*lists, strict=True)]
-    copies = [_Copies.of(engines, mapping, len(to), len(source)) for to, source in pairs]
-    for (to, source), (lent, held) in zip(pairs, copies, strict=True):
+    # Reading the mapping waits for the GPU, so tensors of the same lengths share one reading.
+    lengths = dict.fromkeys((len(to), len(source)) for to, source in pairs)
+    copies = {both: _Copies.of(engines, mapping, *both) for both in lengths}
+    for to, source in pairs:
+        lent, held = copies[len(to), len(source)]
         to[[slot for _, slot in held]] = _send(engines, sms, source, lent)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +23,7 @@ from moe_comm.nn.hf.experts import ParallelForward
 from moe_comm.nn.layer import MoELayer
 from moe_comm.nn.parallelize import adapt
 from moe_comm.nn.sharding import Sharding, local
+from moe_comm.nn.state_dict import load_alone
 from moe_comm.utils import private_api
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -111,9 +111,7 @@ def _reader(model: nn.Module, checkpoint: object) -> Callable[[], Mapping[str, A
         state: Any = checkpoint
         if not isinstance(checkpoint, Mapping):
             state = {fitting[0] + key: value for key, value in model.state_dict().items()}
-            with warnings.catch_warnings():  # It warns that it makes no collective.
-                warnings.filterwarnings("ignore", "torch.distributed is")
-                dcp.load(state, checkpoint_id=checkpoint, no_dist=True)
+            load_alone(state, checkpoint)
         return {key: state[fitting[0] + key] for key in own}
 
     return read

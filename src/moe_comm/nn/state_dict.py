@@ -1,17 +1,21 @@
 """Whole tensors from the ranks' parts."""
 
+import os
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_comm.cluster.group import P2P_TAG, Group
 from moe_comm.errors import MoECommError, RankTimeoutError
 from moe_comm.nn.pool import check_layers
+from moe_comm.utils import checks
 
 
 def require_every_rank(call: str) -> Group:
@@ -86,6 +90,13 @@ def on_every_rank(value: Tensor) -> Tensor:
     return whole
 
 
+def load_alone(state: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+    """Fills `state` from a `torch.distributed.checkpoint`, with no part for any other rank."""
+    with warnings.catch_warnings():  # It warns that it makes no collective.
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.load(state, checkpoint_id=folder, no_dist=True)
+
+
 def placeholder(value: Any) -> Any:
     """For a DTensor, a meta tensor of its whole shape. Anything else stays as it is."""
     if not isinstance(value, DTensor):
@@ -120,7 +131,6 @@ def named_full_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _state_of(model: nn.Module, call: str) -> dict[str, Any]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    checks.module("model", model)
     require_every_rank(call)
     return model.state_dict()

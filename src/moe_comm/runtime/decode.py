@@ -89,8 +89,11 @@ class LLDispatch(DecodeDispatch):
     """A whole call routes into this rank's own memory, from where the second launch sends it."""
 
     RANGES: ClassVar = {
-        **{"barrier": (), "send": ("route", "pack", "send"), "wait": ("wait", "place", "pull")},
-        **{"send_and_wait": ("route", "pack", "send", "wait", "place", "pull"), "zero_gaps": ()},
+        "barrier": (),
+        "send": ("route", "pack", "send"),
+        "wait": ("wait", "place", "pull"),
+        "send_and_wait": ("route", "pack", "send", "wait", "place", "pull"),
+        "zero_gaps": (),
     }
 
     def __init__(
@@ -187,8 +190,10 @@ class LLCombine(DecodeCombine):
     """A whole call is one launch, which pushes rows even if they could be read in place."""
 
     RANGES: ClassVar = {
-        **{"barrier": (), "send": ("push", "send"), "wait": ("wait", "sum")},
-        **{"send_and_wait": ("push", "send", "wait", "sum")},
+        "barrier": (),
+        "send": ("push", "send"),
+        "wait": ("wait", "sum"),
+        "send_and_wait": ("push", "send", "wait", "sum"),
     }
 
     def __init__(

@@ -36,6 +36,12 @@ def choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(f"{name}={value!r} is not supported. Use one of {list(allowed)}.")
 
 
+def module(name: str, value: object) -> torch.nn.Module:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass an nn.Module.")
+    return value
+
+
 def _with_memory(name: str, value: Any) -> Tensor:
     """Returns a tensor whose values are those in its memory, which is all that a kernel sees."""
     if not isinstance(value, Tensor):

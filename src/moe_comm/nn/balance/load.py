@@ -44,8 +44,7 @@ class _Layer(NamedTuple):
 
 
 def _experts(model: nn.Module) -> dict[str, _Layer]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
+    checks.module("model", model)
     return {path: _Layer(m, slots_of(m)) for path, m in model.named_modules() if has_slots(m)}
 
 

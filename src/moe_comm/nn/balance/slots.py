@@ -163,7 +163,7 @@ class Slots:
             self.pool.check()
 
     def attach(self, module: nn.Module, has_hooks: bool = False) -> None:
-        """`has_hooks` says that the module was on several ranks before."""
+        """`has_hooks` says that the module has its hooks for loading: ours, or its library's."""
         setattr(module, _ATTRIBUTE, self)
         require_saving_hook(module)
         if self.sharding.mesh is not None and not has_hooks:
@@ -313,9 +313,8 @@ def has_slots(module: nn.Module) -> bool:
 
 def experts_in(model: object) -> dict[str, Any]:
     """By name, the modules of a caller's `model` that have slots. It raises if there are none."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
-    if not (found := {name: part for name, part in model.named_modules() if has_slots(part)}):
+    parts = checks.module("model", model).named_modules()
+    if not (found := {name: part for name, part in parts if has_slots(part)}):
         raise ValueError(
             f"model is a {type(model).__name__} with no experts of moe_comm's. Pass one that has "
             "an MoELayer, or call parallelize first."

@@ -5,7 +5,6 @@ That file keeps a meta tensor in place of each sharded one. Those go to a folder
 """
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from moe_comm.errors import MoECommError
-from moe_comm.nn.state_dict import placeholder
+from moe_comm.nn.state_dict import load_alone, placeholder
 
 _FOLDER = "expert_optimizer"
 _FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
@@ -145,8 +144,7 @@ def consolidate(folder: Path) -> list[Path]:
                     entry[name] = shards[f"{number}.{index}.{name}"] = torch.empty_like(
                         value, device="cpu"
                     )
-        with warnings.catch_warnings(action="ignore"):  # It warns that it makes no collective.
-            dcp.load(shards, checkpoint_id=folder / _FOLDER, no_dist=True)
+        load_alone(shards, folder / _FOLDER)
         torch.save(saved, unfinished := file.with_name(f".{file.name}.unfinished"))
         unfinished.replace(file)
     return files

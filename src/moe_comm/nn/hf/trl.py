@@ -1,7 +1,7 @@
 """Makes TRL's trainers take a model with sharded experts. Other models are not affected."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -11,11 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.private_api import Patch
-from moe_comm.nn.hf.training import has_sharded_model
+from moe_comm.nn.hf.training import Original, has_sharded_model
 from moe_comm.nn.sharding import sharded_experts
 from moe_comm.nn.state_dict import named_full_tensors, on_every_rank
 
-Original = Callable[..., Any]
 _WITH_A_REFERENCE = "DPOTrainer", "GRPOTrainer", "KTOTrainer", "RLOOTrainer"
 
 
