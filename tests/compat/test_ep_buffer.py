@@ -28,6 +28,8 @@ def deferred(backend):
         expected, *_ = buffer.combine(y, handle, bias=bias)
         check_close(expected, oracle.terms("rank").sum(1) + bias)
 
+        with pytest.raises(TypeError, match="not from this kind of dispatch"):
+            buffer.combine(y, None, bias=bias, **DEFERRED)
         biases = [torch.full_like(bias, torch.nan) for _ in range(3)]
         events = [buffer.combine(y, handle, their_weights, part, **DEFERRED) for part in biases]
         plain = buffer.combine(y, handle, **DEFERRED)

@@ -100,3 +100,25 @@ def for_vllm(has_lora):
 @pytest.mark.parametrize("has_lora", [False, True])
 def test_vllm_is_sent_whole_tensors(has_lora, in_a_job):
     in_a_job(2, for_vllm, has_lora)
+
+
+def from_a_subfolder(folder):
+    import trl
+    from transformers import AutoModelForCausalLM
+
+    fresh_accelerate()
+    model = moe_comm.parallelize(AutoModelForCausalLM.from_pretrained(folder))
+    options = {"use_cpu": not GPU, "bf16": False, "model_init_kwargs": {"subfolder": "other"}}
+    data, config = texts("prompt", "chosen", "rejected"), trl.DPOConfig(folder / "out", **options)
+    trainer = trl.DPOTrainer(
+        model, None, config, train_dataset=data, processing_class=word_tokenizer()
+    )
+    weight = trainer.ref_model.model.layers[0].mlp.experts.down_proj
+    assert isinstance(weight, DTensor) and (whole(weight) == 3).all()
+
+
+def test_the_reference_follows_model_init_kwargs(in_a_job, tmp_path):
+    (model := small("qwen3_moe")).save_pretrained(tmp_path)
+    torch.nn.init.constant_(model.model.layers[0].mlp.experts.down_proj, 3)
+    model.save_pretrained(tmp_path / "other")
+    in_a_job(2, from_a_subfolder, tmp_path)

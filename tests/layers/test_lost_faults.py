@@ -80,6 +80,8 @@ def overflow_in_one_copy(wrapper):
     model = make_layer(experts=8, group=mesh["ep"], capacity=2 if dist.get_rank() == 3 else 200)
     if wrapper == "ddp":
         model = moe_comm.data_parallel(model, mesh.get_group("dp"))
+    elif wrapper == "plain-ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
     else:
         fully_shard(model.experts, mesh=mesh["dp"])
         fully_shard(model, mesh=mesh._flatten())
@@ -87,7 +89,7 @@ def overflow_in_one_copy(wrapper):
     refused_step(model, torch.optim.SGD(model.parameters(), 0.1).step)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("wrapper", ["ddp", "plain-ddp", "fsdp2"])
 def test_nor_do_the_other_copies_of_the_model(wrapper, in_a_job):
     in_a_job(4, overflow_in_one_copy, wrapper)
 

@@ -12,6 +12,7 @@ from moe_comm.compat.elastic import ElasticBuffer
 from moe_comm.compat.elastic_handle import EPHandle
 from moe_comm.compat.errors import NO_SYNC, annotates_errors, with_note
 from moe_comm.compat.events import EventOverlap, Previous, StreamScope
+from moe_comm.compat.handles import handle_of
 from moe_comm.compat.redundant import BufferAllocator
 from moe_comm.runtime.args import Tokens
 from moe_comm.utils import checks
@@ -143,7 +144,7 @@ class EPBuffer(ElasticBuffer):
             sums, weights, event = super().combine(x, handle, topk_weights, **options)
             event.register_hook_after_wait(lambda: (sums, weights))
             return event
-        route, stream = handle.route, self._engines.stream
+        route, stream = handle_of(handle, EPHandle).route, self._engines.stream
         with StreamScope(stream, True, (x, topk_weights, route.plan), previous_event) as scope:
             weights = self._weights_back(route, x, topk_weights)
             finish, event = route.send_combine(x, bias, self._by_slot(handle)), scope.end(weights)

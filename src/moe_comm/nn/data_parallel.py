@@ -18,7 +18,7 @@ from moe_comm.nn.sharding import local, on_sharding, sharded_experts, sharding_o
 from moe_comm.ops import step_guard
 from moe_comm.utils import private_api
 
-# Every `MoELayer`, with the group of the DDP around it if `data_parallel` made one.
+# Every `MoELayer`, with the group of the DDP around it if `_init_ddp` has adapted one.
 _layers: "WeakKeyDictionary[nn.Module, dist.ProcessGroup | None]" = WeakKeyDictionary()
 # Within `data_parallel`, the group that it was given.
 _replicas = ContextVar[tuple[Any, ...]]("replicas", default=())

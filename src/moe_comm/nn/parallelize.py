@@ -207,7 +207,7 @@ def parallelize(
     return model
 
 
-def parallelize_like(sharded: nn.Module, model: Model, checkpoint: str) -> Model:
+def parallelize_like(sharded: nn.Module, model: Model, checkpoint: str | None) -> Model:
     """Loads a frozen model, with its experts on the ranks and the kernels of a sharded one's."""
     like: ParallelForward = vars(sharded.get_submodule(next(iter(sharded_experts(sharded)))))[
         "forward"

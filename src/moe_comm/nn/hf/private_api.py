@@ -92,10 +92,6 @@ def implementation_of(config: Any) -> str | None:
     return config._experts_implementation
 
 
-def attention_of(config: Any) -> str:
-    return config._attn_implementation
-
-
 def unwrapped(callback: Any, model: nn.Module) -> nn.Module:
     """The model that one of TRL's callbacks works on."""
     return callback._unwrap_model(model)

@@ -16,16 +16,20 @@ from moe_comm.nn.sharding import sharded_experts
 from moe_comm.nn.state_dict import named_full_tensors, on_every_rank
 
 _WITH_A_REFERENCE = "DPOTrainer", "GRPOTrainer", "KTOTrainer", "RLOOTrainer"
+# What TRL gives its loader when the user has set nothing.
+_USUAL_OPTIONS = {"attn_implementation", "device_map", "dtype", "trust_remote_code"}
 
 
-def _reference(policy: Any, path: str, **options: Any) -> Any:
+def _reference(load: Original, policy: Any, path: str, **options: Any) -> Any:
     """The model at `path`, of which each rank reads only the experts that it has of `policy`."""
     from moe_comm.nn.parallelize import parallelize_like
 
+    if {*options} - _USUAL_OPTIONS:  # Such as a revision, which names other weights.
+        return parallelize_like(policy, load(path, **options).eval(), None)
     dtype = options.get("dtype")
     with torch.device("meta"):
         model = type(policy)(type(policy.config).from_dict(policy.config.to_dict()))
-    model.set_attn_implementation(private_api.attention_of(policy.config))
+    model.set_attn_implementation(options["attn_implementation"])
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     return parallelize_like(policy, model.to(dtype or policy.dtype).eval(), path)
 
@@ -36,7 +40,8 @@ def _init(original: Original, trainer: Any, model: Any, *args: Any, **kwargs: An
     if not has_sharded_model(model) or private_api.saves_adapters(model):
         return init()
     module = sys.modules[original.__module__]
-    with private_api.replaced(module, "create_model_from_path", partial(_reference, model)):
+    load = partial(_reference, module.create_model_from_path, model)
+    with private_api.replaced(module, "create_model_from_path", load):
         return init()
 
 
