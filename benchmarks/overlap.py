@@ -42,7 +42,7 @@ SHAPES = {
 }
 UNPACED = 1e5  # GB/s
 Timeline = list[tuple[str, int, int, int]]  # Each kernel's name, stream, start and end in µs.
-GEMMS = "grouped_gemm", "weight_grad", "activate"
+GEMMS = "gemm", "weight_grad", "activate", "add_dots"
 
 
 class Case:

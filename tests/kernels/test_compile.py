@@ -15,7 +15,15 @@ from support.oracle import Case
 
 import moe_comm
 from moe_comm.cli.launcher.pool import RankPool
-from moe_comm.formats.experts import Activated, Activation, Columns, Quantised, RowWeights, Scoring
+from moe_comm.formats.experts import (
+    Activated,
+    Activation,
+    ActivationGrads,
+    Columns,
+    Quantised,
+    RowWeights,
+    Scoring,
+)
 from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps, SendMaps
 from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.placement import Replicas
@@ -188,6 +196,8 @@ def every_launch(limits):
                 ("weight_grad", rows, rows, words[None], weight, 0, each, rounds, limits)
                 for each, rounds in ((99, 1), (99, 32), (1, 1))
             ),
+            ("grouped_gemm", rows, weight, None, rows, None, words, 999, None, limits, words),
+            ("weight_grad", rows, rows, words[None], weight, 0, 99, 1, limits, (None, words)),
             ("activate", rows, rows, words, form, None, limits),
             ("activate_backward", rows, rows, rows, routing, None, words, 0.5, form, words, limits),
             ("top_k", rows, rows, words.long(), routing.grads, routing.grads, scoring, limits),
@@ -202,6 +212,10 @@ def every_launch(limits):
                 limits,
             ),
         ]
+    if limits.arch == 90:
+        rows, weight, floats = rows.bfloat16(), weight.bfloat16(), routing.grads
+        tensors = rows, weight, ActivationGrads(rows, floats, rows, rows, floats), routing, None
+        calls += [("gemm_activate_backward", *tensors, words, 0.5, form, None, limits, words)]
     codes, floats = torch.zeros(8, 512, 512, dtype=torch.uint8), torch.zeros(8, 4, 4).float()
     fp8, mxfp4 = (
         Quantised(codes, floats),
@@ -271,10 +285,12 @@ def test_triton(arch, compiler):
     from moe_comm import triton_kernels
 
     exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
-    names = {*exported, "count", "accumulate"} - {"histogram"}
-    names |= (
-        {"weight_grad_by_tma", "large_fp8_gemm", "large_fp8_weight_grad"} if arch == 90 else set()
-    )
+    names = {*exported, "count", "accumulate"} - {"histogram", "gemm_activate_backward"}
+    if arch == 90:
+        names |= {
+            "add_dots",
+            *(f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")),
+        }
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

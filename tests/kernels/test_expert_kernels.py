@@ -7,7 +7,7 @@ import torch
 from support.harness import GPU
 
 from moe_comm import reference_kernels, triton_kernels
-from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights, Scoring
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.utils.device import DeviceLimits
 
@@ -51,6 +51,17 @@ def ends_of(counts, where):
     return torch.tensor(counts).cumsum(0).to(where, torch.int32)
 
 
+def with_tma(limits):
+    """On a CPU, those of a GPU whose large tiles Triton's interpreter can run."""
+    return limits if limits.arch else DeviceLimits(3, True, 100)
+
+
+def stored_elsewhere(x):
+    """The rows of `x` in another order, and the `sources` that find them there."""
+    order = torch.randperm(len(x), device=x.device)
+    return x[order], order.argsort().int()
+
+
 def untouched(*tensors):
     return all((tensor[-SPARE:] == 7).all() for tensor in tensors)
 
@@ -78,7 +89,7 @@ def activation(both, form):
 )
 def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed):
     module, where, limits = kernels
-    limits = limits if limits.arch else DeviceLimits(3, True, 90)  # For the tiles that use TMA.
+    limits = with_tma(limits)
     x, weight = batch(depth, dtype, where), (torch.randn(5, depth, width) / 8).to(where, dtype)
     weight = weight.mT.contiguous().mT if transposed else weight
     bias = None if transposed else torch.randn(5, width).to(where, dtype)
@@ -89,6 +100,14 @@ def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed)
     expected = torch.einsum("ri,rio->ro", x[:-SPARE].double(), weight.double()[experts])
     close(out[:-SPARE], expected if bias is None else expected + bias[experts])
     assert untouched(out)
+    (elsewhere, sources), gathered = stored_elsewhere(x), torch.full_like(out, 7)
+    given = elsewhere, weight, bias, gathered, activated
+    module.grouped_gemm(*given, ends, rows_each, None, limits, sources)
+    assert torch.equal(gathered, out)
+    if limits.arch == 90 and dtype.itemsize == 2:  # Blackwell's kernel runs on Hopper too.
+        other = limits._replace(arch=100), torch.full_like(out, 7)
+        module.grouped_gemm(x, weight, bias, other[1], None, ends, rows_each, None, other[0])
+        assert torch.equal(other[1], out)
     if activated:
         close(activated.out[:-SPARE], activation(out[:-SPARE].double(), FORMS[form]))
         again, apart = torch.full_like(activated.out, 7), torch.full_like(activated.out, 7)
@@ -109,7 +128,7 @@ def test_an_expert_with_more_tiles_than_run_together(kernels):
 @pytest.mark.parametrize(("dtype", "rows_each"), [(torch.float32, 1), (DTYPES[-1], 999)])
 def test_only_the_rows_of_a_window_are_computed(kernels, dtype, rows_each):
     module, where, limits = kernels
-    limits = (limits if limits.arch else DeviceLimits(3, True, 90))._replace(reserved=1)
+    limits = with_tma(limits)._replace(reserved=1)
     x, weight = batch(72, dtype, where), (torch.randn(5, 272, 72) / 8).to(where, dtype).mT
     ends, cuts = ends_of(COUNTS, where), ends_of((0, 2, 129, 0, 40), where)
     whole, both, fused, apart = (x.new_full((len(x), n), 7) for n in (272, 272, 136, 136))
@@ -145,12 +164,17 @@ def test_weight_grad(kernels, dtype, height, width, rounds):
         expected[group % 6] += left[start:stop].double().T @ right[start:stop].double()
     out = torch.full_like(expected := expected[:5], torch.nan, dtype=dtype)
     most, some = 32 if rounds > 1 else 1, torch.full_like(out[2:4], torch.nan)
-    limits = limits if limits.arch else DeviceLimits(3, True, 90)  # For the kernel that uses TMA.
     module.weight_grad(left, right, ends.view(rounds, 6), out, 0, 99, most, limits)
     module.weight_grad(left, right, ends.view(rounds, 6), some, 2, 99, most, limits)
     close(out, expected)
     assert torch.equal(some, out[2:4])
     assert not out[1].any()
+    for side in range(2):
+        sides, sources = [left, right], [None, None]
+        sides[side], sources[side] = stored_elsewhere(sides[side])
+        given = *sides, ends.view(rounds, 6), some.fill_(torch.nan), 2, 99, most, limits
+        module.weight_grad(*given, tuple(sources))
+        assert torch.equal(some, out[2:4])
 
 
 @pytest.mark.parametrize(("form", "dtype"), [("swiglu", DTYPES[-1]), ("gpt-oss", torch.float32)])
@@ -176,6 +200,46 @@ def test_activate_backward(kernels, form, dtype):
     assert untouched(grad_pre_activation, grads)
 
 
+@pytest.mark.parametrize(
+    ("form", "dtype", "depth", "width", "gathers"),
+    [
+        ("swiglu", torch.bfloat16, 200, 264, True),
+        ("gpt-oss", torch.bfloat16, 1160, 392, True),
+        ("swiglu", torch.float16, 8, 8, False),
+    ],
+)
+def test_the_activations_backward_pass_as_an_epilogue(kernels, form, dtype, depth, width, gathers):
+    (module, where, limits), rows = kernels, sum(COUNTS)
+    if module is triton_kernels and limits.arch != 90:
+        pytest.skip("it is for Hopper")
+    x, both, weights = (
+        batch(n, t, where) for n, t in ((depth, dtype), (2 * width, dtype), (1, torch.float32))
+    )
+    weight = (torch.randn(5, depth, width) / depth**0.5).to(where, dtype)
+    weight = weight.mT.contiguous().mT if form == "gpt-oss" else weight
+    more = batch(1, torch.float32, where) if form == "gpt-oss" else None
+    ends, grads = ends_of(COUNTS, where), x.new_empty(len(x), width)
+    module.grouped_gemm(x, weight, None, grads, None, ends, 999, None, limits)
+    exact = [value[:rows].double().requires_grad_() for value in (both, weights)]
+    weighted = exact[1] * activation(exact[0], FORMS[form])
+    expected = torch.autograd.grad(weighted, exact, grads[:rows].double())
+
+    places = torch.randperm(3 * rows)[: len(x)].to(where)
+    routing = RowWeights(weights[:, 0], places, torch.zeros(rows, 3, device=where))
+    written = torch.full_like(grads, 7), torch.full_like(both, 7)
+    dots = weights.new_empty(len(x), -(-width // 128))
+    x, sources = stored_elsewhere(x) if gathers else (x, None)
+    given = x, weight, ActivationGrads(both, routing.weights, *written, dots), routing, more, ends
+    for first, end in (0, 70), (70, rows):
+        window = ends.new_tensor([first, end])
+        module.gemm_activate_backward(*given, 0.25, FORMS[form], window, limits, sources)
+        assert all((part[end:] == 7).all() for part in written)
+    close(written[0][:rows], weighted.detach() / 4)
+    close(written[1][:rows], expected[0] / 4)
+    dots = expected[1] if more is None else expected[1] + more[:rows]
+    close(routing.grads.view(-1), dots.new_zeros(3 * rows).scatter(0, places[:rows], dots[:, 0]))
+
+
 def test_row_weights(kernels):
     module, where, limits = kernels
     # Two rounds bring three tokens, in room for four. One entry is over capacity.
@@ -187,7 +251,8 @@ def test_row_weights(kernels):
     weights = torch.arange(1.0, 9, device=where).view(4, 2)
     maps = RecvMaps(bounds, *[num_valid] * 5, rows, slots, weights)
     out = RowWeights(weights.new_zeros(10), bounds.new_zeros(10).long(), torch.ones_like(weights))
-    module.row_weights(maps, out, limits)
+    module.row_weights(maps, out, limits, sources := bounds.new_full((10,), 7))
+    assert sources.tolist() == [0, 2, 0, *[7] * 7]
     assert out.weights.tolist() == [2, 5, 1, *[0] * 7] and out.places.tolist() == [1, 5, *[0] * 8]
     assert out.grads.tolist() == [[0, 0]] * 3 + [[1, 1]]
 

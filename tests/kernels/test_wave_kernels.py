@@ -73,3 +73,4 @@ def test_tokens_are_sorted_by_wave(kernels, tokens, by_last):
     pushed = "inbox_rows", "num_valid", "weights"
     for name in "owners", "rows", *(pushed if by_last else ["tokens"]):
         assert torch.equal(getattr(out, name)[:tokens], getattr(maps, name)[order])
+    assert by_last or out.origins[:tokens].tolist() == order

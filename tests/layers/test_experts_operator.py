@@ -33,8 +33,9 @@ import moe_comm
 from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.nn.layer import _report_callback
-from moe_comm.runtime.experts.gemm import choose_gemm
+from moe_comm.runtime.experts.gemm import choose_gemm, prefers_torch
 from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
+from moe_comm.utils.device import DeviceLimits
 
 TOKENS = 9, 0, 20
 
@@ -74,7 +75,10 @@ def kept_once(backend, options):
     play = ExpertArgs.play
     with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
         check(layer, layer, xs, 0.08 if "fp8" in options else 0.002)
-    assert {"keep", "expand"} <= {*stages}
+    # Our GEMMs gather their rows, unless those have to be dequantised first.
+    copies = "fp8" in options or prefers_torch(DeviceLimits.of(xs[0].device).arch, 4)
+    assert ("expand" in stages) == copies
+    assert ("keep" in stages) == copies or "capacity" in options
 
 
 @pytest.mark.parametrize(
@@ -82,6 +86,31 @@ def kept_once(backend, options):
 )
 def test_tokens_are_kept_once_on_several_ranks(small_backend, options, on_ranks):
     on_ranks(3, kept_once, small_backend, options)
+
+
+def gathered(backend, options):
+    """Experts have enough rows for the backward pass's epilogue, and a batch is not a decode."""
+    with arranged(backend) as settings:
+        sizes = {"experts": 3, "max_tokens": 640, "dtype": torch.bfloat16, "intermediate": 136}
+        layer = make_layer(**settings | sizes | options)
+        xs = [x.to(settings["device"]) for x in inputs((600, 0, 520), dtype=torch.bfloat16)]
+        layer(xs[0])
+    check(layer, layer, xs[: dist.get_world_size()], 0.03)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (1, {}),
+        (1, {"capacity": 1900, "redispatch": True}),
+        (3, {"max_tokens": 256}),
+        (3, {"redispatch": True}),
+        (2, {"capacity": 2600}),
+    ],
+    ids=["alone", "alone-again", "rounds", "again", "capacity"],
+)
+def test_the_gemms_gather_their_rows(fast_backend, ranks, options, on_ranks):
+    on_ranks(ranks, gathered, fast_backend, options)
 
 
 def test_saved_tensors_may_come_back_in_other_memory():
@@ -121,7 +150,12 @@ def same_bits(options):
         assert torch.equal(torch.autograd.grad(loss, x, retain_graph=again)[0], expected[0])
 
 
-@pytest.mark.parametrize("options", [{}, {"fp8": True, "micro_batches": 2}], ids=["plain", "fp8"])
+@pytest.mark.parametrize(
+    "options",
+    # With top-1 the kept tokens are as many as the rows, but in another order.
+    [{}, {"fp8": True, "micro_batches": 2}, {"top_k": 1}],
+    ids=["plain", "fp8", "top-1"],
+)
 def test_repeating_and_dispatching_again_give_the_same_bits(options, on_ranks):
     on_ranks(3, same_bits, options)
 

@@ -20,6 +20,8 @@ from moe_comm.formats.experts import (
     Columns,
     Quantised,
     RowWeights,
+    ActivationGrads,
+    DOT_COLUMNS,
     Scoring,
     is_large_fp8,
 )
@@ -186,15 +188,17 @@ class _Rank:
         schedule = chance.choice([None, Schedule(8, (Part(),) * (1 + by_round), range(0), 0)])
         with mock.patch.object(stages, "choose_gemm", lambda *_: gemm):
             weights = Weights(*(new(*size) for size in sizes))
-            args = stages.ExpertArgs(
-                engine, plan, weights, spec, names, schedule and Waves(by_round, plan.send_buffer)
-            )
+            waves = schedule and Waves(by_round, plan.send_buffer)
+            once = ("tokens", "grad_y") * (cast is None and chance.random() < 0.5)
+            args = stages.ExpertArgs(engine, plan, weights, spec, names, waves, once=once)
         self.trace(stages.ExpertStages, args)
         if schedule is not None:
             shape, slots = self.shape, (plan.num_tokens, config.top_k)
             x = shape.tensor(shape.dtype, plan.num_tokens, config.hidden)
             routing = shape.tensor(shape.id_dtype, *slots), shape.tensor(torch.float32, *slots)
             dispatch = self._check(checked_spec(), x, *routing, plan.rows)
+            if once:
+                dispatch.each_once(False)
             dispatch.allocate(allocator(CPU), dispatch.new)
             self.trace(PullStages, WaveMaps(dispatch, schedule, None, 1).extend(dispatch))
 
@@ -319,36 +323,28 @@ def _layer(shape, limits, chance):
     ]
     each, window = chance.choice([1, 50, 999]), chance.choice([None, ends])
     limits = limits if window is None else limits._replace(reserved=8)
-    calls += chance.sample(
-        [
-            ("activate", both, inner, ends, form, window),
-            (
-                "activate_backward",
-                both,
-                inner,
-                both,
-                routing,
-                more,
-                ends,
-                1 / shape.ranks,
-                form,
-                window,
-            ),
-            ("grouped_gemm", *chance.choice(gemms), ends, each, window),
-            (
-                "weight_grad",
-                x,
-                inner,
-                ends[None],
-                new(held, hidden, width),
-                0,
-                each,
-                chance.choice([1, 32]),
-            ),
-        ],
-        2,
+    sources, rest = (
+        chance.choice([None, ends]),
+        (routing, more, ends, 1 / shape.ranks, form, window),
     )
-    return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
+    sides = chance.choice([(sources, None), (None, sources)])
+    grad = x, inner, ends[None], new(held, hidden, width), 0, each, chance.choice([1, 32])
+    others = [
+        ("activate", both, inner, ends, form, window, limits),
+        ("activate_backward", both, inner, both, *rest, limits),
+        ("grouped_gemm", *chance.choice(gemms), ends, each, window, limits, sources),
+        ("weight_grad", *grad, limits, sides),
+    ]
+    calls = [(*call, limits) for call in calls] + chance.sample(others, 2)
+    if limits.arch == 90 and shape.dtype.itemsize == 2 and not width % 8:
+        dots = new(999, ceil_div(width, DOT_COLUMNS), dtype=torch.float32)
+        down = new(held, width, hidden).mT if form.interleaved else new(held, hidden, width)
+        tensors = ActivationGrads(both, floats, inner, both, dots)
+        calls += [
+            ("gemm_activate_backward", x, down, tensors, *rest, limits, sources),
+            ("grouped_gemm", *chance.choice(gemms), ends, 999, window, limits, sources),
+        ]
+    return [(getattr(triton_kernels, name), tuple(args), {}) for name, *args in calls]
 
 
 def _quantised(shape, limits, chance):

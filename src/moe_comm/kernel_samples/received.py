@@ -91,6 +91,7 @@ def build_recv_maps(
     config: EPConfig,
     limits: Any,
     order: RoundOrder | None = None,
+    sources: Any = None,
 ) -> Iterator[Sample]:
     """With rows to spare, with too few, and a later round."""
     config, (layout, _, _, pitch) = replace(config, rank=0), batch
@@ -122,7 +123,8 @@ def build_recv_maps(
             counts = filled(draw.ints(0, 2, 2, config.ranks, local))
             reference_kernels.count_round(arrived, round_, counts, config, limits)
             order = RoundOrder(counts, blank(torch.int32, local))
-        yield Sample((arrived, *written, *placed, *totals, config, limits, order))
+        rest = config, limits, order, blank_like(sources, rows)
+        yield Sample((arrived, *written, *placed, *totals, *rest))
 
 
 def _packed(draw: Draw, messages: NodeMessageLayout, limits: Any) -> tuple[Any, ...]:

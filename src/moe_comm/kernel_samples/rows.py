@@ -145,11 +145,13 @@ def combine_backward(
     yield Sample(args, rounds=True)
 
 
-def row_weights(draw: Draw, maps: RecvMaps, _out: Any, limits: Any) -> Iterator[Sample]:
+def row_weights(
+    draw: Draw, maps: RecvMaps, _out: Any, limits: Any, sources: Any = None
+) -> Iterator[Sample]:
     items, fan = rows_for(8 * maps.rows.shape[1]), maps.rows.shape[1]
     per_row = (blank(dtype, items * fan) for dtype in (torch.float32, torch.int64))
     out = RowWeights._make((*per_row, blank(torch.float32, items, fan)))
-    yield Sample((_recv_maps(draw, maps, items), out, limits))
+    yield Sample((_recv_maps(draw, maps, items), out, limits, blank_like(sources, items * fan)))
 
 
 def cut_waves(

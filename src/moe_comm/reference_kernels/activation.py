@@ -63,7 +63,9 @@ def activate_backward(
     grads[rows] = weight * activated
 
 
-def row_weights(maps: RecvMaps, out: RowWeights, limits: DeviceLimits) -> None:
+def row_weights(
+    maps: RecvMaps, out: RowWeights, limits: DeviceLimits, sources: Tensor | None = None
+) -> None:
     assert maps.weights is not None
     came, top_k = int(maps.bounds[-1]), maps.rows.shape[1]
     used = torch.arange(top_k, device=maps.rows.device) < maps.num_valid[:came, None]
@@ -71,3 +73,5 @@ def row_weights(maps: RecvMaps, out: RowWeights, limits: DeviceLimits) -> None:
     out.weights[maps.rows[item, entry]] = maps.weights[item, entry]
     out.places[maps.rows[item, entry]] = item * top_k + maps.slots[item, entry]
     out.grads[:came] = 0
+    if sources is not None:
+        sources[maps.rows[item, entry]] = item.int()

@@ -3,8 +3,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from moe_comm.formats.experts import Activated
-from moe_comm.reference_kernels.activation import activate, rows_in
+from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights
+from moe_comm.reference_kernels.activation import activate, activate_backward, rows_in
 from moe_comm.utils.device import DeviceLimits
 
 
@@ -12,6 +12,10 @@ def rows_by_expert(ends: Tensor, window: Tensor | None = None) -> list[tuple[int
     rows = rows_in(ends, window)
     spans = enumerate(pairwise([rows.start, *ends.clamp(rows.start, rows.stop).tolist()]))
     return [(expert, slice(start, stop)) for expert, (start, stop) in spans if start < stop]
+
+
+def _gathered(x: Tensor, rows: slice, sources: Tensor | None) -> Tensor:
+    return x[rows if sources is None else sources[rows]].float()
 
 
 @torch.autocast("cpu", enabled=False)
@@ -25,13 +29,35 @@ def grouped_gemm(
     rows_each: int,
     window: Tensor | None,
     limits: DeviceLimits,
+    sources: Tensor | None = None,
 ) -> None:
-    out = x.new_empty(x.shape[0], weight.shape[2]) if out is None else out
+    if out is None:
+        out = x.new_empty(len(x if sources is None else sources), weight.shape[2])
     for expert, rows in rows_by_expert(ends, window):
-        product = x[rows].float() @ weight[expert].float()
+        product = _gathered(x, rows, sources) @ weight[expert].float()
         out[rows] = product if bias is None else product + bias[expert]
     if activated is not None:
         activate(out, activated.out, ends, activated.activation, window, limits)
+
+
+def gemm_activate_backward(
+    x: Tensor,
+    weight: Tensor,
+    tensors: ActivationGrads,
+    routing: RowWeights,
+    more: Tensor | None,
+    ends: Tensor,
+    scale: float,
+    form: Activation,
+    window: Tensor | None,
+    limits: DeviceLimits,
+    sources: Tensor | None = None,
+) -> None:
+    """It does without `tensors.dots`."""
+    pre_activation, _, grads, grad_pre_activation, _ = tensors
+    grouped_gemm(x, weight, None, grads, None, ends, 0, window, limits, sources)
+    given = pre_activation, grads, grad_pre_activation, routing, more
+    activate_backward(*given, ends, scale, form, window, limits)
 
 
 @torch.autocast("cpu", enabled=False)
@@ -44,10 +70,14 @@ def weight_grad(
     rows_each: int,
     most_rounds: int,
     limits: DeviceLimits,
+    sources: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
     parts: dict[int, list[slice]] = {}
     for group, rows in rows_by_expert(ends.flatten()):
         parts.setdefault(group % ends.shape[1] - first_slot, []).append(rows)
     out.zero_()
     for expert in parts.keys() & range(len(out)):
-        out[expert] = sum(left[rows].T.float() @ right[rows].float() for rows in parts[expert])
+        out[expert] = sum(
+            _gathered(left, rows, sources[0]).T @ _gathered(right, rows, sources[1])
+            for rows in parts[expert]
+        )

@@ -94,6 +94,7 @@ def build_recv_maps(
     config: EPConfig,
     limits: DeviceLimits,
     order: RoundOrder | None = None,
+    sources: Tensor | None = None,
 ) -> None:
     (layout, align, capacity, pitch), round_ = batch, span.round
     headers = _headers(received, config)
@@ -151,3 +152,5 @@ def build_recv_maps(
     maps.slots[items] = used_first
     if maps.weights is not None:
         maps.weights[items] = weight.gather(1, used_first)
+    if sources is not None:
+        sources[row[fits]] = (items.start + fits.nonzero()[:, 0]).int()

@@ -52,3 +52,5 @@ def sort_by_wave(
         *(("inbox_rows", "num_valid", "weights") if by_last else ["tokens"]),
     ):
         getattr(out, name)[: len(items)] = getattr(maps, name)[items]
+    if not by_last:
+        out.origins[: len(items)] = items

@@ -58,6 +58,10 @@ class CallArgs(PlanView):
         self.plan = plan = own_plan(context.name, plan)
         PlanView.__init__(self, context.plan_layout(plan.spec), plan)
 
+    def rows_of(self, name: str) -> int:
+        """Those of one of `INPUTS`."""
+        return getattr(self, self.INPUTS[name])
+
     def describe_inputs(self) -> list[tuple[Any, ...] | None]:
         """The part of `key` that comes from the caller's tensors."""
         return [None if (t := getattr(self, name)) is None else describe(t) for name in self.INPUTS]
@@ -94,7 +98,7 @@ class CallArgs(PlanView):
         values.update({name: Scalar(("value", name, 0)) for name in [*numbers, "first_row"]})
         for name, value in vars(self).items():
             if isinstance(value, Tensor) and name in self.INPUTS:
-                values[name] = Arg.like(value, name, getattr(call, self.INPUTS[name]))
+                values[name] = Arg.like(value, name, call.rows_of(name))
             elif isinstance(value, Tensor):  # One of a plan's.
                 values[name] = Arg(tuple(value.shape), (1,), value.dtype)
         call.allocate(Arg, call.shapes())  # type: ignore[arg-type]

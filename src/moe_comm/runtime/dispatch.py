@@ -135,13 +135,15 @@ class DispatchStages(Stages):
         received = self._transfer().received
         if order is not None:
             context.kernels.count_round(received, args.round, order.counts, *shared[2:])
-        context.kernels.build_recv_maps(received, *plan, *shared, order)
+        context.kernels.build_recv_maps(received, *plan, *shared, order, args.sources)
         self._transfer().keep_routing()
 
     def pull(self) -> None:
         args, arrived, span = self.args, self._transfer().rows(), self.args.span()
-        batch = args.rows_received()._replace(row_map=args.recv_maps().rows)
-        self.transport.copy(arrived, batch, span, args.plan_layout.fan)
+        places, fan = args.recv_maps().rows, args.plan_layout.fan
+        if args.once:
+            places, fan = args.token_rows, 1
+        self.transport.copy(arrived, args.rows_received()._replace(row_map=places), span, fan)
         self.transport.count(arrived, span)
         del self._transfers[args.round]
 

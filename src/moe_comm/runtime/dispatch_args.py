@@ -61,6 +61,8 @@ class DispatchArgs(CallArgs):
     expert_counts: tuple[int, ...] = ()
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
+    once = own_tokens = False  # See `each_once`.
+    sources = token_rows = ABSENT
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
     choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
     counts = offsets = recv_ids = recv_weights = ABSENT  # The fields of `BatchMeta`.
@@ -263,7 +265,10 @@ class DispatchArgs(CallArgs):
                 new["recv_ids"] = (rows, config.top_k), (config.top_k, 1), self.ids.dtype
                 if weighted:
                     new["recv_weights"] = (rows, config.top_k), (config.top_k, 1), torch.float32
+            if self.once:
+                new["sources"] = (rows,), (1,), torch.int32
         if self.out is None:
+            rows = self.rows_of("out")
             shape = (config.local_experts, rows) if layout == "batched" else (rows,)
             (_, width, _, scale_width), (dtype, scale_dtype) = self.wire.form, self.wire.dtypes
             dims = -1 - len(shape)
@@ -281,6 +286,25 @@ class DispatchArgs(CallArgs):
         other = object.__new__(type(self))
         other.__dict__ = vars(self) | {"choices": choices.view(-1), "key": (*self.key, "choices")}
         return other
+
+    def most_tokens(self, own_tokens: bool) -> int:
+        """That can arrive. With `own_tokens`, they are known to be this rank's own."""
+        return self.num_tokens if own_tokens else self.room
+
+    def rows_of(self, name: str) -> int:
+        if self.once and name == "out":
+            return self.most_tokens(self.own_tokens)
+        return super().rows_of(name)
+
+    def each_once(self, own_tokens: bool) -> None:
+        """Has a batch in the expert layout hold each token once, in the order of `RecvMaps`.
+
+        A new plan also writes `sources`: the token of each of its rows. A wave's pull finds its
+        tokens' places in `token_rows`. The decode kernels cannot do this.
+        """
+        self.once, self.own_tokens, self.key = True, own_tokens, (*self.key, "once", own_tokens)
+        if not self.syncs:
+            self.new = self.shapes()
 
     def clear_batch(self) -> None:
         for part in self.out, self.out_scales:

@@ -7,7 +7,7 @@ from moe_comm.triton_kernels.combine_backward import combine_backward
 from moe_comm.triton_kernels.compare_tags import compare_tags
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
 from moe_comm.triton_kernels.fp8_training import fp8_weight_grad, quantize_columns, quantize_weights
-from moe_comm.triton_kernels.grouped_gemm import grouped_gemm
+from moe_comm.triton_kernels.grouped_gemm import gemm_activate_backward, grouped_gemm
 from moe_comm.triton_kernels.histogram import histogram
 from moe_comm.triton_kernels.match_slots import match_slots
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages

@@ -21,13 +21,13 @@ class Descriptor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
-    for_gluon: bool = False  # Whose blocks are of bytes, and 128 wide.
+    for_gluon: bool = False  # Whose blocks' rows are a multiple of 128 bytes.
 
     @staticmethod
     def ragged(rows: Tensor, block: tuple[int, int]) -> "Descriptor":
-        """For Triton's `load_ragged`, which reads zeros beyond one expert's contiguous rows."""
+        """For Gluon and `to_ragged_indices`. It reads zeros beyond one expert's rows."""
         shape, strides, box = _ragged(rows.shape[1], block)
-        return Descriptor(rows, shape, strides, box)
+        return Descriptor(rows, shape, strides, box, True)
 
     @staticmethod
     def of_e4m3(code: Tensor, rows: int, width: int) -> "Descriptor":
@@ -65,7 +65,8 @@ def _theirs(ours: Descriptor) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia import hopper
 
-    return hopper.TensorDescriptor(*fields, NVMMASharedLayout(128, 8, len(ours.block)))
+    layout = NVMMASharedLayout(128, 8 * ours.base.itemsize, len(ours.block))
+    return hopper.TensorDescriptor(*fields, layout)
 
 
 def for_triton(operands: tuple[Any, ...]) -> tuple[Any, ...]:

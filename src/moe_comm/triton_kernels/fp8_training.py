@@ -182,7 +182,8 @@ def fp8_weight_grad(
     (experts, height, width), rest = out.shape, (left.scales, right.scales, left.ends, out)
     strips = experts * ceil_div(height, SIDE)
     if limits.arch == 90 and out.itemsize == 2:
-        from moe_comm.triton_kernels.hopper_fp8 import WARPS, large_fp8_weight_grad
+        from moe_comm.triton_kernels.hopper_fp8 import large_fp8_weight_grad
+        from moe_comm.triton_kernels.hopper_parts import WARPS
 
         units = strips * ceil_div(width, 2 * SIDE)
         codes = (

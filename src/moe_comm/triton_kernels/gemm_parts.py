@@ -20,12 +20,26 @@ class Results(NamedTuple):
 
 
 @triton.jit
+def rows_of_group(ends: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """Where a group's rows start and stop. One that is not `wanted` has none."""
+    start = tl.load(ends + group - 1, wanted & (group > 0), other=0)
+    return start, tl.load(ends + group, wanted, other=0)
+
+
+@triton.jit
+def in_memory(rows: tl.tensor, real: tl.tensor, sources: tl.tensor) -> tl.tensor:
+    """Where rows of the batch are stored, as int64."""
+    if sources is not None:
+        rows = tl.load(sources + rows, real, other=0)
+    return rows.to(tl.int64)
+
+
+@triton.jit
 def expert_rows(
     ends: tl.tensor, window: tl.tensor, numbers: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tuple:
     """Where each expert's rows start and stop, within the window if there is one."""
-    stops = tl.load(ends + numbers, numbers < EXPERTS, other=0)
-    starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < EXPERTS), other=0)
+    starts, stops = rows_of_group(ends, numbers, numbers < EXPERTS)
     if window is not None:
         begin, end = tl.load(window), tl.load(window + 1)
         starts = tl.minimum(tl.maximum(starts, begin), end)

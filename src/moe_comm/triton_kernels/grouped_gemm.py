@@ -1,19 +1,24 @@
 """A grouped GEMM over a batch in the expert layout, which reads the experts' row counts on the GPU.
 
 Rows are contiguous. Those from `ends[-1]` on, and those outside any `window`, are not written.
+With `sources`, int32 `[rows]`, row r of the batch is row `sources[r]` of `x`.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moe_comm.formats.config import MAX_ROWS, ceil_div, power_of_two
-from moe_comm.formats.experts import Activated, Activation
+from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights
+from moe_comm.triton_kernels.activation import add_dots
 from moe_comm.triton_kernels.descriptors import Descriptor, can_describe
 from moe_comm.triton_kernels.gemm_parts import (
     Results,
     expert_rows,
     find_tile,
+    in_memory,
     store_tile,
     tile_columns,
 )
@@ -76,6 +81,7 @@ def _by_tma(
 def _grouped_gemm(
     x: tl.tensor,
     weight: tl.tensor,
+    sources: tl.tensor,
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
@@ -113,32 +119,58 @@ def _grouped_gemm(
                 x, weight, (expert, first, across), DEPTH, ROWS, COLS, STEP, DEPTH_STRIDE == 1
             )
         else:
-            rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+            rows = (first + tl.arange(0, ROWS))[:, None]
+            left = x + in_memory(rows, rows < stop, sources) * DEPTH
             cols, inside = tile_columns(across, WIDTH, COLS, PAIRED)
             right = weight + expert.to(tl.int64) * EXPERT_STRIDE + cols.to(tl.int64) * COL_STRIDE
-            total = _by_pointers(
-                x + rows * DEPTH, right[None, :], rows < stop, inside[None, :], DEPTH, DEPTH_STRIDE,
-                STEP, PRECISION,
-            )  # fmt: skip
+            where = rows < stop, inside[None, :]
+            total = _by_pointers(left, right[None, :], *where, DEPTH, DEPTH_STRIDE, STEP, PRECISION)
         store_tile(total, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
 
 
 def _descriptors(
-    x: Tensor, weight: Tensor, tile: GemmTile, parts: int
+    x: Tensor, weight: Tensor, parts: int, arch: int
 ) -> tuple[Descriptor, Descriptor] | None:
     """For TMA, if it can serve. A tile's columns come from so many equal `parts` of the weights."""
     (experts, depth, width), (each, down, across) = weight.shape, weight.stride()
     if not can_describe(x, depth):
         return None
-    rows = Descriptor(x, tuple(x.shape), (depth, 1), (tile.rows, tile.depth))
+    rows = Descriptor(x, tuple(x.shape), (depth, 1), (LARGE.rows, LARGE.depth), arch == 90)
     if down == 1 and can_describe(weight, each, across):
         shape = experts, parts, width // parts, depth
         strides = each, width // parts * across, across, 1
-        return rows, Descriptor(weight, shape, strides, (1, parts, tile.cols // parts, tile.depth))
+        block = 1, parts, LARGE.cols // parts, LARGE.depth
+        return rows, Descriptor(weight, shape, strides, block, arch == 90)
     if across == parts == 1 and can_describe(weight, each, down):
-        block = 1, tile.depth, tile.cols
-        return rows, Descriptor(weight, (experts, depth, width), (each, down, 1), block)
+        sizes = (experts, depth, width), (each, down, 1), (1, LARGE.depth, LARGE.cols)
+        return rows, Descriptor(weight, *sizes, arch == 90)
     return None
+
+
+def _units(rows: int, experts: int, width: int, tile: GemmTile) -> int:
+    """The most tiles that there can be."""
+    return minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
+
+
+def _on_hopper(
+    described: tuple[Descriptor, Descriptor],
+    sources: Tensor | None,
+    bias: Tensor | None,
+    tensors: Results | ActivationGrads,
+    where: tuple[Tensor, Tensor | None],
+    epilogue: tuple[Any, ...],
+    limits: DeviceLimits,
+) -> None:
+    """`where` is `ends` and `window`, and `epilogue` the constants of `large_gemm` for it."""
+    from moe_comm.triton_kernels.hopper_gemm import large_gemm
+    from moe_comm.triton_kernels.hopper_parts import WARPS
+
+    (x, weight), experts = described, where[0].shape[0]
+    rows, (_, depth, width) = (x.base if sources is None else sources).shape[0], weight.base.shape
+    operands = x if sources is None else x.base, weight, sources, bias, tensors, *where
+    sizes = experts, power_of_two(experts), depth, width, weight.base.stride(1) == 1
+    blocks = limits.persistent(_units(rows, experts, width, LARGE))
+    launch(large_gemm, limits, blocks, WARPS, operands, (), (*sizes, *epilogue))
 
 
 @checked
@@ -152,23 +184,54 @@ def grouped_gemm(
     rows_each: int,
     window: Tensor | None,
     limits: DeviceLimits,
+    sources: Tensor | None = None,
 ) -> None:
     """`[rows, in]` times `[L, in, out]` of any strides, plus `[L, out]`.
 
     `rows_each` is a guess of an expert's rows, which only the speed depends on. `window` is
     int32 `[2]`: the first row to compute, and the end.
     """
-    experts, (depth, width), rows = ends.shape[0], weight.shape[1:], x.shape[0]
+    experts, (depth, width) = ends.shape[0], weight.shape[1:]
     tile = fitted(tile_for(rows_each, x.itemsize, limits.arch), MAX_ROWS, width, depth, x.itemsize)
-    units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
     (form, second, _), described = activated or (Activation(), None, None), None
-    if tile == LARGE:
-        described = _descriptors(x, weight, tile, 1 if second is None or form.interleaved else 2)
+    dtype, results = x.dtype if out is None else out.dtype, Results(bias, out, second)
+    if tile == LARGE and (dtype == x.dtype if limits.arch == 90 else sources is None):
+        parts = 1 if second is None or form.interleaved else 2
+        described = _descriptors(x, weight, parts, limits.arch)
+    if described and limits.arch == 90:
+        epilogue = "product" if second is None else "activated", *form, 1.0
+        written = results._replace(bias=None)
+        return _on_hopper(described, sources, bias, written, (ends, window), epilogue, limits)
+    units = _units((x if sources is None else sources).shape[0], experts, width, tile)
     if described:
         units = limits.persistent(units)
     sizes = experts, depth, width, *weight.stride(), power_of_two(experts)
-    dtype = x.dtype if out is None else out.dtype
     kinds = described is not None, DTYPES[dtype], precision(x.dtype)
     constants = *sizes, *tile[:3], *kinds, *form
-    operands = *(described or (x, weight)), Results(bias, out, second), ends, window
-    launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
+    operands = *(described or (x, weight)), sources, results, ends, window
+    return launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
+
+
+@checked
+def gemm_activate_backward(
+    x: Tensor,
+    weight: Tensor,
+    tensors: ActivationGrads,
+    routing: RowWeights,
+    more: Tensor | None,
+    ends: Tensor,
+    scale: float,
+    form: Activation,
+    window: Tensor | None,
+    limits: DeviceLimits,
+    sources: Tensor | None = None,
+) -> None:
+    """`activate_backward` as the epilogue of the GEMM that makes its `grads`.
+
+    It is for Hopper, and 16-bit operands whose rows or columns start at multiples of 16 bytes.
+    """
+    described = _descriptors(x, weight, 1, limits.arch)
+    assert described is not None
+    epilogue = "backward", *form, scale
+    _on_hopper(described, sources, None, tensors, (ends, window), epilogue, limits)
+    add_dots(tensors.dots, more, routing, ends, window, limits)

@@ -1,8 +1,7 @@
-"""The large FP8 GEMMs on Hopper, in Gluon, which is Triton with explicit warps and layouts.
+"""The large FP8 GEMMs on Hopper, in the form that `hopper_parts` describes. One warp loads.
 
 Each 128 channels' product has to leave the tensor cores to be scaled. Triton keeps a block's warps
-in step, so the cores would then stand idle. Here one warp loads, and two warpgroups each compute
-half of a tile's rows at their own pace: one scales while the other multiplies.
+in step, so the cores would then stand idle. Here one warpgroup scales while the other multiplies.
 """
 
 from typing import Any, NamedTuple
@@ -12,26 +11,36 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moe_comm.triton_kernels.activation import gated
-from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile
+from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile, rows_of_group
+from moe_comm.triton_kernels.hopper_parts import (
+    COLS,
+    FOUR_WARPS,
+    ONE_WARP,
+    PLAIN,
+    SIDE_ROWS,
+    STAGES,
+    load_block,
+    load_cells,
+    new_barriers,
+    new_notes,
+    read_note,
+    release,
+    tile_of_gradient,
+    wait_until_empty,
+    wait_until_full,
+    write_note,
+)
 from moe_comm.triton_kernels.launch import pdl_wait
 from moe_comm.triton_kernels.quant import GROUP, choose_scales, encode
 
-WARPS = 4  # Those that the launch names. The kernels add the others.
-_STAGES = tl.constexpr(4)
-_HALF = tl.constexpr(64)  # A warpgroup's rows.
-_NOTED = tl.constexpr(8)  # The tiles that have notes. The loader is at most _STAGES + 1 ahead.
 _FMA = tl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
-_WORDS = tl.constexpr(4)  # Of a note.
 
 _PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW, _BY_COL = (tl.constexpr(gl.SliceLayout(dim, _PRODUCT.value)) for dim in (1, 0))
-_ONE_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
-_FOUR_WARPS = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 8, 2))  # As in `descriptors`.
-_PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # A thread has eight neighbouring columns. Rows stay in their warp, so shuffles make this layout.
 _TO_STORE = tl.constexpr(
     gl.DistributedLinearLayout(
@@ -42,10 +51,6 @@ _TO_STORE = tl.constexpr(
         shape=[64, 128],
     )
 )
-
-# Later versions of Triton have renamed these two.
-_load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_load_scales = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class _Ring(NamedTuple):
@@ -62,49 +67,31 @@ class _Ring(NamedTuple):
 
 @gluon.jit
 def _new_ring(COL_SCALES: tl.constexpr) -> _Ring:
-    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
-        mbarrier.init(full.index(stage), 1 + 32)  # TMA, and each of the loader's threads.
-        mbarrier.init(empty.index(stage), 2)
+    full, empty = new_barriers(1 + 32), new_barriers(2)  # TMA, and each of the loader's threads.
     hopper.fence_async_shared()
     return _Ring(
-        gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, GROUP, GROUP], _BLOCK),
-        gl.allocate_shared_memory(gl.float8e4nv, [2 * _STAGES, GROUP, GROUP], _BLOCK),
-        gl.allocate_shared_memory(gl.float32, [_STAGES, GROUP], _PLAIN),
-        gl.allocate_shared_memory(gl.float32, [2 * _STAGES, COL_SCALES], _PLAIN),
+        gl.allocate_shared_memory(gl.float8e4nv, [STAGES, GROUP, GROUP], _BLOCK),
+        gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, GROUP, GROUP], _BLOCK),
+        gl.allocate_shared_memory(gl.float32, [STAGES, GROUP], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [2 * STAGES, COL_SCALES], PLAIN),
         full,
         empty,
-        gl.allocate_shared_memory(gl.int32, [_NOTED * _WORDS, 1], _PLAIN),
+        new_notes(),
     )
-
-
-@gluon.jit
-def _write_note(ring: _Ring, tile: tl.tensor, words: tl.tuple) -> None:
-    """It can be read once the tile's first stage is full."""
-    for n in gl.static_range(len(words)):
-        ring.notes.index(tile % _NOTED * _WORDS + n).store(
-            gl.full([1], words[n], gl.int32, _ONE_WARP)
-        )
-
-
-@gluon.jit
-def _read_note(ring: _Ring, tile: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
-    return ring.notes.index(tile % _NOTED * _WORDS + WORD).load(_FOUR_WARPS).item()
 
 
 @gluon.jit
 def _fill(ring: _Ring, count: tl.tensor, sides: tl.tuple, at: tl.tuple, scales: tl.tuple) -> None:
     """Loads step number `count`. `at` has the first row of each of its blocks, and their column."""
-    stage = count % _STAGES
+    stage = count % STAGES
     full = ring.full.index(stage)
-    mbarrier.wait(ring.empty.index(stage), count // _STAGES & 1 ^ 1)
+    wait_until_empty(ring, count)
     mbarrier.expect(full, 3 * GROUP * GROUP)
-    _load_block(sides[0], [at[0], at[3]], full, ring.rows.index(stage))
-    _load_scales(ring.row_scales.index(stage), scales[0])
+    load_block(sides[0], [at[0], at[3]], full, ring.rows.index(stage))
+    load_cells(ring.row_scales.index(stage), scales[0])
     for n in gl.static_range(2):
-        _load_block(sides[1], [at[1 + n], at[3]], full, ring.cols.index(2 * stage + n))
-        _load_scales(ring.col_scales.index(2 * stage + n), scales[1 + n])
+        load_block(sides[1], [at[1 + n], at[3]], full, ring.cols.index(2 * stage + n))
+        load_cells(ring.col_scales.index(2 * stage + n), scales[1 + n])
     async_copy.mbarrier_arrive(full, increment_count=False)
 
 
@@ -130,18 +117,19 @@ def _add_product(
 @gluon.jit
 def _multiply(ring: _Ring, first: tl.tensor, steps: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
     """A warpgroup's rows of a tile, as two blocks of columns, from so many steps."""
-    left = gl.zeros((_HALF, GROUP), gl.float32, _PRODUCT)
-    right = gl.zeros((_HALF, GROUP), gl.float32, _PRODUCT)
-    last = gl.zeros((_HALF, GROUP), gl.float32, _PRODUCT)
+    left = gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT)
+    right = gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT)
+    last = gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT)
     for count in range(first, first + steps):
-        stage = count % _STAGES
-        mbarrier.wait(ring.full.index(stage), count // _STAGES & 1)
-        rows = ring.rows.index(stage).slice(SIDE * _HALF, _HALF)
-        by_row = ring.row_scales.index(stage).slice(SIDE * _HALF, _HALF).load(_BY_ROW)[:, None]
+        stage = count % STAGES
+        wait_until_full(ring, count)
+        rows = ring.rows.index(stage).slice(SIDE * SIDE_ROWS, SIDE_ROWS)
+        by_row = (
+            ring.row_scales.index(stage).slice(SIDE * SIDE_ROWS, SIDE_ROWS).load(_BY_ROW)[:, None]
+        )
         left, last = _add_product(left, last, rows, by_row, ring, 2 * stage)
         right, last = _add_product(right, last, rows, by_row, ring, 2 * stage + 1)
-        tl.debug_barrier()  # One thread arrives for all four warps.
-        mbarrier.arrive(ring.empty.index(stage))
+        release(ring, count)
     return left, right
 
 
@@ -150,7 +138,7 @@ def _store(
     out: tl.tensor, values: tl.tensor, corner: tl.tuple, ends: tl.tuple, WIDTH: tl.constexpr
 ) -> None:
     """Writes a block to a contiguous matrix, but for the rows and columns from `ends` on."""
-    rows = gl.arange(0, _HALF, gl.SliceLayout(1, _TO_STORE))[:, None]
+    rows = gl.arange(0, SIDE_ROWS, gl.SliceLayout(1, _TO_STORE))[:, None]
     cols = gl.arange(0, GROUP, gl.SliceLayout(0, _TO_STORE))[None, :]
     inside = (rows < ends[0] - corner[0]) & (cols < ends[1] - corner[1])
     out += corner[0].to(gl.int64) * WIDTH + corner[1]
@@ -189,12 +177,12 @@ def _load_gemm(
 ) -> None:
     STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
     BLOCKS: tl.constexpr = (S.WIDTH + GROUP - 1) // GROUP
-    numbers, tile = gl.arange(0, S.EXPERTS_POW2, _ONE_WARP), 0
-    lanes, lone = gl.arange(0, GROUP, _ONE_WARP), gl.arange(0, 1, _ONE_WARP)
+    numbers, tile = gl.arange(0, S.EXPERTS_POW2, ONE_WARP), 0
+    lanes, lone = gl.arange(0, GROUP, ONE_WARP), gl.arange(0, 1, ONE_WARP)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         starts, stops = expert_rows(ends, window, numbers, S.EXPERTS)
         at = find_tile(unit, numbers, starts, stops, GROUP, (BLOCKS + 1) // 2)
-        _write_note(ring, tile, at)
+        write_note(ring, tile, at, ONE_WARP)
         expert, first, stop, across = at
         col, other = _first_columns(across, S)
         by_row, rows = x_scales + first.to(gl.int64) * STEPS, gl.minimum(lanes, stop - 1 - first)
@@ -236,8 +224,8 @@ def _compute_gemm(
     STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
     for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
         left, right = _multiply(ring, tile * STEPS, STEPS, SIDE)
-        expert, first = _read_note(ring, tile, 0), _read_note(ring, tile, 1) + SIDE * _HALF
-        stop, across = _read_note(ring, tile, 2), _read_note(ring, tile, 3)
+        expert, first = read_note(ring, tile, 0), read_note(ring, tile, 1) + SIDE * SIDE_ROWS
+        stop, across = read_note(ring, tile, 2), read_note(ring, tile, 3)
         col, other = _first_columns(across, S)
         left = _rounded(left, bias, expert, col, S.WIDTH, S.DTYPE)
         right = _rounded(right, bias, expert, other, S.WIDTH, S.DTYPE)
@@ -247,7 +235,7 @@ def _compute_gemm(
         if S.PAIRED:
             values = gated(left, right, S.ALPHA, S.SHIFT, S.LIMIT).to(S.DTYPE).to(gl.float32)
             scale, factor = choose_scales(gl.max(gl.abs(values), 1), "float32")
-            rows = first + gl.arange(0, _HALF, _BY_ROW)
+            rows = first + gl.arange(0, SIDE_ROWS, _BY_ROW)
             cells = code_scales + rows.to(gl.int64) * (S.WIDTH // 2 // GROUP) + across
             gl.store(cells, scale, rows < stop)
             code = encode(values * factor[:, None], True)
@@ -282,7 +270,7 @@ def large_fp8_gemm(
     )
     ring = _new_ring(1)
     pdl_wait(USE_PDL)
-    starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, _FOUR_WARPS), EXPERTS)
+    starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, GROUP), 0) * ((WIDTH + 2 * GROUP - 1) // (2 * GROUP))
     gl.warp_specialize(
         [
@@ -293,14 +281,6 @@ def large_fp8_gemm(
         [4, 1],
         [232, 40],
     )
-
-
-@gluon.jit
-def _tile_of(unit: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """A unit's expert, and its first row and column in that one's gradient."""
-    ACROSS: tl.constexpr = (WIDTH + 2 * GROUP - 1) // (2 * GROUP)
-    TILES: tl.constexpr = (HEIGHT + GROUP - 1) // GROUP * ACROSS
-    return unit // TILES, unit % TILES // ACROSS * GROUP, unit % ACROSS * (2 * GROUP)
 
 
 @gluon.jit
@@ -316,13 +296,12 @@ def _load_grad(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    lanes, tile, count = gl.arange(0, GROUP, _ONE_WARP), 0, 0
+    lanes, tile, count = gl.arange(0, GROUP, ONE_WARP), 0, 0
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
-        expert, row, col = _tile_of(unit, HEIGHT, WIDTH)
-        slot = first_slot + expert
-        start = gl.load(ends + slot - 1, slot > 0, 0)
-        steps = gl.load(ends + slot) - start
-        _write_note(ring, tile, (steps,))
+        expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
+        start, stop = rows_of_group(ends, first_slot + expert, True)
+        col, steps = across * COLS, stop - start
+        write_note(ring, tile, (steps,), ONE_WARP)
         # An expert with no rows still takes a stage, which announces its note.
         start = gl.where(steps > 0, start, 0)
         for block in range(start, start + gl.maximum(steps, 1)):
@@ -349,16 +328,15 @@ def _compute_grad(
 ) -> None:
     tile, count = 0, 0
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
-        mbarrier.wait(ring.full.index(count % _STAGES), count // _STAGES & 1)
-        steps = _read_note(ring, tile, 0)
+        wait_until_full(ring, count)
+        steps = read_note(ring, tile, 0)
         if steps == 0:
-            tl.debug_barrier()
-            mbarrier.arrive(ring.empty.index(count % _STAGES))
+            release(ring, count)
         totals = _multiply(ring, count, steps, SIDE)
-        expert, row, col = _tile_of(unit, HEIGHT, WIDTH)
+        expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
         own = out + expert.to(gl.int64) * (HEIGHT * WIDTH)
         for n in gl.static_range(2):
-            corner = row + SIDE * _HALF, col + n * GROUP
+            corner = row + SIDE * SIDE_ROWS, across * COLS + n * GROUP
             _store(own, totals[n].to(out.dtype.element_ty), corner, (HEIGHT, WIDTH), WIDTH)
         tile, count = tile + 1, count + gl.maximum(steps, 1)
 

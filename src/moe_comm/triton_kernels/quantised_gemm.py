@@ -280,7 +280,8 @@ def quantised_gemm(
     tile = LARGE if large else quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
     units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
     if large:
-        from moe_comm.triton_kernels.hopper_fp8 import WARPS, large_fp8_gemm
+        from moe_comm.triton_kernels.hopper_fp8 import large_fp8_gemm
+        from moe_comm.triton_kernels.hopper_parts import WARPS
 
         left, right = (
             Descriptor.of_e4m3(x.data, rows, depth),

@@ -194,6 +194,7 @@ def _build_recv_maps(
     seen: tl.tensor,
     status: tl.tensor,
     order: RoundOrder,
+    sources: tl.tensor,
     header_at: tl.tensor,
     records_at: tl.tensor,
     local: tl.tensor,
@@ -293,6 +294,8 @@ def _build_recv_maps(
             tl.store(maps.slots + cell, slot, inside)
             if maps.weights is not None:
                 tl.store(maps.weights + cell, weight, inside)
+            if sources is not None:
+                tl.store(sources + row, item, fits)
 
     if LAYOUT == "rank":
         # Rows that a fixed capacity leaves over select no expert.
@@ -320,10 +323,12 @@ def build_recv_maps(
     config: EPConfig,
     limits: DeviceLimits,
     order: RoundOrder | None = None,
+    sources: Tensor | None = None,
 ) -> None:
     """Fills one round's part of `maps`. Round 0 also fills the counts, and adds to `seen`.
 
-    An `order` is for the expert layout with no alignment.
+    An `order` is for the expert layout with no alignment. So is `sources`, which gets each row's
+    received token.
     """
     slots, (warps, tile) = power_of_two(config.top_k), TILES[limits.sm_limited]
     most, sizes = config.ranks * config.round_size, _padded_sizes(config)
@@ -332,7 +337,7 @@ def build_recv_maps(
     units = ceil_div(span.most, tile // slots) + config.ranks + 1
     layout, align, rows, pitch = batch
     by_round = order or RoundOrder._make((None, None))
-    operands = received.words, received.table, maps, meta, kept, seen, status, by_round
+    operands = received.words, received.table, maps, meta, kept, seen, status, by_round, sources
     numbers = received.header_at, received.records_at, config.local_experts, align, rows, span.round
     constants = *sizes, config.top_k, slots, received.fanout, layout, pitch, tile // slots
     launch(_build_recv_maps, limits, units, warps, operands, numbers, constants)

@@ -144,6 +144,7 @@ def _sort_by_wave(
                 tl.store(out.weights + to_cells, tl.load(maps.weights + cells, inside), inside)
             else:
                 tl.store(out.tokens + to, tl.load(maps.tokens + items, real), real)
+                tl.store(out.origins + to, items, real)
 
 
 @checked
@@ -159,8 +160,8 @@ def sort_by_wave(
     """Copies a round's maps to `out`, in a stable order by wave. Its `bounds` are the waves'.
 
     A token's wave is the number of `edges` at or below its first row, or `by_last` its last. Only
-    the maps that a pull reads are copied, or `by_last` those of a push. `totals` is scratch memory,
-    int32 `[MOST_CUTS + 1]` for each `SORTED_TOGETHER` tokens.
+    the maps that a pull reads are copied, or `by_last` those of a push. For a pull, `origins` gets
+    each token's place in `maps`. `totals` is scratch memory, int32 `[MOST_CUTS + 1]` for each `SORTED_TOGETHER` tokens.
     """
     top_k, units = maps.rows.shape[1], ceil_div(span.most + 1, SORTED_TOGETHER)
     operands, numbers = (maps, out, edges, totals), (span.round, edges.shape[0])

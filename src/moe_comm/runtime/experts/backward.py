@@ -16,7 +16,7 @@ from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.forward import Kept, kind_of_args
+from moe_comm.runtime.experts.forward import Kept, gathers, kind_of_args, pays_once
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
 from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
@@ -32,11 +32,12 @@ _WAVE = "grad_activation", "grad_tokens"
 _MATRICES = "down", "gate_up"  # In the order of their gradients.
 
 
-def _bias_grad(args: ExpertArgs, factors: Tensor, grads: Tensor) -> Tensor:
-    """For each expert, the sum of its rows of `grads`, each times its factor."""
-    out = grads.new_empty(args.experts, 1, grads.shape[1])
+def _bias_grad(args: ExpertArgs, factors: Tensor, grads: str) -> Tensor:
+    """For each expert, the sum of its rows of the batch named `grads`, each times its factor."""
+    args.factors = factors.to(args.dtype)[:, None]
+    out = args.factors.new_empty(args.experts, 1, getattr(args, grads).shape[1])
     if len(out):
-        args.weight_grad(factors.to(out.dtype)[:, None], grads, out, 0)
+        args.weight_grad("factors", grads, out, 0)
     return out.squeeze(1)
 
 
@@ -56,6 +57,7 @@ class Backward:
     wanted: set[str]
     scale: float
     found: dict[str, Tensor] = field(default_factory=dict)
+    once: tuple[str, ...] = ()  # As in `ExpertArgs`.
 
     def run(self, grad: Tensor) -> dict[str, Tensor]:
         engine, schedule = self.engine, None
@@ -65,6 +67,7 @@ class Backward:
                 self.slots.fill(self.weights, self.kept.replicas)
         options = _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
         dispatch = engine.dispatch_args(options, grad, plan=self.kept.plan)
+        self._choose_once(dispatch)
         if can_overlap(engine, dispatch):
             given = self.weights, self.spec, self.wanted, self.x is not None
             schedule = backward_schedule(engine, dispatch, *given)
@@ -84,6 +87,19 @@ class Backward:
             assert self.slots is not None
             self.slots.add(self.found[name], exchange.parts(batch) if batch else exchange.run())
         return self.found
+
+    def _choose_once(self, dispatch: DispatchArgs) -> None:
+        kept, alone = self.kept, self.engine.config.ranks == 1
+        if not gathers(self.engine, self.weights, self.spec):
+            return
+        if arrive_once := pays_once(dispatch, alone):
+            dispatch.each_once(alone)
+            self.once += ("grad_y",)
+        if kept.tokens is None:
+            tokens_once = arrive_once
+        else:  # Without a capacity they came once each, even if they are as many as their rows.
+            tokens_once = self._has_fewer_tokens() or not dispatch.fixed
+        self.once += ("tokens",) * (tokens_once and self.spec.cast is None)
 
     def _matrices(self) -> list[str]:
         return [name for name in _MATRICES if name in self.wanted]
@@ -137,7 +153,11 @@ class Backward:
             (self._after_down if name == "down" else self._after_gate_up)(args)
         return returns
 
-    def _is_kept_once(self) -> bool:
+    def _expands(self) -> bool:
+        """Whether the kept tokens have to be copied to their rows."""
+        return self._has_fewer_tokens() and "tokens" not in self.once
+
+    def _has_fewer_tokens(self) -> bool:
         return self.kept.tokens is not None and len(self.kept.tokens) != self.kept.plan.rows
 
     def _prepare(self, batch: Batch, waves: Waves | None) -> ExpertArgs:
@@ -147,21 +167,26 @@ class Backward:
             "grad_activation": True,
             "grad_down": "down" in wanted,
             "grad_tokens": "x" in wanted,
-            "expand": "gate_up" in wanted and self._is_kept_once(),
+            "expand": "gate_up" in wanted and self._expands(),
             "dequantize_all": "gate_up" in wanted and self.spec.cast is not None,
             "grad_gate_up": "gate_up" in wanted,
         }
         stages = tuple(name for name, runs in needed.items() if runs)
         given = self.engine, kept.plan, self.weights, self.spec, stages, waves, self.scale
         kind = kind_of_args(self.weights, self.spec)
-        args = kind(*given, kept_rows=0 if kept.tokens is None else len(kept.tokens))
+        args = kind(
+            *given, kept_rows=0 if kept.tokens is None else len(kept.tokens), once=self.once
+        )
         args.pre_activation = kept.pre_activation
         args.begin_backward(batch)
         args.new_tensors(
             "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
         )
-        if self.weights.down_bias is not None:
-            args.new_tensors("bias_dots")
+        args.new_tensors(
+            *("sources",) * bool(self.once),
+            *("dots",) * args.fuses_backward(),
+            *("bias_dots",) * (self.weights.down_bias is not None),
+        )
         if waves is not None and "x" in wanted:
             args.new_tensors("grad_tokens")
         args.play("row_weights")
@@ -169,7 +194,10 @@ class Backward:
 
     def _again(self) -> DispatchArgs:
         spec = DispatchSpec(cast=self.spec.cast, reports_faults=False)
-        return self.engine.dispatch_args(spec, self.x, plan=self.kept.plan)
+        dispatch = self.engine.dispatch_args(spec, self.x, plan=self.kept.plan)
+        if "tokens" in self.once:
+            dispatch.each_once(self.engine.config.ranks == 1)
+        return dispatch
 
     def _combines(
         self,
@@ -193,7 +221,7 @@ class Backward:
 
     def _after_down(self, args: ExpertArgs) -> None:
         if "down_bias" in self.wanted:
-            self.found["down_bias"] = _bias_grad(args, self.scale * args.row_weights, args.grad_y)
+            self.found["down_bias"] = _bias_grad(args, self.scale * args.row_weights, "grad_y")
         args.end_down()
 
     def _restore_tokens(self, args: ExpertArgs, batch: Batch | None) -> None:
@@ -202,7 +230,7 @@ class Backward:
             return
         if batch is not None:
             args.take_tokens(batch.tokens, batch.scales)
-        elif self._is_kept_once():
+        elif self._expands():
             args.kept, args.kept_scales = kept.tokens, kept.scales
             args.make_room_for_tokens()
             args.new_tensors(*("arrived", "arrived_scales") * (kept.scales is not None))
@@ -215,5 +243,5 @@ class Backward:
 
     def _after_gate_up(self, args: ExpertArgs) -> None:
         if "gate_up_bias" in self.wanted:
-            grads = args.grad_pre_activation
-            self.found["gate_up_bias"] = _bias_grad(args, grads.new_ones(len(grads)), grads)
+            ones = args.grad_pre_activation.new_ones(args.rows)
+            self.found["gate_up_bias"] = _bias_grad(args, ones, "grad_pre_activation")

@@ -10,9 +10,11 @@ from moe_comm.formats.config import EPConfig
 from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.all_to_all import Exchange
+from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.fp8_training import TrainingArgs
+from moe_comm.runtime.experts.gemm import prefers_torch
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
 from moe_comm.runtime.experts.quantised import QuantisedArgs
 from moe_comm.runtime.experts.replicas import SpareSlots
@@ -40,8 +42,22 @@ def most_padded_tokens(config: EPConfig) -> int:
 
 
 def rows_to_keep(tokens: int, rows: int) -> int:
-    """Each of a batch's tokens is kept once if that halves the memory. Otherwise its rows are."""
+    """Where it costs a copy, each of a batch's tokens is kept once if that halves the memory."""
     return tokens if 2 * tokens <= rows else rows
+
+
+def gathers(engine: Engine, weights: Weights, spec: ExpertsSpec) -> bool:
+    """Whether the GEMMs can gather their rows from a batch that holds each token once."""
+    plain = weights.down_scales is None and not spec.fp8_gemms
+    return plain and not prefers_torch(engine.context.limits.arch, engine.config.dtype.itemsize)
+
+
+def pays_once(dispatch: DispatchArgs, own_tokens: bool) -> bool:
+    """Whether to take each token once. A fixed plan needs room for all that could come."""
+    if not dispatch.fixed:
+        return True
+    large = dispatch.num_tokens > dispatch.context.config.most_direct_tokens
+    return large and rows_to_keep(dispatch.most_tokens(own_tokens), dispatch.rows) < dispatch.rows
 
 
 def kind_of_args(weights: Weights, spec: ExpertsSpec) -> type[ExpertArgs]:
@@ -54,22 +70,24 @@ def _prepare(
     engine: Engine,
     weights: Weights,
     spec: ExpertsSpec,
+    dispatch: DispatchArgs,
     padded: bool,
     batch: Batch,
     waves: Waves | None,
 ) -> ExpertArgs:
     """The experts' arguments, with all of their tensors."""
     plan, kept_rows = batch.plan, batch.plan.rows
-    if spec.keeps_tokens:
-        kept_rows = rows_to_keep(plan.num_tokens if padded else engine.view(plan).room, plan.rows)
-    once = kept_rows < plan.rows
-    stages = ("keep",) * once + _WAVE[spec.cast is None :]
+    if spec.keeps_tokens and not dispatch.once:
+        kept_rows = rows_to_keep(dispatch.most_tokens(padded), plan.rows)
+    copies = kept_rows < plan.rows
+    stages, once = ("keep",) * copies + _WAVE[spec.cast is None :], ("tokens",) * dispatch.once
     args = kind_of_args(weights, spec)(
-        engine, plan, weights, spec, stages, waves, kept_rows=kept_rows * once
+        engine, plan, weights, spec, stages, waves, kept_rows=kept_rows * copies, once=once
     )
+    args.sources = dispatch.sources
     args.take_tokens(batch.tokens, batch.scales)
     args.begin_forward()
-    if once:
+    if copies:
         args.new_tensors("kept", *("kept_scales",) * (spec.cast is not None))
     return args
 
@@ -124,7 +142,9 @@ def forward(
     padded = capacity is None and x.shape[0] <= most_padded_tokens(config)
     rows = x.shape[0] * config.top_k if padded else capacity
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
-    prepare = partial(_prepare, engine, weights, spec, padded)
+    if spec.cast is None and pays_once(dispatch, padded) and gathers(engine, weights, spec):
+        dispatch.each_once(padded)
+    prepare = partial(_prepare, engine, weights, spec, dispatch, padded)
     fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()
     if slots is not None and not fetches_last(config, spec):
         fetches, replicas = [], _fetched(slots, weights, fetches)
@@ -142,5 +162,5 @@ def forward(
         fetches, replicas = [], _fetched(slots, weights, fetches)
     (args := prepare(batch, None)).play(*_WAVE)
     y, kept = args.y, _keep(args, replicas)
-    del dispatch, batch, args
+    del dispatch, prepare, batch, args
     return engine.combine(engine.combine_args(y, kept.plan)), kept

@@ -2,9 +2,11 @@
 
 Rows are contiguous. `ends`, int32 `[L]`, says where each expert's rows end. Those after the last
 are neither read nor written. Weights are `[L, in, out]`, with any strides. A `window`, int32 `[2]`,
-has the first row to compute and the end.
+has the first row to compute and the end. An operand with `sources`, int32 `[rows]`, is gathered:
+its row r is stored as row `sources[r]`. That is only for where `prefers_torch` is false.
 """
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -17,6 +19,7 @@ from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.experts import FEW_ROWS, MANY_ROWS, SOME_ROWS, Activated, Activation
 from moe_comm.transports.context import kernels_for
 from moe_comm.utils.device import DeviceLimits, capturing
+from moe_comm.utils.symbolic import divisor_of
 
 # On other GPUs, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
 _ONE_KERNEL = 90, 100, 103
@@ -44,16 +47,23 @@ class ExpertGemm:
         ends: Tensor,
         out: Tensor,
         window: Tensor | None = None,
+        sources: Tensor | None = None,
     ) -> None:
         """`x` times its expert's `weight`, plus a contiguous `[L, out]`."""
         self.kernels.grouped_gemm(
-            x, weight, bias, out, None, ends, self.rows_each, window, self.limits
+            x, weight, bias, out, None, ends, self.rows_each, window, self.limits, sources
         )
 
     def fuses(self, weight: Tensor, activation: Activation) -> bool:
         """Whether `gated` applies the activation in the GEMM, and so needs no `pre_activation`."""
         # TMA cannot take one tile from two distant parts of the weights' rows.
         return weight.stride(2) != 1 or activation.interleaved or self.rows_each <= MANY_ROWS
+
+    def fuses_backward(self, weight: Tensor) -> bool:
+        """Whether `gemm_activate_backward` serves the down projection, which is `weight`."""
+        aligned = _is_aligned(weight) and not any(n % 8 for n in weight.shape[1:])
+        large = self.rows_each > MANY_ROWS and not prefers_torch(self.limits.arch, weight.itemsize)
+        return large and aligned and not os.environ.get("UNFUSED")
 
     def gated(
         self,
@@ -64,22 +74,14 @@ class ExpertGemm:
         pre_activation: Tensor | None,
         activated: Activated,
         window: Tensor | None = None,
+        sources: Tensor | None = None,
     ) -> None:
         """Writes the activation of `product`, and the product itself if there is a place for it."""
         if pre_activation is None or self.fuses(weight, activated.activation):
-            self.kernels.grouped_gemm(
-                x,
-                weight,
-                bias,
-                pre_activation,
-                activated,
-                ends,
-                self.rows_each,
-                window,
-                self.limits,
-            )
+            where = ends, self.rows_each, window, self.limits, sources
+            self.kernels.grouped_gemm(x, weight, bias, pre_activation, activated, *where)
         else:
-            self.product(x, weight, bias, ends, pre_activation, window)
+            self.product(x, weight, bias, ends, pre_activation, window, sources)
             activation, out, _ = activated
             self.kernels.activate(pre_activation, out, ends, activation, window, self.limits)
 
@@ -91,6 +93,7 @@ class ExpertGemm:
         out: Tensor,
         first_slot: int = 0,
         most_rounds: int = 1,
+        sources: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> None:
         """For each expert, its rows of `left`, transposed, times its rows of `right`.
 
@@ -98,7 +101,7 @@ class ExpertGemm:
         `out` has the experts from `first_slot` on.
         """
         self.kernels.weight_grad(
-            left, right, ends, out, first_slot, self.rows_each, most_rounds, self.limits
+            left, right, ends, out, first_slot, self.rows_each, most_rounds, self.limits, sources
         )
 
 
@@ -106,7 +109,7 @@ def _is_aligned(matrix: Tensor) -> bool:
     """Whether PyTorch's takes it: by rows or by columns, which start at multiples of 16 bytes."""
     *between, one, other = matrix.stride()
     steps = (step * matrix.itemsize for step in (*between, max(one, other)))
-    return min(one, other) == 1 and not any(n % 16 for n in (matrix.data_ptr(), *steps))
+    return min(one, other) == 1 and not any(n % 16 for n in (divisor_of(matrix.data_ptr()), *steps))
 
 
 def _grouped_mm_into(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
@@ -128,6 +131,7 @@ class TorchGemm(ExpertGemm):
         ends: Tensor,
         out: Tensor,
         window: Tensor | None = None,
+        sources: Tensor | None = None,
     ) -> None:
         if bias is None and out.dtype == x.dtype and all(map(_is_aligned, (x, weight, out))):
             _grouped_mm_into(out, x, weight, ends)
@@ -145,6 +149,7 @@ class TorchGemm(ExpertGemm):
         out: Tensor,
         first_slot: int = 0,
         most_rounds: int = 1,
+        sources: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> None:
         if left.shape[1] == 1 or not all(map(_is_aligned, (left, right))):
             return super().weight_grad(left, right, ends, out)

@@ -89,6 +89,9 @@ class QuantisedArgs(ExpertArgs):
         assert self.gate_up_scales is not None and self.down_scales is not None
         return Quantised(self.gate_up, self.gate_up_scales), Quantised(self.down, self.down_scales)
 
+    def fuses_backward(self) -> bool:
+        return False
+
     def is_large(self) -> bool:
         """Whether the first GEMM takes Hopper's kernel."""
         sizes = self.gemm.rows_each, self.dtype.itemsize, self.hidden

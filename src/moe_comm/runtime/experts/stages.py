@@ -13,8 +13,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from moe_comm.formats.config import EPConfig, power_of_two
-from moe_comm.formats.experts import Activated, RowWeights
+from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
+from moe_comm.formats.experts import DOT_COLUMNS, Activated, ActivationGrads, RowWeights
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
 from moe_comm.formats.waves import Waves
@@ -53,7 +53,9 @@ def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> Sizes:
         "kept": ("kept_rows", hidden, dtype),
         "row_weights": ("rows", torch.float32),
         "bias_dots": ("rows", 1, torch.float32),
+        "dots": ("rows", ceil_div(width, DOT_COLUMNS), torch.float32),
         "places": ("rows", torch.int64),
+        "sources": ("rows", torch.int32),
         "grad_weights": ("room", config.top_k, torch.float32),
     }
     if cast is not None:
@@ -119,6 +121,7 @@ class ExpertStages(Stages):
             args.pre_activation if args.needs_pre_activation() else None,
             Activated(args.spec.activation, args.activated),
             args.window(),
+            args.sources_of("tokens"),
         )
 
     def down(self) -> None:
@@ -131,36 +134,39 @@ class ExpertStages(Stages):
         return RowWeights(self.args.row_weights, self.args.places, self.args.grad_weights)
 
     def row_weights(self) -> None:
-        self._kernels.row_weights(self.args.recv_maps(), self._routing(), self._limits)
+        sources = self.args.sources if self.args.once else None
+        self._kernels.row_weights(self.args.recv_maps(), self._routing(), self._limits, sources)
 
     def _through_down(self) -> None:
         args, weight = self.args, self.args.matrices()[1].mT
-        args.gemm.product(args.grad_y, weight, None, args.ends(), args.activated, args.window())
+        where = args.window(), args.sources_of("grad_y")
+        args.gemm.product(args.grad_y, weight, None, args.ends(), args.activated, *where)
 
     def grad_activation(self) -> None:
         """Writes the gradients of the router's weights and of `pre_activation`.
 
-        `activated` first holds g Dᵀ, and ends as the activation times the router's weights.
+        `activated` ends as the activation times the router's weights. If the GEMM cannot apply
+        that, it first holds g Dᵀ.
         """
-        args, gemm, ends, bias = self.args, self.args.gemm, self.args.ends(), self.args.down_bias
-        self._through_down()
+        args, bias, sources = self.args, self.args.down_bias, self.args.sources_of("grad_y")
+        ends, window, more = args.ends(), args.window(), None
+        if not args.fuses_backward():
+            self._through_down()
         if bias is not None:
             column = bias.as_strided((*bias.shape, 1), (*bias.stride(), 1), bias.storage_offset())
-            gemm.product(args.grad_y, column, None, ends, args.bias_dots, args.window())
-        self._kernels.activate_backward(
-            args.pre_activation,
-            args.activated,
-            args.grad_pre_activation,
-            self._routing(),
-            None if bias is None else args.bias_dots,
-            ends,
-            args.scale,
-            args.spec.activation,
-            args.window(),
-            self._limits,
-        )
+            args.gemm.product(
+                args.grad_y, column, None, ends, more := args.bias_dots, window, sources
+            )
+        rows = args.activated, args.grad_pre_activation
+        rest = self._routing(), more, ends, args.scale, args.spec.activation, window, self._limits
+        if args.fuses_backward():
+            tensors = ActivationGrads(args.pre_activation, args.row_weights, *rows, args.dots)
+            weight = args.matrices()[1].mT
+            self._kernels.gemm_activate_backward(args.grad_y, weight, tensors, *rest, sources)
+        else:
+            self._kernels.activate_backward(args.pre_activation, *rows, *rest)
 
-    def _weight_grad(self, inputs: Tensor, grads: Tensor, out: Tensor) -> None:
+    def _weight_grad(self, inputs: str, grads: str, out: Tensor) -> None:
         """From a GEMM's input and the gradient of its output."""
         left, right = (inputs, grads) if self.args.spec.transposed else (grads, inputs)
         self.args.weight_grad(left, right, self._slots_of(out), self.args.first_slot)
@@ -171,14 +177,14 @@ class ExpertStages(Stages):
         return grad[args.first_slot : args.first_slot + args.slots] if args.in_waves else grad
 
     def grad_down(self) -> None:
-        self._weight_grad(self.args.activated, self.args.grad_y, self.args.grad_down)
+        self._weight_grad("activated", "grad_y", self.args.grad_down)
 
     def grad_tokens(self) -> None:
         args, weight, grads = self.args, self.args.matrices()[0].mT, self.args.grad_pre_activation
         args.gemm.product(grads, weight, None, args.ends(), args.grad_tokens, args.window())
 
     def grad_gate_up(self) -> None:
-        self._weight_grad(self.args.tokens, self.args.grad_pre_activation, self.args.grad_gate_up)
+        self._weight_grad("tokens", "grad_pre_activation", self.args.grad_gate_up)
 
 
 class ExpertArgs(CallArgs):
@@ -188,6 +194,7 @@ class ExpertArgs(CallArgs):
         stages: Those that the pass will run.
         scale: Multiplies the experts' gradients.
         kept_rows: Those of `kept`.
+        once: Of `tokens` and `grad_y`, those that hold each token once, and not once for each row.
     """
 
     STAGES: ClassVar[type[ExpertStages]] = ExpertStages
@@ -195,6 +202,8 @@ class ExpertArgs(CallArgs):
     NUMBERS: ClassVar[tuple[str, ...]] = (
         *CallArgs.NUMBERS,
         "kept_rows",
+        "tokens_rows",
+        "grad_y_rows",
         "part",
         "first_cut",
         "first_slot",
@@ -207,8 +216,12 @@ class ExpertArgs(CallArgs):
     # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
     arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
     pre_activation = activated = y = ABSENT
+    tokens_rows = grad_y_rows = 0  # If they are `once`.
+    sources = ABSENT  # For each row, its token in those that are `once`.
     row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
-    grad_y = bias_dots = grad_pre_activation = grad_tokens = grad_gate_up = grad_down = ABSENT
+    grad_y = dots = bias_dots = grad_pre_activation = ABSENT
+    grad_tokens = grad_gate_up = grad_down = ABSENT
+    factors = ABSENT  # `[rows, 1]`, for a bias's gradient.
 
     def __init__(
         self,
@@ -220,12 +233,13 @@ class ExpertArgs(CallArgs):
         waves: Waves | None = None,
         scale: float = 1.0,
         kept_rows: int = 0,
+        once: tuple[str, ...] = (),
     ) -> None:
         super().__init__(engine.context, plan)
         config = engine.config
         self.engine, self.spec, self.stages, self.scale = engine, spec, stages, scale
         self.gate_up, self.down, self.gate_up_bias, self.down_bias = weights[:4]
-        self.gate_up_scales, self.down_scales = weights[4:]
+        self.once, self.gate_up_scales, self.down_scales = once, *weights[4:]
         self.experts, self.width = weights.down.shape[0], spec.width(weights)
         self.hidden, self.dtype, self.in_fp8 = config.hidden, config.dtype, spec.in_fp8(weights)
         rows = min(plan.num_tokens * config.top_k, plan.rows) if config.ranks == 1 else plan.rows
@@ -246,7 +260,7 @@ class ExpertArgs(CallArgs):
         )
         self._options = (
             *(stages, spec, self.in_waves, self.most_rounds, self.plan_layout, self.fixed),
-            *(scale, precision, *map(_describe, weights)),
+            *(scale, precision, once, *map(_describe, weights)),
         )
         self.reserve(0 if self.in_waves else None)
         self._sizes = _row_sizes(config, self.width, spec.cast) | self._more_sizes()
@@ -264,6 +278,7 @@ class ExpertArgs(CallArgs):
             size = tuple(getattr(self, name.removeprefix("grad_")).shape)
             return size, _strides(*size[1:]), self.dtype
         count, *others, dtype = self._sizes[name]
+        count = f"{name}_rows" if name in self.once else count
         return (getattr(self, count), *others), _strides(*others), dtype
 
     def shapes(self) -> Shapes:
@@ -285,9 +300,17 @@ class ExpertArgs(CallArgs):
     def window(self) -> Tensor | None:
         return self.cuts[self.first_cut : self.first_cut + 2] if self.in_waves else None
 
-    def weight_grad(self, left: Tensor, right: Tensor, out: Tensor, first_slot: int) -> None:
-        ends = self.group_ends(self.by_round)
-        self.gemm.weight_grad(left, right, ends, out, first_slot, self.most_rounds)
+    def sources_of(self, batch: str) -> Tensor | None:
+        return self.sources if batch in self.once else None
+
+    def weight_grad(self, left: str, right: str, out: Tensor, first_slot: int) -> None:
+        """From the batches of those names."""
+        sides = getattr(self, left), getattr(self, right), self.group_ends(self.by_round)
+        sources = self.sources_of(left), self.sources_of(right)
+        self.gemm.weight_grad(*sides, out, first_slot, self.most_rounds, sources)
+
+    def fuses_backward(self) -> bool:
+        return self.gemm.fuses_backward(self.down)
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         """`gate_up` and `down`, as `[L, in, out]`."""
@@ -307,7 +330,7 @@ class ExpertArgs(CallArgs):
     def take_tokens(self, tokens: Tensor, scales: Tensor | None) -> None:
         """Takes a batch's rows as they arrived."""
         if scales is None:
-            self.tokens = tokens
+            self.tokens, self.tokens_rows = tokens, len(tokens)
         else:
             self.arrived, self.arrived_scales = as_bytes(tokens), scales
             self.make_room_for_tokens()
@@ -320,7 +343,7 @@ class ExpertArgs(CallArgs):
 
     def begin_backward(self, batch: Batch) -> None:
         """Takes the output's gradient, which may have yet to arrive."""
-        self.grad_y = batch.tokens
+        self.grad_y, self.grad_y_rows = batch.tokens, len(batch.tokens)
 
     def begin_weight_grad(self, name: str) -> None:
         self.new_tensors(f"grad_{name}")

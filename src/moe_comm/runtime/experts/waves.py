@@ -91,7 +91,7 @@ class WaveMaps:
 def _one_wave(args: Any, buffer: Tensor) -> Any:
     """Arguments with which a call's own stages move wave `args.wave`, in place of a whole round."""
     view, maps = copy.copy(args), _sorted_maps(args, buffer)
-    view.recv_maps = lambda: maps
+    view.recv_maps, view.token_rows = lambda: maps, maps.origins
     view.span = lambda: Span(args.most_received(), maps.bounds, args.wave)
     return view
 

@@ -1,0 +1,84 @@
+"""What Hopper's large GEMMs have in common.
+
+They are in Gluon, which is Triton with explicit warps and layouts. A tile has 128 rows and 256
+columns. A loader fills a ring of stages in shared memory, and two warpgroups each multiply half of
+the tile's rows at their own pace. The loader also finds out where a tile is, and leaves a note.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from moe_comm.formats.waves import TILE_COLUMNS, TILE_ROWS
+
+WARPS = 4  # Those that the launch names. The kernels add the others.
+ROWS, COLS = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_COLUMNS)
+SIDE_ROWS = tl.constexpr(TILE_ROWS // 2)  # A warpgroup's.
+STAGES = tl.constexpr(4)
+ONE_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+FOUR_WARPS = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_NOTED = tl.constexpr(8)  # The tiles that have notes. The loader is at most STAGES + 1 ahead.
+_WORDS = tl.constexpr(8)  # That a note has room for.
+
+# Later versions of Triton have renamed these.
+load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+load_cells = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or (
+    gl.shared_memory_descriptor._reinterpret
+)
+
+Shared = gl.shared_memory_descriptor
+
+
+@gluon.jit
+def new_barriers(ARRIVALS: tl.constexpr) -> Shared:
+    """One for each stage."""
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def wait_until_full(ring: tl.tuple, count: tl.tensor) -> None:
+    """`count` numbers the steps of all of this block's tiles."""
+    mbarrier.wait(ring.full.index(count % STAGES), count // STAGES & 1)
+
+
+@gluon.jit
+def wait_until_empty(ring: tl.tuple, count: tl.tensor) -> None:
+    mbarrier.wait(ring.empty.index(count % STAGES), count // STAGES & 1 ^ 1)
+
+
+@gluon.jit
+def release(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor = True) -> None:
+    tl.debug_barrier()  # One thread arrives for all four warps.
+    mbarrier.arrive(ring.empty.index(count % STAGES), pred=wanted)
+
+
+@gluon.jit
+def new_notes() -> Shared:
+    return gl.allocate_shared_memory(gl.int32, [_NOTED * _WORDS, 1], PLAIN)
+
+
+@gluon.jit
+def write_note(ring: tl.tuple, tile: tl.tensor, words: tl.tuple, LOADER: tl.constexpr) -> None:
+    """It can be read once the tile's first stage is full. LOADER is the layout of its warps."""
+    for n in gl.static_range(len(words)):
+        ring.notes.index(tile % _NOTED * _WORDS + n).store(gl.full([1], words[n], gl.int32, LOADER))
+
+
+@gluon.jit
+def read_note(ring: tl.tuple, tile: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    return ring.notes.index(tile % _NOTED * _WORDS + WORD).load(FOUR_WARPS).item()
+
+
+@gluon.jit
+def tile_of_gradient(unit: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """A unit's expert, and its first row and its tile of columns in that one's gradient."""
+    ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
+    TILES: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS * ACROSS
+    return unit // TILES, unit % TILES // ACROSS * ROWS, unit % ACROSS
