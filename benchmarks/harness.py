@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -172,6 +173,18 @@ def wall_times(call: Call, calls: int = 50, samples: int = 7) -> list[float]:
         torch.cuda.synchronize()
         times.append(max(everyone((time.perf_counter() - start) / calls * 1e6)))
     return sorted(times[1:])
+
+
+def in_rotation(calls: dict[Any, Call], rounds: int = 5) -> dict[Any, int]:
+    """Each call's median `wall_times`, from rounds in which all of them run in a shuffled order.
+
+    A GPU at its power limit takes about a second to settle on a clock, so one round is left out.
+    """
+    times, chance = defaultdict[Any, list[float]](list), random.Random(0)
+    for _ in range(rounds + 1):
+        for name in chance.sample([*calls], len(calls)):
+            times[name] += wall_times(calls[name], calls=10, samples=1)
+    return {name: round(statistics.median(times[name][1:])) for name in calls}
 
 
 def kernels_of(call: Call, calls: int) -> list[Any]:

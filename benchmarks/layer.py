@@ -1,14 +1,16 @@
 """An MoE layer at Qwen3-30B-A3B's shape: the time and memory of its passes, and decoding.
 
 One rank also runs inference on quantised experts.
-One rank is compared with Transformers and with Liger's fused MoE, if they are installed. Several
-are compared with a layer on DeepEP if that is installed, and with one on `all_to_all_single`, which
-over gloo is good only for its memory.
+One rank is compared with SonicMoE, Transformers and Liger's fused MoE, if they are installed.
+Several are compared with a layer on DeepEP if that is installed, and with one on
+`all_to_all_single`, which over gloo is good only for its memory.
 """
 
 import argparse
 import copy
 import statistics
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -47,8 +49,8 @@ def median_time(call: harness.Call) -> float:
     return statistics.median(harness.wall_times(call, calls=10, samples=5))
 
 
-def gemm_times(layer: Any, x: Tensor) -> Record:
-    """Of the six GEMMs alone: PyTorch's grouped ones, and `bmm` with the rows split evenly."""
+def bare_gemms(layer: Any, x: Tensor) -> dict[str, harness.Call]:
+    """The six GEMMs alone: PyTorch's grouped ones, and `bmm` with the rows split evenly."""
     counts = layer.router(x)[0].flatten().bincount(minlength=layer.num_experts).cpu()
     dist.all_reduce(counts)
     ends = counts[layer.local_experts].cumsum(0).int().cuda()
@@ -67,36 +69,35 @@ def gemm_times(layer: Any, x: Tensor) -> Record:
             for left, right in (rows, weight.mT), (grad, weight), (grad.mT, rows):
                 torch.bmm(left, right)
 
-    return {"grouped_us": median_time(grouped), "dense_us": median_time(dense)}
+    return {"grouped_us": grouped, "dense_us": dense}
 
 
 def both_passes(module: Layer, layer: nn.Module, x: Tensor) -> harness.Call:
-    direction = torch.randn_like(x)
+    """`layer` has the parameters."""
+    direction, leaves = torch.randn_like(x), [x, *layer.parameters()]
 
     def call() -> None:
-        layer.zero_grad()
-        x.grad = None
+        for leaf in leaves:
+            leaf.grad = None
         module(x).backward(direction)
 
     return call
 
 
 def memory(module: Layer, layer: nn.Module, x: Tensor) -> Record:
-    """What a forward pass keeps, beside its output, and PyTorch's peak in both passes."""
+    """What a forward pass keeps, beside its output, and the most that both passes allocate."""
     layer.zero_grad()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = module(x)
     kept = torch.cuda.memory_allocated() - before - out.nbytes
     out.backward(out.detach())
-    sizes = {"kept_mib": kept, "peak_mib": torch.cuda.max_memory_allocated()}
+    sizes = {"kept_mib": kept, "peak_mib": torch.cuda.max_memory_allocated() - before}
     return {name: round(max(harness.everyone(size)) / 2**20) for name, size in sizes.items()}
 
 
-def graph_time(options: argparse.Namespace, like: Any, x: Tensor) -> float:
-    """Of both passes in a CUDA graph, which leaves out the host."""
-    capacity = x.shape[1] * options.top_k * dist.get_world_size()
-    layer = new_layer(options, like, capacity=capacity, fp8_gemms=like.fp8_gemms)
+def in_a_graph(layer: nn.Module, x: Tensor) -> harness.Call:
+    """Both passes in a CUDA graph, which leaves out the host."""
     # A leaf that is older than the capture would have its gradient added on another stream.
     x, direction, graph = x.detach().requires_grad_(), torch.randn_like(x), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -104,52 +105,79 @@ def graph_time(options: argparse.Namespace, like: Any, x: Tensor) -> float:
         expected = torch.autograd.grad(layer(x), [x, *layer.parameters()], direction)[0].float()
     with torch.cuda.graph(graph, stream=stream):
         grads = torch.autograd.grad(layer(x), [x, *layer.parameters()], direction)
-    time = median_time(graph.replay)
+    graph.replay()
     harness.require_close(grads[0], expected, 1e-6)
-    return time
+    return partial(lambda *_: graph.replay(), layer, x, direction)  # Which keeps them alive.
+
+
+def candidates(options: argparse.Namespace, layer: Any) -> dict[str, Any]:
+    """The layers to time, by name."""
+    alone, makers = dist.get_world_size() == 1, dict[str, Callable[[], Any]]()
+    compiled = partial(torch.compile, fullgraph=True, dynamic=True)
+    makers["moe_comm"], makers["moe_comm compiled"] = lambda: layer, lambda: compiled(layer)
+    makers["moe_comm redispatch"] = partial(new_layer, options, layer, redispatch=True)
+    makers["moe_comm fp8_gemms"] = partial(new_layer, options, layer, fp8_gemms=True)
+    if alone and find_spec("sonicmoe"):
+        makers["sonic"] = partial(other_layers.Sonic, layer)
+    if alone and find_spec("transformers"):
+        makers["transformers"] = block = partial(other_layers.transformers_block, options, layer)
+        makers["transformers compiled"] = lambda: compiled(block())
+    if alone and find_spec("liger_kernel"):
+        makers["liger"] = partial(other_layers.liger, layer)
+    if not alone and rivals.real_deep_ep():
+        example = new_tokens(options, max(options.tokens))
+        makers["deep_ep"] = partial(other_layers.on_deep_ep, layer, options.deep_ep_sms, example)
+    if not alone:
+        makers["all_to_all_single"] = partial(other_layers.all_to_all, layer)
+    return {name: make() for name, make in makers.items() if name in (options.layers or makers)}
+
+
+def passes_of(
+    options: argparse.Namespace, name: str, module: Any, layer: Any, x: Tensor
+) -> tuple[dict[str, harness.Call], Record]:
+    """Checks a candidate against `layer`. Returns its calls to time, and its `memory`."""
+    results = [
+        (out := each(x), *torch.autograd.grad(out, x, x.detach())) for each in (module, layer)
+    ]
+    for actual, expected in zip(*results, strict=True):
+        # Rounding in a router changes the experts of a few tokens.
+        harness.require_close(actual.detach(), expected.detach().float(), 0.2)
+    del results, out
+    owner = module if name == "sonic" else layer
+    calls: dict[str, harness.Call]
+    calls = {"forward_us": partial(module, x), "both_us": both_passes(module, owner, x)}
+    calls["both_us"]()
+    sizes = memory(module, owner, x)
+    if name == "all_to_all_single" and dist.get_backend() == "gloo":
+        return {}, sizes
+    if name == "sonic":
+        calls["graph_us"] = in_a_graph(module, x)
+    elif name in ("moe_comm", "moe_comm fp8_gemms") and dist.get_world_size() == 1:
+        fixed = {"capacity": x.shape[1] * options.top_k, "fp8_gemms": module.fp8_gemms}
+        calls["graph_us"] = in_a_graph(new_layer(options, module, **fixed), x)
+    if options.profile and name in ("moe_comm", "moe_comm fp8_gemms", "sonic", "deep_ep"):
+        harness.profile_later(f"{name}, {x.shape[1]} tokens", calls["both_us"])
+    return calls, sizes
 
 
 def training(options: argparse.Namespace, layer: Any) -> list[Record]:
-    modules: dict[str, Any] = {"moe_comm": layer}
-    alone, records = dist.get_world_size() == 1, []
-    if alone and find_spec("transformers"):
-        modules["transformers"] = other_layers.transformers_block(options, layer)
-    for name, module in list(modules.items()):
-        modules[f"{name} compiled"] = torch.compile(module, fullgraph=True, dynamic=True)
-    modules["moe_comm redispatch"] = new_layer(options, layer, redispatch=True)
-    modules["moe_comm fp8_gemms"] = new_layer(options, layer, fp8_gemms=True)
-    if alone and find_spec("liger_kernel"):
-        modules["liger"] = other_layers.liger(layer)
-    if not alone and rivals.real_deep_ep() and "deep_ep" in (options.layers or ["deep_ep"]):
-        example = new_tokens(options, max(options.tokens))
-        modules["deep_ep"] = other_layers.on_deep_ep(layer, options.deep_ep_sms, example)
-    if not alone:
-        modules["all_to_all_single"] = other_layers.all_to_all(layer)
+    modules, records = candidates(options, layer), []
     for tokens in options.tokens:
         x = new_tokens(options, tokens)
-        gemms, expected = gemm_times(layer, x[0]), layer(x.requires_grad_()).detach().float()
-        (expected_grad,) = torch.autograd.grad(layer(x), x, x.detach())
-        records.append(harness.report(tokens=tokens, **gemms))
+        calls: dict[tuple[str | None, str], harness.Call]
+        calls = {(None, kind): call for kind, call in bare_gemms(layer, x[0]).items()}
+        sizes = dict[str, Record]()
         for name, module in modules.items():
-            if options.layers and name not in options.layers:
-                continue
-            # Rounding in a router changes the experts of a few tokens.
-            harness.require_close(module(x).detach(), expected, 0.2)
-            harness.require_close(
-                torch.autograd.grad(module(x), x, x.detach())[0], expected_grad, 0.2
-            )
-            (both := both_passes(module, layer, x))()
-            found = memory(module, layer, x)
-            if name != "all_to_all_single" or dist.get_backend() != "gloo":
-                found["forward_us"] = round(median_time(lambda: module(x)))  # noqa: B023
-                found["both_us"] = total = round(median_time(both))
-                found["over_dense"] = total / gemms["dense_us"]
-                found["not_gemm"] = 1 - gemms["grouped_us"] / total
-            if name in ("moe_comm", "moe_comm fp8_gemms") and alone:
-                found["graph_us"] = round(graph_time(options, module, x))
-            records.append(harness.report(tokens=tokens, layer=name, **found))
-            if options.profile and name in ("moe_comm", "moe_comm fp8_gemms", "deep_ep"):
-                harness.profile_later(f"{name}, {tokens} tokens", both)
+            own, sizes[name] = passes_of(options, name, module, layer, x.requires_grad_())
+            calls |= {(name, kind): call for kind, call in own.items()}
+        times = defaultdict[str | None, Record](dict)
+        for (owner, kind), time in harness.in_rotation(calls).items():
+            times[owner][kind] = time
+        records.append(harness.report(tokens=tokens, **times[None]))
+        for name in modules:
+            if found := times[name]:
+                found["over_dense"] = found["both_us"] / times[None]["dense_us"]
+            records.append(harness.report(tokens=tokens, layer=name, **sizes[name], **found))
     (dispatcher,) = layer._pool.dispatchers.values()
     return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
 

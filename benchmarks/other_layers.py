@@ -48,6 +48,24 @@ def liger(layer: Any) -> Layer:
     return run
 
 
+class Sonic(nn.Module):
+    """SonicMoE, on a copy of the weights in the order that it prefers. It tunes itself."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        gate_up = layer.experts.gate_up_proj.detach().unflatten(1, (2, -1)).transpose(1, 2)
+        self.router, self.top_k = layer.router.weight, layer.top_k
+        self.gate_up, self.down = nn.Parameter(gate_up.flatten(1, 2)), layer.experts.down_proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        from sonicmoe import moe_TC_softmax_topk_layer
+
+        experts = self.gate_up.permute(1, 2, 0), None, self.down.permute(1, 2, 0), None
+        stream = torch.cuda.current_stream().cuda_stream
+        out = moe_TC_softmax_topk_layer(x.flatten(0, 1), self.router, *experts, self.top_k, stream)
+        return out[0].view_as(x)
+
+
 def all_to_all(layer: Any) -> Layer:
     """The usual one: sort by expert, exchange, sort again, two GEMMs, and the same way back."""
     ranks = dist.get_world_size()

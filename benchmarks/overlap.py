@@ -42,7 +42,7 @@ SHAPES = {
 }
 UNPACED = 1e5  # GB/s
 Timeline = list[tuple[str, int, int, int]]  # Each kernel's name, stream, start and end in µs.
-GEMMS = "gemm", "weight_grad", "activate", "add_dots"
+GEMMS = "gemm", "weight_grad", "activate"
 
 
 class Case:

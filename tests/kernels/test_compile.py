@@ -18,13 +18,12 @@ from moe_comm.cli.launcher.pool import RankPool
 from moe_comm.formats.experts import (
     Activated,
     Activation,
-    ActivationGrads,
     Columns,
     Quantised,
     RowWeights,
     Scoring,
 )
-from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps, SendMaps
+from moe_comm.formats.maps import NodeRecvMaps, NodeSendMaps, SendMaps, SortedIds
 from moe_comm.formats.node_message import MessageBanks, NodeMessageLayout, RankMap
 from moe_comm.formats.placement import Replicas
 from moe_comm.formats.routing import RecvRouting
@@ -143,6 +142,7 @@ def every_launch(limits):
     calls += [
         ("pack_node_messages", words, words, *sent, messages, limits),
         ("unpack_node_messages", *received, messages, limits),
+        ("sort_ids", *inputs[1:], SortedIds(*[words] * 3, words.float()), *counters, limits),
         ("compare_tags", words.view(-1)[::2], 0, False, words.long(), limits),
         (
             "match_slots",
@@ -212,10 +212,6 @@ def every_launch(limits):
                 limits,
             ),
         ]
-    if limits.arch == 90:
-        rows, weight, floats = rows.bfloat16(), weight.bfloat16(), routing.grads
-        tensors = rows, weight, ActivationGrads(rows, floats, rows, rows, floats), routing, None
-        calls += [("gemm_activate_backward", *tensors, words, 0.5, form, None, limits, words)]
     codes, floats = torch.zeros(8, 512, 512, dtype=torch.uint8), torch.zeros(8, 4, 4).float()
     fp8, mxfp4 = (
         Quantised(codes, floats),
@@ -285,12 +281,9 @@ def test_triton(arch, compiler):
     from moe_comm import triton_kernels
 
     exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
-    names = {*exported, "count", "accumulate"} - {"histogram", "gemm_activate_backward"}
+    names = {*exported, "count", "accumulate"} - {"histogram"}
     if arch == 90:
-        names |= {
-            "add_dots",
-            *(f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")),
-        }
+        names |= {f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")}
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

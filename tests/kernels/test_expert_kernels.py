@@ -7,7 +7,7 @@ import torch
 from support.harness import GPU
 
 from moe_comm import reference_kernels, triton_kernels
-from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights, Scoring
+from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
 from moe_comm.formats.maps import RecvMaps
 from moe_comm.utils.device import DeviceLimits
 
@@ -198,46 +198,6 @@ def test_activate_backward(kernels, form, dtype):
     dots = expected[1] if more is None else expected[1] + more[:rows]
     close(routing.grads.view(-1), dots.new_zeros(3 * rows).scatter(0, places[:rows], dots[:, 0]))
     assert untouched(grad_pre_activation, grads)
-
-
-@pytest.mark.parametrize(
-    ("form", "dtype", "depth", "width", "gathers"),
-    [
-        ("swiglu", torch.bfloat16, 200, 264, True),
-        ("gpt-oss", torch.bfloat16, 1160, 392, True),
-        ("swiglu", torch.float16, 8, 8, False),
-    ],
-)
-def test_the_activations_backward_pass_as_an_epilogue(kernels, form, dtype, depth, width, gathers):
-    (module, where, limits), rows = kernels, sum(COUNTS)
-    if module is triton_kernels and limits.arch != 90:
-        pytest.skip("it is for Hopper")
-    x, both, weights = (
-        batch(n, t, where) for n, t in ((depth, dtype), (2 * width, dtype), (1, torch.float32))
-    )
-    weight = (torch.randn(5, depth, width) / depth**0.5).to(where, dtype)
-    weight = weight.mT.contiguous().mT if form == "gpt-oss" else weight
-    more = batch(1, torch.float32, where) if form == "gpt-oss" else None
-    ends, grads = ends_of(COUNTS, where), x.new_empty(len(x), width)
-    module.grouped_gemm(x, weight, None, grads, None, ends, 999, None, limits)
-    exact = [value[:rows].double().requires_grad_() for value in (both, weights)]
-    weighted = exact[1] * activation(exact[0], FORMS[form])
-    expected = torch.autograd.grad(weighted, exact, grads[:rows].double())
-
-    places = torch.randperm(3 * rows)[: len(x)].to(where)
-    routing = RowWeights(weights[:, 0], places, torch.zeros(rows, 3, device=where))
-    written = torch.full_like(grads, 7), torch.full_like(both, 7)
-    dots = weights.new_empty(len(x), -(-width // 128))
-    x, sources = stored_elsewhere(x) if gathers else (x, None)
-    given = x, weight, ActivationGrads(both, routing.weights, *written, dots), routing, more, ends
-    for first, end in (0, 70), (70, rows):
-        window = ends.new_tensor([first, end])
-        module.gemm_activate_backward(*given, 0.25, FORMS[form], window, limits, sources)
-        assert all((part[end:] == 7).all() for part in written)
-    close(written[0][:rows], weighted.detach() / 4)
-    close(written[1][:rows], expected[0] / 4)
-    dots = expected[1] if more is None else expected[1] + more[:rows]
-    close(routing.grads.view(-1), dots.new_zeros(3 * rows).scatter(0, places[:rows], dots[:, 0]))
 
 
 def test_row_weights(kernels):

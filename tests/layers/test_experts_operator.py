@@ -33,6 +33,7 @@ import moe_comm
 from moe_comm import FP8Options, SigmoidRouter, SoftmaxRouter
 from moe_comm.formats.experts import Activated, Activation
 from moe_comm.nn.layer import _report_callback
+from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.experts.gemm import choose_gemm, prefers_torch
 from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
 from moe_comm.utils.device import DeviceLimits
@@ -89,7 +90,7 @@ def test_tokens_are_kept_once_on_several_ranks(small_backend, options, on_ranks)
 
 
 def gathered(backend, options):
-    """Experts have enough rows for the backward pass's epilogue, and a batch is not a decode."""
+    """The sizes are those of the large tiles, and not of a decode."""
     with arranged(backend) as settings:
         sizes = {"experts": 3, "max_tokens": 640, "dtype": torch.bfloat16, "intermediate": 136}
         layer = make_layer(**settings | sizes | options)
@@ -111,6 +112,25 @@ def gathered(backend, options):
 )
 def test_the_gemms_gather_their_rows(fast_backend, ranks, options, on_ranks):
     on_ranks(ranks, gathered, fast_backend, options)
+
+
+@pytest.mark.parametrize("options", [{}, {"fp8": True}, {"capacity": 60}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_lone_rank_decodes_without_messages_to_the_same_bits(dtype, options):
+    layer, (x,) = make_layer(dtype=dtype, **options), inputs([40], dtype=dtype)
+    x, mask = x[::2], torch.arange(20, device=x.device) % 7 > 0
+    expected = layer(x, mask=mask)
+    (dispatcher,) = layer._pool.dispatchers.values()
+    seen = dispatcher._engine.context.rows_seen.clone()
+    with torch.no_grad(), mock.patch.object(DispatchStages, "__init__", side_effect=AssertionError):
+        dispatcher._engine._launch_plans.clear()
+        assert torch.equal(layer(x, mask=mask), expected)
+        assert torch.equal(dispatcher._engine.context.rows_seen, 2 * seen)
+        assert layer(x[:0]).shape == (0, HIDDEN)
+        layer.router.forward = lambda x: (torch.full((1, TOP_K), 99).to(x.device), x[:, :TOP_K])
+        assert not layer(x[:1]).any()
+    with pytest.raises(ValueError, match=r"topk_idx\[0, .\] was 99"):
+        layer.check()
 
 
 def test_saved_tensors_may_come_back_in_other_memory():

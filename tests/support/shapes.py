@@ -20,11 +20,10 @@ from moe_comm.formats.experts import (
     Columns,
     Quantised,
     RowWeights,
-    ActivationGrads,
-    DOT_COLUMNS,
     Scoring,
     is_large_fp8,
 )
+from moe_comm.formats.maps import SortedIds
 from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.quant import empty_quantized, empty_tiles
 from moe_comm.formats.recv_counts import HostCounts
@@ -276,6 +275,9 @@ def _without_plans(shape, limits, chance):
         chance.randrange(shape.ranks), shape.ranks, slots, 1, shape.top_k, 1, shape.dtype
     )
     choices, keep = ints(CHOICES, shape.experts), chance.choice([None, ids.byte()])
+    sorted_ids = SortedIds(ints(shape.experts), ints(9), ints(9), ints(9).float())
+    weights = shape.tensor(shape.dtype, *ids.shape, device="meta")
+    calls += [("sort_ids", ids, weights, sorted_ids, words, words)]
     calls += [("to_slots", ids, keep, choices, ids.contiguous(), words, words, config)]
     calls += [("split_batch", ints(9, 9), Replicas(choices, choices, choices), choices, config)]
     if 1 < shape.ranks <= shape.experts:
@@ -336,14 +338,8 @@ def _layer(shape, limits, chance):
         ("weight_grad", *grad, limits, sides),
     ]
     calls = [(*call, limits) for call in calls] + chance.sample(others, 2)
-    if limits.arch == 90 and shape.dtype.itemsize == 2 and not width % 8:
-        dots = new(999, ceil_div(width, DOT_COLUMNS), dtype=torch.float32)
-        down = new(held, width, hidden).mT if form.interleaved else new(held, hidden, width)
-        tensors = ActivationGrads(both, floats, inner, both, dots)
-        calls += [
-            ("gemm_activate_backward", x, down, tensors, *rest, limits, sources),
-            ("grouped_gemm", *chance.choice(gemms), ends, 999, window, limits, sources),
-        ]
+    if shape.dtype.itemsize == 2:  # The large tile has most cases.
+        calls += [("grouped_gemm", *chance.choice(gemms), ends, 999, window, limits, sources)]
     return [(getattr(triton_kernels, name), tuple(args), {}) for name, *args in calls]
 
 
@@ -370,7 +366,8 @@ def _quantised(shape, limits, chance):
     form = chance.choice([Activation(), Activation(), Activation(1.702, 1.0, 7.0, True)])
     x, out = rows(weight.sizes[0], fp8 and not flipped), rows(weight.sizes[1], False).data
     large = x.scales is not None and is_large_fp8(each, shape.dtype.itemsize, depth, limits.arch)
-    activated = None
+    activated, sources = None, None if large else chance.choice([None, new(999, dtype=torch.int32)])
+    x = x._replace(row_map=sources)
     if gated and not (large and (form.interleaved or width % 128)):
         activated, out = Activated(form, *rows(width, large)[:2]), chance.choice([None, out])
     bias = new(held, height, dtype=shape.dtype) if form.interleaved and not flipped else None

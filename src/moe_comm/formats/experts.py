@@ -6,7 +6,6 @@ from torch import Tensor
 
 # A grouped GEMM chooses its kernel and its tile by whether an expert has more rows than these.
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 12, 56, 96
-DOT_COLUMNS = 128  # That each of `ActivationGrads.dots` adds up.
 
 
 class Activation(NamedTuple):
@@ -83,16 +82,6 @@ class RowWeights(NamedTuple):
     weights: Tensor  # float32 [rows]
     places: Tensor  # int64 [rows]: indices into `grads`, flattened
     grads: Tensor  # float32 [I, K], by received token and top-k slot
-
-
-class ActivationGrads(NamedTuple):
-    """The rows that a backward pass through the activation reads and writes, for a width of I."""
-
-    pre_activation: Tensor  # [rows, 2 I]
-    weights: Tensor  # float32 [rows]: the router's
-    activated: Tensor  # [rows, I]: written, times those weights
-    grad_pre_activation: Tensor
-    dots: Tensor  # float32 [rows, I / DOT_COLUMNS]: the terms of each weight's gradient
 
 
 class Scoring(NamedTuple):

@@ -46,6 +46,15 @@ class RecvMaps(NamedTuple):
     weights: Tensor | None  # float32 [I, F]
 
 
+class SortedIds(NamedTuple):
+    """Where a lone rank's T tokens are in the expert layout."""
+
+    ends: Tensor  # int32 [E]: of each expert's rows
+    sources: Tensor  # int32 [T K]: each row's token
+    rows: Tensor  # int32 [T, K]: each slot's row, or -1
+    weights: Tensor  # float32 [T, K]
+
+
 class KeptMeta(NamedTuple):
     """A plan's own copy of `BatchMeta`, which no change to the batch's tensors reaches."""
 

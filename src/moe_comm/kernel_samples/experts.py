@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights, Scoring
+from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
 from moe_comm.kernel_samples.draw import (
     Draw,
     blank,
@@ -23,7 +23,6 @@ from moe_comm.reference_kernels.top_k import choose
 __all__ = [
     "activate",
     "activate_backward",
-    "gemm_activate_backward",
     "grouped_gemm",
     "top_k",
     "top_k_backward",
@@ -73,12 +72,6 @@ def activate(
     yield Sample((*given, *rest), rounds=True)
 
 
-def _routing_for(draw: Draw, rows: int, more: Any) -> tuple[RowWeights, Tensor | None]:
-    places = filled(draw.order(2 * rows)[:rows], torch.int64)
-    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
-    return routing, None if more is None else filled(draw.quarters(rows, 1))
-
-
 def activate_backward(
     draw: Draw,
     pre_activation: Any,
@@ -98,7 +91,9 @@ def activate_backward(
         draw.fill(matrix_like(pre_activation, rows), -3, 41, 0.25),
         draw.fill(matrix_like(grads, rows), 1, 5),
     )
-    routing, extra = _routing_for(draw, rows, more)
+    places = filled(draw.order(2 * rows)[:rows], torch.int64)
+    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
+    extra = None if more is None else filled(draw.quarters(rows, 1))
     rest = (
         ends_for(draw, experts, experts, rows - 2),
         scale,
@@ -116,22 +111,8 @@ def gemm_sizes(experts: int, each: int) -> tuple[int, int]:
     return min(experts, max(_WEIGHTS // each, 2)), min(max(_PRODUCTS // each, 200), 1500)
 
 
-def _sources_like(draw: Draw, sources: Any, rows: int) -> Any:
+def sources_like(draw: Draw, sources: Any, rows: int) -> Tensor | None:
     return None if sources is None else filled(draw.ints(0, rows, rows), torch.int32)
-
-
-def _operands(
-    draw: Draw, x: Any, weight: Any, experts: int, least: int
-) -> tuple[Tensor, Tensor, int]:
-    """Of a GEMM whose sums are exact, from `least` to 1 before scaling, and its number of rows.
-
-    Only the first experts have rows, so the others need no weights.
-    """
-    _, depth, width = weight.shape
-    used, rows = gemm_sizes(experts, max(depth * width, weight.stride(0)))
-    weights = strided(weight.dtype, (used, depth, width), weight.stride(), misalignment(weight))
-    unit = 2.0 ** -round(math.log2(depth) / (2 if least else 1))
-    return draw.fill(matrix_like(x, rows + 2), least, 2, unit), draw.fill(weights, least, 2), rows
 
 
 def grouped_gemm(
@@ -147,40 +128,18 @@ def grouped_gemm(
     limits: Any,
     sources: Any = None,
 ) -> Iterator[Sample]:
-    tokens, weights, rows = _operands(draw, x, weight, experts := ends.shape[0], -1)
-    used, _, width = weights.shape
+    """Sums are exact. Only the first experts have rows, so the others need no weights."""
+    _, depth, width = weight.shape
+    used, rows = gemm_sizes(experts := ends.shape[0], max(depth * width, weight.stride(0)))
+    weights = strided(weight.dtype, (used, depth, width), weight.stride(), misalignment(weight))
+    tokens = draw.fill(matrix_like(x, rows + 2), -1, 2, 2.0 ** -round(math.log2(depth) / 2))
     biases = None if bias is None else filled(draw.quarters(used, width), bias.dtype)
     written = None if out is None else matrix_like(out, rows + 2)
     if activated is not None:
         activated = activated._replace(out=matrix_like(activated.out, rows + 2))
-    given = tokens, weights, biases, written, activated
+    given = tokens, draw.fill(weights, -1, 2), biases, written, activated
     rest = ends_for(draw, experts, used, rows), rows_each, window_like(window, rows), limits
-    yield Sample((*given, *rest, _sources_like(draw, sources, rows + 2)), rounds=True)
-
-
-def gemm_activate_backward(
-    draw: Draw,
-    x: Any,
-    weight: Any,
-    tensors: ActivationGrads,
-    _routing: Any,
-    more: Any,
-    ends: Any,
-    scale: float,
-    form: Activation,
-    window: Any,
-    limits: Any,
-    sources: Any = None,
-) -> Iterator[Sample]:
-    """As for `activate_backward`, no gradient of the activation is negative."""
-    grads, weights, rows = _operands(draw, x, weight, experts := ends.shape[0], 0)
-    routing, extra = _routing_for(draw, rows + 2, more)
-    pre_activation = draw.fill(matrix_like(tensors.pre_activation, rows + 2), -3, 41, 0.25)
-    written = (matrix_like(like, rows + 2) for like in tensors[2:])
-    given = grads, weights, ActivationGrads(pre_activation, routing.weights, *written), routing
-    rest = ends_for(draw, experts, len(weights), rows), scale, form, window_like(window, rows)
-    args = *given, extra, *rest, limits, _sources_like(draw, sources, rows + 2)
-    yield Sample(args, rounds=True, forget=lambda *all_: all_[2].dots.zero_())
+    yield Sample((*given, *rest, sources_like(draw, sources, rows + 2)), rounds=True)
 
 
 def weight_grad(
@@ -200,7 +159,7 @@ def weight_grad(
     sides = (draw.fill(matrix_like(side, rows + 2), -1, 2) for side in (left, right))
     ends = ends_for(draw, groups := rounds * (used + 1), groups, rows).view(rounds, used + 1)
     rest = blank_like(out, used, height, width), 1, rows_each, most_rounds, limits
-    own = tuple(_sources_like(draw, side, rows + 2) for side in sources)
+    own = tuple(sources_like(draw, side, rows + 2) for side in sources)
     yield Sample((*sides, ends, *rest, own), rounds=True)
 
 

@@ -21,7 +21,13 @@ from moe_comm.kernel_samples.draw import (
     misalignment,
     strided,
 )
-from moe_comm.kernel_samples.experts import ends_for, gemm_sizes, matrix_like, window_like
+from moe_comm.kernel_samples.experts import (
+    ends_for,
+    gemm_sizes,
+    matrix_like,
+    sources_like,
+    window_like,
+)
 from moe_comm.kernel_samples.sample import Sample
 
 __all__ = ["fp8_weight_grad", "quantised_gemm", "quantize_columns", "quantize_weights"]
@@ -93,6 +99,7 @@ def quantised_gemm(
         forget = None if activated.scales is None else _allowing_one_step()
     written = None if out is None else matrix_like(out, rows + 2), activated
     where = ends_for(draw, experts, used, rows), rows_each, window_like(window, rows)
+    tokens = tokens._replace(row_map=sources_like(draw, x.row_map, rows + 2))
     given = tokens, _weights(draw, weight, used), biases
     yield Sample((*given, *written, *where, *rest), rounds=True, forget=forget)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_comm import reference_kernels
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
-from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps
+from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps, SortedIds
 from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout
 from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.routing import SendRouting
@@ -33,7 +33,7 @@ from moe_comm.reference_kernels.addressing import words_at
 __all__ = [
     "choose_replicas",
     *("compare_tags", "dispatch_layout", "histogram", "match_slots", "route", "route_and_pack"),
-    *("split_batch", "to_slots"),
+    *("sort_ids", "split_batch", "to_slots"),
 ]
 
 _SLOTS = 2048  # In a sample's ids.
@@ -208,6 +208,16 @@ def to_slots(
     given = routed, like(keep, draw.ints(0, 2, *routed.shape)), table.view(CHOICES, -1)
     counts = blank_like(per_expert, experts), blank_like(per_slot, config.experts)
     yield Sample((*given, blank_like(out, *routed.shape), *counts, config, limits))
+
+
+def sort_ids(
+    draw: Draw, ids: Any, weights: Any, out: SortedIds, _seen: Any, _status: Any, limits: Any
+) -> Iterator[Sample]:
+    experts, size = out.ends.shape[0], (max(1100 // ids.shape[1], 3), ids.shape[1])
+    shapes = (experts,), (size[0] * size[1],), size, size
+    written = SortedIds._make(blank_like(part, *n) for part, n in zip(out, shapes, strict=True))
+    given = _routed(draw, ids, weights, size[0], experts)
+    yield Sample((*given, written, blank(torch.int64, experts), status(), limits))
 
 
 def split_batch(

@@ -6,11 +6,7 @@ from moe_comm.reference_kernels.choose_replicas import choose_replicas
 from moe_comm.reference_kernels.combine_backward import combine_backward
 from moe_comm.reference_kernels.compare_tags import compare_tags
 from moe_comm.reference_kernels.dispatch_layout import dispatch_layout
-from moe_comm.reference_kernels.grouped_gemm import (
-    gemm_activate_backward,
-    grouped_gemm,
-    weight_grad,
-)
+from moe_comm.reference_kernels.grouped_gemm import grouped_gemm, weight_grad
 from moe_comm.reference_kernels.match_slots import match_slots
 from moe_comm.reference_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.reference_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
@@ -26,5 +22,6 @@ from moe_comm.reference_kernels.recv_maps import build_recv_maps, count_round, r
 from moe_comm.reference_kernels.reduce import reduce
 from moe_comm.reference_kernels.route import histogram, route
 from moe_comm.reference_kernels.route_and_pack import route_and_pack
+from moe_comm.reference_kernels.sort_ids import sort_ids
 from moe_comm.reference_kernels.top_k import top_k, top_k_backward
 from moe_comm.reference_kernels.waves import cut_waves, sort_by_wave

@@ -3,8 +3,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights
-from moe_comm.reference_kernels.activation import activate, activate_backward, rows_in
+from moe_comm.formats.experts import Activated
+from moe_comm.reference_kernels.activation import activate, rows_in
 from moe_comm.utils.device import DeviceLimits
 
 
@@ -38,26 +38,6 @@ def grouped_gemm(
         out[rows] = product if bias is None else product + bias[expert]
     if activated is not None:
         activate(out, activated.out, ends, activated.activation, window, limits)
-
-
-def gemm_activate_backward(
-    x: Tensor,
-    weight: Tensor,
-    tensors: ActivationGrads,
-    routing: RowWeights,
-    more: Tensor | None,
-    ends: Tensor,
-    scale: float,
-    form: Activation,
-    window: Tensor | None,
-    limits: DeviceLimits,
-    sources: Tensor | None = None,
-) -> None:
-    """It does without `tensors.dots`."""
-    pre_activation, _, grads, grad_pre_activation, _ = tensors
-    grouped_gemm(x, weight, None, grads, None, ends, 0, window, limits, sources)
-    given = pre_activation, grads, grad_pre_activation, routing, more
-    activate_backward(*given, ends, scale, form, window, limits)
 
 
 @torch.autocast("cpu", enabled=False)

@@ -27,7 +27,7 @@ def dequantised(data: Tensor, scales: Tensor) -> Tensor:
     return (values * (scales.int() << 23).view(torch.float32)[:, :, None]).flatten(1)
 
 
-def _floats(x: Rows, rows: slice) -> Tensor:
+def _floats(x: Rows, rows: slice | Tensor) -> Tensor:
     return x.data[rows].float() if x.scales is None else decode(x.data[rows], x.scales[rows])
 
 
@@ -44,11 +44,13 @@ def quantised_gemm(
     dtype: torch.dtype,
     limits: DeviceLimits,
 ) -> None:
-    out = x.data.new_empty(len(x.data), weight.sizes[1], dtype=dtype) if out is None else out
+    count = len(x.data if x.row_map is None else x.row_map)
+    out = x.data.new_empty(count, weight.sizes[1], dtype=dtype) if out is None else out
     for expert, rows in rows_by_expert(ends, window):
         matrix = dequantised(weight.data[expert], weight.scales[expert])
         matrix = matrix.to(dtype).float() if x.scales is None else matrix
-        product = _floats(x, rows) @ (matrix if weight.flipped else matrix.T)
+        values = _floats(x, rows if x.row_map is None else x.row_map[rows])
+        product = values @ (matrix if weight.flipped else matrix.T)
         out[rows] = product if bias is None else product + bias[expert]
     if activated is None:
         return

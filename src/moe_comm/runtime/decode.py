@@ -8,10 +8,12 @@ from typing import ClassVar
 from moe_comm.formats.node_message import DirectPuts
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import Rows, Terms
+from moe_comm.runtime.alone import LoneCombine, LoneDispatch
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.dispatch_args import DispatchArgs
+from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.base import Transport
 from moe_comm.transports.nvshmem.decode import (
     Collect,
@@ -226,7 +228,9 @@ def fused_kernels(
     return transport.decode if pushes or can_copy(args.rows_received()) else None
 
 
-def dispatch_stages(transport: Transport, args: DispatchArgs) -> DispatchStages:
+def dispatch_stages(transport: Transport, args: DispatchArgs) -> Stages:
+    if args.alone:
+        return LoneDispatch(transport, args)
     kernels = fused_kernels(transport, args)
     if isinstance(kernels, DirectDecodeKernel):
         return DirectDispatch(transport, args, kernels)
@@ -238,7 +242,9 @@ def dispatch_stages(transport: Transport, args: DispatchArgs) -> DispatchStages:
     return DecodeDispatch(transport, args, kernels)
 
 
-def combine_stages(transport: Transport, args: CombineArgs) -> CombineStages:
+def combine_stages(transport: Transport, args: CombineArgs) -> Stages:
+    if args.mode.alone:
+        return LoneCombine(transport, args)
     kernels = transport.decode if isinstance(transport, IntranodeTransport) else None
     plain = not (args.fp8 or args.mode.per_token) and args.bias is None
     if not (kernels and args.small and plain and can_add(args.y) and can_add(args.out)):

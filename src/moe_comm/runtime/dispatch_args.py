@@ -61,7 +61,7 @@ class DispatchArgs(CallArgs):
     expert_counts: tuple[int, ...] = ()
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
-    once = own_tokens = False  # See `each_once`.
+    once = own_tokens = alone = False  # See `each_once`.
     sources = token_rows = ABSENT
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
     choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
@@ -296,13 +296,15 @@ class DispatchArgs(CallArgs):
             return self.most_tokens(self.own_tokens)
         return super().rows_of(name)
 
-    def each_once(self, own_tokens: bool) -> None:
+    def each_once(self, own_tokens: bool, alone: bool = False) -> None:
         """Has a batch in the expert layout hold each token once, in the order of `RecvMaps`.
 
         A new plan also writes `sources`: the token of each of its rows. A wave's pull finds its
-        tokens' places in `token_rows`. The decode kernels cannot do this.
+        tokens' places in `token_rows`. The decode kernels cannot do this, but `alone` asks for
+        a `LoneDispatch`, which does.
         """
-        self.once, self.own_tokens, self.key = True, own_tokens, (*self.key, "once", own_tokens)
+        self.once, self.own_tokens, self.alone = True, own_tokens, alone
+        self.key = *self.key, "once", own_tokens, alone
         if not self.syncs:
             self.new = self.shapes()
 

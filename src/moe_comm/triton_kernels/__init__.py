@@ -7,7 +7,7 @@ from moe_comm.triton_kernels.combine_backward import combine_backward
 from moe_comm.triton_kernels.compare_tags import compare_tags
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
 from moe_comm.triton_kernels.fp8_training import fp8_weight_grad, quantize_columns, quantize_weights
-from moe_comm.triton_kernels.grouped_gemm import gemm_activate_backward, grouped_gemm
+from moe_comm.triton_kernels.grouped_gemm import grouped_gemm
 from moe_comm.triton_kernels.histogram import histogram
 from moe_comm.triton_kernels.match_slots import match_slots
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
@@ -19,6 +19,7 @@ from moe_comm.triton_kernels.recv_maps import build_recv_maps, count_round, recv
 from moe_comm.triton_kernels.reduce import reduce
 from moe_comm.triton_kernels.route import route
 from moe_comm.triton_kernels.route_and_pack import route_and_pack
+from moe_comm.triton_kernels.sort_ids import sort_ids
 from moe_comm.triton_kernels.top_k import top_k, top_k_backward
 from moe_comm.triton_kernels.waves import cut_waves, sort_by_wave
 from moe_comm.triton_kernels.weight_grad import weight_grad

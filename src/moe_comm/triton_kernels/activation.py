@@ -15,7 +15,7 @@ from moe_comm.triton_kernels.launch import Tile, checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 TILE = Tile(rows=4, cols=256, warps=4)
-_ENTRIES = 256  # Of a plan's maps, in a unit of work.
+_ENTRIES = 1024  # Of a plan's maps, in a unit of work.
 
 
 @triton.jit
@@ -36,20 +36,6 @@ def gated(
 ) -> tl.tensor:
     gate, sigmoid, up = _factors(gate, up, ALPHA, SHIFT, LIMIT)
     return gate * sigmoid * up
-
-
-@triton.jit
-def gated_backward(
-    pairs: tl.tuple, grad: tl.tensor, ALPHA: tl.constexpr, SHIFT: tl.constexpr, LIMIT: tl.constexpr
-) -> tl.tuple:
-    """From the activation's gradient: the activation, and the gradients of the gate and of `up`."""
-    gate, sigmoid, up = _factors(pairs[0], pairs[1], ALPHA, SHIFT, LIMIT)
-    grad_up = grad * gate * sigmoid
-    grad_gate = grad * up * sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
-    if LIMIT > 0:
-        grad_gate = tl.where(pairs[0].to(tl.float32) > LIMIT, 0.0, grad_gate)
-        grad_up = tl.where(tl.abs(pairs[1].to(tl.float32)) > LIMIT, 0.0, grad_up)
-    return gate * sigmoid * up, grad_gate, grad_up
 
 
 @triton.jit
@@ -152,15 +138,6 @@ def activate(
 
 
 @triton.jit
-def _store_weight_grads(
-    dots: tl.tensor, more: tl.tensor, routing: RowWeights, rows: tl.tensor, real: tl.tensor
-) -> None:
-    if more is not None:
-        dots += tl.load(more + rows, real, other=0)
-    tl.store(routing.grads + tl.load(routing.places + rows, real), dots, real)
-
-
-@triton.jit
 def _activate_backward(
     pre_activation: tl.tensor,
     grads: tl.tensor,
@@ -194,10 +171,14 @@ def _activate_backward(
             pairs = load_pairs(
                 pre_activation + rows * 2 * WIDTH, real, first, WIDTH, COLS, INTERLEAVED
             )
-            activated, grad_gate, grad_up = gated_backward(
-                pairs, weight * grad, ALPHA, SHIFT, LIMIT
-            )
+            gate, sigmoid, up = _factors(pairs[0], pairs[1], ALPHA, SHIFT, LIMIT)
+            activated = gate * sigmoid * up
             products += grad * activated
+            grad_up = weight * grad * gate * sigmoid
+            grad_gate = weight * grad * up * sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
+            if LIMIT > 0:
+                grad_gate = tl.where(pairs[0].to(tl.float32) > LIMIT, 0.0, grad_gate)
+                grad_up = tl.where(tl.abs(pairs[1].to(tl.float32)) > LIMIT, 0.0, grad_up)
             store_pairs(
                 grad_pre_activation + rows * 2 * WIDTH,
                 real,
@@ -209,7 +190,10 @@ def _activate_backward(
             )
             tl.debug_barrier()  # A cell may be written by another thread than has read it.
             tl.store(cell, weight * activated, inside)
-        _store_weight_grads(tl.sum(products, 1, keep_dims=True), more, routing, rows, real)
+        dots = tl.sum(products, 1, keep_dims=True)
+        if more is not None:
+            dots += tl.load(more + rows, real, other=0)
+        tl.store(routing.grads + tl.load(routing.places + rows, real), dots, real)
 
 
 @checked
@@ -235,40 +219,6 @@ def activate_backward(
     constants = scale, ends.shape[0], width, TILE.rows, TILE.cols, *form
     units = ceil_div(rows, TILE.rows)
     launch(_activate_backward, limits, units, TILE.warps, operands, (), constants)
-
-
-@triton.jit
-def _add_dots(
-    dots: tl.tensor,
-    more: tl.tensor,
-    routing: RowWeights,
-    ends: tl.tensor,
-    window: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TERMS: tl.constexpr,
-    ROWS: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    pdl_wait(USE_PDL)
-    begin, end = _my_rows(ends, window, EXPERTS, ROWS)
-    for start in range(begin, end, tl.num_programs(0) * ROWS):
-        rows, total = (start + tl.arange(0, ROWS)).to(tl.int64), tl.zeros((ROWS,), tl.float32)
-        for term in tl.range(TERMS, loop_unroll_factor=8):
-            total += tl.load(dots + rows * TERMS + term, rows < end, other=0)
-        _store_weight_grads(total, more, routing, rows, rows < end)
-
-
-def add_dots(
-    dots: Tensor,
-    more: Tensor | None,
-    routing: RowWeights,
-    ends: Tensor,
-    window: Tensor | None,
-    limits: DeviceLimits,
-) -> None:
-    """The second launch of `gemm_activate_backward`."""
-    (rows, terms), operands = dots.shape, (dots, more, routing, ends, window)
-    launch(_add_dots, limits, ceil_div(rows, 128), 4, operands, (), (ends.shape[0], terms, 128))
 
 
 @triton.jit(do_not_specialize=["rounds"])
@@ -305,4 +255,4 @@ def row_weights(
     """
     (items, top_k), rounds = maps.rows.shape, maps.bounds.shape[0] - 1
     units = ceil_div(items * top_k, _ENTRIES)
-    launch(_row_weights, limits, units, 4, (maps, out, sources), (rounds,), (top_k, _ENTRIES))
+    launch(_row_weights, limits, units, 8, (maps, out, sources), (rounds,), (top_k, _ENTRIES))

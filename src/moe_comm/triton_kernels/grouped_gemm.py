@@ -4,15 +4,12 @@ Rows are contiguous. Those from `ends[-1]` on, and those outside any `window`, a
 With `sources`, int32 `[rows]`, row r of the batch is row `sources[r]` of `x`.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moe_comm.formats.config import MAX_ROWS, ceil_div, power_of_two
-from moe_comm.formats.experts import Activated, Activation, ActivationGrads, RowWeights
-from moe_comm.triton_kernels.activation import add_dots
+from moe_comm.formats.experts import Activated, Activation
 from moe_comm.triton_kernels.descriptors import Descriptor, can_describe
 from moe_comm.triton_kernels.gemm_parts import (
     Results,
@@ -22,7 +19,7 @@ from moe_comm.triton_kernels.gemm_parts import (
     store_tile,
     tile_columns,
 )
-from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, GemmTile, fitted, precision, tile_for
+from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, fitted, precision, tile_for
 from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.symbolic import minimum
@@ -147,32 +144,6 @@ def _descriptors(
     return None
 
 
-def _units(rows: int, experts: int, width: int, tile: GemmTile) -> int:
-    """The most tiles that there can be."""
-    return minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
-
-
-def _on_hopper(
-    described: tuple[Descriptor, Descriptor],
-    sources: Tensor | None,
-    bias: Tensor | None,
-    tensors: Results | ActivationGrads,
-    where: tuple[Tensor, Tensor | None],
-    epilogue: tuple[Any, ...],
-    limits: DeviceLimits,
-) -> None:
-    """`where` is `ends` and `window`, and `epilogue` the constants of `large_gemm` for it."""
-    from moe_comm.triton_kernels.hopper_gemm import large_gemm
-    from moe_comm.triton_kernels.hopper_parts import WARPS
-
-    (x, weight), experts = described, where[0].shape[0]
-    rows, (_, depth, width) = (x.base if sources is None else sources).shape[0], weight.base.shape
-    operands = x if sources is None else x.base, weight, sources, bias, tensors, *where
-    sizes = experts, power_of_two(experts), depth, width, weight.base.stride(1) == 1
-    blocks = limits.persistent(_units(rows, experts, width, LARGE))
-    launch(large_gemm, limits, blocks, WARPS, operands, (), (*sizes, *epilogue))
-
-
 @checked
 def grouped_gemm(
     x: Tensor,
@@ -198,40 +169,17 @@ def grouped_gemm(
     if tile == LARGE and (dtype == x.dtype if limits.arch == 90 else sources is None):
         parts = 1 if second is None or form.interleaved else 2
         described = _descriptors(x, weight, parts, limits.arch)
+    rows = (x if sources is None else sources).shape[0]
+    units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
+    units, rest = limits.persistent(units) if described else units, (sources, results, ends, window)
     if described and limits.arch == 90:
-        epilogue = "product" if second is None else "activated", *form, 1.0
-        written = results._replace(bias=None)
-        return _on_hopper(described, sources, bias, written, (ends, window), epilogue, limits)
-    units = _units((x if sources is None else sources).shape[0], experts, width, tile)
-    if described:
-        units = limits.persistent(units)
-    sizes = experts, depth, width, *weight.stride(), power_of_two(experts)
-    kinds = described is not None, DTYPES[dtype], precision(x.dtype)
-    constants = *sizes, *tile[:3], *kinds, *form
-    operands = *(described or (x, weight)), sources, results, ends, window
-    return launch(_grouped_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
+        from moe_comm.triton_kernels.hopper_gemm import large_gemm
+        from moe_comm.triton_kernels.hopper_parts import WARPS
 
-
-@checked
-def gemm_activate_backward(
-    x: Tensor,
-    weight: Tensor,
-    tensors: ActivationGrads,
-    routing: RowWeights,
-    more: Tensor | None,
-    ends: Tensor,
-    scale: float,
-    form: Activation,
-    window: Tensor | None,
-    limits: DeviceLimits,
-    sources: Tensor | None = None,
-) -> None:
-    """`activate_backward` as the epilogue of the GEMM that makes its `grads`.
-
-    It is for Hopper, and 16-bit operands whose rows or columns start at multiples of 16 bytes.
-    """
-    described = _descriptors(x, weight, 1, limits.arch)
-    assert described is not None
-    epilogue = "backward", *form, scale
-    _on_hopper(described, sources, None, tensors, (ends, window), epilogue, limits)
-    add_dots(tensors.dots, more, routing, ends, window, limits)
+        operands = described[0] if sources is None else x, described[1], *rest
+        sizes = experts, power_of_two(experts), depth, width, weight.stride(1) == 1
+        return launch(large_gemm, limits, units, WARPS, operands, (), (*sizes, *form))
+    shape = experts, depth, width, *weight.stride(), power_of_two(experts)
+    constants = *shape, *tile[:3], described is not None, DTYPES[dtype], precision(x.dtype), *form
+    given = *(described or (x, weight)), *rest
+    return launch(_grouped_gemm, limits, units, tile.warps, given, (), constants, tile.stages)

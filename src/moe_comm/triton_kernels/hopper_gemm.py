@@ -1,8 +1,7 @@
 """The large 16-bit GEMMs on Hopper, in the form that `hopper_parts` describes.
 
 A side with `sources` is gathered: its row r is row `sources[r]` in memory. Four warps load, since
-TMA cannot gather. A finished tile is rounded and set aside, half in shared memory and half in
-registers. Its epilogue then runs in slices, while the tensor cores work on the next tile.
+TMA cannot gather. A tile's epilogue runs while the tensor cores work on the next tile.
 """
 
 from typing import Any, NamedTuple
@@ -18,16 +17,13 @@ from triton.tools.ragged_tma import to_ragged_indices
 from moe_comm.triton_kernels.gemm_parts import Results, expert_rows, find_tile, rows_of_group
 from moe_comm.triton_kernels.gemm_tiles import LARGE
 from moe_comm.triton_kernels.hopper_epilogue import (
-    BACKWARD_ROWS,
-    HALF,
-    Place,
+    PRODUCT,
+    SLICES,
     by_rows,
-    load_for_backward,
-    pack,
-    store_activated,
-    store_backward,
-    store_product,
-    unpack,
+    finish_slice,
+    new_aside,
+    nothing_held,
+    set_aside,
 )
 from moe_comm.triton_kernels.hopper_parts import (
     COLS,
@@ -41,7 +37,6 @@ from moe_comm.triton_kernels.hopper_parts import (
     new_barriers,
     new_notes,
     read_note,
-    reinterpret,
     release,
     tile_of_gradient,
     wait_until_empty,
@@ -50,30 +45,23 @@ from moe_comm.triton_kernels.hopper_parts import (
 )
 from moe_comm.triton_kernels.launch import pdl_wait
 
-import os
-
-SKIPS = tl.constexpr(int(os.environ.get("SKIPS", 1)))
 _STEP = tl.constexpr(LARGE.depth)
-_PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLS.value, 16]))
 _BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 16, 2))  # As in `descriptors`.
-_ASIDE = tl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 _GATHER = tl.constexpr(by_rows(8, 8))
+_REGISTERS, _LOADER_REGISTERS = tl.constexpr(216), tl.constexpr(72)  # Of a thread.
 # The words of a note. The last four are those of `find_tile`.
 _STEPS, _EXPERT, _FIRST, _STOP, _ACROSS = map(tl.constexpr, range(5))
 
 
 class _Constants(NamedTuple):
-    EPILOGUE: Any  # "product", "activated", "backward", or "gradient" for that of the weights.
-    DEPTH: Any  # A gradient's rows.
+    GRADIENT: Any  # Whether the product is a weight's gradient.
+    DEPTH: Any  # For a gradient, its rows.
     WIDTH: Any
-    GATHERS: Any
     BY_COLUMN: Any = False  # Whether the weights' columns are contiguous.
     PAIRED: Any = False  # Whether a tile's halves are the same columns of the gate and of `up`.
     ALPHA: Any = 0
     SHIFT: Any = 0
     LIMIT: Any = 0
-    INTERLEAVED: Any = False
-    SCALE: Any = 0
 
 
 class _Ring(NamedTuple):
@@ -86,7 +74,9 @@ class _Ring(NamedTuple):
 
 
 @gluon.jit
-def _new_stages(side: tl.tensor, sources: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Shared:
+def _new_stages(
+    side: tl.tensor, sources: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> Shared:
     if sources is None:
         SHAPE: tl.constexpr = [STAGES] + side.block_type.shape  # noqa: RUF005
         stages = gl.allocate_shared_memory(side.dtype, SHAPE, side.layout)
@@ -99,8 +89,7 @@ def _new_stages(side: tl.tensor, sources: tl.tensor, HEIGHT: tl.constexpr, WIDTH
 def _new_ring(left: Shared, right: Shared, GATHERS: tl.constexpr) -> _Ring:
     full, empty = new_barriers(1 + 128 * GATHERS), new_barriers(2)  # TMA, and each that gathers.
     hopper.fence_async_shared()
-    aside = gl.allocate_shared_memory(left.dtype, [2, SIDE_ROWS, HALF], _ASIDE)
-    return _Ring(left, right, full, empty, new_notes(), aside)
+    return _Ring(left, right, full, empty, new_notes(), new_aside(left.dtype))
 
 
 @gluon.jit
@@ -130,7 +119,10 @@ def _sources_of(
 def _gather(
     block: Shared, full: Shared, x: tl.tensor, rows: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """What does not exist is loaded as zeros."""
+    """What does not exist is loaded as zeros.
+
+    As in Triton's own pipelines, no proxy fence follows. It would wait for the epilogue's stores.
+    """
     cols = col + gl.arange(0, block.shape[1], gl.SliceLayout(0, _GATHER))[None, :]
     real = rows >= 0
     if WIDTH % block.shape[1]:
@@ -140,146 +132,51 @@ def _gather(
 
 
 @gluon.jit
-def _place(at: tl.tuple, n: tl.tensor, SLICE: tl.constexpr) -> Place:
-    """That of a tile's slice `n`. There are none beyond the second half."""
-    _, first, stop, across = at
-    half = n // (SIDE_ROWS // SLICE)
-    return Place(first + n * SLICE % SIDE_ROWS, gl.where(half < 2, stop, 0), 2 * across + half)
-
-
-@gluon.jit
-def _look_ahead(tensors: tl.tuple, at: tl.tuple, n: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    if S.EPILOGUE == "backward":
-        loaded = load_for_backward(tensors, _place(at, n, BACKWARD_ROWS), S)
-    else:
-        loaded = (n,)
-    return loaded
-
-
-@gluon.jit
-def _finish_slice(
-    aside: Shared,
-    held: tl.tensor,
-    tensors: tl.tuple,
-    loaded: tl.tuple,
-    at: tl.tuple,
-    n: tl.tensor,
-    SLICE: tl.constexpr,
-    S: tl.constexpr,
-) -> tl.tuple:
-    """Runs the epilogue on slice `n`. Takes what `_look_ahead` has loaded, and returns the next."""
-    EACH: tl.constexpr = SIDE_ROWS // SLICE
-    if n == EACH:
-        aside.store(unpack(held, aside.dtype))
-    part = reinterpret(aside, aside.dtype, [EACH, SLICE, HALF], _ASIDE).index(n % EACH)
-    place = _place(at, n, SLICE)
-    if place.row < place.stop:
-        if S.EPILOGUE == "backward":
-            store_backward(part, tensors, loaded, place, S)
-        elif S.EPILOGUE == "activated":
-            store_activated(part, tensors, place, S)
-        elif S.EPILOGUE == "product":
-            store_product(part, tensors.out, place, S.WIDTH)
-        else:
-            own = tensors.out + at[0].to(gl.int64) * (S.DEPTH * S.WIDTH)
-            store_product(part, own, place, S.WIDTH)
-    return _look_ahead(tensors, at, n + 1, S)
-
-
-@gluon.jit
-def _halves(product: tl.tensor, PAIRED: tl.constexpr) -> tl.tuple:
-    if PAIRED:  # Each half gets as much of the gate as of `up`.
-        parts = product.reshape(SIDE_ROWS, 2, 2, HALF // 2).permute(0, 1, 3, 2)
-        both = parts.reshape(SIDE_ROWS, HALF, 2)
-    else:
-        both = product.reshape(SIDE_ROWS, 2, HALF).permute(0, 2, 1)
-    return gl.split(both)
-
-
-@gluon.jit
-def _with_bias(total: tl.tensor, bias: tl.tensor, at: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    if bias is not None:
-        lanes = gl.arange(0, COLS, gl.SliceLayout(0, _PRODUCT))
-        if S.PAIRED:
-            cols = at[3] * HALF + lanes % HALF + lanes // HALF * (S.WIDTH // 2)
-        else:
-            cols = at[3] * COLS + lanes
-        total += gl.load(bias + at[0] * S.WIDTH + cols, cols < S.WIDTH, 0).to(gl.float32)[None, :]
-    return total
-
-
-@gluon.jit
 def _operands(ring: _Ring, stage: tl.tensor, S: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
     left, right = ring.left.index(stage), ring.right.index(stage)
-    if S.EPILOGUE == "gradient":
+    if S.GRADIENT:
         a = left.reshape([_STEP, ROWS]).slice(SIDE * SIDE_ROWS, SIDE_ROWS, 1).permute((1, 0))
     else:
         a = left.slice(SIDE * SIDE_ROWS, SIDE_ROWS)
-    b = (
-        right.reshape([COLS, _STEP]).permute((1, 0))
-        if S.BY_COLUMN
-        else right.reshape([_STEP, COLS])
-    )
+    if S.BY_COLUMN:
+        b = right.reshape([COLS, _STEP]).permute((1, 0))
+    else:
+        b = right.reshape([_STEP, COLS])
     return a, b
 
 
 @gluon.jit
 def _multiply(
-    ring: _Ring,
-    units: tl.tensor,
-    bias: tl.tensor,
-    tensors: tl.tuple,
-    S: tl.constexpr,
-    SIDE: tl.constexpr,
+    ring: _Ring, units: tl.tensor, results: Results, S: tl.constexpr, SIDE: tl.constexpr
 ) -> None:
     """One warpgroup's work. `at` and `n` name the next slice of the tile before."""
-    SLICE: tl.constexpr = BACKWARD_ROWS if S.EPILOGUE == "backward" else 16
-    SLICES: tl.constexpr = 2 * SIDE_ROWS // SLICE
     aside, count, zero = ring.aside.index(SIDE), 0, gl.to_tensor(0)
-    held = pack(_halves(gl.zeros((SIDE_ROWS, COLS), aside.dtype, _PRODUCT), S.PAIRED)[1])
-    at, n = (zero, zero, zero, zero), zero + SLICES
-    loaded = _look_ahead(tensors, at, n, S)
+    at, n, held = (zero, zero, zero, zero), zero + SLICES, nothing_held(aside, S)
     for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
         wait_until_full(ring, count)
-        steps = read_note(ring, tile, _STEPS)
-        mine = steps
-        if SIDE and SKIPS:
-            height = read_note(ring, tile, _STOP) - read_note(ring, tile, _FIRST)
-            mine = gl.where(height > SIDE_ROWS, steps, 0)
-        total = gl.zeros((SIDE_ROWS, COLS), gl.float32, _PRODUCT)
-        for step in range(mine):
+        steps, total = (
+            read_note(ring, tile, _STEPS),
+            gl.zeros((SIDE_ROWS, COLS), gl.float32, PRODUCT),
+        )
+        for step in range(steps):
             wait_until_full(ring, count)
-            if S.GATHERS:
-                hopper.fence_async_shared()  # Gathered rows were written by another proxy.
             a, b = _operands(ring, count % STAGES, S, SIDE)
-            total = hopper.warpgroup_mma_wait(
-                1, (hopper.warpgroup_mma(a, b, total, is_async=True),)
-            )
-            release(ring, count + STAGES - 1, step > 0)
+            started = hopper.warpgroup_mma(a, b, total, is_async=True)
+            total = hopper.warpgroup_mma_wait(1, (started,))
+            release(ring, count + STAGES - 1, step > 0)  # The step before has ended.
             count += 1
             # Slices are spread over the steps, and the warpgroups take turns.
             while (4 * n + 1 + 2 * SIDE) * steps < 4 * SLICES * (step + 1):
-                loaded = _finish_slice(aside, held, tensors, loaded, at, n, SLICE, S)
+                finish_slice(aside, held, results, at, n, S)
                 n += 1
         total = hopper.warpgroup_mma_wait(0, (total,))
-        release(ring, count + STAGES - 1, mine > 0)
-        if SIDE and SKIPS:
-            for step in range(mine, steps):  # The tile has no rows for this warpgroup.
-                wait_until_full(ring, count)
-                release(ring, count)
-                count += 1
-                while n * steps < SLICES * (step + 1):
-                    loaded = _finish_slice(aside, held, tensors, loaded, at, n, SLICE, S)
-                    n += 1
+        release(ring, count + STAGES - 1)
         expert, first = read_note(ring, tile, _EXPERT), read_note(ring, tile, _FIRST)
         stop, across = read_note(ring, tile, _STOP), read_note(ring, tile, _ACROSS)
         at, n = (expert, first + SIDE * SIDE_ROWS, stop, across), zero
-        loaded = _look_ahead(tensors, at, n, S)
-        halves = _halves(_with_bias(total, bias, at, S).to(aside.dtype), S.PAIRED)
-        aside.store(halves[0])
-        held = pack(halves[1])
+        held = set_aside(total, aside, results.bias, at, S)
     for last in range(n, SLICES):
-        loaded = _finish_slice(aside, held, tensors, loaded, at, last, SLICE, S)
+        finish_slice(aside, held, results, at, last, S)
 
 
 @gluon.jit
@@ -326,8 +223,7 @@ def large_gemm(
     x: tl.tensor,
     weight: tl.tensor_descriptor,
     sources: tl.tensor,
-    bias: tl.tensor,
-    tensors: tl.tuple,
+    results: Results,
     ends: tl.tensor,
     window: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -335,22 +231,17 @@ def large_gemm(
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     BY_COLUMN: tl.constexpr,
-    EPILOGUE: tl.constexpr,
     ALPHA: tl.constexpr,
     SHIFT: tl.constexpr,
     LIMIT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    SCALE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Rows times their experts' weights. `tensors` are `Results`, or `ActivationGrads`."""
-    PAIRED: tl.constexpr = EPILOGUE == "activated" and not INTERLEAVED
-    GATHERS: tl.constexpr = sources is not None
-    S: tl.constexpr = _Constants(
-        EPILOGUE, DEPTH, WIDTH, GATHERS, BY_COLUMN, PAIRED, ALPHA, SHIFT, LIMIT, INTERLEAVED, SCALE
-    )
+    """For `grouped_gemm`."""
+    PAIRED: tl.constexpr = results.activated is not None and not INTERLEAVED
+    S: tl.constexpr = _Constants(False, DEPTH, WIDTH, BY_COLUMN, PAIRED, ALPHA, SHIFT, LIMIT)
     left, right = _new_stages(x, sources, ROWS, _STEP), _new_stages(weight, None, _STEP, COLS)
-    ring = _new_ring(left, right, GATHERS)
+    ring = _new_ring(left, right, sources is not None)
     pdl_wait(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, ROWS), 0) * gl.cdiv(WIDTH, COLS)
@@ -358,12 +249,12 @@ def large_gemm(
         return
     gl.warp_specialize(
         [
-            (_multiply, (ring, units, bias, tensors, S, 0)),
-            (_multiply, (ring, units, bias, tensors, S, 1)),
+            (_multiply, (ring, units, results, S, 0)),
+            (_multiply, (ring, units, results, S, 1)),
             (_load_rows, (ring, units, x, sources, weight, ends, window, EXPERTS, EXPERTS_POW2, S)),
         ],
         [4, 4],
-        [216, 72],
+        [_REGISTERS, _LOADER_REGISTERS],
     )
 
 
@@ -421,8 +312,9 @@ def _load_gradient(
             following = unit + (round_ + 1) // rounds * gl.num_programs(0)
             group = _group_of(following, (round_ + 1) % rounds, groups, S)
             coming = rows_of_group(ends, group, following < units)
-            for first in range(start, gl.maximum(stop, start + 1), _STEP):
-                rows = coming_rows
+            # Triton 3.6 would not update a `start` that only gave this loop its bounds.
+            for step in range(_steps_for(start, stop)):
+                first, rows = start + step * _STEP, coming_rows
                 if first + _STEP < stop:
                     coming_rows = _sources_of(sources, first + _STEP, stop, _STEP)
                 else:
@@ -458,23 +350,23 @@ def large_weight_grad(
     USE_PDL: tl.constexpr,
 ) -> None:
     """For `weight_grad`. A unit is a tile. Any `sources` are those of one side."""
-    S: tl.constexpr = _Constants("gradient", HEIGHT, WIDTH, sources is not None)
+    S: tl.constexpr = _Constants(True, HEIGHT, WIDTH)
     ring = _new_ring(
         _new_stages(left, sources if GATHERS_LEFT else None, _STEP, ROWS),
         _new_stages(right, None if GATHERS_LEFT else sources, _STEP, COLS),
-        S.GATHERS,
+        sources is not None,
     )
     pdl_wait(USE_PDL)
     groups = ends, rounds, slots, first_slot
     gl.warp_specialize(
         [
-            (_multiply, (ring, units, None, results, S, 0)),
-            (_multiply, (ring, units, None, results, S, 1)),
+            (_multiply, (ring, units, results, S, 0)),
+            (_multiply, (ring, units, results, S, 1)),
             (
                 _load_gradient,
                 (ring, units, left, right, sources, groups, GATHERS_LEFT, MOST_ROUNDS, S),
             ),
         ],
         [4, 4],
-        [216, 72],
+        [_REGISTERS, _LOADER_REGISTERS],
     )

@@ -5,6 +5,8 @@ columns. A loader fills a ring of stages in shared memory, and two warpgroups ea
 the tile's rows at their own pace. The loader also finds out where a tile is, and leaves a note.
 """
 
+from typing import TypeAlias
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from moe_comm.formats.waves import TILE_COLUMNS, TILE_ROWS
+from moe_comm.utils import private_api
 
 WARPS = 4  # Those that the launch names. The kernels add the others.
 ROWS, COLS = tl.constexpr(TILE_ROWS), tl.constexpr(TILE_COLUMNS)
@@ -26,11 +29,9 @@ _WORDS = tl.constexpr(8)  # That a note has room for.
 # Later versions of Triton have renamed these.
 load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 load_cells = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or (
-    gl.shared_memory_descriptor._reinterpret
-)
+reinterpret = private_api.gluon_reinterpret(gl.shared_memory_descriptor)
 
-Shared = gl.shared_memory_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
 
 
 @gluon.jit

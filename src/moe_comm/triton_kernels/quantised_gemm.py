@@ -18,6 +18,7 @@ from moe_comm.triton_kernels.gemm_parts import (
     Results,
     expert_rows,
     find_tile,
+    in_memory,
     store_tile,
     tile_columns,
 )
@@ -202,6 +203,7 @@ def _quantised_gemm(
     weight: tl.tensor,
     x_scales: tl.tensor,
     scales: tl.tensor,
+    sources: tl.tensor,
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
@@ -236,7 +238,7 @@ def _quantised_gemm(
         at = find_tile(unit, numbers, starts, stops, ROWS, ACROSS)
         expert, first, stop, across = at
         # Rows and columns that do not exist repeat the last, and are not stored.
-        rows = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
+        rows = in_memory(tl.minimum(first + tl.arange(0, ROWS), stop - 1), True, sources)
         cols = tl.minimum(tile_columns(across, WIDTH, COLS, PAIRED)[0], WIDTH - 1)
         own = weight + expert.to(tl.int64) * (STORED_ROWS * ROW_BYTES)
         own_scales = scales + expert.to(tl.int64) * (SCALE_ROWS * ROW_SCALES)
@@ -272,8 +274,10 @@ def quantised_gemm(
 
     Rows with scales are e4m3, and need block FP8 that is not flipped. Where `is_large_fp8` holds
     for those, an activation has scales, is not interleaved, and is a multiple of 128 wide.
+    Elsewhere `x` may have a `row_map`, which holds its sources.
     """
-    experts, (depth, width), rows = ends.shape[0], weight.sizes, x.data.shape[0]
+    experts, (depth, width) = ends.shape[0], weight.sizes
+    rows = (x.data if x.row_map is None else x.row_map).shape[0]
     form, codes, code_scales = activated or (Activation(), None, None)
     fp8, sizes = x.scales is not None, (experts, power_of_two(experts), depth, width)
     large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, limits.arch)
@@ -298,7 +302,7 @@ def quantised_gemm(
             (*sizes, DTYPES[dtype], *form[:3]),
         )
     sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
-    operands = *sides, x.scales, weight.scales, Results(bias, out, codes), ends, window
+    operands = *sides, x.scales, weight.scales, x.row_map, Results(bias, out, codes), ends, window
     stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped
     constants = *sizes, *stored, *tile[:3], DTYPES[dtype], precision(dtype), has_e4m3(limits), *form
     return launch(_quantised_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)

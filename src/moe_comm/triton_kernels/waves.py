@@ -161,7 +161,8 @@ def sort_by_wave(
 
     A token's wave is the number of `edges` at or below its first row, or `by_last` its last. Only
     the maps that a pull reads are copied, or `by_last` those of a push. For a pull, `origins` gets
-    each token's place in `maps`. `totals` is scratch memory, int32 `[MOST_CUTS + 1]` for each `SORTED_TOGETHER` tokens.
+    each token's place in `maps`. `totals` is scratch memory, int32 `[MOST_CUTS + 1]` for each
+    `SORTED_TOGETHER` tokens.
     """
     top_k, units = maps.rows.shape[1], ceil_div(span.most + 1, SORTED_TOGETHER)
     operands, numbers = (maps, out, edges, totals), (span.round, edges.shape[0])

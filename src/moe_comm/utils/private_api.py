@@ -245,6 +245,12 @@ def hide_from_fsdp(module: torch.nn.Module) -> None:
         vars(module).setdefault(key, _Registry())
 
 
+def gluon_reinterpret(shared_memory: Any) -> Any:
+    """The method that gives shared memory another shape. Later versions have made it public."""
+    with needed_for("Hopper's large GEMMs"):
+        return getattr(shared_memory, "reinterpret", None) or shared_memory._reinterpret
+
+
 def tma_boxes(compiled: Any) -> list[tuple[int, list[int]]]:
     """The swizzle mode and the box that the compiler chose for each of a kernel's descriptors."""
     with needed_for("a launch plan"):

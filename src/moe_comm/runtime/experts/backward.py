@@ -182,11 +182,10 @@ class Backward:
         args.new_tensors(
             "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
         )
-        args.new_tensors(
-            *("sources",) * bool(self.once),
-            *("dots",) * args.fuses_backward(),
-            *("bias_dots",) * (self.weights.down_bias is not None),
-        )
+        if self.once:
+            args.new_tensors("sources")
+        if self.weights.down_bias is not None:
+            args.new_tensors("bias_dots")
         if waves is not None and "x" in wanted:
             args.new_tensors("grad_tokens")
         args.play("row_weights")

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_comm.formats.config import EPConfig
+from moe_comm.formats.experts import SOME_ROWS
 from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.all_to_all import Exchange
+from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
@@ -58,6 +60,15 @@ def pays_once(dispatch: DispatchArgs, own_tokens: bool) -> bool:
         return True
     large = dispatch.num_tokens > dispatch.context.config.most_direct_tokens
     return large and rows_to_keep(dispatch.most_tokens(own_tokens), dispatch.rows) < dispatch.rows
+
+
+def _needs_no_messages(dispatch: DispatchArgs, spec: ExpertsSpec) -> bool:
+    """Whether a lone rank decodes: a pass with no backward one, on the GEMMs' small tiles."""
+    config, tokens = dispatch.context.config, dispatch.num_tokens
+    if config.ranks > 1 or spec.keeps or not dispatch.fixed or dispatch.large:
+        return False
+    fits = tokens * config.top_k <= min(dispatch.rows, SOME_ROWS * config.experts)
+    return fits and dispatch.rounds == 1
 
 
 def kind_of_args(weights: Weights, spec: ExpertsSpec) -> type[ExpertArgs]:
@@ -142,7 +153,9 @@ def forward(
     padded = capacity is None and x.shape[0] <= most_padded_tokens(config)
     rows = x.shape[0] * config.top_k if padded else capacity
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
-    if spec.cast is None and pays_once(dispatch, padded) and gathers(engine, weights, spec):
+    if alone := slots is None and _needs_no_messages(dispatch, spec):
+        dispatch.each_once(True, alone)
+    elif spec.cast is None and pays_once(dispatch, padded) and gathers(engine, weights, spec):
         dispatch.each_once(padded)
     prepare = partial(_prepare, engine, weights, spec, dispatch, padded)
     fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()
@@ -163,4 +176,4 @@ def forward(
     (args := prepare(batch, None)).play(*_WAVE)
     y, kept = args.y, _keep(args, replicas)
     del dispatch, prepare, batch, args
-    return engine.combine(engine.combine_args(y, kept.plan)), kept
+    return engine.combine(engine.combine_args(y, kept.plan, mode=CombineMode(alone=alone))), kept

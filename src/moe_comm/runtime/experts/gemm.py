@@ -6,7 +6,6 @@ has the first row to compute and the end. An operand with `sources`, int32 `[row
 its row r is stored as row `sources[r]`. That is only for where `prefers_torch` is false.
 """
 
-import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -19,7 +18,6 @@ from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.experts import FEW_ROWS, MANY_ROWS, SOME_ROWS, Activated, Activation
 from moe_comm.transports.context import kernels_for
 from moe_comm.utils.device import DeviceLimits, capturing
-from moe_comm.utils.symbolic import divisor_of
 
 # On other GPUs, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
 _ONE_KERNEL = 90, 100, 103
@@ -58,12 +56,6 @@ class ExpertGemm:
         """Whether `gated` applies the activation in the GEMM, and so needs no `pre_activation`."""
         # TMA cannot take one tile from two distant parts of the weights' rows.
         return weight.stride(2) != 1 or activation.interleaved or self.rows_each <= MANY_ROWS
-
-    def fuses_backward(self, weight: Tensor) -> bool:
-        """Whether `gemm_activate_backward` serves the down projection, which is `weight`."""
-        aligned = _is_aligned(weight) and not any(n % 8 for n in weight.shape[1:])
-        large = self.rows_each > MANY_ROWS and not prefers_torch(self.limits.arch, weight.itemsize)
-        return large and aligned and not os.environ.get("UNFUSED")
 
     def gated(
         self,
@@ -109,7 +101,7 @@ def _is_aligned(matrix: Tensor) -> bool:
     """Whether PyTorch's takes it: by rows or by columns, which start at multiples of 16 bytes."""
     *between, one, other = matrix.stride()
     steps = (step * matrix.itemsize for step in (*between, max(one, other)))
-    return min(one, other) == 1 and not any(n % 16 for n in (divisor_of(matrix.data_ptr()), *steps))
+    return min(one, other) == 1 and not any(n % 16 for n in (matrix.data_ptr(), *steps))
 
 
 def _grouped_mm_into(out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:

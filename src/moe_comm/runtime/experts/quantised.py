@@ -41,6 +41,7 @@ class QuantisedStages(ExpertStages):
     def gate_up(self) -> None:
         args, (weight, _) = self.args, self.args.quantised()
         x = Rows(args.arrived, args.arrived_scales) if args.in_fp8 else Rows(args.tokens)
+        x = x._replace(row_map=args.sources_of("tokens"))
         given, activation = (x, weight, args.gate_up_bias), args.spec.activation
         kept = args.pre_activation if args.needs_pre_activation() else None
         if args.casts_in_gemm():
@@ -88,9 +89,6 @@ class QuantisedArgs(ExpertArgs):
     def quantised(self) -> tuple[Quantised, Quantised]:
         assert self.gate_up_scales is not None and self.down_scales is not None
         return Quantised(self.gate_up, self.gate_up_scales), Quantised(self.down, self.down_scales)
-
-    def fuses_backward(self) -> bool:
-        return False
 
     def is_large(self) -> bool:
         """Whether the first GEMM takes Hopper's kernel."""

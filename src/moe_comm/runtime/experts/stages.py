@@ -13,8 +13,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
-from moe_comm.formats.experts import DOT_COLUMNS, Activated, ActivationGrads, RowWeights
+from moe_comm.formats.config import EPConfig, power_of_two
+from moe_comm.formats.experts import Activated, RowWeights
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
 from moe_comm.formats.waves import Waves
@@ -31,6 +31,8 @@ from moe_comm.utils.symbolic import Arg
 
 # By tensor of `ExpertArgs`: the attribute that counts its rows, its other sizes, and its dtype.
 Sizes = dict[str, tuple[Any, ...]]
+# The batch that each of these tensors holds.
+_BATCHES = dict.fromkeys(("tokens", "arrived", "arrived_scales"), "tokens") | {"grad_y": "grad_y"}
 
 
 def _describe(weight: Tensor | None) -> object:
@@ -53,7 +55,6 @@ def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> Sizes:
         "kept": ("kept_rows", hidden, dtype),
         "row_weights": ("rows", torch.float32),
         "bias_dots": ("rows", 1, torch.float32),
-        "dots": ("rows", ceil_div(width, DOT_COLUMNS), torch.float32),
         "places": ("rows", torch.int64),
         "sources": ("rows", torch.int32),
         "grad_weights": ("room", config.top_k, torch.float32),
@@ -101,7 +102,7 @@ class ExpertStages(Stages):
         self._kernels.permute(kept, self._batch(), args.span(), top_k, self._limits)
 
     def _dequantize(self, window: Tensor | None) -> None:
-        args, span = self.args, Span(self.args.rows, window)
+        args, span = self.args, Span(self.args.tokens.shape[0], window)
         arrived = Rows(args.arrived, args.arrived_scales)
         self._kernels.reduce(arrived, Rows(args.tokens), span, 1, Terms(), self._limits)
 
@@ -145,26 +146,26 @@ class ExpertStages(Stages):
     def grad_activation(self) -> None:
         """Writes the gradients of the router's weights and of `pre_activation`.
 
-        `activated` ends as the activation times the router's weights. If the GEMM cannot apply
-        that, it first holds g Dᵀ.
+        `activated` first holds g Dᵀ, and ends as the activation times the router's weights.
         """
-        args, bias, sources = self.args, self.args.down_bias, self.args.sources_of("grad_y")
-        ends, window, more = args.ends(), args.window(), None
-        if not args.fuses_backward():
-            self._through_down()
+        args, gemm, ends, bias = self.args, self.args.gemm, self.args.ends(), self.args.down_bias
+        self._through_down()
         if bias is not None:
             column = bias.as_strided((*bias.shape, 1), (*bias.stride(), 1), bias.storage_offset())
-            args.gemm.product(
-                args.grad_y, column, None, ends, more := args.bias_dots, window, sources
-            )
-        rows = args.activated, args.grad_pre_activation
-        rest = self._routing(), more, ends, args.scale, args.spec.activation, window, self._limits
-        if args.fuses_backward():
-            tensors = ActivationGrads(args.pre_activation, args.row_weights, *rows, args.dots)
-            weight = args.matrices()[1].mT
-            self._kernels.gemm_activate_backward(args.grad_y, weight, tensors, *rest, sources)
-        else:
-            self._kernels.activate_backward(args.pre_activation, *rows, *rest)
+            where = args.window(), args.sources_of("grad_y")
+            gemm.product(args.grad_y, column, None, ends, args.bias_dots, *where)
+        self._kernels.activate_backward(
+            args.pre_activation,
+            args.activated,
+            args.grad_pre_activation,
+            self._routing(),
+            None if bias is None else args.bias_dots,
+            ends,
+            args.scale,
+            args.spec.activation,
+            args.window(),
+            self._limits,
+        )
 
     def _weight_grad(self, inputs: str, grads: str, out: Tensor) -> None:
         """From a GEMM's input and the gradient of its output."""
@@ -219,8 +220,7 @@ class ExpertArgs(CallArgs):
     tokens_rows = grad_y_rows = 0  # If they are `once`.
     sources = ABSENT  # For each row, its token in those that are `once`.
     row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
-    grad_y = dots = bias_dots = grad_pre_activation = ABSENT
-    grad_tokens = grad_gate_up = grad_down = ABSENT
+    grad_y = bias_dots = grad_pre_activation = grad_tokens = grad_gate_up = grad_down = ABSENT
     factors = ABSENT  # `[rows, 1]`, for a bias's gradient.
 
     def __init__(
@@ -278,7 +278,8 @@ class ExpertArgs(CallArgs):
             size = tuple(getattr(self, name.removeprefix("grad_")).shape)
             return size, _strides(*size[1:]), self.dtype
         count, *others, dtype = self._sizes[name]
-        count = f"{name}_rows" if name in self.once else count
+        if (batch := _BATCHES.get(name)) in self.once:
+            count = f"{batch}_rows"
         return (getattr(self, count), *others), _strides(*others), dtype
 
     def shapes(self) -> Shapes:
@@ -309,9 +310,6 @@ class ExpertArgs(CallArgs):
         sources = self.sources_of(left), self.sources_of(right)
         self.gemm.weight_grad(*sides, out, first_slot, self.most_rounds, sources)
 
-    def fuses_backward(self) -> bool:
-        return self.gemm.fuses_backward(self.down)
-
     def matrices(self) -> tuple[Tensor, Tensor]:
         """`gate_up` and `down`, as `[L, in, out]`."""
         return (
@@ -329,8 +327,9 @@ class ExpertArgs(CallArgs):
 
     def take_tokens(self, tokens: Tensor, scales: Tensor | None) -> None:
         """Takes a batch's rows as they arrived."""
+        self.tokens_rows = len(tokens)
         if scales is None:
-            self.tokens, self.tokens_rows = tokens, len(tokens)
+            self.tokens = tokens
         else:
             self.arrived, self.arrived_scales = as_bytes(tokens), scales
             self.make_room_for_tokens()
