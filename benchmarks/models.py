@@ -2,7 +2,8 @@
 
 Each model has two layers of a published model's sizes, random weights and a small vocabulary. The
 experts alone are timed on uniform and skewed routing, and the whole model through `forward`,
-`generate` and `Trainer`.
+`generate` and `Trainer`. From version 5.19 on, Transformers' own token dispatch is timed too. On one
+rank, that shows what it costs without a link.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import torch.nn.functional as F
 import transformers
 from harness import Record
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import moe_comm
 
@@ -60,6 +62,16 @@ def as_experts(theirs: Any, top_k: int, max_tokens: int) -> Callable[..., Tensor
         return layer(x)
 
     return call
+
+
+def with_their_dispatch(theirs: Any) -> dict[str, Any]:
+    """A copy with Transformers' expert parallelism, if the model has a plan for token dispatch."""
+    if "ep_dispatch_experts" not in (plan := theirs.ep_plan or {}).values():
+        return {}
+    from transformers.distributed.tensor_parallel import apply_expert_parallelism
+
+    mesh = init_device_mesh(theirs.device.type, (1,))
+    return {"transformers_ep": apply_expert_parallelism(copy.deepcopy(theirs), mesh, mesh, plan)}
 
 
 def compare(calls: dict[str, harness.Call], repeats: int) -> Record:
@@ -124,8 +136,9 @@ def whole_model(models: dict[str, Any], **labels: str) -> list[Record]:
     ids = torch.randint(VOCABULARY, (8, LENGTH), device=models["moe_comm"].device)
     with torch.no_grad():
         # Rounding changes the experts of a few tokens.
-        ours, theirs = (model(ids).logits.float() for model in models.values())
-        harness.require_close(ours, theirs, 0.2)
+        theirs = models["transformers"](ids).logits.float()
+        for model in models.values():
+            harness.require_close(model(ids).logits, theirs, 0.2)
         times = compare({name: partial(model, ids) for name, model in models.items()}, 3)
     records = [harness.report(**labels, call="forward", tokens=ids.numel(), **times)]
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
@@ -147,7 +160,7 @@ def run(options: argparse.Namespace) -> list[Record]:
                 config, dtype=dtype or "bfloat16", experts_implementation="grouped_mm"
             ).eval()
         ours = moe_comm.parallelize(copy.deepcopy(theirs), max_tokens=max(options.tokens))
-        models = {"moe_comm": ours, "transformers": theirs}
+        models = {"moe_comm": ours, "transformers": theirs} | with_their_dispatch(theirs)
         records += experts_alone(options, models, model=case)
         records += [] if dtype else whole_model(models, model=case)
     return records

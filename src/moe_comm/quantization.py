@@ -16,6 +16,7 @@ from moe_comm.formats.quant import (
     data_dtype,
     empty_quantized,
     empty_tiles,
+    in_blocks,
     per_byte,
     row_format,
 )
@@ -23,7 +24,7 @@ from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.fp8_format import Cast, FP8Options, QuantFormat, cast_of
 from moe_comm.ops.define import differentiable, is_traced, operator
 from moe_comm.runtime.quant_args import checked_format, checked_global_scale, require_nvfp4
-from moe_comm.transports.context import kernels_for
+from moe_comm.transports.kernels import kernels_for
 from moe_comm.utils import checks
 from moe_comm.utils.device import DeviceLimits, on_device
 
@@ -44,15 +45,15 @@ def _quantize(
     x = _require_rows("x", x, DTYPES)
     if global_scale is not None:
         global_scale = checked_global_scale(global_scale, kind, x.device)
-    data, scales = empty_quantized(x.shape, cast(Cast, kind), column_major, x.device)
+    data, scales = empty_quantized(x.shape, form := cast(Cast, kind), column_major, x.device)
     with on_device(x.device):
         kernels, limits, rows = kernels_for(x.device), DeviceLimits.of(x.device), Rows(data, scales)
-        if kind in BLOCKS:
+        if in_blocks(form):
             status = cast_faults.words(x.device)
-            kernels.quantize_blocks(x, rows, kind, global_scale, status, limits)
+            kernels.quantize_blocks(x, rows, form, global_scale, status, limits)
             cast_faults.raise_any()
         else:
-            kernels.quantize(x, rows, kind, limits)
+            kernels.quantize(x, rows, form, limits)
     return data, scales
 
 
@@ -75,7 +76,7 @@ def _dequantize(
     scales = checks.tensor("scales", scales, None, dtypes, device)
     if not blocks:
         kind = "ue8m0" if scales.dtype == torch.int32 else "float32"
-    size = *data.shape[:-1], row_format(out.shape[-1], cast(Cast, kind)).scale_width
+    size = *data.shape[:-1], row_format(out.shape[-1], form := cast(Cast, kind)).scale_width
     rows = Rows(data, checks.tensor("scales", scales, size))
     if source is not None:
         checks.tensor("source", source, out.shape, DTYPES, device)
@@ -83,9 +84,9 @@ def _dequantize(
         global_scale = checked_global_scale(global_scale, kind, device)
     with on_device(device):
         kernels, limits = kernels_for(device), DeviceLimits.of(device)
-        if blocks:
+        if in_blocks(form):
             status = cast_faults.words(device)
-            kernels.dequantize_blocks(rows, out, kind, global_scale, status, limits)
+            kernels.dequantize_blocks(rows, out, form, global_scale, status, limits)
             cast_faults.raise_any()
         else:
             kernels.reduce(rows, Rows(out), Span(data.shape[:-1].numel()), 1, Terms(), limits)

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from moe_comm.cluster.topology import Nodes
 from moe_comm.formats.config import MAX_TOP_K, EPConfig
 from moe_comm.reference_kernels.dispatch_layout import is_token_in_rank, ranks_of
-from moe_comm.transports.context import kernels_for
+from moe_comm.transports.kernels import kernels_for
 from moe_comm.utils import checks, private_api
 from moe_comm.utils.device import DeviceLimits, on_device
 

@@ -1,11 +1,16 @@
 """The sizes of quantised rows."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.rows import RowFormat, empty_rows
-from moe_comm.fp8_format import Cast
+from moe_comm.fp8_format import BlockKind, Cast
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 GROUP = 128  # The channels that share a scale in FP8,
 BLOCKS: dict[str, int] = {"mxfp8": 32, "nvfp4": 16}  # and in the other formats.
@@ -17,6 +22,10 @@ SMALLEST_AMAX = 1e-4
 SMALLEST_GRADIENT = 2.0**-100  # In its place, for the cast of that name.
 GLOBAL_SCALES = 2.0**-126, 2.0**126  # NVFP4's least and greatest, whose inverses are normal too.
 TILE_ROWS = 128  # A GEMM reads block scales in tiles of so many rows and one int32.
+
+
+def in_blocks(cast: Cast | None) -> "TypeIs[BlockKind]":
+    return cast in BLOCKS
 
 
 def row_format(hidden: int, cast: Cast = "float32") -> RowFormat:

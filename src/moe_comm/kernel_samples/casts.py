@@ -1,7 +1,6 @@
 """Samples for the casts, which must give the reference's bits."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from moe_comm.kernel_samples.draw import (
 )
 from moe_comm.kernel_samples.experts import window_like
 from moe_comm.kernel_samples.sample import Sample
+from moe_comm.utils.device import DeviceLimits
 
 __all__ = ["dequantize_blocks", "quantize", "quantize_blocks", "tile_scales"]
 
@@ -29,23 +29,23 @@ def values_to_cast(draw: Draw, rows: Tensor) -> Tensor:
     return rows.copy_(draw.normal(*rows.shape) * draw.normal(*rows.shape[:-1], 1).mul(2).exp2())
 
 
-def global_scale_like(scale: Any) -> Tensor | None:
+def global_scale_like(scale: Tensor | None) -> Tensor | None:
     return None if scale is None else filled(torch.tensor([37.3], dtype=torch.float32))
 
 
-def _cast(draw: Draw, x: Any, dst: Rows) -> tuple[Tensor, Rows]:
+def _cast(draw: Draw, x: Tensor, dst: Rows) -> tuple[Tensor, Rows]:
     rows = laid_like(x, (*shape_like(x, rows_for(x.shape[-1])), x.shape[-1]))
     return values_to_cast(draw, rows), draw.rows_like(dst, rows.shape[:-1].numel())
 
 
 def quantize(
     draw: Draw,
-    x: Any,
+    x: Tensor,
     dst: Rows,
     kind: str,
-    limits: Any,
+    limits: DeviceLimits,
     skip_wait: bool = False,
-    window: Any = None,
+    window: Tensor | None = None,
 ) -> Iterator[Sample]:
     rows, place = _cast(draw, x, dst)
     yield Sample((rows, place, kind, limits, skip_wait, window_like(window, len(rows))))
@@ -53,12 +53,12 @@ def quantize(
 
 def quantize_blocks(
     draw: Draw,
-    x: Any,
+    x: Tensor,
     dst: Rows,
     kind: str,
-    global_scale: Any,
-    _status: Any,
-    limits: Any,
+    global_scale: Tensor | None,
+    _status: object,
+    limits: DeviceLimits,
     skip_wait: bool = False,
 ) -> Iterator[Sample]:
     rest = kind, global_scale_like(global_scale), status(), limits, skip_wait
@@ -66,7 +66,13 @@ def quantize_blocks(
 
 
 def dequantize_blocks(
-    draw: Draw, src: Rows, out: Any, kind: str, global_scale: Any, _status: Any, limits: Any
+    draw: Draw,
+    src: Rows,
+    out: Tensor,
+    kind: str,
+    global_scale: Tensor | None,
+    _status: object,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     rows = draw.rows_like(src, rows_for(out.shape[-1]))
     assert rows.scales is not None
@@ -77,7 +83,9 @@ def dequantize_blocks(
     yield Sample(args, rounds=True)
 
 
-def tile_scales(draw: Draw, scales: Any, counts: Any, _out: Any, limits: Any) -> Iterator[Sample]:
+def tile_scales(
+    draw: Draw, scales: Tensor, counts: Tensor | None, _out: object, limits: DeviceLimits
+) -> Iterator[Sample]:
     rows, groups = number_like(scales.shape[-2], 2 * TILE_ROWS + 9), [3] * (scales.dim() - 2)
     own = draw.fill(laid_like(scales, (*groups, rows, scales.shape[-1])), 0, 2**31 - 1)
     used = None if counts is None else filled(draw.ints(1, rows + 1, *groups or [1]))

@@ -5,6 +5,7 @@ is aligned. A sample keeps those properties, and changes all else to stay small.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _MARGIN = 256  # Bytes on either side of a tensor.
 _CELLS = 2**16  # In a sample's rows.
 
 
-def number_like(number: Any, least: int) -> int:
+def number_like(number: int, least: int) -> int:
     """1 if `number` is. Otherwise at least `least`, and a multiple of 16 only if `number` is."""
     if same(number, 1):
         return 1
@@ -40,12 +41,14 @@ def blank(dtype: torch.dtype, *size: int) -> Tensor:
     return strided(dtype, size, strides)
 
 
-def blank_like(tensor: Any, *size: int) -> Any:
+def blank_like(tensor: Tensor | None, *size: int) -> Any:
     """Contiguous, with that tensor's dtype; None for None."""
     return None if tensor is None else blank(tensor.dtype, *size)
 
 
-def strided(dtype: torch.dtype, size: Any, strides: Any, skip: int = 0, after: int = 0) -> Tensor:
+def strided(
+    dtype: torch.dtype, size: Sequence[int], strides: Sequence[int], skip: int = 0, after: int = 0
+) -> Tensor:
     """It begins `skip` elements past an aligned address, and has `after` more bytes behind it."""
     reach = sum(max(n - 1, 0) * step for n, step in zip(size, strides, strict=True)) + 1
     first = _MARGIN // dtype.itemsize + skip
@@ -58,11 +61,11 @@ def memory_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
-def misalignment(tensor: Any) -> int:
+def misalignment(tensor: Tensor) -> int:
     return int(divisor_of(tensor.data_ptr()) % 16 != 0)
 
 
-def _strides_like(tensor: Any, size: tuple[int, ...]) -> tuple[list[int], int]:
+def _strides_like(tensor: Tensor, size: tuple[int, ...]) -> tuple[list[int], int]:
     """Returns the strides, and a bound on the elements that they span."""
     given = tensor.stride()[-len(size) :]
     strides, reach = [1] * len(size), 1
@@ -77,18 +80,18 @@ def _strides_like(tensor: Any, size: tuple[int, ...]) -> tuple[list[int], int]:
     return strides, reach
 
 
-def laid_like(tensor: Any, size: tuple[int, ...], after: int = 0) -> Tensor:
+def laid_like(tensor: Tensor, size: tuple[int, ...], after: int = 0) -> Tensor:
     """A matrix, or groups of them, with that tensor's dtype, alignment and kinds of stride."""
     strides, _ = _strides_like(tensor, size)
     return strided(tensor.dtype, size, strides, misalignment(tensor), after)
 
 
-def like(tensor: Any, values: Tensor) -> Any:
+def like(tensor: Tensor | None, values: Tensor) -> Any:
     """`laid_like`, with these values; None for None."""
     return None if tensor is None else laid_like(tensor, tuple(values.shape)).copy_(values)
 
 
-def shape_like(tensor: Any, rows: int) -> tuple[int, ...]:
+def shape_like(tensor: Tensor, rows: int) -> tuple[int, ...]:
     """The leading sizes of at least so many rows, in groups if that tensor has them."""
     if tensor.dim() == 2:
         return (rows,)

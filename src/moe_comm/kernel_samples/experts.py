@@ -19,6 +19,7 @@ from moe_comm.kernel_samples.draw import (
 )
 from moe_comm.kernel_samples.sample import Sample
 from moe_comm.reference_kernels.top_k import choose
+from moe_comm.utils.device import DeviceLimits
 
 __all__ = [
     "activate",
@@ -40,28 +41,28 @@ def ends_for(draw: Draw, experts: int, used: int, rows: int) -> Tensor:
     return filled(owners[weights].bincount(minlength=experts).cumsum(0), torch.int32)
 
 
-def window_like(window: Any, rows: int) -> Any:
+def window_like(window: Tensor | None, rows: int) -> Any:
     return None if window is None else filled(torch.tensor([rows // 5, rows - 1]), torch.int32)
 
 
-def matrix_like(tensor: Any, rows: int) -> Tensor:
+def matrix_like(tensor: Tensor, rows: int) -> Tensor:
     """Contiguous, with that tensor's width and alignment."""
     width = tensor.shape[1]
     return strided(tensor.dtype, (rows, width), (width, 1), misalignment(tensor))
 
 
-def _normal_like(draw: Draw, tensor: Any, *size: int) -> Any:
+def _normal_like(draw: Draw, tensor: Tensor | None, *size: int) -> Any:
     return None if tensor is None else filled(draw.normal(*size), tensor.dtype)
 
 
 def activate(
     draw: Draw,
-    pre_activation: Any,
-    activated: Any,
-    ends: Any,
+    pre_activation: Tensor,
+    activated: Tensor,
+    ends: Tensor,
     form: Activation,
-    window: Any,
-    limits: Any,
+    window: Tensor | None,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     rows, experts = rows_for(pre_activation.shape[1]), ends.shape[0]
     given = (
@@ -74,16 +75,16 @@ def activate(
 
 def activate_backward(
     draw: Draw,
-    pre_activation: Any,
-    grads: Any,
-    grad_pre_activation: Any,
-    _routing: Any,
-    more: Any,
-    ends: Any,
+    pre_activation: Tensor,
+    grads: Tensor,
+    grad_pre_activation: Tensor,
+    _routing: object,
+    more: Tensor | None,
+    ends: Tensor,
     scale: float,
     form: Activation,
-    window: Any,
-    limits: Any,
+    window: Tensor | None,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
     rows, experts = rows_for(pre_activation.shape[1]) + 2, ends.shape[0]
@@ -111,22 +112,22 @@ def gemm_sizes(experts: int, each: int) -> tuple[int, int]:
     return min(experts, max(_WEIGHTS // each, 2)), min(max(_PRODUCTS // each, 200), 1500)
 
 
-def sources_like(draw: Draw, sources: Any, rows: int) -> Tensor | None:
+def sources_like(draw: Draw, sources: Tensor | None, rows: int) -> Tensor | None:
     return None if sources is None else filled(draw.ints(0, rows, rows), torch.int32)
 
 
 def grouped_gemm(
     draw: Draw,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    out: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
     activated: Activated | None,
-    ends: Any,
+    ends: Tensor,
     rows_each: int,
-    window: Any,
-    limits: Any,
-    sources: Any = None,
+    window: Tensor | None,
+    limits: DeviceLimits,
+    sources: Tensor | None = None,
 ) -> Iterator[Sample]:
     """Sums are exact. Only the first experts have rows, so the others need no weights."""
     _, depth, width = weight.shape
@@ -144,15 +145,15 @@ def grouped_gemm(
 
 def weight_grad(
     draw: Draw,
-    left: Any,
-    right: Any,
-    _given: Any,
-    out: Any,
-    _first_slot: Any,
+    left: Tensor,
+    right: Tensor,
+    _given: object,
+    out: Tensor,
+    _first_slot: object,
     rows_each: int,
     most_rounds: int,
-    limits: Any,
-    sources: tuple[Any, Any] = (None, None),
+    limits: DeviceLimits,
+    sources: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Iterator[Sample]:
     (_, height, width), rounds = out.shape, min(most_rounds, 3)
     used, rows = gemm_sizes(8, height * width)
@@ -163,7 +164,7 @@ def weight_grad(
     yield Sample((*sides, ends, *rest, own), rounds=True)
 
 
-def _logits(draw: Draw, given: Any, bias: Tensor | None, form: Scoring) -> Tensor:
+def _logits(draw: Draw, given: Tensor, bias: Tensor | None, form: Scoring) -> Tensor:
     """Rows whose choice of experts no rounding can change."""
     experts = given.shape[1]
     places = draw.normal(rows_for(4 * experts) + 30, experts).argsort(1)
@@ -177,13 +178,13 @@ def _logits(draw: Draw, given: Any, bias: Tensor | None, form: Scoring) -> Tenso
 
 def top_k(
     draw: Draw,
-    logits: Any,
-    bias: Any,
-    _ids: Any,
-    _weights: Any,
-    _probabilities: Any,
+    logits: Tensor,
+    bias: Tensor | None,
+    _ids: object,
+    _weights: object,
+    _probabilities: object,
     form: Scoring,
-    limits: Any,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     biases = None if bias is None else filled(draw.normal(logits.shape[1]) / 8, bias.dtype)
     own = _logits(draw, logits, biases, form)
@@ -195,13 +196,13 @@ def top_k(
 
 def top_k_backward(
     draw: Draw,
-    logits: Any,
-    _ids: Any,
-    grad_weights: Any,
-    grad_probabilities: Any,
-    grad_logits: Any,
+    logits: Tensor,
+    _ids: object,
+    grad_weights: Tensor | None,
+    grad_probabilities: Tensor | None,
+    grad_logits: Tensor,
     form: Scoring,
-    limits: Any,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     size = rows_for(4 * logits.shape[1]), logits.shape[1]
     own = filled(draw.normal(*size), logits.dtype)

@@ -29,11 +29,12 @@ from moe_comm.kernel_samples.experts import (
     window_like,
 )
 from moe_comm.kernel_samples.sample import Sample
+from moe_comm.utils.device import DeviceLimits
 
 __all__ = ["fp8_weight_grad", "quantised_gemm", "quantize_columns", "quantize_weights"]
 
 
-def _like(tensor: Any, count: int) -> Tensor:
+def _like(tensor: Tensor, count: int) -> Tensor:
     """Contiguous, with that tensor's alignment and all its sizes but the first."""
     size = count, *tensor.shape[1:]
     strides = [math.prod(size[dim + 1 :]) for dim in range(len(size))]
@@ -74,12 +75,12 @@ def quantised_gemm(
     draw: Draw,
     x: Rows,
     weight: Quantised,
-    bias: Any,
-    out: Any,
+    bias: Tensor | None,
+    out: Tensor | None,
     activated: Activated | None,
-    ends: Any,
+    ends: Tensor,
     rows_each: int,
-    window: Any,
+    window: Tensor | None,
     *rest: Any,
 ) -> Iterator[Sample]:
     (depth, width), experts = weight.sizes, ends.shape[0]
@@ -104,7 +105,9 @@ def quantised_gemm(
     yield Sample((*given, *written, *where, *rest), rounds=True, forget=forget)
 
 
-def quantize_weights(draw: Draw, weight: Any, out: Quantised, limits: Any) -> Iterator[Sample]:
+def quantize_weights(
+    draw: Draw, weight: Tensor, out: Quantised, limits: DeviceLimits
+) -> Iterator[Sample]:
     used, _ = gemm_sizes(3, weight.stride(0))
     weights = strided(
         weight.dtype, (used, *weight.shape[1:]), weight.stride(), misalignment(weight)
@@ -114,7 +117,7 @@ def quantize_weights(draw: Draw, weight: Any, out: Quantised, limits: Any) -> It
 
 
 def quantize_columns(
-    draw: Draw, rows: Rows, ends: Any, most_rounds: int, out: Columns, limits: Any
+    draw: Draw, rows: Rows, ends: Tensor, most_rounds: int, out: Columns, limits: DeviceLimits
 ) -> Iterator[Sample]:
     (_, slots), rounds, count = ends.shape, min(most_rounds, 3), 3 * GROUP
     data = matrix_like(rows.data, count + 2)
@@ -129,7 +132,12 @@ def quantize_columns(
 
 
 def fp8_weight_grad(
-    draw: Draw, left: Columns, right: Columns, out: Any, _first_slot: Any, limits: Any
+    draw: Draw,
+    left: Columns,
+    right: Columns,
+    out: Tensor,
+    _first_slot: object,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     _, height, width = out.shape
     used, rows = gemm_sizes(8, height * width)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moe_comm import reference_kernels
 from moe_comm.formats import routing
@@ -19,6 +20,7 @@ from moe_comm.kernel_samples.routing import in_rounds, send_maps
 from moe_comm.kernel_samples.sample import Sample
 from moe_comm.plan import BatchMeta
 from moe_comm.reference_kernels.route import places_of
+from moe_comm.utils.device import DeviceLimits
 
 __all__ = [
     "build_recv_maps",
@@ -61,7 +63,12 @@ def _most(config: EPConfig) -> int:
 
 
 def recv_counts(
-    draw: Draw, received: RecvRouting, _align: int, _sizes: Any, config: EPConfig, limits: Any
+    draw: Draw,
+    received: RecvRouting,
+    _align: int,
+    _sizes: object,
+    config: EPConfig,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     config = replace(config, rank=0)  # It has the most experts.
     arrived, _ = _received(draw, config, received.fanout, _most(config), 0)
@@ -69,7 +76,12 @@ def recv_counts(
 
 
 def count_round(
-    draw: Draw, received: RecvRouting, _round: int, _counts: Any, config: EPConfig, limits: Any
+    draw: Draw,
+    received: RecvRouting,
+    _round: int,
+    _counts: object,
+    config: EPConfig,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     config = replace(config, rank=0)
     for round_ in 0, 1:
@@ -86,12 +98,12 @@ def build_recv_maps(
     kept: KeptMeta,
     batch: BatchLayout,
     _span: Span,
-    _seen: Any,
-    _status: Any,
+    _seen: object,
+    _status: object,
     config: EPConfig,
-    limits: Any,
+    limits: DeviceLimits,
     order: RoundOrder | None = None,
-    sources: Any = None,
+    sources: Tensor | None = None,
 ) -> Iterator[Sample]:
     """With rows to spare, with too few, and a later round."""
     config, (layout, _, _, pitch) = replace(config, rank=0), batch
@@ -127,7 +139,7 @@ def build_recv_maps(
         yield Sample((arrived, *written, *placed, *totals, *rest))
 
 
-def _packed(draw: Draw, messages: NodeMessageLayout, limits: Any) -> tuple[Any, ...]:
+def _packed(draw: Draw, messages: NodeMessageLayout, limits: DeviceLimits) -> tuple[Any, ...]:
     """The arguments of `pack_node_messages`."""
     tokens = min(max(2048 // power_of_two(messages.config.top_k), 40), 150)
     config, nodes = in_rounds(messages.config, tokens + 3), messages.nodes
@@ -150,7 +162,12 @@ def pack_node_messages(draw: Draw, *given: Any) -> Iterator[Sample]:
 
 
 def unpack_node_messages(
-    draw: Draw, _received: Any, _owners: Any, maps: NodeRecvMaps, messages: Any, limits: Any
+    draw: Draw,
+    _received: object,
+    _owners: object,
+    maps: NodeRecvMaps,
+    messages: NodeMessageLayout,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     """A rank's own messages stand in for those that arrive."""
     packed = _packed(draw, messages, limits)

@@ -16,6 +16,7 @@ from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import Rows
 from moe_comm.formats.spares import Costs, Fetch, Spares
+from moe_comm.fp8_format import Cast
 from moe_comm.kernel_samples.casts import global_scale_like, values_to_cast
 from moe_comm.kernel_samples.draw import (
     Draw,
@@ -29,6 +30,7 @@ from moe_comm.kernel_samples.draw import (
 )
 from moe_comm.kernel_samples.sample import Sample
 from moe_comm.reference_kernels.addressing import words_at
+from moe_comm.utils.device import DeviceLimits
 
 __all__ = [
     "choose_replicas",
@@ -50,7 +52,7 @@ def in_rounds(config: EPConfig, tokens: int) -> EPConfig:
 
 
 def _routed(
-    draw: Draw, ids: Any, weights: Any, tokens: int, experts: int
+    draw: Draw, ids: Tensor, weights: Tensor | None, tokens: int, experts: int
 ) -> tuple[Tensor, Tensor | None]:
     """Ids, of which one is out of range, and their weights."""
     values = draw.ids(tokens, top_k := ids.shape[1], experts)
@@ -86,7 +88,9 @@ def _forget_unused(
         weights *= maps.slot_weights is not None
 
 
-def histogram(draw: Draw, ids: Any, _: Any, config: EPConfig, limits: Any) -> Iterator[Sample]:
+def histogram(
+    draw: Draw, ids: Tensor, _: object, config: EPConfig, limits: DeviceLimits
+) -> Iterator[Sample]:
     tokens = _tokens(config, _LARGE_SLOTS)
     config = in_rounds(config, tokens * 2 // 3)
     table = blank(torch.int32, *routing.histogram_shape(config, tokens))
@@ -95,15 +99,15 @@ def histogram(draw: Draw, ids: Any, _: Any, config: EPConfig, limits: Any) -> It
 
 def route(
     draw: Draw,
-    ids: Any,
-    weights: Any,
-    counted: Any,
+    ids: Tensor,
+    weights: Tensor | None,
+    counted: Tensor | None,
     _round: int,
     block: SendRouting,
     maps: SendMaps,
-    _status: Any,
+    _status: object,
     config: EPConfig,
-    limits: Any,
+    limits: DeviceLimits,
     destinations: Destinations = NOWHERE,
 ) -> Iterator[Sample]:
     """A whole batch, and then a later round: of a large batch, or else an empty one."""
@@ -129,7 +133,7 @@ def route(
         yield Sample((*routed, table, round_, *written, small, limits, to), forget=forget)
 
 
-def _choices_like(draw: Draw, choices: Any, config: EPConfig) -> tuple[Any, int]:
+def _choices_like(draw: Draw, choices: Tensor | None, config: EPConfig) -> tuple[Any, int]:
     """A placement's flattened choices, and the number of experts."""
     if choices is None:
         return None, config.experts
@@ -139,20 +143,20 @@ def _choices_like(draw: Draw, choices: Any, config: EPConfig) -> tuple[Any, int]
 
 def route_and_pack(
     draw: Draw,
-    ids: Any,
-    choices: Any,
-    weights: Any,
+    ids: Tensor,
+    choices: Tensor | None,
+    weights: Tensor | None,
     block: SendRouting,
     maps: SendMaps,
     puts: DirectPuts,
-    _status: Any,
+    _status: object,
     src: Rows,
     dst: Rows,
-    cast: Any,
-    global_scale: Any,
+    cast: Cast | None,
+    global_scale: Tensor | None,
     first_row: int | None,
     config: EPConfig,
-    limits: Any,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     direct, pushes = puts.distances is not None, first_row is not None
     width = src.data.shape[-1] * (config.ranks if pushes else 1)
@@ -184,7 +188,7 @@ def route_and_pack(
 
 
 def dispatch_layout(
-    draw: Draw, ids: Any, _: Any, per_rank: Any, per_expert: Any, limits: Any
+    draw: Draw, ids: Tensor, _: object, per_rank: Tensor, per_expert: Tensor, limits: DeviceLimits
 ) -> Iterator[Sample]:
     tokens, (ranks,), (experts,) = 600, per_rank.shape, per_expert.shape
     totals = (filled(draw.ints(0, 9, count)) for count in (ranks, experts))
@@ -194,14 +198,14 @@ def dispatch_layout(
 
 def to_slots(
     draw: Draw,
-    ids: Any,
-    keep: Any,
-    choices: Any,
-    out: Any,
-    per_expert: Any,
-    per_slot: Any,
+    ids: Tensor,
+    keep: Tensor | None,
+    choices: Tensor,
+    out: Tensor | None,
+    per_expert: Tensor | None,
+    per_slot: Tensor | None,
     config: EPConfig,
-    limits: Any,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     tokens, (table, experts) = _tokens(config, _LARGE_SLOTS), _choices_like(draw, choices, config)
     routed = _routed(draw, ids, None, tokens, experts)[0]
@@ -211,7 +215,13 @@ def to_slots(
 
 
 def sort_ids(
-    draw: Draw, ids: Any, weights: Any, out: SortedIds, _seen: Any, _status: Any, limits: Any
+    draw: Draw,
+    ids: Tensor,
+    weights: Tensor,
+    out: SortedIds,
+    _seen: object,
+    _status: object,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     experts, size = out.ends.shape[0], (max(1100 // ids.shape[1], 3), ids.shape[1])
     shapes = (experts,), (size[0] * size[1],), size, size
@@ -221,7 +231,12 @@ def sort_ids(
 
 
 def split_batch(
-    draw: Draw, _counts: Any, _replicas: Any, choices: Any, config: EPConfig, limits: Any
+    draw: Draw,
+    _counts: object,
+    _replicas: object,
+    choices: Tensor,
+    config: EPConfig,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     """Rounding may move a token to another replica, so only each choice's expert is compared."""
     experts = choices.shape[1]
@@ -230,7 +245,7 @@ def split_batch(
     nodes = [range(half, config.ranks, 2) for half in range(min(config.ranks, 2))]
     replicas = Replicas.of(placement.tolist(), config, nodes)
 
-    def forget(_counts: Any, _replicas: Any, chosen: Tensor, *_: Any) -> None:
+    def forget(_counts: object, _replicas: object, chosen: Tensor, *_: object) -> None:
         chosen[:] = placement[chosen.clamp(0, config.experts - 1)].where(chosen >= 0, -1)
 
     counts, written = (
@@ -242,14 +257,14 @@ def split_batch(
 
 def choose_replicas(
     draw: Draw,
-    _counts: Any,
-    nodes: Any,
-    choices: Any,
-    fetch: Any,
+    _counts: object,
+    nodes: Tensor | None,
+    choices: Tensor,
+    fetch: Tensor,
     spares: Spares,
     _costs: Costs,
     config: EPConfig,
-    limits: Any,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     """A few busy experts, and then one so busy that its rank runs out of sends."""
     for sends, steep in (spares.total, 3), (2, 9):
@@ -266,14 +281,14 @@ def choose_replicas(
 
 def match_slots(
     draw: Draw,
-    ids: Any,
-    weights: Any,
+    ids: Tensor,
+    weights: Tensor,
     maps: SendMaps,
-    _ranks: Any,
-    _weights: Any,
-    _status: Any,
+    _ranks: object,
+    _weights: object,
+    _status: object,
     config: EPConfig,
-    limits: Any,
+    limits: DeviceLimits,
     skip_wait: bool = False,
 ) -> Iterator[Sample]:
     size = (tokens := _tokens(config)), config.top_k
@@ -290,7 +305,7 @@ def match_slots(
 
 
 def compare_tags(
-    draw: Draw, words: Any, _own: int, _backward: bool, _status: Any, limits: Any
+    draw: Draw, words: Tensor, _own: int, _backward: bool, _status: object, limits: DeviceLimits
 ) -> Iterator[Sample]:
     for backward, odd in (False, 2**24), (True, 2**24), (False, 9):
         said = blank(torch.int32, 300, number_like(words.stride(0), 2))[:, 0].fill_(2**21 + 5)

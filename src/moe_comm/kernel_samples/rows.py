@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import RowWeights
@@ -24,6 +25,7 @@ from moe_comm.kernel_samples.draw import (
     strided,
 )
 from moe_comm.kernel_samples.sample import Sample
+from moe_comm.utils.device import DeviceLimits
 
 __all__ = [
     *("combine_backward", "cut_waves", "permute", "reduce", "row_weights", "scatter_by_topk"),
@@ -50,7 +52,7 @@ def _recv_maps(draw: Draw, given: RecvMaps, items: int) -> RecvMaps:
     return RecvMaps._make((*maps, weights))
 
 
-def _values_like(draw: Draw, tensor: Any, rows: int) -> Any:
+def _values_like(draw: Draw, tensor: Tensor | None, rows: int) -> Any:
     """Small integers, whose sums and products are exact."""
     if tensor is None:
         return None
@@ -63,7 +65,7 @@ def permute(
     dst: Rows,
     span: Span,
     fan: int,
-    limits: Any,
+    limits: DeviceLimits,
     skip_wait: bool = False,
     src_fan: int = 1,
 ) -> Iterator[Sample]:
@@ -77,7 +79,7 @@ def permute(
 
 
 def reduce(
-    draw: Draw, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: Any
+    draw: Draw, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms, limits: DeviceLimits
 ) -> Iterator[Sample]:
     items = rows_for(src.data.shape[-1] * ceil_div(fan, 4))
     source = draw.rows_like(src, items * fan)
@@ -102,7 +104,7 @@ def reduce(
 
 
 def scatter_by_topk(
-    draw: Draw, y: Any, dst: Rows, maps: RecvMaps, span: Span, limits: Any
+    draw: Draw, y: Tensor, dst: Rows, maps: RecvMaps, span: Span, limits: DeviceLimits
 ) -> Iterator[Sample]:
     """The stride of `dst` is compiled in."""
     fan, width, stride = maps.rows.shape[1], y.shape[-1], dst.data.stride(0)
@@ -118,7 +120,13 @@ def scatter_by_topk(
 
 
 def send_row_indices(
-    draw: Draw, maps: RecvMaps, _first_row: int, inbox: Any, _table: Any, _span: Span, limits: Any
+    draw: Draw,
+    maps: RecvMaps,
+    _first_row: int,
+    inbox: Tensor,
+    _table: object,
+    _span: Span,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     items, width = rows_for(16 * maps.rows.shape[1]), inbox.shape[1]
     own, lines = _recv_maps(draw, maps, items), ceil_div(4 * items * width, LINE)
@@ -127,7 +135,7 @@ def send_row_indices(
 
 
 def zero_gaps(
-    draw: Draw, rows: Any, _counts: Any, _ends: Any, _align: int, limits: Any
+    draw: Draw, rows: Tensor, _counts: object, _ends: object, _align: int, limits: DeviceLimits
 ) -> Iterator[Sample]:
     counts = draw.ints(0, 20, ceil_div(rows_for(rows.shape[-1]), 14) + 2)
     ends = (counts + -counts % 8).cumsum(0)
@@ -136,7 +144,13 @@ def zero_gaps(
 
 
 def combine_backward(
-    draw: Draw, grads: Any, y: Any, dots: Any, maps: RecvMaps, scale: float, limits: Any
+    draw: Draw,
+    grads: Tensor,
+    y: Tensor | None,
+    dots: Tensor | None,
+    maps: RecvMaps,
+    scale: float,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     fan = maps.rows.shape[1]
     items = rows_for(grads.shape[-1] * ceil_div(fan, 4))
@@ -146,7 +160,7 @@ def combine_backward(
 
 
 def row_weights(
-    draw: Draw, maps: RecvMaps, _out: Any, limits: Any, sources: Any = None
+    draw: Draw, maps: RecvMaps, _out: object, limits: DeviceLimits, sources: Tensor | None = None
 ) -> Iterator[Sample]:
     items, fan = rows_for(8 * maps.rows.shape[1]), maps.rows.shape[1]
     per_row = (blank(dtype, items * fan) for dtype in (torch.float32, torch.int64))
@@ -155,7 +169,13 @@ def row_weights(
 
 
 def cut_waves(
-    draw: Draw, ends: Any, _round: int, _wanted: Any, _cuts: Any, _edges: Any, limits: Any
+    draw: Draw,
+    ends: Tensor,
+    _round: int,
+    _wanted: object,
+    _cuts: object,
+    _edges: object,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     experts = ends.shape[1]
     for round_, pulled, pushed in (0, 3, 2), (1, 0, 4), (1, 0, 0):
@@ -172,11 +192,11 @@ def sort_by_wave(
     draw: Draw,
     maps: RecvMaps,
     _span: Span,
-    _edges: Any,
+    _edges: object,
     by_last: bool,
-    _out: Any,
-    _totals: Any,
-    limits: Any,
+    _out: object,
+    _totals: object,
+    limits: DeviceLimits,
 ) -> Iterator[Sample]:
     items, fan = 6 * SORTED_TOGETHER + 9, maps.rows.shape[1]
     own, waves = _recv_maps(draw, maps, items), MOST_CUTS + 1

@@ -107,14 +107,14 @@ def _require_own_state(optimizer: Optimizer) -> None:
     _checked[optimizer] = optimizer.state
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, *_: object) -> None:
     _require_current(optimizer)
     _begin_adafactor(optimizer)
     _require_own_state(optimizer)
     dtensor_ops.in_a_step.set(True)
 
 
-def _after_step(*_: Any) -> None:
+def _after_step(*_: object) -> None:
     dtensor_ops.in_a_step.set(False)
 
 

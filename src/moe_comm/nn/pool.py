@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from moe_comm import stored
 from moe_comm.cluster.group import ALONE, TIMEOUT, Group
@@ -19,11 +20,14 @@ from moe_comm.transports.select import TransportName
 from moe_comm.utils.device import refuse_in_capture
 
 MAX_TOKENS = 4096
+_Kind = tuple[int, int, torch.dtype, torch.device]  # The arguments of `Pool.dispatcher`.
 
 # Only layers hold pools, and only pools hold dispatchers, so a heap goes with its last layer.
 _by_name: "WeakValueDictionary[str, Pool]" = WeakValueDictionary()
-_unused_pools: "WeakValueDictionary[tuple[Any, ...], Pool]" = WeakValueDictionary()  # By settings.
-_latest: "WeakValueDictionary[tuple[Any, ...], Dispatcher]" = WeakValueDictionary()
+_unused_pools: "WeakValueDictionary[tuple[object, ...], Pool]" = (
+    WeakValueDictionary()
+)  # By settings.
+_latest: "WeakValueDictionary[tuple[object, ...], Dispatcher]" = WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -58,10 +62,10 @@ class Pool:
 
     _unused = 0  # How many more slots there are than experts.
 
-    def __init__(self, group: Any, settings: dict[str, Any], unused: int) -> None:
+    def __init__(self, group: ProcessGroup | None, settings: dict[str, Any], unused: int) -> None:
         self._group, self._settings, self._unused = group, settings, unused
         self._ranks = 1 if group is None else group.size()
-        self.dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
+        self.dispatchers: dict[_Kind, Dispatcher] = {}
         self._rename()
 
     def _rename(self) -> None:
@@ -88,7 +92,7 @@ class Pool:
         options: Any = {k: v for k, v in self._settings.items() if k != "num_experts"}
         return options
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _shared, (pickled_group(self._group), self._settings, self._unused)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,7 +124,7 @@ class Pool:
             self.dispatchers[key] = self._share_or_make(key)
         return self.dispatchers[key]
 
-    def _share_or_make(self, key: tuple[Any, ...]) -> Dispatcher:
+    def _share_or_make(self, key: _Kind) -> Dispatcher:
         """Collective. A new layer gets no dispatcher that has failed."""
         own = _key(self._group, self._settings, self._unused)
         if _unused_pools.get(own) is self:
@@ -137,7 +141,7 @@ class Pool:
         made._engine.context.status.unused_experts = self._unused
         return made
 
-    def last_was_empty(self, *kind: Any) -> bool:
+    def last_was_empty(self, *kind: *_Kind) -> bool:
         """Whether no rank had a token in the last call. It takes `dispatcher`'s arguments."""
         return self.dispatcher(*kind)._engine.context.host_counts.largest == 0
 
@@ -155,12 +159,12 @@ class Pool:
         return Operators(name, x.dtype, self._ranks == 1, 1 / divisor)
 
 
-def _key(group: Any, settings: dict[str, Any], unused: int) -> tuple[Any, ...]:
+def _key(group: ProcessGroup | None, settings: dict[str, Any], unused: int) -> tuple[object, ...]:
     return group, unused, *sorted(settings.items())
 
 
 @stored.private
-def _shared(group: Any, settings: dict[str, Any], unused: int) -> Pool:
+def _shared(group: ProcessGroup | None, settings: dict[str, Any], unused: int) -> Pool:
     """The pool for a new layer with these settings."""
     key = _key(group, settings, unused)
     return _unused_pools.get(key) or _unused_pools.setdefault(key, Pool(group, settings, unused))

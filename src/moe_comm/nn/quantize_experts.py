@@ -17,7 +17,7 @@ from moe_comm.nn.parallelize import adapt
 from moe_comm.nn.quantised import FP8_SCALES, MATRICES, MXFP4_SCALES, is_quantised
 from moe_comm.nn.sharding import local
 from moe_comm.reference_kernels.block_quant import E2M1, to_e2m1
-from moe_comm.transports.context import kernels_for
+from moe_comm.transports.kernels import kernels_for
 from moe_comm.utils import checks
 from moe_comm.utils.device import DeviceLimits, on_device
 

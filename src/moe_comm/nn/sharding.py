@@ -37,7 +37,7 @@ class _DefaultGroup(NamedTuple):
     rank: int
     size: int
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _default_group, tuple(self)
 
 
@@ -100,7 +100,7 @@ class Sharding(NamedTuple):
         """The dispatcher's `num_experts`: padded, so that it splits them the same way."""
         return self.each * self.ranks
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _sharding, (pickled_group(self.group), *self[1:])
 
     def __deepcopy__(self, memo: object) -> "Sharding":
@@ -221,7 +221,7 @@ class _ScaleGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return grads[0] * ctx.factor, None
 
 

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +13,15 @@ from torch.library import Library, infer_schema, register_fake
 
 from moe_comm.utils import private_api
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 library = Library("moe_comm", "DEF")
 
 _kernels: dict[Any, Callable[..., Any]] = {}  # By operator.
 
 
-def _define(name: str, like: Callable[..., Any], kernel: Callable[..., Any], key: str) -> Any:
+def _define(name: str, like: Callable[..., object], kernel: Callable[..., object], key: str) -> Any:
     library.define(name + infer_schema(like, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     # After a graph break, Dynamo would otherwise trace into the kernel.
     defined = getattr(torch.ops.moe_comm, name).default
@@ -27,14 +30,14 @@ def _define(name: str, like: Callable[..., Any], kernel: Callable[..., Any], key
     return defined
 
 
-def direct(defined: Any) -> Any:
+def direct(defined: Callable[P, R]) -> Callable[P, R]:
     """An operator's kernel, which saves host time, unless a tracer or a mode must see it."""
     return (
         defined if torch.compiler.is_compiling() or private_api.in_a_mode() else _kernels[defined]
     )
 
 
-def operator(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def operator(name: str, function: Callable[P, R], fake: Callable[..., object]) -> Callable[P, R]:
     """Defines an operator with no backward rule. Its results must be new tensors."""
     defined = _define(name, function, function, "CompositeExplicitAutograd")
     register_fake(defined, fake, lib=library)
@@ -43,13 +46,13 @@ def operator(name: str, function: Callable[..., Any], fake: Callable[..., Any]) 
 
 def differentiable(
     name: str,
-    function: Callable[..., Any],
-    fake: Callable[..., Any],
+    function: Callable[P, R],
+    fake: Callable[..., object],
     keep: Callable[[Any, Any, Any], None],
-    grads: Callable[..., Any],
+    grads: Callable[..., tuple[Tensor | None, ...]],
     twice: bool = False,
     shortcut: bool = False,
-) -> Any:
+) -> Callable[P, R]:
     """Defines an operator with a backward rule. Compiled code calls its part `{name}_forward`.
 
     `twice` says that the rule can itself be differentiated. `shortcut` has an eager call skip that
@@ -58,7 +61,8 @@ def differentiable(
     inner = operator(f"{name}_forward", function, fake)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = (function if shortcut and not private_api.in_a_mode() else inner)(*inputs)
+        run: Callable[..., R] = function if shortcut and not private_api.in_a_mode() else inner
+        output = run(*inputs)
         keep(ctx, inputs, output)
         return tuple(output) if isinstance(output, list) else output
 

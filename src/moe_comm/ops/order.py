@@ -35,7 +35,7 @@ _begin, _end = operator("order_begin", _empty, _empty), operator("order_end", _n
 @private_api.assume_constant_result
 def _number(in_dynamo: bool) -> int:
     """Runs while the compiler traces. Numbers the calls in checkpoints, and gives others 0."""
-    private_api.order_operators(library, _begin.name(), _end.name())
+    private_api.order_operators(library, "moe_comm::order_begin", "moe_comm::order_end")
     return private_api.count_in_graph() if in_dynamo and private_api.tracing_checkpoint() else 0
 
 

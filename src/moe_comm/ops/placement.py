@@ -1,7 +1,5 @@
 """The operator `to_slots`, which applies a placement to ids and counts them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
@@ -40,7 +38,7 @@ def _to_slots(
         )
 
 
-def _like_ids(ids: Tensor, *_: Any) -> Tensor:
+def _like_ids(ids: Tensor, *_: object) -> Tensor:
     return ids.new_empty(ids.shape)
 
 

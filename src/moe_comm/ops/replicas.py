@@ -76,7 +76,7 @@ def _with_replicas(
 
 
 def _like_slots(
-    own: Tensor, _words: Any, _known: Any, experts: int, redundant: int, *rest: Any
+    own: Tensor, _words: object, _known: object, experts: int, redundant: int, *rest: Any
 ) -> Any:
     rows = spares_of(experts, redundant, rest[0]).on(engines[rest[0]].config.rank)
     return own.new_empty(own.shape[0] + rows, *own.shape[1:])
@@ -97,7 +97,7 @@ def _sum_replicas(
 
 
 def _like_own(
-    grad: Tensor, _words: Any, _known: Any, experts: int, redundant: int, *rest: Any
+    grad: Tensor, _words: object, _known: object, experts: int, redundant: int, *rest: Any
 ) -> Any:
     held = spares_of(experts, redundant, rest[0]).held(engines[rest[0]].config.rank)
     return grad.new_empty(len(held), *grad.shape[1:])

@@ -146,7 +146,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     return args, kwargs | {"closure": guarded}
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, *_: object) -> None:
     if optimizer in _skipping:
         del vars(optimizer)["found_inf"]
         if (found := _skipping.pop(optimizer)) is not None:

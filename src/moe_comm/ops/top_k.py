@@ -11,18 +11,21 @@ from torch import Tensor
 from moe_comm.formats.experts import Scoring
 from moe_comm.ops.define import differentiable, direct, is_traced, operator
 from moe_comm.reference_kernels.top_k import choose, gradient
-from moe_comm.transports.context import kernels_for
+from moe_comm.transports.kernels import kernels_for
 from moe_comm.utils import private_api
 from moe_comm.utils.device import DeviceLimits, on_device
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
-def _results(logits: Tensor, bias: Tensor | None, sigmoid: bool, top_k: int, *_: Any) -> Any:
+def _results(
+    logits: Tensor, bias: Tensor | None, sigmoid: bool, top_k: int, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
     ids = logits.new_empty(logits.shape[0], top_k, dtype=torch.int64)
-    return ids, *(logits.new_empty(like.shape, dtype=torch.float32) for like in (ids, logits))
+    weights, probabilities = (logits.new_empty(t.shape, dtype=torch.float32) for t in (ids, logits))
+    return ids, weights, probabilities
 
 
 def _top_k(
@@ -36,13 +39,13 @@ def _top_k(
     top_groups: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     form, device = Scoring(sigmoid, top_k, normalize, scale, groups, top_groups), logits.device
-    results = _results(logits, bias, *form)
+    given, results = (logits.contiguous(), _dense(bias)), _results(logits, bias, *form)
     with on_device(device):
-        kernels_for(device).top_k(*_dense(logits, bias), *results, form, DeviceLimits.of(device))
+        kernels_for(device).top_k(*given, *results, form, DeviceLimits.of(device))
     return results
 
 
-def _like_logits(logits: Tensor, *_: Any) -> Tensor:
+def _like_logits(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
@@ -56,24 +59,28 @@ def _top_k_backward(
     normalize: bool,
     scale: float,
 ) -> Tensor:
-    given, device = _dense(logits, ids, grad_weights, grad_probabilities), logits.device
+    given = logits.contiguous(), ids.contiguous(), _dense(grad_weights), _dense(grad_probabilities)
+    device = logits.device
     form, out = Scoring(sigmoid, top_k, normalize, scale), _like_logits(logits)
     with on_device(device):
         kernels_for(device).top_k_backward(*given, out, form, DeviceLimits.of(device))
     return out
 
 
-def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
     ctx.form = Scoring(*inputs[2:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(inputs[0], output[0])
 
 
-def _grads(ctx: Any, _: None, *grads: Any) -> tuple[Tensor | None, ...]:
-    given = *ctx.saved_tensors, *grads
+def _grads(
+    ctx: Any, _: None, grad_weights: Tensor | None, grad_probabilities: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    logits, ids = ctx.saved_tensors
+    given, form = (logits, ids, grad_weights, grad_probabilities), Scoring._make(ctx.form)
     if torch.is_grad_enabled():  # For a second derivative.
-        return gradient(*given, ctx.form), *[None] * 7  # type: ignore[call-arg]
-    return direct(_backward)(*given, *ctx.form[:4]), *[None] * 7
+        return gradient(*given, form), *[None] * 7
+    return direct(_backward)(*given, *form[:4]), *[None] * 7
 
 
 _backward = operator("top_k_backward", _top_k_backward, _like_logits)

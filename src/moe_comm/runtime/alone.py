@@ -6,6 +6,7 @@ The plan has only the maps for those two steps, so it serves one forward pass of
 from typing import ClassVar
 
 from moe_comm.formats.maps import SortedIds
+from moe_comm.formats.quant import in_blocks
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.dispatch_args import DispatchArgs
@@ -27,6 +28,7 @@ class LoneDispatch(Stages):
     def pack(self) -> None:
         """It runs beside `route`."""
         args, kernels, limits = self.args, self.context.kernels, self.context.limits
+        assert not in_blocks(args.wire.cast)
         if args.wire.cast:
             kernels.quantize(args.x, args.rows_received(), args.wire.cast, limits, True)
         else:

@@ -6,7 +6,7 @@ sizes from. Its `key` has everything else that the launches depend on.
 
 import copy
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from moe_comm.utils import checks
 from moe_comm.utils.device import Allocator
 from moe_comm.utils.symbolic import Arg, Scalar, describe
 
-ABSENT: Any = None  # A tensor that a call does not have, or has yet to allocate.
+ABSENT = cast(Tensor, None)  # A tensor that a call does not have, has yet to allocate or has freed.
 Tokens = Tensor | tuple[Tensor, Tensor]
 # The size, strides and dtype of new tensors, by the attribute that will hold each.
 Shapes = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
@@ -45,7 +45,7 @@ class CallArgs(PlanView):
     INPUTS: ClassVar[dict[str, str]] = {}
     # These are not in `key`.
     NUMBERS: ClassVar[tuple[str, ...]] = "num_tokens", "rows", "unread", "label", "beside"
-    key: tuple[Any, ...]
+    key: tuple[object, ...]
     routed = False  # Whether the call makes a new plan.
     unread = 0  # 1 if a combine in flight forbids leaving out a barrier. It joins a dispatch's tag.
     label = 0  # From `tags.label`.
@@ -62,7 +62,7 @@ class CallArgs(PlanView):
         """Those of one of `INPUTS`."""
         return getattr(self, self.INPUTS[name])
 
-    def describe_inputs(self) -> list[tuple[Any, ...] | None]:
+    def describe_inputs(self) -> list[tuple[object, ...] | None]:
         """The part of `key` that comes from the caller's tensors."""
         return [None if (t := getattr(self, name)) is None else describe(t) for name in self.INPUTS]
 

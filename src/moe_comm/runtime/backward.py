@@ -1,12 +1,12 @@
 """The steps of a combine's backward pass that follow the dispatch of the gradient."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from moe_comm.plan import Plan
-from moe_comm.runtime.args import CallArgs, Shapes
+from moe_comm.runtime.args import ABSENT, CallArgs, Shapes
 from moe_comm.runtime.launch_plan import Stages
 from moe_comm.transports.context import RankContext
 
@@ -15,7 +15,7 @@ class BackwardArgs(CallArgs):
     """`grads` and `y` are shaped like the batch. `dots` is float32, like `RecvMaps.weights`."""
 
     INPUTS: ClassVar = {"grads": "rows", "y": "rows"}
-    dots: Any = None
+    dots = ABSENT
 
     def __init__(
         self, context: RankContext, grads: Tensor, y: Tensor | None, plan: Plan, scale: float

@@ -83,6 +83,7 @@ class CombineStages(Stages):
         transfer = self._transfers[args.round] = transport.combine(self._message)
         maps, inboxes, span = args.recv_maps(), transfer.inboxes, args.span()
         if self._in_place:
+            assert inboxes.table is not None
             places = args.first_row, self._row_indices(inboxes), inboxes.table
             return context.kernels.send_row_indices(maps, *places, span, context.limits)
         results, terms = self._results()

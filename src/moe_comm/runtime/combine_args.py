@@ -42,7 +42,9 @@ class CombineArgs(CallArgs):
         **dict.fromkeys(("out", "bias", "second_bias", "slot_ids", "slot_weights"), "num_tokens"),
         **{"y": "y_rows", "row_map": "room", "row_weights": "room"},
     }
-    out = bias = second_bias = slot_ids = slot_weights = row_map = row_weights = ABSENT
+    bias: Tensor | None = None
+    second_bias: Tensor | None = None
+    out = slot_ids = slot_weights = row_map = row_weights = ABSENT
     matched = ABSENT  # int32 [2 T, K], for `matched_slots`.
     first_row = 0  # Where `y` begins in the zero-copy region.
 

@@ -8,7 +8,7 @@ import torch
 from moe_comm.formats import tags
 from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.maps import Destinations
-from moe_comm.formats.quant import BLOCKS
+from moe_comm.formats.quant import in_blocks
 from moe_comm.formats.routing import RecvRouting
 from moe_comm.formats.rows import Rows, Span
 from moe_comm.formats.waves import RoundOrder
@@ -98,7 +98,7 @@ class DispatchStages(Stages):
         args, context, outbox = self.args, self.context, self._transfer().outbox
         rows, span = Rows(*map(args.of_round, args.rows_given()[:2])), Span(args.round_tokens())
         skip_wait = args.routed and args.fixed  # It follows `route`, and needs nothing from it.
-        if args.wire.cast in BLOCKS:
+        if in_blocks(args.wire.cast):
             cast = args.wire.cast, args.global_scale, context.status.words
             context.kernels.quantize_blocks(rows.data, outbox, *cast, context.limits, skip_wait)
         elif args.wire.cast:
@@ -150,6 +150,7 @@ class DispatchStages(Stages):
     def zero_gaps(self) -> None:
         args, context, align = self.args, self.context, self.args.plan_layout.spec.align
         counts, ends, *_ = args.kept_meta()
+        assert ends is not None
         for plane in args.rows_received()[:2]:
             if plane is not None:
                 context.kernels.zero_gaps(plane, counts, ends, align, context.limits)

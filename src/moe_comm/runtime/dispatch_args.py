@@ -38,7 +38,9 @@ _wire_format = cache(WireFormat)
 
 
 @cache
-def _unquantised(dtype: torch.dtype, hidden: int, cast: Any, column_major: bool) -> WireFormat:
+def _unquantised(
+    dtype: torch.dtype, hidden: int, cast: Cast | None, column_major: bool
+) -> WireFormat:
     if not cast:
         return WireFormat(RowFormat(dtype, hidden), (dtype, None))
     form = row_format(hidden, cast)
@@ -162,9 +164,10 @@ class DispatchArgs(CallArgs):
         require_outside(self.x_scales, region)
         rows, wire = config.ranks * config.max_tokens, self.wire
         with torch.inference_mode(False):  # The views are kept for later calls.
-            taken, self.out, self.out_scales = batch_in(
+            taken, self.out, scales = batch_in(
                 region, first_row, rows, wire.form, wire.dtypes, wire.column_major
             )
+        self.out_scales = ABSENT if scales is None else scales
         self.extent, self.pitch = (taken.start, taken.stop), config.max_tokens
         self.written = (self.out,)
         return rows

@@ -14,7 +14,7 @@ from moe_comm.utils.symbolic import describe
 _MOST_REMEMBERED = 1024
 
 
-def _signature(tensor: Tensor, tokens: int) -> tuple[Any, ...]:
+def _signature(tensor: Tensor, tokens: int) -> tuple[object, ...]:
     """All that the checks of a dispatch look at in one of its inputs."""
     rows, width = tensor.shape
     return (
@@ -28,7 +28,11 @@ class DispatchChecker:
     addresses and, if it is small, its number of tokens."""
 
     def __init__(self, context: RankContext, region: Tensor) -> None:
-        self._context, self._region, self._passed = context, region, dict[Any, dict[str, Any]]()
+        self._context, self._region, self._passed = (
+            context,
+            region,
+            dict[object, dict[str, object]](),
+        )
         self._small, self._tiny = context.config.most_direct_tokens, context.ll_tokens
 
     def check(

@@ -59,8 +59,8 @@ class Engine:
         self.transport_name, self.nodes = transport.name, transport.nodes
         self.faults = Faults(context, family.scheduler)
         self.siblings: dict[EPConfig | int, Engine] = {}  # By config, or by SMs.
-        self._launch_plans: dict[tuple[Any, ...], Player] = {}
-        self._fuses: dict[tuple[Any, ...], bool] = {}
+        self._launch_plans: dict[tuple[object, ...], Player] = {}
+        self._fuses: dict[tuple[object, ...], bool] = {}
         region = transport.expert_rows
         self.dispatch_args = DispatchChecker(context, region).check
         self.combine_args: Callable[..., CombineArgs] = partial(CombineArgs, context, region)

@@ -51,7 +51,9 @@ class _OnlyViews(TorchFunctionMode):
         "__get__ __getitem__ __len__ as_strided data_ptr dim storage_offset stride unflatten view"
     )
 
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function.__name__ not in self._ALLOWED.split():
             raise TypeError(
                 f"a stage called PyTorch's {function.__name__}, which a launch plan cannot hold. "

@@ -15,7 +15,8 @@ from moe_comm.runtime import lifetime, validate
 from moe_comm.runtime.engine import Engine, Family
 from moe_comm.runtime.scheduler import Scheduler
 from moe_comm.runtime.streams import Streams
-from moe_comm.transports.context import RankContext, kernels_for
+from moe_comm.transports.context import RankContext
+from moe_comm.transports.kernels import kernels_for
 from moe_comm.transports.select import TransportName, open_transport
 from moe_comm.utils.aside import run_waiting
 from moe_comm.utils.device import DeviceLimits, on_device, refuse_in_capture

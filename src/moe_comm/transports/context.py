@@ -2,11 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
-from importlib import import_module
-from inspect import getmembers, isfunction
-from types import SimpleNamespace
-from typing import Any
+from functools import cached_property
 
 import torch
 
@@ -18,20 +14,11 @@ from moe_comm.formats.recv_counts import HostCounts
 from moe_comm.formats.rows import row_room
 from moe_comm.formats.status import Status
 from moe_comm.plan import PlanSpec
+from moe_comm.transports.kernels import Kernels
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import issue
 
 # In a decode kernel, a thread polls for each rank and a lane takes each slot.
 _DECODE_RANKS, _DECODE_SLOTS = 256, 32
-
-
-@cache
-def kernels_for(device: torch.device) -> Any:
-    """The Triton kernels for a GPU, and the reference kernels for a CPU, which needs no Triton."""
-    if device.type == "cuda":
-        return import_module("moe_comm.triton_kernels")
-    kernels = getmembers(import_module("moe_comm.reference_kernels"), isfunction)
-    return SimpleNamespace(**{name: partial(issue, kernel) for name, kernel in kernels})
 
 
 @dataclass(frozen=True)
@@ -42,7 +29,7 @@ class RankContext:
     count_traffic: bool
     device: torch.device
     limits: DeviceLimits
-    kernels: Any
+    kernels: Kernels
     status: Status
     rows_seen: torch.Tensor  # int64 [L]: a running count for each local expert.
     empty: torch.Tensor  # int32 [0], for the tensors that a fixed plan does not have.

@@ -69,6 +69,6 @@ def _theirs(ours: Descriptor) -> Any:
     return hopper.TensorDescriptor(*fields, layout)
 
 
-def for_triton(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+def for_triton(operands: tuple[object, ...]) -> tuple[Any, ...]:
     """Real operands, with Triton's descriptors in place of ours."""
     return tuple(_theirs(o) if type(o) is Descriptor else o for o in operands)

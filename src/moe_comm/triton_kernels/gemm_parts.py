@@ -1,9 +1,10 @@
 """What the grouped GEMMs have in common: which tile a unit of work is, and how it is stored."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from moe_comm.triton_kernels.activation import gated, store_pairs
 from moe_comm.triton_kernels.gemm_tiles import halves
@@ -14,9 +15,9 @@ _BAND = tl.constexpr(8)  # Tiles of rows that run together, and so share the wei
 class Results(NamedTuple):
     """Members that are None are compiled out."""
 
-    bias: Any
-    out: Any
-    activated: Any
+    bias: Tensor | None
+    out: Tensor | None
+    activated: Tensor | None
 
 
 @triton.jit

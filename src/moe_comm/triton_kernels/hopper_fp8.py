@@ -4,7 +4,7 @@ Each 128 channels' product has to leave the tensor cores to be scaled. Triton ke
 in step, so the cores would then stand idle. Here one warpgroup scales while the other multiplies.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -22,6 +22,7 @@ from moe_comm.triton_kernels.hopper_parts import (
     PLAIN,
     SIDE_ROWS,
     STAGES,
+    Shared,
     load_block,
     load_cells,
     new_barriers,
@@ -56,13 +57,13 @@ _TO_STORE = tl.constexpr(
 class _Ring(NamedTuple):
     """Shared memory. A stage has one block of rows and two of columns, and their scales."""
 
-    rows: Any
-    cols: Any
-    row_scales: Any
-    col_scales: Any  # One for a block, or one for each of its columns.
-    full: Any
-    empty: Any
-    notes: Any  # What the loader has found out about a tile.
+    rows: Shared
+    cols: Shared
+    row_scales: Shared
+    col_scales: Shared  # One for a block, or one for each of its columns.
+    full: Shared
+    empty: Shared
+    notes: Shared  # What the loader has found out about a tile.
 
 
 @gluon.jit
@@ -146,15 +147,15 @@ def _store(
 
 
 class _Constants(NamedTuple):
-    EXPERTS: Any
-    EXPERTS_POW2: Any
-    DEPTH: Any
-    WIDTH: Any
-    PAIRED: Any  # Whether a tile's blocks are the same columns of the gate and of `up`.
-    DTYPE: Any
-    ALPHA: Any
-    SHIFT: Any
-    LIMIT: Any
+    EXPERTS: int
+    EXPERTS_POW2: int
+    DEPTH: int
+    WIDTH: int
+    PAIRED: bool  # Whether a tile's blocks are the same columns of the gate and of `up`.
+    DTYPE: tl.dtype
+    ALPHA: float
+    SHIFT: float
+    LIMIT: float
 
 
 @gluon.jit

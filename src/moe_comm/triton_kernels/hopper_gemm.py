@@ -4,7 +4,7 @@ A side with `sources` is gathered: its row r is row `sources[r]` in memory. Four
 TMA cannot gather. A tile's epilogue runs while the tensor cores work on the next tile.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -54,14 +54,14 @@ _STEPS, _EXPERT, _FIRST, _STOP, _ACROSS = map(tl.constexpr, range(5))
 
 
 class _Constants(NamedTuple):
-    GRADIENT: Any  # Whether the product is a weight's gradient.
-    DEPTH: Any  # For a gradient, its rows.
-    WIDTH: Any
-    BY_COLUMN: Any = False  # Whether the weights' columns are contiguous.
-    PAIRED: Any = False  # Whether a tile's halves are the same columns of the gate and of `up`.
-    ALPHA: Any = 0
-    SHIFT: Any = 0
-    LIMIT: Any = 0
+    GRADIENT: bool  # Whether the product is a weight's gradient.
+    DEPTH: int  # For a gradient, its rows.
+    WIDTH: int
+    BY_COLUMN: bool = False  # Whether the weights' columns are contiguous.
+    PAIRED: bool = False  # Whether a tile's halves are the same columns of the gate and of `up`.
+    ALPHA: float = 0
+    SHIFT: float = 0
+    LIMIT: float = 0
 
 
 class _Ring(NamedTuple):

@@ -24,7 +24,7 @@ _INTERPRETED = triton.knobs.runtime.interpret
 
 P = ParamSpec("P")
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[object, ...], Any] = {}
 _origin: ContextVar[Origin] = ContextVar("origin")
 
 
@@ -89,17 +89,17 @@ class TritonKernel(NamedTuple):
     function: Any
     limits: DeviceLimits
     warps: int
-    constants: tuple[Any, ...]
+    constants: tuple[object, ...]
     stages: int  # Of the pipeline that feeds a loop's matrix products.
     origin: Origin
 
-    def _binary(self, operands: tuple[Any, ...]) -> Any:
+    def _binary(self, operands: tuple[object, ...]) -> Any:
         """After the first time, Triton's slower lookup is left out."""
         if (key := key_of(self, operands)) not in _compiled:
             _compiled.update(build_checked(self.origin))
         return _compiled[key]
 
-    def __call__(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> None:
+    def __call__(self, blocks: int, operands: tuple[object, ...], numbers: tuple[int, ...]) -> None:
         if not blocks:
             return
         grid, args = (blocks, 1, 1), (*for_triton(operands), *numbers, *self.constants)
@@ -107,7 +107,7 @@ class TritonKernel(NamedTuple):
             return self.function[grid](*args)
         self._binary(operands)[grid](*args, stream=self.limits.stream())
 
-    def lower(self, blocks: int, operands: tuple[Any, ...], numbers: tuple[int, ...]) -> Any:
+    def lower(self, blocks: int, operands: tuple[object, ...], numbers: tuple[int, ...]) -> Any:
         """Compiles and loads it, and returns the values of `launch_triton` (launch_plan.h)."""
         compiled = self._binary(map_leaves(example, operands))
         compiled[1, 1, 1]  # Loads it, and launches nothing.
@@ -142,9 +142,9 @@ def launch(
     limits: DeviceLimits,
     units: int,
     warps: int,
-    operands: tuple[Any, ...],
+    operands: tuple[object, ...],
     numbers: tuple[int, ...],
-    constants: tuple[Any, ...],
+    constants: tuple[object, ...],
     stages: int = 3,
 ) -> None:
     """Runs a kernel that loops over `units` of work, on as many programs as the limits allow.

@@ -27,7 +27,7 @@ def specialisation(operand: Any) -> Any:
     return None if operand is None else (operand.dtype, operand.data_ptr() % 16 == 0)
 
 
-def key_of(kernel: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+def key_of(kernel: Any, operands: tuple[object, ...]) -> tuple[Any, ...]:
     """Tells variants apart. `kernel` is a `TritonKernel`, whose last field is not compiled in."""
     return id(kernel.function), *kernel[1:-1], *map(specialisation, operands)
 
@@ -60,7 +60,7 @@ def _suits(compiled_for: Any, operand: Any) -> bool:
     return bool(assumed == actual)
 
 
-def _compiled_in(operands: tuple[Any, ...]) -> list[Any]:
+def _compiled_in(operands: tuple[object, ...]) -> list[Any]:
     """A variant takes a descriptor of any shape."""
     return [*leaves(tuple(o.base if type(o) is Descriptor else o for o in operands))]
 
@@ -99,7 +99,7 @@ class Variant(NamedTuple):
     """A launch's `TritonKernel`, with examples in place of any symbols."""
 
     kernel: Any
-    operands: tuple[Any, ...]
+    operands: tuple[object, ...]
     numbers: tuple[int, ...]
 
     @staticmethod

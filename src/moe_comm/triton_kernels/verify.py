@@ -88,7 +88,7 @@ def _verdict(origin: Origin, binaries: list[Any], gpu: int) -> str:
     return verdict
 
 
-def build_checked(origin: Origin) -> dict[tuple[Any, ...], Any]:
+def build_checked(origin: Origin) -> dict[tuple[object, ...], Any]:
     """Compiles all that a call launches. Returns the binaries by `key_of`.
 
     Binaries that give wrong values are built again without ptxas's optimisations.

@@ -212,7 +212,7 @@ def wrap_dtensor_operator(operator: Any, wrapper: Callable[..., Any]) -> None:
         finally:
             handlers[operator] = handler
 
-    def handler(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handler(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return wrapper(as_before, *args, **kwargs)
 
     dispatcher._custom_op_handlers[operator] = handler

@@ -1,7 +1,7 @@
 """What pre-training adds to a router: auxiliary losses, and a limit on each expert's tokens."""
 
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -125,7 +125,7 @@ class _State(NamedTuple):
 
 @cache
 def _end_batches_at_steps() -> None:
-    def end(*_: Any) -> None:
+    def end(*_: object) -> None:
         for batch in _batches:
             batch.state.earlier[:-1].zero_()
 
@@ -153,7 +153,7 @@ class GlobalBatch:
         for tensor in state:
             private_api.mark_static(tensor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return GlobalBatch, (pickled_group(_groups[self._name]), self._experts)
 
     def __deepcopy__(self, memo: object) -> "GlobalBatch":

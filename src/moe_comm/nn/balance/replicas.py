@@ -89,7 +89,7 @@ class _InPlace(torch.autograd.Function):
         return spare_rows.view(own, size)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,), choice = grads, ctx.choice
         known = choice.known if ctx.later is None else ctx.later
         given = choice.words, known, operators.spares_of(*choice[2:])
@@ -106,7 +106,7 @@ class _WithScratch(torch.autograd.Function):
         return spare_rows.view(own, size)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return grads[0][: ctx.held], None
 
 
@@ -120,7 +120,7 @@ class _WriteAgain(torch.autograd.Function):
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         with ctx.engine.in_order():
             for (room, rows), arrived in zip(ctx.places, saved, strict=False):

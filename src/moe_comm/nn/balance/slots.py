@@ -327,7 +327,7 @@ def slots_of(module: nn.Module) -> Slots:
 
 
 @stored.private
-def _save_in_order(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _save_in_order(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     slots = slots_of(module)
     slots.before_saving()
     slots.put_in_order(module)
@@ -342,5 +342,5 @@ def _load_in_place(module: nn.Module, state: dict[str, Any], prefix: str, *rest:
 
 
 @stored.private
-def _after_loading(module: nn.Module, _: Any) -> None:
+def _after_loading(module: nn.Module, _: object) -> None:
     slots_of(module).keep_replicas(module)

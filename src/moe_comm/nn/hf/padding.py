@@ -49,7 +49,7 @@ class Padding:
         if not (torch.compiler.is_compiling() and recomputes):
             self._mask = _mask_of(dict(zip(self._names, args, strict=False)) | kwargs)
 
-    def _end(self, _model: nn.Module, _args: Any, output: Any) -> None:
+    def _end(self, _model: nn.Module, _args: object, output: Any) -> None:
         mask, self._mask = self._mask, None
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return

@@ -12,6 +12,7 @@ from torch import Tensor
 from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch
 from moe_comm.runtime.all_to_all import Exchange
+from moe_comm.runtime.args import ABSENT
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
@@ -119,7 +120,7 @@ class Backward:
             args.new_tensors("grad_tokens")
             args.play("grad_tokens")
         self._combines(args, engine.combine, engine.combine)
-        args.grad_tokens = None
+        args.grad_tokens = ABSENT
         self._restore_tokens(args, batch)
         self._weight_grad(args, "gate_up")
         self._after_gate_up(args)
@@ -230,6 +231,7 @@ class Backward:
         if batch is not None:
             args.take_tokens(batch.tokens, batch.scales)
         elif self._expands():
+            assert kept.tokens is not None
             args.kept, args.kept_scales = kept.tokens, kept.scales
             args.make_room_for_tokens()
             args.new_tensors(*("arrived", "arrived_scales") * (kept.scales is not None))
@@ -238,7 +240,7 @@ class Backward:
             assert kept.tokens is not None
             args.take_tokens(kept.tokens, kept.scales)
         args.play("dequantize_all")
-        args.arrived = args.arrived_scales = None
+        args.arrived = args.arrived_scales = ABSENT
 
     def _after_gate_up(self, args: ExpertArgs) -> None:
         if "gate_up_bias" in self.wanted:

@@ -167,7 +167,7 @@ def forward(
         narrowest = min(config.hidden, 2 * spec.width(weights))
         with Pipeline(engine, Pass(choose, prepare, _WAVE, narrowest, at_hand)) as pipeline:
             batch = pipeline.dispatch(dispatch)
-            if pipeline.schedule is not None:
+            if pipeline.has_waves:
                 return _finish_in_waves(pipeline, slots, weights, fetches, replicas)
     else:
         batch = engine.dispatch(dispatch)

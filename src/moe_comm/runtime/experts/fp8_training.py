@@ -153,6 +153,7 @@ class TrainingArgs(QuantisedArgs):
         self.play("cast_weights")
 
     def begin_backward(self, batch: Batch) -> None:
+        assert batch.scales is not None
         self.grad_y_codes, self.grad_y_scales = as_bytes(batch.tokens), batch.scales
         self.new_tensors(
             *_WEIGHTS,
@@ -169,5 +170,5 @@ class TrainingArgs(QuantisedArgs):
 
     def end_down(self) -> None:
         super().end_down()
-        self.grad_y_codes = self.grad_y_scales = None
+        self.grad_y_codes = self.grad_y_scales = ABSENT
         vars(self).update(dict.fromkeys(_columns("activated", "grad_y")))

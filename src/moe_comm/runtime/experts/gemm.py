@@ -8,7 +8,7 @@ its row r is stored as row `sources[r]`. That is only for where `prefers_torch` 
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from moe_comm.formats.config import MAX_ROWS
 from moe_comm.formats.experts import FEW_ROWS, MANY_ROWS, SOME_ROWS, Activated, Activation
-from moe_comm.transports.context import kernels_for
+from moe_comm.transports.kernels import Kernels, kernels_for
 from moe_comm.utils.device import DeviceLimits, capturing
 
 # On other GPUs, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
@@ -33,7 +33,7 @@ class ExpertGemm:
     """
 
     has_launch_plans: ClassVar = True
-    kernels: Any
+    kernels: Kernels
     limits: DeviceLimits
     rows_each: int
 
@@ -152,9 +152,9 @@ class TorchGemm(ExpertGemm):
 
 @cache
 def _gemm(
-    kind: type[ExpertGemm], device: torch.device, rows_each: int, *sharing: Any
+    kind: type[ExpertGemm], device: torch.device, rows_each: int, reserved: int, shared: bool
 ) -> ExpertGemm:
-    limits = DeviceLimits(*DeviceLimits.of(device)[:4], *sharing)
+    limits = DeviceLimits.of(device)._replace(reserved=reserved, shared=shared)
     return kind(kernels_for(device), limits, rows_each)
 
 

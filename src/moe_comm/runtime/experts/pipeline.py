@@ -66,26 +66,39 @@ class Pipeline:
     """A context manager, which joins the two streams at its end.
 
     Its calls come in this order: `dispatch`; any `beside`; `finish_waves`; then all others.
-
-    Attributes:
-        schedule: After `dispatch`. With None the caller goes on without the pipeline.
     """
 
     def __init__(self, engine: Engine, experts: Pass) -> None:
         self._engine, self._pass, self._side = engine, experts, SideStream(engine.in_order())
-        self.schedule: Any = None
-        self.experts: Any = None  # From `Pass.prepare`.
+        self._schedule: Schedule | None = None
+        self._experts: ExpertArgs | None = None
         self._no_memory: torch.OutOfMemoryError | None = None
         self._waiting = deque[_Wave]()
         self._done: list[Event | None] = []  # For each wave that has been launched.
         self._held: list[CallArgs] = []
         self._gemms_after, self._foreseen = 0, False
 
+    @property
+    def has_waves(self) -> bool:
+        """Known after `dispatch`. Without any, the caller goes on without the pipeline."""
+        return self._schedule is not None
+
+    @property
+    def schedule(self) -> Schedule:
+        assert self._schedule is not None
+        return self._schedule
+
+    @property
+    def experts(self) -> ExpertArgs:
+        """From `Pass.prepare`."""
+        assert self._experts is not None
+        return self._experts
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.schedule is not None:
+        if self.has_waves:
             with self._engine.in_order():  # A later call on another stream must follow both.
                 self._side.join()
 
@@ -147,10 +160,10 @@ class Pipeline:
 
     def _choose(self, args: DispatchArgs) -> None:
         schedule, at_hand = self._pass.choose(args), self._pass.at_hand
-        self.schedule, tiles = None, ceil_div(self._pass.narrowest, TILE_COLUMNS)
+        self._schedule, tiles = None, ceil_div(self._pass.narrowest, TILE_COLUMNS)
         try:
             if schedule is not None:
-                self._maps, self.schedule = WaveMaps(args, schedule, at_hand, tiles), schedule
+                self._maps, self._schedule = WaveMaps(args, schedule, at_hand, tiles), schedule
         except torch.OutOfMemoryError as error:
             self._no_memory = error
 
@@ -164,7 +177,7 @@ class Pipeline:
             return
         if "pull" in stages and not args.round and not (self._foreseen and is_as_expected(args)):
             self._choose(args)
-        if self.schedule is None:
+        if not self.has_waves:
             return play(stages, args)
         last = args.round == args.rounds - 1
         if "pull" not in stages or not (self.schedule.by_round or last):
@@ -189,9 +202,9 @@ class Pipeline:
 
     def _launch_early(self, args: DispatchArgs) -> None:
         """Launches the waves that need not wait for the end of the dispatch."""
-        if self._waiting and self.experts is None and self._no_memory is None:
+        if self._waiting and self._experts is None and self._no_memory is None:
             try:
-                self.experts = self._pass.prepare(args.batch(), self._maps.waves)
+                self._experts = self._pass.prepare(args.batch(), self._maps.waves)
             except torch.OutOfMemoryError as error:
                 self._no_memory = error
         while self._waiting and self._no_memory is None:

@@ -49,7 +49,7 @@ class QuantisedStages(ExpertStages):
         if args.is_large():
             self._product(*given, kept)
             where = args.ends(), activation, args.window()
-            self._kernels.activate(kept, args.activated, *where, self._limits)
+            self._kernels.activate(args.pre_activation, args.activated, *where, self._limits)
         else:
             self._product(*given, kept, Activated(activation, args.activated))
         if args.in_fp8:

@@ -215,7 +215,8 @@ class ExpertArgs(CallArgs):
     by_round, cuts = False, ABSENT  # The fields of `Waves`.
     first_slot = 0  # With `slots`, the experts whose weights' gradients to compute.
     # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
-    arrived = arrived_scales = kept = kept_scales = tokens = ABSENT
+    arrived = arrived_scales = kept = tokens = ABSENT
+    kept_scales: Tensor | None = None
     pre_activation = activated = y = ABSENT
     tokens_rows = grad_y_rows = 0  # If they are `once`.
     sources = ABSENT  # For each row, its token in those that are `once`.
@@ -349,7 +350,7 @@ class ExpertArgs(CallArgs):
 
     def end_down(self) -> None:
         """Frees what only the gradients of `down` and its bias needed."""
-        self.grad_y = self.activated = None
+        self.grad_y = self.activated = ABSENT
 
     def play(self, *stages: str) -> None:
         """Runs stages. PyTorch's GEMMs need Python."""
