@@ -18,11 +18,12 @@ from typing import Any
 
 import harness
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from harness import Record
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 import moe_comm
 
@@ -70,7 +71,8 @@ def with_their_dispatch(theirs: Any) -> dict[str, Any]:
         return {}
     from transformers.distributed.tensor_parallel import apply_expert_parallelism
 
-    mesh = init_device_mesh(theirs.device.type, (1,))
+    group = dist.new_group(backend=dist.get_default_backend_for_device(theirs.device))
+    mesh = DeviceMesh.from_group(group, theirs.device.type)
     return {"transformers_ep": apply_expert_parallelism(copy.deepcopy(theirs), mesh, mesh, plan)}
 
 

@@ -18,9 +18,11 @@ from support.dense_layer import (
     inputs,
     make_layer,
 )
+from support.own_experts import Scaled
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import moe_comm
 from moe_comm import CapacityError, SigmoidRouter, SoftmaxRouter
 
 TOKENS = 9, 0, 20
@@ -81,6 +83,21 @@ def own_experts():
     torch.manual_seed(0)
     layer = dense_layer.moe_comm.MoELayer(HIDDEN, None, 4, TOP_K, experts=Looped(4), max_tokens=32)
     check(layer, layer, inputs(TOKENS))
+
+
+def test_only_unused_parameters_of_own_experts_get_zeros():
+    """Zeros for all would be as large as the experts, and be added to their gradients."""
+    experts = Scaled(5)
+    experts.unused = nn.Parameter(torch.ones(5, 3))
+    layer = moe_comm.MoELayer(HIDDEN, None, 5, 2, experts=experts)
+    out = layer(inputs([9])[0]).sum()
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        out.backward()
+    sums = [e.input_shapes[0] for e in profile.events() if e.name in ("aten::add", "aten::add_")]
+    assert [9, HIDDEN] in sums and [5] not in sums
+    assert experts.weight.grad.any() and not experts.unused.grad.any()
 
 
 def test_a_users_own_experts(on_ranks):

@@ -13,7 +13,7 @@ from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import slots_of
 from moe_comm.nn.quantised import is_quantised, operator_weights, project
 from moe_comm.nn.routed import RoutedCall
-from moe_comm.nn.sharding import Sharding, depending_on, local, moved
+from moe_comm.nn.sharding import Sharding, local, moved, with_all_gradients
 from moe_comm.utils import private_api
 
 
@@ -121,7 +121,17 @@ class OwnExperts(nn.Module):
             with torch.inference_mode(False):  # Which has no versions.
                 state |= (parts := {name: part.clone() for name, part in parts.items()})
             versions = {name: private_api.version_of(part) for name, part in parts.items()}
-        y = torch.func.functional_call(self.module, state, (tokens, counts), quantised)
+
+        def compute(given: dict[str, Tensor]) -> Tensor:
+            state.update(given)
+            return torch.func.functional_call(self.module, state, (tokens, counts), quantised)
+
+        # Experts that have no rows may be unused, and data parallelism needs all their gradients.
+        y = (
+            compute({})
+            if torch.compiler.is_compiling()
+            else with_all_gradients(compute, parameters)
+        )
         for name, part in parts.items():
             replaced = state[name] is not part
             if versions and (replaced or private_api.version_of(part) != versions[name]):
@@ -131,10 +141,7 @@ class OwnExperts(nn.Module):
                 )
             if replaced:
                 slots.sharding.part(wholes[name].detach()).copy_(state[name].detach())
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return y
-        # Experts that had no rows may be unused, and data parallelism needs all their gradients.
-        return depending_on(y, parameters.values())
+        return y
 
 
 @stored.private

@@ -22,7 +22,7 @@ from moe_comm.ops.specs import experts_key
 from moe_comm.plan import Batch, Layout
 from moe_comm.quantization import dequantize_fp8
 from moe_comm.runtime.dispatch_spec import DispatchSpec
-from moe_comm.runtime.experts.forward import most_padded_tokens
+from moe_comm.runtime.experts.batch import most_padded_tokens
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 
 

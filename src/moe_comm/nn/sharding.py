@@ -1,6 +1,6 @@
 """Expert parameters as DTensors, so that checkpoints, optimizers and FSDP2 know their whole."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -229,9 +229,37 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
     return _ScaleGradient.apply(x, factor)
 
 
-def depending_on(y: Tensor, tensors: Iterable[Tensor]) -> Tensor:
-    """`y`, whose backward pass gives each of the tensors a gradient, if only of zeros."""
-    return y + sum(tensor.flatten()[:0].sum() for tensor in tensors if tensor.requires_grad)
+class _Aliases(torch.autograd.Function):
+    """Returns an empty link, and views. Autograd hands it zeros for any view that is not used."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tensors[0].new_empty(0), *(tensor.view_as(tensor) for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads[1:]
+
+
+class _Tied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, link: Tensor) -> Tensor:
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+def with_all_gradients(
+    compute: Callable[[dict[str, Tensor]], Tensor], tensors: dict[str, Tensor]
+) -> Tensor:
+    """`compute(tensors)`, whose backward pass gives zeros to those that it has not used."""
+    trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    if not (trained and torch.is_grad_enabled()):
+        return compute(tensors)
+    link, *aliases = _Aliases.apply(*trained.values())
+    return _Tied.apply(compute(tensors | dict(zip(trained, aliases, strict=True))), link)
 
 
 def moved(module: nn.Module, device: torch.device) -> nn.Module:

@@ -21,7 +21,8 @@ from moe_comm.ops.specs import spec_of
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.backward import INPUTS, Backward
-from moe_comm.runtime.experts.forward import Kept, forward, rows_to_keep
+from moe_comm.runtime.experts.batch import rows_to_keep
+from moe_comm.runtime.experts.forward import Kept, forward
 from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.replicas import is_empty

@@ -19,7 +19,7 @@ from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import compute_dtype
 from moe_comm.nn.quantised import MATRICES, has_adapters, operator_weights, project
 from moe_comm.nn.routed import RoutedCall, RoutedOptions
-from moe_comm.nn.sharding import depending_on, scale_gradient
+from moe_comm.nn.sharding import scale_gradient, with_all_gradients
 from moe_comm.plan import Batch, Layout
 from moe_comm.runtime.dispatch_spec import cast_options
 
@@ -141,8 +141,9 @@ class ParallelForward:
             if value.shape[:1] == (self.slots.sharding.experts,):
                 tensors[name] = held.rows(value)
         if not rows.shape[0]:  # Kernels may not take that, but the gradients must be there.
-            everything = *tensors.values(), *(p for m in module.children() for p in m.parameters())
-            return depending_on(rows, everything)
+            for name, child in module.named_children():
+                tensors.update(child.named_parameters(name))
+            return with_all_gradients(lambda _: rows, tensors)
         kind: Any = type_before_parametrizations(module)
         part: Any = object.__new__(kind)
         vars(part).update(vars(module) | tensors, num_experts=size)

@@ -17,7 +17,8 @@ from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.forward import Kept, gathers, kind_of_args, pays_once
+from moe_comm.runtime.experts.batch import gathers, pays_once
+from moe_comm.runtime.experts.forward import Kept, kind_of_args
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
 from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
