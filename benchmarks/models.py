@@ -2,8 +2,8 @@
 
 Each model has two layers of a published model's sizes, random weights and a small vocabulary. The
 experts alone are timed on uniform and skewed routing, and the whole model through `forward`,
-`generate` and `Trainer`. From version 5.19 on, Transformers' own token dispatch is timed too. On one
-rank, that shows what it costs without a link.
+`generate` and `Trainer`. From version 5.19 on, Transformers' own token dispatch is timed too. On
+one rank, that shows what it costs without a link.
 """
 
 import argparse

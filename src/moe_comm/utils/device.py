@@ -40,9 +40,9 @@ class DeviceLimits(NamedTuple):
     def persistent(self, units: int) -> int:
         """The blocks of a kernel that takes an SM for each, and loops over so many units.
 
-        On a shared GPU some blocks would wait for all of another rank's, so each takes one unit.
+        On a shared GPU some blocks would wait for all of another rank's, so each takes a few units.
         """
-        return units if self.shared else minimum(units, self.sms - self.reserved)
+        return minimum(units, self.sms - self.reserved + units // 4 * self.shared)
 
     @property
     def stream(self) -> Callable[[], int]:
