@@ -87,17 +87,18 @@ def own_experts():
 
 def test_only_unused_parameters_of_own_experts_get_zeros():
     """Zeros for all would be as large as the experts, and be added to their gradients."""
-    experts = Scaled(5)
+    computed = []
+
+    class Watched(Scaled):
+        def forward(self, tokens, counts):
+            (weight := self.weight.view(-1)).register_hook(computed.append)
+            return tokens * weight.repeat_interleave(counts)[:, None]
+
+    experts = Watched(5)
     experts.unused = nn.Parameter(torch.ones(5, 3))
     layer = moe_comm.MoELayer(HIDDEN, None, 5, 2, experts=experts)
-    out = layer(inputs([9])[0]).sum()
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-    ) as profile:
-        out.backward()
-    sums = [e.input_shapes[0] for e in profile.events() if e.name in ("aten::add", "aten::add_")]
-    assert sums and [5] not in sums
-    assert experts.weight.grad.any() and not experts.unused.grad.any()
+    used, unused = torch.autograd.grad(layer(inputs([9])[0]).sum(), [*experts.parameters()])
+    assert used.any() and used.data_ptr() == computed[0].data_ptr() and not unused.any()
 
 
 def test_a_users_own_experts(on_ranks):
