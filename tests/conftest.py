@@ -3,27 +3,32 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import forkserver
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
-from support import remote, schedule
+from support import programs, remote, schedule
 from support.harness import GPU, NODES, WORST_NETWORK, Pool, marked, topology
 from support.job import jobs
 
 from moe_comm.cli.launcher.mps import private_mps
 from moe_comm.transports.nvshmem import build
 
-# The server that forks the ranks imports these for all of them, before the interpreter is on.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each new process would compile moe_comm again.
+# The server that forks the ranks makes its imports before the interpreter is on.
 os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
-forkserver.set_forkserver_preload(["hypothesis", "torch._dynamo", "torch.distributed.tensor"])
+forkserver.set_forkserver_preload(["support.preload"])
 if remote.EVERY_POOL and "PYTEST_XDIST_WORKER" not in os.environ:
     if not GPU or build.nvshmem_version()[:2] != remote.NVSHMEM:
         raise pytest.UsageError(f"the remote path needs a GPU and NVSHMEM {remote.NVSHMEM}")
     os.environ["LD_PRELOAD"] = remote.build((plugin_folder := tempfile.TemporaryDirectory()).name)
-forkserver.ensure_running()
+with mock.patch.dict(os.environ, programs.environment()):  # It would not get `sys.path`.
+    forkserver.ensure_running()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+    os.environ["OMP_NUM_THREADS"] = "1"  # Threads would spin while other workers have the cores.
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",

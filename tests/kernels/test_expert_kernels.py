@@ -200,6 +200,26 @@ def test_activate_backward(kernels, form, dtype):
     assert untouched(grad_pre_activation, grads)
 
 
+@pytest.mark.parametrize("each", [1, 999])
+def test_maps_that_a_lost_round_left_unwritten_lead_nowhere(kernels, each):
+    module, where, limits = kernels
+    x, ends = batch(136, DTYPES[-1], where).nan_to_num(1), ends_of(COUNTS, where)
+    sources = torch.arange(len(x), device=where).int()
+    sources[:3] = torch.tensor([len(x), -7, 2**31 - 1])  # All of the first expert's rows.
+    out, grad = torch.full_like(x, 7), x.new_full((5, 136, 136), 7)
+    module.grouped_gemm(x, grad, None, out, None, ends, each, None, limits, sources)
+    assert not out[:3].any() and out[3:].any(1).all()
+    module.weight_grad(x, x, ends[None], grad, 0, each, 1, limits, (sources, None))
+    assert not grad[0].any() and grad[2].any()
+    dots = x.new_zeros(len(x) + 1, 1, dtype=torch.float32)
+    places = sources.long().masked_fill(sources > len(x), 2**62)
+    routing, both = RowWeights(torch.ones_like(dots), places, dots[:-1]), x.repeat(1, 2)
+    routing = routing._replace(weights=routing.weights[:, 0])
+    given = both, x.clone(), both.clone(), routing, None, ends, 1.0, Activation(), None, limits
+    module.activate_backward(*given)
+    assert dots[3 : -SPARE - 1].all() and not dots[:3].any() and not dots[-1]
+
+
 def test_row_weights(kernels):
     module, where, limits = kernels
     # Two rounds bring three tokens, in room for four. One entry is over capacity.

@@ -31,6 +31,7 @@ from moe_comm.transports.nvshmem import build
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
 
 MANY_EXPERTS = 4096 if torch.cuda.is_available() else 300  # The interpreter is slow.
+DIRECT_TOKENS = (256, 256) if torch.cuda.is_available() else (67, 17)  # By rank.
 
 ROUTINGS = {
     "small": Case((9, 0, 17), experts=10, top_k=3),
@@ -161,9 +162,8 @@ def test_route_and_pack(name, direct, device, limits):
 
     for rank in range(min(len(case.tokens), 2)):
         config, inputs = config_of(case, rank, **conventions_of(name)), routing_inputs(case, rank)
-        ids, weights = (
-            part if part is None else part[: config.most_direct_tokens] for part in inputs
-        )
+        most = min(config.most_direct_tokens, DIRECT_TOKENS[rank])
+        ids, weights = (part if part is None else part[:most] for part in inputs)
         if placed := name in ("small", "segments"):  # Two slots are spare.
             ids[ids >= case.experts - 2] = -1
         ids[-1:, -1] = case.experts + 5

@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ import moe_comm
 from moe_comm import MoECommError, cli
 from moe_comm.transports.nvshmem import build
 
-ARCHS = 80, 89, 90, 100, 120
+ARCHS = (80, 89), (90, 100), (120,)  # Those for which the sources have the same code.
 
 
 def toolchain():
@@ -33,23 +33,20 @@ needs_nvcc = pytest.mark.skipif(not toolchain(), reason="needs nvcc and the NVSH
 def test_cuda(module, tmp_path):
     """Device code alone: host code takes far longer, and is the same for every architecture."""
     folders = module.headers, build.find_nvshmem() / "include"
-    flags = "-std=c++17", "-cubin", *module.flags, *(f"-I{folder}" for folder in folders)
+    flags = "-std=c++17", *module.flags, *(f"-I{folder}" for folder in folders)
     names = [name for name in module.sources if name.endswith(".cu") and name != "runtime.cu"]
 
-    def compile_for(arch):
-        for name in names:
-            output = tmp_path / f"{name}-{arch}"
-            command = [build.find_nvcc(), f"-arch=sm_{arch}", *flags, module.headers / name]
-            subprocess.run([*command, "-o", output], check=True, timeout=300)
-            assert f"-arch sm_{arch} ".encode() in output.read_bytes()
-            # A bulk load must not be a call into the driver. Later NVSHMEMs' puts have one.
-            assert module is build.NETWORK or b"__cuda_syscall" not in output.read_bytes(), (
-                name,
-                arch,
-            )
+    def nvcc(*args):
+        subprocess.run([build.find_nvcc(), *args], check=True, timeout=300)
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(compile_for, ARCHS))
+    for name, archs in product(names, ARCHS):
+        ptx, output = tmp_path / f"{name}.ptx", tmp_path / f"{name}.cubin"
+        nvcc(f"-arch=sm_{archs[0]}", "-ptx", *flags, module.headers / name, "-o", ptx)
+        for arch in archs:
+            nvcc(f"-arch=sm_{arch}", "-cubin", *module.flags, ptx, "-o", output)
+            assert f"-arch sm_{arch} ".encode() in (cubin := output.read_bytes())
+            # A bulk load must not be a call into the driver. Later NVSHMEMs' puts have one.
+            assert module is build.NETWORK or b"__cuda_syscall" not in cubin, (name, arch)
 
 
 @needs_nvcc

@@ -33,6 +33,11 @@ from moe_comm.transports.nvshmem.signals import (
 from moe_comm.transports.select import over_nodes
 
 
+def pause(start, least=0.0005):
+    """Between two polls. A long wait polls less often, and leaves the cores to others."""
+    time.sleep(min(max((time.monotonic_ns() - start) / 8e9, least), 0.01))
+
+
 def word(address, index=0, kind=ctypes.c_int64):
     return kind.from_address(address + index * ctypes.sizeof(kind))
 
@@ -105,7 +110,7 @@ class Signals:
             if flag >= stamp(count) or dropped or left or deadline_passed(s, s.timeout_ns, start):
                 word(channel.waited, peer).value += (time.monotonic_ns() - start) * bool(turn)
                 break
-            time.sleep(0.0005)
+            pause(start)
         if message and differs(s, flag, count, tag, peer):
             word(s.silent, peer).value = DIFFERS
             self.failed = True
@@ -372,7 +377,8 @@ class Network:
                 pending.remove(position)
                 if not usable:
                     word(channel.read_table, rank).value = n.zeros_line
-            time.sleep(0.002 * bool(pending))
+            if pending:
+                pause(start, 0.002)
             before, now = now, time.monotonic_ns()
         word(channel.received).value = message + 1
         if word(n.failed_rank).value:

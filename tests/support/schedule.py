@@ -10,11 +10,11 @@ import pytest
 from support import remote
 from support.harness import GPU, ROOT, needs_gpu, topology
 
-WORKERS = 8 if GPU else 2
+WORKERS = 8 if GPU else 3
 # The pools of ranks that a worker keeps. MPS takes 48 clients, and a pool that is killed after one
 # too many can fail all the others. So on a GPU each size of large pool is left to one worker.
 POOLS = 1 if GPU else 4
-# These only compute. On a CPU a second worker takes them, and yields to the first, whose ranks have
+# These only compute. On a CPU one worker takes them, and yields to the others, whose ranks have
 # deadlines. All but the first leave a GPU idle, and so are left out there.
 BACKGROUND = ["test_kernels", "test_protocol", "test_compile", "test_build"]
 
@@ -25,9 +25,10 @@ def _backend(item):
 
 
 def _group(item):
-    if not GPU:
-        return "background" if item.path.stem in BACKGROUND else "ranks"
     folder, has_pool = item.path.parent.name, {"on_ranks", "in_a_job"} & {*item.fixturenames}
+    if not GPU:  # Two workers have ranks, so that one computes while the other waits for a timeout.
+        own = "layers" if folder in ("layers", "programs") else "calls"
+        return "background" if item.path.stem in BACKGROUND else own
     if folder in ("kernels", "layers", "unit") and not has_pool:
         return f"no_ranks{zlib.crc32(item.name.encode()) % 2}"
     if nodes := topology(_backend(item)):

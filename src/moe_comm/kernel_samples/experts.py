@@ -78,7 +78,7 @@ def activate_backward(
     pre_activation: Tensor,
     grads: Tensor,
     grad_pre_activation: Tensor,
-    _routing: object,
+    like: RowWeights,
     more: Tensor | None,
     ends: Tensor,
     scale: float,
@@ -92,8 +92,9 @@ def activate_backward(
         draw.fill(matrix_like(pre_activation, rows), -3, 41, 0.25),
         draw.fill(matrix_like(grads, rows), 1, 5),
     )
-    places = filled(draw.order(2 * rows)[:rows], torch.int64)
-    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, 2))
+    top_k = like.grads.shape[1]
+    places = filled(draw.order(top_k * rows)[:rows], torch.int64)
+    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, top_k))
     extra = None if more is None else filled(draw.quarters(rows, 1))
     rest = (
         ends_for(draw, experts, experts, rows - 2),

@@ -53,7 +53,8 @@ def activate_backward(
     (gate, sigmoid, up), grad = _factors(pre_activation[rows], form), grads[rows].float()
     weight, activated = scale * routing.weights[rows, None], gate * sigmoid * up
     dots = (grad * activated).sum(1) + (0 if more is None else more[rows].flatten())
-    routing.grads.view(-1)[routing.places[rows]] = dots
+    known = ((places := routing.places[rows]) >= 0) & (places < routing.grads.numel())
+    routing.grads.view(-1)[places[known]] = dots[known]
     grad_gate, grad_up = _pairs(grad_pre_activation[rows], form)
     grad_gate[:] = weight * grad * up * sigmoid * (1 + form.alpha * gate * (1 - sigmoid))
     grad_up[:] = weight * grad * gate * sigmoid

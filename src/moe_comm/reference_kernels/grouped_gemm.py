@@ -15,7 +15,10 @@ def rows_by_expert(ends: Tensor, window: Tensor | None = None) -> list[tuple[int
 
 
 def _gathered(x: Tensor, rows: slice, sources: Tensor | None) -> Tensor:
-    return x[rows if sources is None else sources[rows]].float()
+    if sources is None:
+        return x[rows].float()
+    places = sources[rows].clamp(0, len(x) - 1)
+    return x[places].float().where((places == sources[rows])[:, None], 0)
 
 
 @torch.autocast("cpu", enabled=False)

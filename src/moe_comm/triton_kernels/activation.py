@@ -137,7 +137,7 @@ def activate(
     launch(_activate, limits, units, TILE.warps, operands, (), constants)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _activate_backward(
     pre_activation: tl.tensor,
     grads: tl.tensor,
@@ -146,6 +146,8 @@ def _activate_backward(
     more: tl.tensor,
     ends: tl.tensor,
     window: tl.tensor,
+    tokens: tl.tensor,
+    K: tl.constexpr,
     SCALE: tl.constexpr,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -193,7 +195,9 @@ def _activate_backward(
         dots = tl.sum(products, 1, keep_dims=True)
         if more is not None:
             dots += tl.load(more + rows, real, other=0)
-        tl.store(routing.grads + tl.load(routing.places + rows, real), dots, real)
+        # The places of a round that was lost are never written.
+        places = tl.load(routing.places + rows, real, other=-1)
+        tl.store(routing.grads + places, dots, (places >= 0) & (places < tokens.to(tl.int64) * K))
 
 
 @checked
@@ -216,9 +220,10 @@ def activate_backward(
     """
     rows, width = grads.shape
     operands = pre_activation, grads, grad_pre_activation, routing, more, ends, window
-    constants = scale, ends.shape[0], width, TILE.rows, TILE.cols, *form
+    tokens, top_k = routing.grads.shape
+    constants = top_k, scale, ends.shape[0], width, TILE.rows, TILE.cols, *form
     units = ceil_div(rows, TILE.rows)
-    launch(_activate_backward, limits, units, TILE.warps, operands, (), constants)
+    launch(_activate_backward, limits, units, TILE.warps, operands, (tokens,), constants)
 
 
 @triton.jit(do_not_specialize=["rounds"])

@@ -28,11 +28,18 @@ def rows_of_group(ends: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> tl.tu
 
 
 @triton.jit
-def in_memory(rows: tl.tensor, real: tl.tensor, sources: tl.tensor) -> tl.tensor:
-    """Where rows of the batch are stored, as int64."""
+def is_stored(sources: tl.tensor, stored: tl.tensor) -> tl.tensor:
+    """Whether each is one of so many rows. Those of a round that was lost are never written."""
+    return sources.to(tl.uint32) < stored.to(tl.uint32)
+
+
+@triton.jit
+def in_memory(rows: tl.tensor, real: tl.tensor, sources: tl.tensor, stored: tl.tensor) -> tl.tuple:
+    """Where rows of the batch are stored, as int64, and whether they are."""
     if sources is not None:
-        rows = tl.load(sources + rows, real, other=0)
-    return rows.to(tl.int64)
+        rows = tl.load(sources + rows, real, other=-1)
+        real = is_stored(rows, stored)
+    return rows.to(tl.int64), real
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """A grouped GEMM over a batch in the expert layout, which reads the experts' row counts on the GPU.
 
 Rows are contiguous. Those from `ends[-1]` on, and those outside any `window`, are not written.
-With `sources`, int32 `[rows]`, row r of the batch is row `sources[r]` of `x`.
+With `sources`, int32 `[rows]`, row r of the batch is row `sources[r]` of `x`, or else zeros.
 """
 
 import triton
@@ -74,7 +74,7 @@ def _by_tma(
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stored"])
 def _grouped_gemm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -82,6 +82,7 @@ def _grouped_gemm(
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
+    stored: tl.tensor,
     EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -117,10 +118,11 @@ def _grouped_gemm(
             )
         else:
             rows = (first + tl.arange(0, ROWS))[:, None]
-            left = x + in_memory(rows, rows < stop, sources) * DEPTH
+            rows, real = in_memory(rows, rows < stop, sources, stored)
+            left = x + rows * DEPTH
             cols, inside = tile_columns(across, WIDTH, COLS, PAIRED)
             right = weight + expert.to(tl.int64) * EXPERT_STRIDE + cols.to(tl.int64) * COL_STRIDE
-            where = rows < stop, inside[None, :]
+            where = real, inside[None, :]
             total = _by_pointers(left, right[None, :], *where, DEPTH, DEPTH_STRIDE, STEP, PRECISION)
         store_tile(total, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
 
@@ -178,8 +180,10 @@ def grouped_gemm(
 
         operands = described[0] if sources is None else x, described[1], *rest
         sizes = experts, power_of_two(experts), depth, width, weight.stride(1) == 1
-        return launch(large_gemm, limits, units, WARPS, operands, (), (*sizes, *form))
+        return launch(large_gemm, limits, units, WARPS, operands, x.shape[:1], (*sizes, *form))
     shape = experts, depth, width, *weight.stride(), power_of_two(experts)
     constants = *shape, *tile[:3], described is not None, DTYPES[dtype], precision(x.dtype), *form
     given = *(described or (x, weight)), *rest
-    return launch(_grouped_gemm, limits, units, tile.warps, given, (), constants, tile.stages)
+    return launch(
+        _grouped_gemm, limits, units, tile.warps, given, x.shape[:1], constants, tile.stages
+    )

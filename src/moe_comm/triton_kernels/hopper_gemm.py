@@ -1,7 +1,7 @@
 """The large 16-bit GEMMs on Hopper, in the form that `hopper_parts` describes.
 
-A side with `sources` is gathered: its row r is row `sources[r]` in memory. Four warps load, since
-TMA cannot gather. A tile's epilogue runs while the tensor cores work on the next tile.
+A side with `sources` is gathered: its row r is row `sources[r]` of those `stored`. Four warps load,
+since TMA cannot gather. A tile's epilogue runs while the tensor cores work on the next tile.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
-from moe_comm.triton_kernels.gemm_parts import Results, expert_rows, find_tile, rows_of_group
+from moe_comm.triton_kernels.gemm_parts import (
+    Results,
+    expert_rows,
+    find_tile,
+    is_stored,
+    rows_of_group,
+)
 from moe_comm.triton_kernels.gemm_tiles import LARGE
 from moe_comm.triton_kernels.hopper_epilogue import (
     PRODUCT,
@@ -117,14 +123,20 @@ def _sources_of(
 
 @gluon.jit
 def _gather(
-    block: Shared, full: Shared, x: tl.tensor, rows: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr
+    block: Shared,
+    full: Shared,
+    x: tl.tensor,
+    rows: tl.tensor,
+    stored: tl.tensor,
+    col: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> None:
     """What does not exist is loaded as zeros.
 
     As in Triton's own pipelines, no proxy fence follows. It would wait for the epilogue's stores.
     """
     cols = col + gl.arange(0, block.shape[1], gl.SliceLayout(0, _GATHER))[None, :]
-    real = rows >= 0
+    real = is_stored(rows, stored)
     if WIDTH % block.shape[1]:
         real &= cols < WIDTH
     load_cells(block, x + cols + rows.to(gl.int64) * WIDTH, real)
@@ -188,6 +200,7 @@ def _load_rows(
     weight: tl.tensor_descriptor,
     ends: tl.tensor,
     window: tl.tensor,
+    stored: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
     S: tl.constexpr,
@@ -213,12 +226,12 @@ def _load_rows(
             if sources is None:
                 load_block(x, [at[1], done], full, left)
             else:
-                _gather(left, full, x, rows, done, S.DEPTH)
+                _gather(left, full, x, rows, stored, done, S.DEPTH)
             count += 1
         tile += 1
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["stored"])
 def large_gemm(
     x: tl.tensor,
     weight: tl.tensor_descriptor,
@@ -226,6 +239,7 @@ def large_gemm(
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
+    stored: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -251,7 +265,10 @@ def large_gemm(
         [
             (_multiply, (ring, units, results, S, 0)),
             (_multiply, (ring, units, results, S, 1)),
-            (_load_rows, (ring, units, x, sources, weight, ends, window, EXPERTS, EXPERTS_POW2, S)),
+            (
+                _load_rows,
+                (ring, units, x, sources, weight, ends, window, stored, EXPERTS, EXPERTS_POW2, S),
+            ),
         ],
         [4, 4],
         [_REGISTERS, _LOADER_REGISTERS],
@@ -286,6 +303,7 @@ def _load_gradient(
     left: tl.tensor,
     right: tl.tensor,
     sources: tl.tensor,
+    stored: tl.tensor,
     groups: tl.tuple,
     GATHERS_LEFT: tl.constexpr,
     MOST_ROUNDS: tl.constexpr,
@@ -325,14 +343,14 @@ def _load_gradient(
                 if sources is None or GATHERS_LEFT:
                     _load_ragged(by_col, full, right, first, stop, across * COLS)
                 if sources is not None and GATHERS_LEFT:
-                    _gather(by_row, full, left, rows, row, S.DEPTH)
+                    _gather(by_row, full, left, rows, stored, row, S.DEPTH)
                 if sources is not None and not GATHERS_LEFT:
-                    _gather(by_col, full, right, rows, across * COLS, S.WIDTH)
+                    _gather(by_col, full, right, rows, stored, across * COLS, S.WIDTH)
                 count += 1
         tile += 1
 
 
-@gluon.jit(do_not_specialize=["units", "rounds", "slots", "first_slot"])
+@gluon.jit(do_not_specialize=["units", "rounds", "slots", "first_slot", "stored"])
 def large_weight_grad(
     left: tl.tensor,
     right: tl.tensor,
@@ -343,6 +361,7 @@ def large_weight_grad(
     rounds: tl.tensor,
     slots: tl.tensor,
     first_slot: tl.tensor,
+    stored: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     GATHERS_LEFT: tl.constexpr,
@@ -364,7 +383,7 @@ def large_weight_grad(
             (_multiply, (ring, units, results, S, 1)),
             (
                 _load_gradient,
-                (ring, units, left, right, sources, groups, GATHERS_LEFT, MOST_ROUNDS, S),
+                (ring, units, left, right, sources, stored, groups, GATHERS_LEFT, MOST_ROUNDS, S),
             ),
         ],
         [4, 4],

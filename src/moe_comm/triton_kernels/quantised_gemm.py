@@ -18,7 +18,6 @@ from moe_comm.triton_kernels.gemm_parts import (
     Results,
     expert_rows,
     find_tile,
-    in_memory,
     store_tile,
     tile_columns,
 )
@@ -238,7 +237,9 @@ def _quantised_gemm(
         at = find_tile(unit, numbers, starts, stops, ROWS, ACROSS)
         expert, first, stop, across = at
         # Rows and columns that do not exist repeat the last, and are not stored.
-        rows = in_memory(tl.minimum(first + tl.arange(0, ROWS), stop - 1), True, sources)
+        rows = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
+        if sources is not None:
+            rows = tl.load(sources + rows).to(tl.int64)
         cols = tl.minimum(tile_columns(across, WIDTH, COLS, PAIRED)[0], WIDTH - 1)
         own = weight + expert.to(tl.int64) * (STORED_ROWS * ROW_BYTES)
         own_scales = scales + expert.to(tl.int64) * (SCALE_ROWS * ROW_SCALES)
@@ -274,7 +275,7 @@ def quantised_gemm(
 
     Rows with scales are e4m3, and need block FP8 that is not flipped. Where `is_large_fp8` holds
     for those, an activation has scales, is not interleaved, and is a multiple of 128 wide.
-    Elsewhere `x` may have a `row_map`, which holds its sources.
+    Elsewhere `x` may have a `row_map`, which holds a valid source for each row.
     """
     experts, (depth, width) = ends.shape[0], weight.sizes
     rows = (x.data if x.row_map is None else x.row_map).shape[0]

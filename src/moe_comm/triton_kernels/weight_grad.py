@@ -13,7 +13,7 @@ from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 
-@triton.jit(do_not_specialize=["experts", "rounds", "slots", "first_slot"])
+@triton.jit(do_not_specialize=["experts", "rounds", "slots", "first_slot", "stored"])
 def _weight_grad(
     left: tl.tensor,
     right: tl.tensor,
@@ -25,6 +25,7 @@ def _weight_grad(
     rounds: tl.tensor,
     slots: tl.tensor,
     first_slot: tl.tensor,
+    stored: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -44,11 +45,14 @@ def _weight_grad(
         for round_ in range(rounds):
             start, stop = rows_of_group(ends, round_ * slots + first_slot + expert, True)
             for done in range(start, stop, STEP):
-                real = steps < stop - done
-                a_at = left + in_memory(done + steps, real, left_sources)[None, :] * HEIGHT + rows
-                b_at = right + in_memory(done + steps, real, right_sources)[:, None] * WIDTH + cols
-                a = tl.load(a_at, (rows < HEIGHT) & real[None, :], other=0)
-                b = tl.load(b_at, (cols < WIDTH) & real[:, None], other=0)
+                a_at, a_real = in_memory(done + steps, steps < stop - done, left_sources, stored)
+                b_at, b_real = in_memory(done + steps, steps < stop - done, right_sources, stored)
+                a = tl.load(
+                    left + a_at[None, :] * HEIGHT + rows, (rows < HEIGHT) & a_real[None, :], 0
+                )
+                b = tl.load(
+                    right + b_at[:, None] * WIDTH + cols, (cols < WIDTH) & b_real[:, None], 0
+                )
                 total = tl.dot(a, b, total, input_precision=PRECISION)
         cell = out + (tl.cast(expert, tl.int64) * HEIGHT + rows) * WIDTH + cols
         tl.store(cell, total, (rows < HEIGHT) & (cols < WIDTH))
@@ -76,6 +80,8 @@ def weight_grad(
     tile = tile_for(MAX_ROWS, left.itemsize, limits.arch)
     tile = fitted(tile, height, width, MAX_ROWS, left.itemsize)
     units = experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols)
+    gathers_left = sources[0] is not None
+    stored = (left if gathers_left else right).shape[0]
     large = limits.arch == 90 and tile == LARGE and rows_each > FEW_ROWS
     if large and all(can_describe(tensor, height, width) for tensor in (left, right, out)):
         from moe_comm.triton_kernels.hopper_gemm import large_weight_grad
@@ -85,12 +91,11 @@ def weight_grad(
             Descriptor.ragged(side, (tile.depth, size)) if own is None else side
             for side, own, size in zip((left, right), sources, tile[:2], strict=True)
         )
-        gathers_left = sources[0] is not None
         operands = *sides, sources[not gathers_left], Results(None, out, None), ends
-        numbers = units, *ends.shape, first_slot
+        numbers = units, *ends.shape, first_slot, stored
         constants = height, width, gathers_left, most_rounds
         blocks = limits.persistent(units)
         return launch(large_weight_grad, limits, blocks, WARPS, operands, numbers, constants)
-    plain, numbers = (left, right, *sources, out, ends), (experts, *ends.shape, first_slot)
+    plain, numbers = (left, right, *sources, out, ends), (experts, *ends.shape, first_slot, stored)
     sizes = height, width, *tile[:3], precision(left.dtype)
     return launch(_weight_grad, limits, units, tile.warps, plain, numbers, sizes, tile.stages)
