@@ -188,7 +188,7 @@ def project_layer(options: argparse.Namespace, ranks: int) -> list[str]:
         rounds,
         PREFILL / config.round_size,
     )
-    forward = Work(*sizes, 2, row, row, 0, 0, 0, matrices, (), pulls_once=True)
+    forward = Work(*sizes, 2, row, row, 0, 0, 0, matrices, ())
     backward = forward._replace(
         in_waves=tuple(m[::-1] for m in matrices[::-1]), afterwards=matrices
     )

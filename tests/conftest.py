@@ -18,12 +18,14 @@ from moe_comm.transports.nvshmem import build
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each new process would compile moe_comm again.
 # The server that forks the ranks makes its imports before the interpreter is on.
 os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
-forkserver.set_forkserver_preload(["support.preload"])
+# With a GPU, most of `support.preload` would start CUDA, which a fork cannot use.
+_SAFE = ["hypothesis", "torch._dynamo", "torch.distributed.tensor"]
+forkserver.set_forkserver_preload(_SAFE if GPU else ["support.preload"])
 if remote.EVERY_POOL and "PYTEST_XDIST_WORKER" not in os.environ:
     if not GPU or build.nvshmem_version()[:2] != remote.NVSHMEM:
         raise pytest.UsageError(f"the remote path needs a GPU and NVSHMEM {remote.NVSHMEM}")
     os.environ["LD_PRELOAD"] = remote.build((plugin_folder := tempfile.TemporaryDirectory()).name)
-with mock.patch.dict(os.environ, programs.environment()):  # It would not get `sys.path`.
+with mock.patch.dict(os.environ, {} if GPU else programs.environment()):  # For `sys.path`.
     forkserver.ensure_running()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.

@@ -1,4 +1,4 @@
-"""What the server that forks the ranks imports, once for all of them."""
+"""What the server that forks the ranks imports once for all of them, where there is no GPU."""
 
 import gc
 import logging

@@ -52,7 +52,6 @@ class Work(NamedTuple):
         returned_bytes: Of their gradients, which leave after the combine.
         in_waves: The `(in, out)` of an expert's matrix, for each GEMM of a wave.
         afterwards: The same for the GEMMs that follow the last wave.
-        pulls_once: Whether a pull writes each token once, and not once for each of its rows.
     """
 
     experts: int
@@ -69,7 +68,6 @@ class Work(NamedTuple):
     returned_bytes: int
     in_waves: tuple[tuple[int, int], ...]
     afterwards: tuple[tuple[int, int], ...]
-    pulls_once: bool = False
 
 
 class Part(NamedTuple):
@@ -111,7 +109,6 @@ class _Transfers:
     def __init__(self, machine: Machine, work: Work, row_bytes: int, combines: bool) -> None:
         self._machine, self._work, self._row_bytes = machine, work, row_bytes
         self._sm_rate = _PUSH_RATE if combines else _PULL_RATE
-        self._rows = work.received if work.pulls_once and not combines else work.rows
         self._own = work.received if combines else work.sent
 
     def rows(self, share: float, experts: int, sms: int) -> float:
@@ -120,8 +117,8 @@ class _Transfers:
         tokens = 1 - (1 - experts / work.experts) ** max(work.rows / work.received, 1)
         each = max(
             work.received / link.rate,
-            self._rows / (sms * self._sm_rate),
-            (work.received + self._rows) / _MEMORY_RATE,
+            work.rows / (sms * self._sm_rate),
+            (work.received + work.rows) / _MEMORY_RATE,
         )
         return share * tokens * each * self._row_bytes
 

@@ -10,7 +10,6 @@ from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.quant import row_format
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.batch import gathers
 from moe_comm.runtime.experts.gemm import prefers_torch
 from moe_comm.runtime.experts.schedule import Machine, Schedule, Work, choose_schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
@@ -100,7 +99,6 @@ def _forward_work(engine: Engine, view: DispatchArgs, weights: Weights, spec: Ex
         returned_bytes=0,
         in_waves=((hidden, 2 * width), (width, hidden)),
         afterwards=(),
-        pulls_once=spec.cast is None and not view.fixed and gathers(engine, weights, spec),
     )
 
 
@@ -144,7 +142,6 @@ def backward_schedule(
         again_bytes=forward.pulled_bytes * again,
         in_waves=(to_hidden[::-1], gate_up[::-1])[: 1 + has_x],
         afterwards=afterwards,
-        pulls_once=not view.fixed and gathers(engine, weights, spec),
     )
     machine = machine_of(engine, spec.fp8_gemms, weights.down_scales is not None)
     return _choose(machine, work, by_round, by_round)
