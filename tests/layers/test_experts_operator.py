@@ -114,7 +114,9 @@ def test_the_gemms_gather_their_rows(fast_backend, ranks, options, on_ranks):
     on_ranks(ranks, gathered, fast_backend, options)
 
 
-@pytest.mark.parametrize("options", [{}, {"fp8": True}, {"capacity": 60}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"fp8": True}, {"fp8_gemms": True}, {"capacity": 60}], ids=str
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_lone_rank_decodes_without_messages_to_the_same_bits(dtype, options):
     layer, (x,) = make_layer(dtype=dtype, **options), inputs([40], dtype=dtype)

@@ -91,6 +91,8 @@ def test_only_unused_parameters_of_own_experts_get_zeros():
 
     class Watched(Scaled):
         def forward(self, tokens, counts):
+            with torch.no_grad():
+                self.weight.clamp_(max=4)  # As weight clipping does.
             (weight := self.weight.view(-1)).register_hook(computed.append)
             return tokens * weight.repeat_interleave(counts)[:, None]
 

@@ -11,6 +11,7 @@ from support.models import same_state, small, texts
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -93,6 +94,22 @@ def averaging():
 
 def test_a_moving_average_and_a_true_mistake(in_a_job):
     in_a_job(2, averaging)
+
+
+def unsuitable():
+    layer = make_layer()
+    zero = partial(ZeroRedundancyOptimizer, optimizer_class=optim.AdamW)
+    layer(inputs([5])[0]).sum().backward()
+    for kind in optim.Rprop, optim.LBFGS, zero:
+        with pytest.raises(moe_comm.MoECommError, match=r"cannot step sharded experts.*Give them"):
+            kind([*layer.parameters()]).step(lambda: 0.0)
+        before = layer.router.weight.clone()
+        kind([layer.router.weight], lr=0.1).step(lambda: 0.0)
+        assert not torch.equal(layer.router.weight, before)
+
+
+def test_optimizers_that_cannot_step_experts_say_so_and_step_the_rest(in_a_job):
+    in_a_job(2, unsuitable)
 
 
 def bare_layer():

@@ -68,7 +68,9 @@ def lives(rank, folder, size):
 @pytest.mark.alone
 @pytest.mark.parametrize("size", [2, 3])
 def test_training_goes_on_after_a_rank_is_killed(size, tmp_path):
-    start = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver").Process
+    start = multiprocessing.get_context(
+        "spawn" if torch.cuda.is_available() else "forkserver"
+    ).Process
     ranks = [
         start(target=lives, args=(rank, tmp_path, size), daemon=True) for rank in range(size + 1)
     ]

@@ -1,5 +1,6 @@
 """The private interfaces that moe_comm uses do what it needs, and none is needed to import it."""
 
+import runpy
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from unittest import mock
@@ -173,3 +174,16 @@ def sharded():
 
 def test_what_fsdp2_leaves_on_a_module(on_ranks):
     assert on_ranks(3, sharded) == [(False, True, 5)] * 3
+
+
+def test_a_kernels_key_does_not_depend_on_what_was_hashed_before(tmp_path):
+    (source := tmp_path / "kernels.py").write_text(
+        "import triton\nSIZE = triton.language.constexpr(4)\n"
+        "@triton.runtime.JITFunction\ndef callee():\n    return SIZE\n"
+        "@triton.runtime.JITFunction\ndef kernel():\n    callee()\n"
+    )
+    first, second = (runpy.run_path(source) for _ in range(2))
+    hash(second["callee"])
+    for module in first, second:
+        private_api.hash_callees_first(module["kernel"])
+    assert first["kernel"].cache_key == second["kernel"].cache_key

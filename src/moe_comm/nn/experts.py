@@ -127,11 +127,7 @@ class OwnExperts(nn.Module):
             return torch.func.functional_call(self.module, state, (tokens, counts), quantised)
 
         # Experts that have no rows may be unused, and data parallelism needs all their gradients.
-        y = (
-            compute({})
-            if torch.compiler.is_compiling()
-            else with_all_gradients(compute, parameters)
-        )
+        y = with_all_gradients(compute, {} if torch.compiler.is_compiling() else parameters)
         for name, part in parts.items():
             replaced = state[name] is not part
             if versions and (replaced or private_api.version_of(part) != versions[name]):

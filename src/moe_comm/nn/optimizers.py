@@ -19,6 +19,10 @@ from moe_comm.errors import MoECommError
 from moe_comm.nn import dtensor_ops
 from moe_comm.utils import private_api
 
+_UNSUITABLE = {
+    **dict.fromkeys(("LBFGS", "Rprop"), "Give them another optimizer, such as AdamW."),
+    "ZeroRedundancyOptimizer": "Give them a plain optimizer: their state is sharded already.",
+}
 _replaced = WeakIdKeyDictionary()  # Parameters that no model uses now, with any that took over.
 # The `state` that was last checked. Loading a state dict makes a new one.
 _checked: "WeakKeyDictionary[Optimizer, object]" = WeakKeyDictionary()
@@ -42,6 +46,16 @@ def _require_current(optimizer: Optimizer) -> None:
                 f"this {type(optimizer).__name__} was made before the experts were sharded or "
                 "quantised, and holds parameters that the model no longer has. Make it after "
                 "parallelize, MoELayer and quantize_experts."
+            )
+
+
+def _require_suitable(optimizer: Optimizer) -> None:
+    remedy = next(filter(None, (_UNSUITABLE.get(c.__name__) for c in type(optimizer).__mro__)), "")
+    for group in optimizer.param_groups if remedy else ():
+        if any(map(dtensor_ops.holds_experts, group["params"])):
+            raise MoECommError(
+                f"{type(optimizer).__name__} cannot step sharded experts, which are DTensors. "
+                f"{remedy}"
             )
 
 
@@ -109,6 +123,7 @@ def _require_own_state(optimizer: Optimizer) -> None:
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     _require_current(optimizer)
+    _require_suitable(optimizer)
     _begin_adafactor(optimizer)
     _require_own_state(optimizer)
     dtensor_ops.in_a_step.set(True)

@@ -24,9 +24,7 @@ _Kind = tuple[int, int, torch.dtype, torch.device]  # The arguments of `Pool.dis
 
 # Only layers hold pools, and only pools hold dispatchers, so a heap goes with its last layer.
 _by_name: "WeakValueDictionary[str, Pool]" = WeakValueDictionary()
-_unused_pools: "WeakValueDictionary[tuple[object, ...], Pool]" = (
-    WeakValueDictionary()
-)  # By settings.
+_unused_pools: "WeakValueDictionary[object, Pool]" = WeakValueDictionary()  # By settings.
 _latest: "WeakValueDictionary[tuple[object, ...], Dispatcher]" = WeakValueDictionary()
 _numbers = itertools.count()
 

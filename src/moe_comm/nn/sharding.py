@@ -230,11 +230,11 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
 
 
 class _Aliases(torch.autograd.Function):
-    """Returns an empty link, and views. Autograd hands it zeros for any view that is not used."""
+    """Returns an empty link, and aliases. Autograd hands it zeros for any that is not used."""
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tensors[0].new_empty(0), *(tensor.view_as(tensor) for tensor in tensors)
+        return tensors[0].new_empty(0), *(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
@@ -244,7 +244,7 @@ class _Aliases(torch.autograd.Function):
 class _Tied(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, link: Tensor) -> Tensor:
-        return y.view_as(y)
+        return y.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:

@@ -166,10 +166,8 @@ def _multiply(
     at, n, held = (zero, zero, zero, zero), zero + SLICES, nothing_held(aside, S)
     for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
         wait_until_full(ring, count)
-        steps, total = (
-            read_note(ring, tile, _STEPS),
-            gl.zeros((SIDE_ROWS, COLS), gl.float32, PRODUCT),
-        )
+        steps = read_note(ring, tile, _STEPS)
+        total = gl.zeros((SIDE_ROWS, COLS), gl.float32, PRODUCT)
         for step in range(steps):
             wait_until_full(ring, count)
             a, b = _operands(ring, count % STAGES, S, SIDE)

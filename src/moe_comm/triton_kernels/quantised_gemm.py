@@ -288,6 +288,7 @@ def quantised_gemm(
         from moe_comm.triton_kernels.hopper_fp8 import large_fp8_gemm
         from moe_comm.triton_kernels.hopper_parts import WARPS
 
+        assert x.row_map is None
         left, right = (
             Descriptor.of_e4m3(x.data, rows, depth),
             Descriptor.of_e4m3(weight.data, experts * width, depth),

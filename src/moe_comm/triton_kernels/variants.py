@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.runtime.jit import JITCallable
 
 from moe_comm.triton_kernels.descriptors import Descriptor, for_triton
+from moe_comm.utils import private_api
 from moe_comm.utils.launch import Launch, leaves, map_leaves, recording, report_compile
 from moe_comm.utils.symbolic import Arg, Scalar
 
@@ -82,19 +82,6 @@ def _reporting_compiles() -> Iterator[None]:
         settings.listener = other
 
 
-def _hash_callees_first(function: Any) -> None:
-    """Makes a kernel's key in Triton's cache the same in every process.
-
-    Triton 3.6 counts a callee's constants only if it has hashed that callee before. So the key
-    would depend on which kernels were compiled earlier.
-    """
-    if function.hash is None:
-        for name in function.fn.__code__.co_names:
-            if isinstance(callee := function.fn.__globals__.get(name), JITCallable):
-                _hash_callees_first(callee)
-        hash(function)
-
-
 class Variant(NamedTuple):
     """A launch's `TritonKernel`, with examples in place of any symbols."""
 
@@ -113,7 +100,7 @@ class Variant(NamedTuple):
         options |= {"enable_fp_fusion": True, "launch_pdl": kernel.limits.use_pdl}
         options |= {"num_warps": kernel.warps, "num_stages": kernel.stages}
         args = *for_triton(self.operands), *self.numbers, *kernel.constants
-        _hash_callees_first(kernel.function)
+        private_api.hash_callees_first(kernel.function)
         with _reporting_compiles():
             return kernel.function.warmup(*args, grid=(1,), **options)
 

@@ -245,6 +245,22 @@ def hide_from_fsdp(module: torch.nn.Module) -> None:
         vars(module).setdefault(key, _Registry())
 
 
+def hash_callees_first(function: Any) -> None:
+    """Makes a kernel's key in Triton's cache the same in every process.
+
+    Triton 3.6 counts a callee's constants only if it has hashed that callee before. So the key
+    would depend on which kernels were compiled earlier.
+    """
+    with needed_for("a Triton kernel"):
+        from triton.runtime.jit import JITCallable
+
+        if function.hash is None:
+            for name in function.fn.__code__.co_names:
+                if isinstance(callee := function.fn.__globals__.get(name), JITCallable):
+                    hash_callees_first(callee)
+            hash(function)
+
+
 def gluon_reinterpret(shared_memory: Any) -> Any:
     """The method that gives shared memory another shape. Later versions have made it public."""
     with needed_for("Hopper's large GEMMs"):

@@ -125,6 +125,7 @@ class TorchGemm(ExpertGemm):
         window: Tensor | None = None,
         sources: Tensor | None = None,
     ) -> None:
+        assert sources is None
         if bias is None and out.dtype == x.dtype and all(map(_is_aligned, (x, weight, out))):
             _grouped_mm_into(out, x, weight, ends)
         else:
@@ -143,6 +144,7 @@ class TorchGemm(ExpertGemm):
         most_rounds: int = 1,
         sources: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> None:
+        assert sources[0] is sources[1] is None
         if left.shape[1] == 1 or not all(map(_is_aligned, (left, right))):
             return super().weight_grad(left, right, ends, out)
         _grouped_mm_into(out, left.T, right, ends := ends[0, : len(out)])
