@@ -28,11 +28,8 @@ class DispatchChecker:
     addresses and, if it is small, its number of tokens."""
 
     def __init__(self, context: RankContext, region: Tensor) -> None:
-        self._context, self._region, self._passed = (
-            context,
-            region,
-            dict[object, dict[str, object]](),
-        )
+        self._context, self._region = context, region
+        self._passed = dict[object, dict[str, object]]()
         self._small, self._tiny = context.config.most_direct_tokens, context.ll_tokens
 
     def check(
