@@ -26,7 +26,6 @@ _MOST_DELAY = 5e-4  # Seconds.
 class _Case(NamedTuple):
     form: str  # "whole", "split" with two calls in flight, or "graph".
     layout: str  # Or "zero-copy", for both calls in the rank layout.
-    decodes: bool
 
 
 def zero_copy_rows(ranks: int, max_tokens: int) -> int:
@@ -43,8 +42,14 @@ def _pause(device: torch.device, seconds: float) -> None:
 
 class _Traffic:
     def __init__(
-        self, ep: Dispatcher, shape: dict[str, Any], id_dtype: torch.dtype, group: Group
+        self,
+        ep: Dispatcher,
+        shape: dict[str, Any],
+        id_dtype: torch.dtype,
+        group: Group,
+        decodes: bool,
     ) -> None:
+        self._decodes = decodes
         self._ep, self._shape, self._id_dtype, self._ranks = ep, shape, id_dtype, group.size
         # Rows hold integers below it, so that their sums are exact.
         self._modulus = min(_EXACT // (2 * shape["top_k"]) + 1, 13)
@@ -92,8 +97,8 @@ class _Traffic:
         """Sometimes every rank has one at most, since only then does the LL protocol run."""
         most = self._shape["max_tokens"]
         if case.form == "graph":
-            return 1 if case.decodes and not number else most
-        if case.decodes and self._shared_chance.random() < 0.3:
+            return 1 if self._decodes and not number else most
+        if self._decodes and self._shared_chance.random() < 0.3:
             return self._chance.choice((0, 1, 1))
         return self._chance.choice((0, 1, most // 3, most, most))
 
@@ -153,8 +158,8 @@ def run(
     group = Group(None)
     forms = "whole", "split", *["graph"] * (ep.transport == "nvshmem" and ep.device.type == "cuda")
     layouts = "expert", "rank", "batched", *["zero-copy"] * decodes
-    traffic, results = _Traffic(ep, shape, id_dtype, group), []
-    cases = [*product(forms, layouts, [decodes])]
+    traffic, results = _Traffic(ep, shape, id_dtype, group, decodes), []
+    cases = [*product(forms, layouts)]
     for case in map(_Case._make, cases):
         wrong, trips = torch.zeros(2, dtype=torch.int64, device=ep.device), 2
         step, end = traffic.stepper(case, wrong), time.monotonic() + seconds / len(cases)
@@ -165,8 +170,7 @@ def run(
             trips += 2 * _BURST
         found: dict[str, Any] = {
             "max_tokens": shape["max_tokens"],
-            "form": case.form,
-            "layout": case.layout,
+            **case._asdict(),
             "round_trips": trips,
         }
         by_rank = zip(*group.gather(wrong.tolist()), strict=True)

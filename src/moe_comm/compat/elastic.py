@@ -206,7 +206,7 @@ class ElasticBuffer:
         rows: int | None = None,
     ) -> tuple[Batch, Route]:
         """With a `bound` on a rank's tokens, the host does not wait."""
-        by_slot = expand and not self.allow_multiple_reduction
+        by_slot = self._by_slot(expand)
         engine = self._engines.engine(*payload.kind, experts, ids.shape[1], num_sms, bound, by_slot)
         if bound is not None and rows is None:
             rows = self.num_ranks * bound
@@ -260,11 +260,11 @@ class ElasticBuffer:
         inputs = x, topk_weights, bias, route.plan
         with StreamScope(self._engines.stream, async_with_compute_stream, inputs, *events) as scope:
             weights = self._weights_back(route, x, topk_weights)
-            sums = route.combine(x, bias, self._by_slot(handle))
+            sums = route.combine(x, bias, self._by_slot(handle.do_expand))
             return sums, weights, scope.end((sums, weights))
 
-    def _by_slot(self, handle: EPHandle) -> bool:
-        return handle.do_expand and not self.allow_multiple_reduction
+    def _by_slot(self, expand: bool) -> bool:
+        return expand and not self.allow_multiple_reduction
 
     @staticmethod
     def _weights_back(route: Route, x: Tensor, weights: Tensor | None) -> Tensor | None:

@@ -147,7 +147,8 @@ class EPBuffer(ElasticBuffer):
         route, stream = handle_of(handle, EPHandle).route, self._engines.stream
         with StreamScope(stream, True, (x, topk_weights, route.plan), previous_event) as scope:
             weights = self._weights_back(route, x, topk_weights)
-            finish, event = route.send_combine(x, bias, self._by_slot(handle)), scope.end(weights)
+            finish = route.send_combine(x, bias, self._by_slot(handle.do_expand))
+            event = scope.end(weights)
 
         def epilogue() -> tuple[Tensor, Tensor | None]:
             with StreamScope(stream, True, (x, bias)) as later:

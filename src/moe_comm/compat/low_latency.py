@@ -362,15 +362,8 @@ class LowLatency:
             route.engine.device,
             route.engine.ready().by_slot,
         )
-        inputs: tuple[object, ...] = (
-            x,
-            topk_idx,
-            topk_weights,
-            out,
-            route.plan,
-            combine_wait_recv_cost_stats,
-        )
-        inputs += comp_signal, src_signals
+        counters = combine_wait_recv_cost_stats, comp_signal, src_signals
+        inputs = x, topk_idx, topk_weights, out, route.plan, *counters
         if zero_copy and self._filled is None:
             raise ValueError(
                 "zero_copy=True has nothing to send. Fill get_next_low_latency_combine_buffer."

@@ -77,7 +77,8 @@ def _grads(
     ctx: Any, _: None, grad_weights: Tensor | None, grad_probabilities: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     logits, ids = ctx.saved_tensors
-    given, form = (logits, ids, grad_weights, grad_probabilities), Scoring._make(ctx.form)
+    given = logits, ids, grad_weights, grad_probabilities
+    form: Scoring = ctx.form
     if torch.is_grad_enabled():  # For a second derivative.
         return gradient(*given, form), *[None] * 7
     return direct(_backward)(*given, *form[:4]), *[None] * 7

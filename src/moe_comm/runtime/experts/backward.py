@@ -91,11 +91,11 @@ class Backward:
         return self.found
 
     def _choose_once(self, dispatch: DispatchArgs) -> None:
-        kept, alone = self.kept, self.engine.config.ranks == 1
+        kept, own_tokens = self.kept, self.engine.config.ranks == 1
         if not gathers(self.engine, self.weights, self.spec):
             return
-        if arrive_once := pays_once(dispatch, alone):
-            dispatch.each_once(alone)
+        if arrive_once := pays_once(dispatch, own_tokens):
+            dispatch.each_once(own_tokens)
             self.once += ("grad_y",)
         if kept.tokens is None:
             tokens_once = arrive_once
