@@ -138,11 +138,12 @@ def every_launch(limits):
     received = RecvRouting(words, words.long(), 0, 0, 8), words, NodeRecvMaps(*[words] * 4)
     config, counters = replace(engine.config, experts=72), [words.long()] * 2
     replicas = Replicas.of([*range(64), *range(8)], config, None)
-    choices = replicas.choices
+    choices, sorted_ids = replicas.choices, SortedIds(*[words] * 6, words.float())
     calls += [
         ("pack_node_messages", words, words, *sent, messages, limits),
         ("unpack_node_messages", *received, messages, limits),
-        ("sort_ids", *inputs[1:], SortedIds(*[words] * 3, words.float()), *counters, limits),
+        ("sort_ids", *inputs[1:], sorted_ids, None, *counters, limits),
+        ("sort_ids", *inputs[1:], sorted_ids, words, *counters, limits),
         ("compare_tags", words.view(-1)[::2], 0, False, words.long(), limits),
         (
             "match_slots",

@@ -115,22 +115,40 @@ def test_the_gemms_gather_their_rows(fast_backend, ranks, options, on_ranks):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"fp8": True}, {"fp8_gemms": True}, {"capacity": 60}], ids=str
+    "options", [{}, {"fp8": True}, {"fp8_gemms": True}, {"redispatch": True}, {"top_k": 1}], ids=str
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_lone_rank_decodes_without_messages_to_the_same_bits(dtype, options):
-    layer, (x,) = make_layer(dtype=dtype, **options), inputs([40], dtype=dtype)
-    x, mask = x[::2], torch.arange(20, device=x.device) % 7 > 0
-    expected = layer(x, mask=mask)
-    (dispatcher,) = layer._pool.dispatchers.values()
-    seen = dispatcher._engine.context.rows_seen.clone()
-    with torch.no_grad(), mock.patch.object(DispatchStages, "__init__", side_effect=AssertionError):
-        dispatcher._engine._launch_plans.clear()
-        assert torch.equal(layer(x, mask=mask), expected)
-        assert torch.equal(dispatcher._engine.context.rows_seen, 2 * seen)
-        assert layer(x[:0]).shape == (0, HIDDEN)
-        layer.router.forward = lambda x: (torch.full((1, TOP_K), 99).to(x.device), x[:, :TOP_K])
-        assert not layer(x[:1]).any()
+@pytest.mark.parametrize(("dtype", "tokens"), [(torch.float32, 20), (torch.bfloat16, 700)])
+def test_a_lone_rank_sends_no_messages_and_has_the_same_bits(dtype, tokens, options):
+    """Only a capacity that could overflow needs a dispatch. The padding keeps this one from it."""
+    x = inputs([2 * tokens], dtype=dtype)[0][::2].requires_grad_()
+    mask, slots = (
+        torch.arange(tokens, device=x.device) % 7 > 0,
+        tokens * options.get("top_k", TOP_K),
+    )
+
+    def results(**sizes):
+        layer = make_layer(dtype=dtype, **options | sizes)
+        with torch.no_grad():
+            found = [layer(x, mask=mask)]
+        out = layer(x, mask=mask)
+        found += out, *torch.autograd.grad(out, [x, *layer.parameters()], x.detach())
+        (dispatcher,) = layer._pool.dispatchers.values()
+        found.append(dispatcher._engine.context.rows_seen.clone())
+        moe_comm.close_layers()
+        return found
+
+    expected = results(max_tokens=tokens, capacity=slots - 1)
+    with mock.patch.object(DispatchStages, "__init__", side_effect=AssertionError):
+        for sizes in {"max_tokens": 8}, {"max_tokens": 999}, {"max_tokens": 999, "capacity": slots}:
+            same = [*map(torch.equal, results(**sizes), expected)]
+            assert all(same), (sizes, same)
+
+
+def test_a_lone_rank_takes_no_tokens_and_reports_bad_ids():
+    layer, (x,) = make_layer(), inputs([1])
+    assert layer(x[:0]).shape == (0, HIDDEN)
+    layer.router.forward = lambda x: (torch.full((1, TOP_K), 99).to(x.device), x[:, :TOP_K])
+    assert not layer(x).any()
     with pytest.raises(ValueError, match=r"topk_idx\[0, .\] was 99"):
         layer.check()
 

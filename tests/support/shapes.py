@@ -197,7 +197,7 @@ class _Rank:
             routing = shape.tensor(shape.id_dtype, *slots), shape.tensor(torch.float32, *slots)
             dispatch = self._check(checked_spec(), x, *routing, plan.rows)
             if once:
-                dispatch.each_once(False)
+                dispatch.each_once()
             dispatch.allocate(allocator(CPU), dispatch.new)
             self.trace(PullStages, WaveMaps(dispatch, schedule, None, 1).extend(dispatch))
 
@@ -275,9 +275,9 @@ def _without_plans(shape, limits, chance):
         chance.randrange(shape.ranks), shape.ranks, slots, 1, shape.top_k, 1, shape.dtype
     )
     choices, keep = ints(CHOICES, shape.experts), chance.choice([None, ids.byte()])
-    sorted_ids = SortedIds(ints(shape.experts), ints(9), ints(9), ints(9).float())
+    sorted_ids = SortedIds(ints(shape.experts), *[ints(9)] * 5, ints(9).float())
     weights = shape.tensor(shape.dtype, *ids.shape, device="meta")
-    calls += [("sort_ids", ids, weights, sorted_ids, words, words)]
+    calls += [("sort_ids", ids, weights, sorted_ids, n, words, words) for n in (None, ints(9))]
     calls += [("to_slots", ids, keep, choices, ids.contiguous(), words, words, config)]
     calls += [("split_batch", ints(9, 9), Replicas(choices, choices, choices), choices, config)]
     if 1 < shape.ranks <= shape.experts:

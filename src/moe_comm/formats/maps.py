@@ -47,12 +47,18 @@ class RecvMaps(NamedTuple):
 
 
 class SortedIds(NamedTuple):
-    """Where a lone rank's T tokens are in the expert layout."""
+    """Where a lone rank's T tokens are in the expert layout. The last five are as in `RecvMaps`."""
 
     ends: Tensor  # int32 [E]: of each expert's rows
     sources: Tensor  # int32 [T K]: each row's token
+    bounds: Tensor  # int32 [2]: 0 and T
+    num_valid: Tensor  # int32 [T]: K
     rows: Tensor  # int32 [T, K]: each slot's row, or -1
+    slots: Tensor  # int32 [T, K]: 0 to K - 1
     weights: Tensor  # float32 [T, K]
+
+
+SORTED_PARTS = 128  # The most that `sort_ids` cuts a large batch into.
 
 
 class KeptMeta(NamedTuple):

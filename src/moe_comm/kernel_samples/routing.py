@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_comm import reference_kernels
 from moe_comm.formats import routing
 from moe_comm.formats.config import EPConfig, ceil_div, power_of_two
-from moe_comm.formats.maps import NOWHERE, Destinations, SendMaps, SortedIds
+from moe_comm.formats.maps import NOWHERE, SORTED_PARTS, Destinations, SendMaps, SortedIds
 from moe_comm.formats.node_message import DirectPuts, NodeMessageLayout
 from moe_comm.formats.placement import CHOICES, Replicas
 from moe_comm.formats.routing import SendRouting
@@ -219,15 +219,22 @@ def sort_ids(
     ids: Tensor,
     weights: Tensor,
     out: SortedIds,
+    counts: Tensor | None,
     _seen: object,
     _status: object,
     limits: DeviceLimits,
 ) -> Iterator[Sample]:
-    experts, size = out.ends.shape[0], (max(1100 // ids.shape[1], 3), ids.shape[1])
-    shapes = (experts,), (size[0] * size[1],), size, size
+    """A large batch has parts of several steps, and empty ones."""
+    slots, top_k = 1100 if counts is None else 35_000, ids.shape[1]
+    experts, size = out.ends.shape[0], (max(slots // top_k, 3), top_k)
+    shapes = (experts,), (size[0] * top_k,), (2,), size[:1], size, size, size
     written = SortedIds._make(blank_like(part, *n) for part, n in zip(out, shapes, strict=True))
-    given = _routed(draw, ids, weights, size[0], experts)
-    yield Sample((*given, written, blank(torch.int64, experts), status(), limits))
+    given = *_routed(draw, ids, weights, size[0], experts), written
+    scratch = blank_like(counts, 2 * SORTED_PARTS, experts)
+    yield Sample(
+        (*given, scratch, blank(torch.int64, experts), status(), limits),
+        forget=None if counts is None else lambda *args: args[3].zero_(),
+    )
 
 
 def split_batch(

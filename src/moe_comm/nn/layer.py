@@ -231,14 +231,15 @@ class MoELayer(nn.Module):
             )
         if return_z_loss and len(more) < 2:
             raise ValueError("return_z_loss=True needs logits. Have the router return them fourth.")
-        if self.shared_experts is None:
-            out = self._routed(tokens, ids, weights)
-        else:
-            # Launched first, since a dispatch may wait on the host.
+        if self.shared_experts is not None:  # Launched first: a dispatch may wait on the host.
             branch = Branch(_SHARED_BRANCH, tokens)
             with branch.scope():
                 shared = self.shared_experts(tokens)
-            out = self._routed(tokens, ids, weights) + branch.join(shared)
+        rows = tokens.to(compute_dtype(tokens))
+        call, fused = self._begin(rows, ids, weights)
+        out = self.experts(rows, call=call) if fused else self._call_on_batches(rows, call)
+        if self.shared_experts is not None:
+            out = out + branch.join(shared)
         # A change in place to a view would drop the hooks that FSDP2 puts on a module's output.
         results = [private_api.reshape_result(out, x.shape)]
         if return_balance_loss and self._global_batch is not None:
@@ -249,8 +250,9 @@ class MoELayer(nn.Module):
             results.append(z_loss(ids, more[1]))
         return tuple(results) if len(results) > 1 else results[0]
 
-    def _routed(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        x, built_in = tokens.to(compute_dtype(tokens)), isinstance(self.experts, SwiGLUExperts)
+    def _begin(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[RoutedCall, bool]:
+        """Also returns whether the call can take its fused route."""
+        built_in = isinstance(self.experts, SwiGLUExperts)
         options = RoutedOptions(
             *cast_options(self.fp8),
             self.capacity,
@@ -266,8 +268,9 @@ class MoELayer(nn.Module):
                 f"or set layer.{name} = False."
             )
         call = RoutedCall(self.experts, self._pool, x, ids, weights, self.top_k, options, built_in)
-        if fused:
-            return self.experts(x, call=call)
+        return call, fused
+
+    def _call_on_batches(self, x: Tensor, call: RoutedCall) -> Tensor:
         if not (torch.compiler.is_compiling() or isinstance(self.experts, OwnExperts)):
             _report_callback()
         held = call.slot_weights
@@ -280,6 +283,7 @@ class MoELayer(nn.Module):
                 more |= {"scales": batch.scales, "source": batch.source}
             return self.experts(rows, batch.counts[: held.size], **more)
 
+        built_in = isinstance(self.experts, SwiGLUExperts)
         return call.with_callback(x, compute, dequantize=self.dequantize, pad=built_in)
 
     @torch.compiler.assume_constant_result

@@ -20,7 +20,8 @@ from moe_comm.ops.replicas import spares_of
 from moe_comm.ops.specs import spec_of
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
 from moe_comm.runtime.engine import Engine
-from moe_comm.runtime.experts.backward import INPUTS, Backward
+from moe_comm.runtime.experts.alone import is_alone
+from moe_comm.runtime.experts.backward import INPUTS, Backward, LoneBackward
 from moe_comm.runtime.experts.batch import rows_to_keep
 from moe_comm.runtime.experts.forward import Kept, forward
 from moe_comm.runtime.experts.replicas import SpareSlots
@@ -169,7 +170,8 @@ def _experts_backward(
     weights = _weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales)
     with on_device(engine.device), torch.no_grad(), engine.labelled(tags.label(sent, True)):
         slots = _spare_slots(engine, options, words, known)
-        found = Backward(engine, x, weights, slots, options, kept, {*names}, scale).run(grad)
+        kind = LoneBackward if is_alone(engine.config, len(grad), kept.plan.rows) else Backward
+        found = kind(engine, x, weights, slots, options, kept, {*names}, scale).run(grad)
     step_guard.after_backward(engine, kept.plan)
     return [found[name] for name in names]
 

@@ -23,7 +23,6 @@ class CombineMode(NamedTuple):
     scale: float = 1.0  # The weight of every row that has no other.
     any_width: bool = False  # `y` may have any width and dtype that fit the heap's rows.
     per_token: bool = False  # `y` has a row for each received token, which is sent as it is.
-    alone: bool = False  # The plan is that of a `LoneDispatch`.
 
 
 _PLAIN = CombineMode()

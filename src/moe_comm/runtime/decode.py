@@ -8,7 +8,6 @@ from typing import ClassVar
 from moe_comm.formats.node_message import DirectPuts
 from moe_comm.formats.routing import SendRouting
 from moe_comm.formats.rows import Rows, Terms
-from moe_comm.runtime.alone import LoneCombine, LoneDispatch
 from moe_comm.runtime.combine import CombineStages
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.dispatch import DispatchStages
@@ -229,8 +228,6 @@ def fused_kernels(
 
 
 def dispatch_stages(transport: Transport, args: DispatchArgs) -> Stages:
-    if args.alone:
-        return LoneDispatch(transport, args)
     kernels = fused_kernels(transport, args)
     if isinstance(kernels, DirectDecodeKernel):
         return DirectDispatch(transport, args, kernels)
@@ -243,8 +240,6 @@ def dispatch_stages(transport: Transport, args: DispatchArgs) -> Stages:
 
 
 def combine_stages(transport: Transport, args: CombineArgs) -> Stages:
-    if args.mode.alone:
-        return LoneCombine(transport, args)
     kernels = transport.decode if isinstance(transport, IntranodeTransport) else None
     plain = not (args.fp8 or args.mode.per_token) and args.bias is None
     if not (kernels and args.small and plain and can_add(args.y) and can_add(args.out)):

@@ -63,7 +63,7 @@ class DispatchArgs(CallArgs):
     expert_counts: tuple[int, ...] = ()
     extent: tuple[int, int] | None = None  # As in `Plan`.
     changes = 0  # For `Barriers`.
-    once = own_tokens = alone = False  # See `each_once`.
+    once = False  # See `each_once`.
     sources = token_rows = ABSENT
     x_scales = ids = weights = out = out_scales = histogram = dst_rows = ABSENT
     choices = ABSENT  # Those of a placement, flattened, if the decode kernels are to apply it.
@@ -290,24 +290,16 @@ class DispatchArgs(CallArgs):
         other.__dict__ = vars(self) | {"choices": choices.view(-1), "key": (*self.key, "choices")}
         return other
 
-    def most_tokens(self, own_tokens: bool) -> int:
-        """That can arrive. With `own_tokens`, they are known to be this rank's own."""
-        return self.num_tokens if own_tokens else self.room
-
     def rows_of(self, name: str) -> int:
-        if self.once and name == "out":
-            return self.most_tokens(self.own_tokens)
-        return super().rows_of(name)
+        return self.room if self.once and name == "out" else super().rows_of(name)
 
-    def each_once(self, own_tokens: bool, alone: bool = False) -> None:
+    def each_once(self) -> None:
         """Has a batch in the expert layout hold each token once, in the order of `RecvMaps`.
 
         A new plan also writes `sources`: the token of each of its rows. A wave's pull finds its
-        tokens' places in `token_rows`. The decode kernels cannot do this, but `alone` asks for
-        a `LoneDispatch`, which does.
+        tokens' places in `token_rows`. The decode kernels cannot do this.
         """
-        self.once, self.own_tokens, self.alone = True, own_tokens, alone
-        self.key = *self.key, "once", own_tokens, alone
+        self.once, self.key = True, (*self.key, "once")
         if not self.syncs:
             self.new = self.shapes()
 

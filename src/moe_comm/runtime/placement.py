@@ -1,7 +1,7 @@
 """Experts that may sit in any slot, and in several. Callers' ids are turned into slots here."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,13 +9,16 @@ from torch import Tensor
 from moe_comm.formats.config import MAX_EXPERTS, EPConfig
 from moe_comm.formats.placement import Replicas
 from moe_comm.runtime.all_to_all import all_gather
+from moe_comm.runtime.args import CallArgs, Shapes
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.launch_plan import Stages
 from moe_comm.utils import checks
-from moe_comm.utils.device import capturing, on_device
+from moe_comm.utils.device import allocator, capturing, on_device
 
 IDS = torch.int64, torch.int32
-Counters = tuple[Tensor | None, Tensor | None]  # Of ids by expert, and of kept ids by slot.
+# Of ids by expert, and of kept ids by slot.
+Counters = tuple[Tensor, Tensor] | tuple[None, None]
 
 
 def checked(table: Any, experts: int, slots: int | None = None) -> tuple[int, ...]:
@@ -99,17 +102,51 @@ def all_counts(engine: Engine, ids: Tensor, keep: Tensor | None, choices: Tensor
         return all_gather(engine, counts)
 
 
+class _SlotStages(Stages):
+    RANGES: ClassVar = {"to_slots": ("route",)}
+    args: "_SlotArgs"
+
+    def to_slots(self) -> None:
+        args, context = self.args, self.context
+        given = args.ids, args.keep, args.choices, args.slots, args.per_expert, args.per_slot
+        context.kernels.to_slots(*given, context.config, context.limits)
+
+
+class _SlotArgs(CallArgs):
+    """Every layer makes this call, so it has a launch plan."""
+
+    INPUTS: ClassVar = dict.fromkeys(("ids", "keep"), "num_tokens")
+    fixed, rounds = True, 1
+
+    def __init__(
+        self, ids: Tensor, keep: Tensor | None, choices: Tensor, counters: Counters
+    ) -> None:
+        self.ids, self.keep = ids, None if keep is None else keep.view(torch.uint8)
+        self.num_tokens, self.choices, (self.per_expert, self.per_slot) = (
+            ids.shape[0],
+            choices,
+            counters,
+        )
+        self.slots = allocator(ids.device)(ids.shape, (ids.shape[1], 1), ids.dtype)
+        self.key = "to_slots", choices.shape, counters[0] is None, *self.describe_inputs()
+
+    def shapes(self) -> Shapes:
+        top_k, (rows, experts) = self.ids.shape[1], self.choices.shape
+        return {
+            "slots": ((self.num_tokens, top_k), (top_k, 1), self.ids.dtype),
+            "choices": ((rows, experts), (experts, 1), self.choices.dtype),
+        }
+
+
 def apply(
     engine: Engine, ids: Tensor, keep: Tensor | None, choices: Tensor, counters: Counters
 ) -> Tensor:
     """The slot of each id, or -1 where `keep` is false."""
-    context = engine.context
-    kept = None if keep is None else keep.view(torch.uint8)
-    slots = torch.empty(ids.shape, dtype=ids.dtype, device=ids.device)
+    engine.ready()
     with on_device(engine.device):
-        given = ids, kept, choices, slots, *counters
-        context.kernels.to_slots(*given, context.config, context.limits)
-    return slots
+        args = _SlotArgs(ids, keep, choices, counters)
+        engine.player(_SlotStages, args)(("to_slots",), args)
+    return args.slots
 
 
 def to_slots(

@@ -15,7 +15,7 @@ from moe_comm.triton_kernels.launch import Tile, checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 TILE = Tile(rows=4, cols=256, warps=4)
-_ENTRIES = 1024  # Of a plan's maps, in a unit of work.
+_ENTRIES = 256  # Of a plan's maps, in a unit of work.
 
 
 @triton.jit

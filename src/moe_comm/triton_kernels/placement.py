@@ -86,7 +86,7 @@ def to_slots(
     `per_expert` counts the ids as they were given, and `per_slot` those that were kept.
     """
     operands = id_plane(ids, choices), plane(keep), out, per_expert, per_slot
-    units, bins = ceil_div(ids.numel(), _IDS), max(power_of_two(config.experts), 32)
+    units, bins = ceil_div(ids.shape[0] * ids.shape[1], _IDS), max(power_of_two(config.experts), 32)
     constants = config.experts, ids.shape[1], _IDS, bins
     launch(_to_slots, limits, units, 8, operands, (ids.shape[0],), constants)
 

@@ -17,6 +17,7 @@ from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.experts.alone import Copies, LoneArgs
 from moe_comm.runtime.experts.batch import gathers, pays_once
 from moe_comm.runtime.experts.forward import Kept, kind_of_args
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
@@ -24,6 +25,7 @@ from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
 from moe_comm.runtime.experts.workload import backward_schedule, can_overlap
+from moe_comm.utils import checks
 
 INPUTS = "x", "topk_weights", *Weights._fields[:4]  # Those that have a gradient.
 
@@ -91,13 +93,12 @@ class Backward:
         return self.found
 
     def _choose_once(self, dispatch: DispatchArgs) -> None:
-        kept, own_tokens = self.kept, self.engine.config.ranks == 1
         if not gathers(self.engine, self.weights, self.spec):
             return
-        if arrive_once := pays_once(dispatch, own_tokens):
-            dispatch.each_once(own_tokens)
+        if arrive_once := pays_once(dispatch):
+            dispatch.each_once()
             self.once += ("grad_y",)
-        if kept.tokens is None:
+        if self.kept.tokens is None:
             tokens_once = arrive_once
         else:  # Without a capacity they came once each, even if they are as many as their rows.
             tokens_once = self._has_fewer_tokens() or not dispatch.fixed
@@ -112,19 +113,24 @@ class Backward:
 
     def _in_turn(self, args: ExpertArgs) -> None:
         """The order that takes the least memory."""
-        engine = self.engine
         args.play("grad_activation")
         self._weight_grad(args, "down")
         self._after_down(args)
-        batch = None if self.x is None else engine.dispatch(self._again())
+        batch = None if self.x is None else self._dispatch_again()
         if "x" in self.wanted:
             args.new_tensors("grad_tokens")
             args.play("grad_tokens")
-        self._combines(args, engine.combine, engine.combine)
+        self._combine_in_turn(args)
         args.grad_tokens = ABSENT
         self._restore_tokens(args, batch)
         self._weight_grad(args, "gate_up")
         self._after_gate_up(args)
+
+    def _dispatch_again(self) -> Batch:
+        return self.engine.dispatch(self._again())
+
+    def _combine_in_turn(self, args: ExpertArgs) -> None:
+        self._combines(args, self.engine.combine, self.engine.combine)
 
     def _in_waves(self, pipeline: Pipeline) -> list[tuple[Exchange, Batch | None]]:
         """What follows the dispatch: the other calls run beside the weights' gradients.
@@ -197,7 +203,7 @@ class Backward:
         spec = DispatchSpec(cast=self.spec.cast, reports_faults=False)
         dispatch = self.engine.dispatch_args(spec, self.x, plan=self.kept.plan)
         if "tokens" in self.once:
-            dispatch.each_once(self.engine.config.ranks == 1)
+            dispatch.each_once()
         return dispatch
 
     def _combines(
@@ -247,3 +253,33 @@ class Backward:
         if "gate_up_bias" in self.wanted:
             ones = args.grad_pre_activation.new_ones(args.rows)
             self.found["gate_up_bias"] = _bias_grad(args, ones, "grad_pre_activation")
+
+
+class LoneBackward(Backward):
+    """For a forward pass that had no messages."""
+
+    def run(self, grad: Tensor) -> dict[str, Tensor]:
+        self.engine.ready()
+        gathered = gathers(self.engine, self.weights, self.spec)
+        self.once = ("grad_y", "tokens")[: gathered * (1 + (self.spec.cast is None))]
+        options = _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
+        self._moves = self._lone_args(grad, Copies(options.cast, gathered))
+        args = self._prepare(self._moves.dispatch(), None)
+        self._moves.packed = self._moves.packed_scales = ABSENT
+        self._in_turn(args)
+        return self.found
+
+    def _lone_args(self, x: Tensor | None, copies: Copies) -> LoneArgs:
+        engine, plan = self.engine, self.kept.plan
+        size, dtypes = (plan.num_tokens, engine.config.hidden), (engine.config.dtype,)
+        rows = checks.tensor("x", x, size, dtypes, engine.device)
+        return LoneArgs(engine, plan, rows, copies, scale=1 / self.scale)
+
+    def _dispatch_again(self) -> Batch:
+        return self._lone_args(self.x, Copies(self.spec.cast, "tokens" in self.once)).dispatch()
+
+    def _combine_in_turn(self, args: ExpertArgs) -> None:
+        if "x" in self.wanted:
+            self.found["x"] = self._moves.combine(args.grad_tokens)
+        if "topk_weights" in self.wanted:
+            self.found["topk_weights"] = args.grad_weights[: args.num_tokens]

@@ -24,18 +24,16 @@ def gathers(engine: Engine, weights: Weights, spec: ExpertsSpec) -> bool:
     return plain and not prefers_torch(engine.context.limits.arch, engine.config.dtype.itemsize)
 
 
-def pays_once(dispatch: DispatchArgs, own_tokens: bool) -> bool:
+def pays_once(dispatch: DispatchArgs) -> bool:
     """Whether to take each token once. A fixed plan needs room for all that could come."""
     if not dispatch.fixed:
         return True
     large = dispatch.num_tokens > dispatch.context.config.most_direct_tokens
-    return large and rows_to_keep(dispatch.most_tokens(own_tokens), dispatch.rows) < dispatch.rows
+    return large and rows_to_keep(dispatch.room, dispatch.rows) < dispatch.rows
 
 
-def needs_no_messages(dispatch: DispatchArgs, spec: ExpertsSpec) -> bool:
-    """Whether a lone rank decodes: a pass with no backward one, on the GEMMs' small tiles."""
-    config, tokens = dispatch.context.config, dispatch.num_tokens
-    if config.ranks > 1 or spec.keeps or not dispatch.fixed or dispatch.large:
-        return False
-    fits = tokens * config.top_k <= min(dispatch.rows, SOME_ROWS * config.experts)
-    return fits and dispatch.rounds == 1
+def has_small_tiles(config: EPConfig, tokens: int) -> bool:
+    """Whether a lone rank decodes. Every kind of GEMM then gathers."""
+    return (
+        tokens <= config.most_direct_tokens and tokens * config.top_k <= SOME_ROWS * config.experts
+    )

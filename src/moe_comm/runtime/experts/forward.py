@@ -9,14 +9,14 @@ from torch import Tensor
 from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.all_to_all import Exchange
-from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.experts.alone import Copies, LoneArgs, is_alone, new_plan
 from moe_comm.runtime.experts.batch import (
     gathers,
     most_padded_tokens,
-    needs_no_messages,
+    has_small_tiles,
     pays_once,
     rows_to_keep,
 )
@@ -53,14 +53,13 @@ def _prepare(
     weights: Weights,
     spec: ExpertsSpec,
     dispatch: DispatchArgs,
-    padded: bool,
     batch: Batch,
     waves: Waves | None,
 ) -> ExpertArgs:
     """The experts' arguments, with all of their tensors."""
     plan, kept_rows = batch.plan, batch.plan.rows
     if spec.keeps_tokens and not dispatch.once:
-        kept_rows = rows_to_keep(dispatch.most_tokens(padded), plan.rows)
+        kept_rows = rows_to_keep(dispatch.room, plan.rows)
     copies = kept_rows < plan.rows
     stages, once = ("keep",) * copies + _WAVE[spec.cast is None :], ("tokens",) * dispatch.once
     args = kind_of_args(weights, spec)(
@@ -106,6 +105,36 @@ def _finish_in_waves(
     return pipeline.combine(args.engine.combine_args(args.y, args.plan)), kept
 
 
+def _alone(
+    engine: Engine, given: DispatchArgs, weights: Weights, spec: ExpertsSpec, padded: bool
+) -> tuple[Tensor, Kept]:
+    """`padded` says that the caller has set no capacity."""
+    engine.ready()
+    if spec.reports_faults:
+        engine.faults.raise_earlier()
+    plan, kept_rows = new_plan(given), None
+    gathered = spec.cast is None and gathers(engine, weights, spec)
+    gathered |= not spec.keeps and has_small_tiles(engine.config, plan.num_tokens)
+    if spec.keeps_tokens:
+        rows = rows_to_keep(plan.num_tokens if padded else given.room, plan.rows)
+        kept_rows = rows if gathered or rows < plan.rows else None
+    copies = Copies(spec.cast, gathered, kept_rows)
+    batch = (
+        moves := LoneArgs(engine, plan, given.x, copies, (given.ids, given.weights))
+    ).dispatch()
+    stages, once = _WAVE[spec.cast is None :], ("tokens",) * gathered
+    args = kind_of_args(weights, spec)(engine, plan, weights, spec, stages, once=once)
+    args.sources = moves.sources
+    args.take_tokens(batch.tokens, batch.scales)
+    args.begin_forward()
+    args.play(*stages)
+    y, kept = args.y, _keep(args, ())
+    if kept_rows is not None:
+        kept = kept._replace(tokens=moves.packed, scales=moves.packed_scales)
+    del batch, args
+    return moves.combine(y), kept
+
+
 def forward(
     engine: Engine,
     x: Tensor,
@@ -117,18 +146,16 @@ def forward(
     spec: ExpertsSpec,
 ) -> tuple[Tensor, Kept]:
     """Dispatches, runs the experts, and combines. Where that pays, it does so in waves."""
-    config, options = (
-        engine.config,
-        DispatchSpec(cast=spec.cast, reports_faults=spec.reports_faults),
-    )
-    padded = capacity is None and x.shape[0] <= most_padded_tokens(config)
-    rows = x.shape[0] * config.top_k if padded else capacity
+    config, tokens, rows = engine.config, x.shape[0], capacity
+    if capacity is None and tokens <= most_padded_tokens(config):
+        rows = tokens * config.top_k
+    options = DispatchSpec(cast=spec.cast, reports_faults=spec.reports_faults)
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
-    if alone := slots is None and needs_no_messages(dispatch, spec):
-        dispatch.each_once(True, alone)
-    elif spec.cast is None and pays_once(dispatch, padded) and gathers(engine, weights, spec):
-        dispatch.each_once(padded)
-    prepare = partial(_prepare, engine, weights, spec, dispatch, padded)
+    if is_alone(config, tokens, rows):
+        return _alone(engine, dispatch, weights, spec, capacity is None)
+    if spec.cast is None and pays_once(dispatch) and gathers(engine, weights, spec):
+        dispatch.each_once()
+    prepare = partial(_prepare, engine, weights, spec, dispatch)
     fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()
     if slots is not None and not fetches_last(config, spec):
         fetches, replicas = [], _fetched(slots, weights, fetches)
@@ -147,4 +174,4 @@ def forward(
     (args := prepare(batch, None)).play(*_WAVE)
     y, kept = args.y, _keep(args, replicas)
     del dispatch, prepare, batch, args
-    return engine.combine(engine.combine_args(y, kept.plan, mode=CombineMode(alone=alone))), kept
+    return engine.combine(engine.combine_args(y, kept.plan)), kept
