@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -16,9 +17,9 @@ from moe_comm import MoECommError
 
 
 def dispatched(deep_ep, oracle):
-    buffer = deep_ep.Buffer(dist.group.WORLD, 0, 8 * MIB, True)
-    x, ids, weights = oracle.inputs()
-    rows, counts, handle, *_ = buffer.low_latency_dispatch(x, ids, 32, 12, use_fp8=False)
+    buffer = deep_ep.Buffer(dist.group.WORLD, 0, 32 * MIB, True)
+    (x, ids, weights), most = oracle.inputs(), oracle.case.max_tokens
+    rows, counts, handle, *_ = buffer.low_latency_dispatch(x, ids, most, 12, use_fp8=False)
 
     def combine(y, **signals):
         options = {"overlap": bool(signals), "return_recv_hook": True}
@@ -72,6 +73,36 @@ def follows(backend, by_block):
 @pytest.mark.parametrize("by_block", [True, False])
 def test_a_combine_waits_for_the_gemms_signals(by_block, small_backend, on_ranks):
     on_ranks(3, follows, small_backend, by_block)
+
+
+def sends_early(tokens):
+    """The first expert's rows are spoilt before the last expert's are written."""
+    case = replace(CASE, tokens=tokens, max_tokens=max(tokens), routing="distinct")
+    with as_deep_ep("nvshmem") as (deep_ep, oracle_of):
+        _, results, counts, combine = dispatched(deep_ep, oracle := oracle_of(case))
+        starts = torch.arange(0, results.shape[1], 5, device=counts.device)
+        done, y = (starts < counts[:, None]).int(), torch.full_like(results, torch.nan)
+        combine(results, comp_signal=done.flatten(), block_m=5, threshold=1)
+        signal = torch.zeros_like(done)
+
+        def gemm():
+            y[:-1], signal[:-1] = results[:-1], done[:-1]
+            stall(y, 0.3)
+            y[0], y[-1], signal[-1] = -results[0], results[-1], done[-1]
+
+        gemm()  # A kernel that is loaded later would wait for the combine.
+        y.fill_(torch.nan), signal.zero_()
+        torch.cuda.synchronize()
+        dist.barrier()
+        with beside(y, gemm):
+            out = combine(y, comp_signal=signal.flatten(), block_m=5, threshold=1, num_sms=1)
+        check_in_slot_order(oracle, out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [(32, 9, 20), (700, 0, 600)])
+def test_finished_blocks_leave_while_the_gemm_runs(tokens, on_ranks):
+    on_ranks(3, sends_early, tokens)
 
 
 def never_signals(backend):

@@ -38,7 +38,7 @@ from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
 from moe_comm.runtime.experts.waves import PullStages, WaveMaps
 from moe_comm.runtime.opening import for_config
 from moe_comm.utils.device import DeviceLimits, allocator
-from moe_comm.utils.launch import NativeKernel, recording, report_compile
+from moe_comm.utils.launch import NativeKernel, recorded, report_compile
 from moe_comm.utils.symbolic import evaluate, term_of
 
 SWITCH = "MOE_COMM_CHECK_KERNELS"  # A check needs a GPU.
@@ -71,11 +71,8 @@ def compiling_for(arch):
 
 
 def launches_of(function, *args):
-    token = recording.set(launches := [])
-    try:
+    with recorded() as launches:
         function(*args)
-    finally:
-        recording.reset(token)
     return launches
 
 

@@ -8,11 +8,24 @@ from torch import Tensor
 
 from moe_comm.formats import status
 from moe_comm.formats.config import ceil_div
+from moe_comm.runtime.combine_args import Follows
 from moe_comm.runtime.engine import Engine
+from moe_comm.transports.nvshmem.copy import is_aligned
 from moe_comm.utils import checks
-from moe_comm.utils.device import refuse_in_capture
+from moe_comm.utils.device import DeviceLimits, refuse_in_capture
 
 _COUNTERS = torch.int32, torch.uint32
+
+
+def can_push_early(engine: Engine, x: object, out: object) -> bool:
+    """Whether rows can leave as they are written: to the same node, and with no copy first."""
+    config, transport = engine.config, engine.ready()
+    if not (transport.has_launch_plans and transport.by_slot and engine.device.type == "cuda"):
+        return False
+    if type(x) is not Tensor or x.is_neg() or x.dtype != config.dtype or x.dim() != 3:
+        return False
+    apart = not (isinstance(out, Tensor) and checks.overlap(x, out))
+    return apart and x.shape[2] == config.hidden and is_aligned(x)
 
 
 class GemmSignals(NamedTuple):
@@ -39,6 +52,10 @@ class GemmSignals(NamedTuple):
         words = checks.tensor("src_signals", signals, size, _COUNTERS, engine.device)
         threshold = checks.integer("src_signal_expect_value", expected, 1, 2**31 - 1)
         return GemmSignals(words[:, None], rows, threshold)
+
+    def follows(self, engine: Engine, num_sms: object) -> Follows:
+        sms = min(checks.integer("num_sms", num_sms, 1), DeviceLimits.of(engine.device).sms)
+        return Follows(self.block_rows, self.threshold, sms)
 
     def wait(self, engine: Engine, counts: Tensor) -> None:
         """Holds back the engine's next call until each block that has rows is complete.

@@ -15,7 +15,7 @@ from moe_comm.compat import layout, sizes
 from moe_comm.compat.engines import EngineCache
 from moe_comm.compat.errors import annotates_errors, with_note
 from moe_comm.compat.events import EventOverlap, StreamScope
-from moe_comm.compat.gemm_signals import GemmSignals
+from moe_comm.compat.gemm_signals import GemmSignals, can_push_early
 from moe_comm.compat.handles import Fields, handle_of
 from moe_comm.compat.route import Route
 from moe_comm.errors import MoECommError
@@ -354,7 +354,7 @@ class LowLatency:
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """`topk_idx` may drop or reorder the dispatch's.
 
-        With `overlap`, the rows are sent once the GEMM has signalled all blocks that have any.
+        With `overlap`, `num_sms` SMs send each block of rows once the GEMM has signalled it.
         """
         route = handle_of(handle, LowLatencyHandle).route
         config, device, by_slot = (
@@ -370,13 +370,18 @@ class LowLatency:
             )
         overlaps = async_finish and not return_recv_hook
         with StreamScope(self._engines.stream, overlaps, inputs) as scope:
+            follows: dict[str, Any] = {}
             if overlap:
                 batch = route.engine, route.plan.rows
                 if src_signals is None:
                     signals = GemmSignals.by_block(*batch, comp_signal, block_m, threshold)
                 else:
                     signals = GemmSignals.by_expert(*batch, src_signals, src_signal_expect_value)
-                signals.wait(route.engine, route.view.kept_meta().counts)
+                if not zero_copy and can_push_early(route.engine, x, out):
+                    mode = _BY_SLOT._replace(follows=signals.follows(route.engine, num_sms))
+                    follows = {"mode": mode, "signals": signals.words}
+                else:
+                    signals.wait(route.engine, route.view.kept_meta().counts)
             y = autocast(config.dtype, self._filled if zero_copy else x)
             y = checks.tensor("x", y, (config.local_experts, route.plan.rows, None), DTYPES, device)
             size = route.tokens, config.top_k
@@ -392,7 +397,7 @@ class LowLatency:
             elif len(strips) > 1:
                 out = y.new_empty(size)
             waits = _Waits(route.engine, "combine", combine_wait_recv_cost_stats)
-            how: dict[str, Any] = {"mode": _BY_SLOT, "slots": (ids, weights)}
+            how: dict[str, Any] = {"mode": _BY_SLOT, "slots": (ids, weights)} | follows
             if not by_slot:  # Between nodes the sums are made on the experts' ranks.
                 how = {"entries": route.entries_for(ids, weights)}
             hook = None

@@ -1,6 +1,7 @@
 // The Python module. It takes addresses and stream handles as integers, and does not link PyTorch.
 #include <unistd.h>
 
+#include "chain.h"
 #include "check.h"
 #include "copy.h"
 #include "decode.h"
@@ -75,6 +76,8 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   launchable<Signals, Step, 8>(m, "Signals").def(py::init(&make_signals));
   launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());
   launchable<RowReduce, Sum, 44>(m, "RowReduce").def(py::init<int, bool>());
+  launchable<ChainKernel, Chain, 175>(m, "Chain").def(py::init<Signals, int>());
+  launchable<PushFinishedKernel, PushFinished, 36>(m, "PushFinished").def(py::init<Signals>());
   launchable<ReceiveKernel, Receive, 66>(m, "Receive").def(py::init<Signals, bool>());
   launchable<UnpackKernel, Unpack, 61>(m, "Unpack").def(py::init<int, bool>());
   launchable<PushKernel, Push, 50>(m, "Push").def(py::init<Signals, bool>());
@@ -83,10 +86,9 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   launchable<LLCombineKernel, LLCombine, 127>(m, "LLCombine").def(py::init<Signals, bool>());
   m.def("await_blocks", [](py::dict job, int64_t stream) {
     const Fields f{job};
-    await_blocks(
-        {f["signals"], f["expert_stride"], f["block_stride"], f["counts"], f["experts"],
-         f["block_rows"], f["threshold"], f["timeout_ns"], f["silent"], f["ranks"], f.reports()},
-        Value{stream});
+    await_blocks({f["signals"], f["expert_stride"], f["block_stride"], f["counts"], f["experts"],
+                  f["block_rows"], f["threshold"]},
+                 {f["timeout_ns"], f["silent"], f["ranks"], f.reports()}, Value{stream});
   });
   m.def("capture_id", capture_id);
   m.attr("triton_entry") = Entry{reinterpret_cast<int64_t>(launch_triton), 0};

@@ -7,7 +7,7 @@
 namespace moe_comm {
 namespace {
 
-constexpr int kMostValues = 160, kMostDescriptors = 4, kMostDims = 5;
+constexpr int kMostValues = 192, kMostDescriptors = 4, kMostDims = 5;
 
 // Unlike the runtime, the driver does not give a new thread a context.
 bool bind_context() {

@@ -107,6 +107,9 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// The same for global memory too, in both directions.
+__device__ inline void fence_all_proxies() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
 __device__ inline void barrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
   fence_async_proxy();

@@ -1,108 +1,17 @@
-// Sums of rows that TMA brings into shared memory. Each warp has a buffer, which it
-// divides among the terms that are present. So it has as many bytes in flight for one term as for
-// eight, and spends no instruction on the absent ones.
-#include <algorithm>
-
-#include "launch.cuh"
-#include "pairs.cuh"
-#include "ptx.cuh"
-#include "rows.cuh"
+#include "reduce.cuh"
 
 namespace moe_comm {
 namespace {
-
-#if __CUDA_ARCH__ >= 900
-
-// One term of an item's sum, for each lane.
-struct Term {
-  const char* row = nullptr;
-  float weight = 0;
-  char* sum;
-
-  // No load depends on another of these, but for those of tables.
-  __device__ Term(const Sum& job, const Side& src, int64_t item, int lane) {
-    const int64_t position = item * job.fan + min(lane, job.fan - 1);
-    const int depth = job.num_valid ? job.num_valid[item] : job.fan;
-    const int rank = job.ranks ? job.ranks[position] : 0;
-    weight = job.weights ? job.weights[position] : job.scale;
-    const Spot from(src, position), to(job.dst, item);
-    const bool left_out = rank < 0 || (job.silent && job.silent[rank]);
-    const bool exists = from.exists() && !(job.map_table && from.row >= job.limit);
-    if (lane < min(depth, job.fan) && !left_out && exists) row = from.in(src.data);
-    if (row && rank == job.own_rank) {
-      const unsigned number = *reinterpret_cast<const unsigned*>(row);
-      row = number < job.limit ? job.own.base + number * job.own.row_stride : nullptr;
-    }
-    sum = to.exists() ? to.in(job.dst.data) : nullptr;
-  }
-};
-
-template <typename Pair>
-__device__ uint4 add_vectors(const char* first, int stride, const float* weights, int terms) {
-  VectorSum<Pair> total;
-#pragma unroll 2
-  for (int term = 0; term < terms; ++term) {
-    total.add(*reinterpret_cast<const uint4*>(first + term * stride), weights[term]);
-  }
-  return total.rounded();
-}
-
-#endif
 
 template <typename Pair>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     tma_reduce_kernel(const __grid_constant__ Sum job, const int buffer_bytes) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(128) char buffers[];
-  __shared__ uint64_t barriers[kMostWarps];
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
-  char* buffer = buffers + warp * buffer_bytes;
-  float* weights = reinterpret_cast<float*>(buffers + warps * buffer_bytes) + warp * kWarp;
-  const uint32_t barrier = ptx::shared_address(barriers + warp);
-  if (lane == 0) ptx::barrier_init(barrier, kWarp);
+  Loads loads;
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
-  const int begin = job.bounds ? job.bounds[0] : 0, end = job.bounds ? job.bounds[1] : job.most;
-  Side src = job.src;
-  if (job.map_table) src.row_map += *job.map_table * (kLine / int{sizeof(int)});
-
-  // Rows are cut only if there are fewer of them than warps.
-  const int wanted = max(int(gridDim.x) * warps / max(end - begin, 1), 1);
-  const int piece_bytes = ceil_div(ceil_div(job.row_bytes, kStep), wanted) * kStep;
-  const int pieces = ceil_div(job.row_bytes, piece_bytes);
-  const Run run(begin, end, pieces);
-  if (!run.count) return;
-
-  uint32_t parity = 0;
-  Term next(job, src, run.first_item, lane);
-  for (int number = 0; number < run.count; ++number) {
-    const Term mine = next;
-    const unsigned present = __ballot_sync(~0u, mine.row != nullptr);
-    const int terms = __popc(present), place = __popc(present & ((1u << lane) - 1));
-    const int share = buffer_bytes / max(terms, 1);
-    const int stride = share < kStep ? share / kVector * kVector : share / kStep * kStep;
-    const int first = (run.first_piece + number) % pieces * piece_bytes;
-    const int last = min(first + piece_bytes, job.row_bytes);
-    if (mine.row) weights[place] = mine.weight;
-    for (int at = first; at < last; at += stride, parity ^= 1) {
-      const int bytes = min(stride, last - at);
-      ptx::fence_async_proxy();  // TMA must not overtake this lane's reads of the buffer.
-      __syncwarp();  // Every lane has read the buffer's last contents, and written its weight.
-      ptx::barrier_arrive_expecting(barrier, mine.row ? bytes : 0);
-      if (mine.row) {
-        ptx::tma_load(ptx::shared_address(buffer + place * stride), mine.row + at, bytes, barrier);
-      }
-      if (at == first && number + 1 < run.count) {  // While the loads are under way.
-        next = Term(job, src, run.first_item + (run.first_piece + number + 1) / pieces, lane);
-      }
-      ptx::barrier_wait(barrier, parity);
-      for (int byte = lane * kVector; mine.sum && byte < bytes; byte += kStep) {
-        *reinterpret_cast<uint4*>(mine.sum + at + byte) =
-            add_vectors<Pair>(buffer + byte, stride, weights, terms);
-      }
-    }
-    __syncwarp();  // Every lane has read the weights.
-  }
+  tma_reduce<Pair>(job, buffer_bytes, Share::by_block(), buffers, loads);
 #endif
 }
 
@@ -118,12 +27,9 @@ RowReduce::RowReduce(int sms, bool use_pdl) : sms_(sms), use_pdl_(use_pdl) {
 
 void RowReduce::run(const Sum& job, cudaStream_t stream) const {
   if (job.most == 0) return;
-  // A warp loads from one item at a time, so short rows need more warps to fill the buffers.
-  const int warps = job.row_bytes * kMostWarps <= buffer_bytes_ ? kMostWarps : kMostWarps / 2;
-  const int weight_bytes = kWarp * sizeof(float);
-  const int buffer_bytes = (buffer_bytes_ / warps - weight_bytes) / kLine * kLine;
-  launch(kKernels[job.type], sms_, warps * kWarp, warps * (buffer_bytes + weight_bytes), use_pdl_,
-         stream, job, buffer_bytes);
+  const SumBuffers buffers = SumBuffers::of(job, buffer_bytes_);
+  launch(kKernels[job.type], sms_, buffers.warps * kWarp, buffers.in_all(), use_pdl_, stream, job,
+         buffers.bytes);
 }
 
 }  // namespace moe_comm

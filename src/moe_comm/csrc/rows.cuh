@@ -3,6 +3,7 @@
 
 #include "copy.h"
 #include "launch.cuh"
+#include "ptx.cuh"
 #include "signals.h"
 
 namespace moe_comm {
@@ -40,6 +41,15 @@ struct Spot {
   __device__ char* in(const Plane& plane) const { return row_in(plane, row) + shift; }
 };
 
+// Which part of a job a block does, and with how many of its warps.
+struct Share {
+  unsigned number;
+  unsigned shares;
+  unsigned warps;
+
+  __device__ static Share by_block() { return {blockIdx.x, gridDim.x, blockDim.x / kWarp}; }
+};
+
 // This warp's run of pieces: `count` of them, from piece `first_piece` of item `first_item`.
 // Items are ordered by peer, so runs keep every peer's link busy at once.
 struct Run {
@@ -47,17 +57,33 @@ struct Run {
   int first_piece;
   int count;
 
-  __device__ Run(int begin, int end, int pieces) {
+  __device__ Run(const Share& share, int begin, int end, int pieces) {
     const unsigned total = unsigned(end - begin) * pieces;
-    const unsigned warps = gridDim.x * (blockDim.x / kWarp);
+    const unsigned warps = share.shares * share.warps;
     // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
-    const unsigned me = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
+    const unsigned me = threadIdx.x / kWarp * share.shares + share.number;
     const unsigned first = total / warps * me + min(me, total % warps);
     count = total / warps + (me < total % warps);
     first_item = begin + first / pieces;
     first_piece = first % pieces;
   }
 };
+
+#if __CUDA_ARCH__ >= 900
+
+// The mbarrier on which a warp waits for its TMA loads.
+struct Loads {
+  uint32_t barrier;
+  uint32_t parity = 0;
+
+  __device__ Loads() {
+    __shared__ uint64_t barriers[kMostWarps];
+    barrier = ptx::shared_address(barriers + threadIdx.x / kWarp);
+    if (threadIdx.x % kWarp == 0) ptx::barrier_init(barrier, kWarp);
+  }
+};
+
+#endif
 
 // Lets a kernel have all of an SM's shared memory, and returns the bytes that it may ask for.
 template <typename Kernel>

@@ -1,5 +1,5 @@
-// Epoch flags between the ranks of one node. Only this kernel, decode.h's and rdma.h's wait for
-// other ranks.
+// Epoch flags between the ranks of one node. Only this kernel, and those of chain.h, decode.h
+// and rdma.h, wait for other ranks.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -50,6 +50,7 @@ class CallArgs(PlanView):
     unread = 0  # 1 if a combine in flight forbids leaving out a barrier. It joins a dispatch's tag.
     label = 0  # From `tags.label`.
     beside = 0  # From `Streams.beside`.
+    chained = False  # Whether its launches are merged, to keep their SMs beside the caller's work.
     tiny = False  # Whether this rank would offer the LL protocol.
     written: tuple[Tensor, ...] = ()  # The caller's `out`.
     new: Shapes  # What the call allocates before its first launch.
@@ -57,6 +58,9 @@ class CallArgs(PlanView):
     def __init__(self, context: RankContext, plan: object) -> None:
         self.plan = plan = own_plan(context.name, plan)
         PlanView.__init__(self, context.plan_layout(plan.spec), plan)
+
+    def can_chain(self) -> bool:
+        return False
 
     def rows_of(self, name: str) -> int:
         """Those of one of `INPUTS`."""

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats import tags
+from moe_comm.formats.maps import RecvMaps
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import LINE, RowFormat, Rows, Span, Terms
 from moe_comm.runtime.barriers import Barriers
 from moe_comm.runtime.combine_args import CombineArgs
 from moe_comm.runtime.launch_plan import Player, Stages
 from moe_comm.transports.base import CombineTransfer, Message, Transport
+from moe_comm.transports.nvshmem.gemm_signals import Counters
+from moe_comm.transports.nvshmem.intranode import IntranodeTransport
 
 COMBINE = "push", "send_and_wait", "sum"  # A round that has no pause.
+CHAINED_COMBINES = ("push_to_sum",), ("barrier_to_sum",)  # The same if it is `chained`.
 
 
 class CombineStages(Stages):
@@ -26,11 +30,14 @@ class CombineStages(Stages):
     RANGES: ClassVar = {
         **{name: (name,) for name in ("push", "send", "wait")},
         **{"send_and_wait": ("send", "wait"), "sum": ("sum",), "barrier": ()},
+        **dict.fromkeys(("push_to_sum", "barrier_to_sum"), ("push", "send", "wait", "sum")),
     }
     args: CombineArgs
 
     def __init__(self, transport: Transport, args: CombineArgs) -> None:
         super().__init__(transport, args)
+        if not (transport.chains and args.can_chain()):
+            self.names = [name for name in self.names if (name,) not in CHAINED_COMBINES]
         self._transfers: dict[int, CombineTransfer] = {}
         self._own: Tensor | None = None  # `y`, if this rank's own rows were left there.
         layout, width = args.plan_layout.spec.layout, args.y.shape[-1]
@@ -53,9 +60,23 @@ class CombineStages(Stages):
         size = self.context.config.round_size * self._fan
         return inboxes.data.view(-1)[:size].view(-1, self._fan)
 
-    def _results(self) -> tuple[Rows, Terms]:
+    def _maps_to_push(self, inboxes: Rows) -> RecvMaps:
+        """If a GEMM is still writing the rows, it first pushes some of them as they are written."""
+        args, maps = self.args, self.args.recv_maps()
+        if (follows := args.mode.follows) is None:
+            return maps
+        assert isinstance(self.transport, IntranodeTransport)
+        strides, counts = (args.signals.stride(0), args.signals.stride(1)), args.kept_meta().counts
+        gemm = Counters(args.signals, *strides, counts, args.experts, *follows[:2])
+        left = args.unsent_maps()
+        self.transport.push_finished()(
+            gemm, args.y, inboxes, args.span(), (maps, left), follows.sms
+        )
+        return left
+
+    def _results(self, maps: RecvMaps) -> tuple[Rows, Terms]:
         """What an expert rank adds up."""
-        args, mode, maps = self.args, self.args.mode, self.args.recv_maps()
+        args, mode = self.args, self.args.mode
         weights = maps.weights if args.row_weights is None else args.row_weights
         terms = Terms(maps.num_valid, weights if mode.weighted else None, scale=mode.scale)
         rows = maps.rows if args.row_map is None else args.row_map
@@ -81,12 +102,12 @@ class CombineStages(Stages):
     def _push(self) -> None:
         args, mode, transport, context = self.args, self.args.mode, self.transport, self.context
         transfer = self._transfers[args.round] = transport.combine(self._message)
-        maps, inboxes, span = args.recv_maps(), transfer.inboxes, args.span()
+        maps, inboxes, span = self._maps_to_push(transfer.inboxes), transfer.inboxes, args.span()
         if self._in_place:
             assert inboxes.table is not None
             places = args.first_row, self._row_indices(inboxes), inboxes.table
             return context.kernels.send_row_indices(maps, *places, span, context.limits)
-        results, terms = self._results()
+        results, terms = self._results(maps)
         plain = args.plan_layout.spec.layout == "rank" and terms.weights is None and mode.scale == 1
         # A caller's `out` might overlap `y`, which could then not be read late.
         may_stay = not args.written and args.bias is None and not mode.per_token
@@ -139,6 +160,17 @@ class CombineStages(Stages):
         if self._in_place:
             transport.count(rows, Span(tokens * self._fan))
 
+    def push_to_sum(self, after_barrier: bool = False) -> None:
+        with self.transport.chained():
+            if after_barrier:
+                self.barrier()
+            self.push()
+            self.send_and_wait()
+            self.sum()
+
+    def barrier_to_sum(self) -> None:
+        self.push_to_sum(after_barrier=True)
+
 
 def run_combine(
     transport: Transport, args: CombineArgs, play: Player, barriers: Barriers, whole: bool
@@ -149,8 +181,9 @@ def run_combine(
     for first in rounds[::depth]:
         group = rounds[first : first + depth]
         for args.round in group:
-            barrier = ("barrier",) * barriers.begin_combine(args)
-            play(barrier + (COMBINE if fused else ("push", "send")), args)
+            waits = barriers.begin_combine(args)
+            stages = ("barrier",) * waits + (COMBINE if fused else ("push", "send"))
+            play(CHAINED_COMBINES[waits] if fused and args.chained else stages, args)
         if not whole:
             yield None
         for args.round in group:

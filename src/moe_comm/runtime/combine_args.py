@@ -5,12 +5,21 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_comm.formats.maps import RecvMaps
 from moe_comm.plan import Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, autocast
 from moe_comm.runtime.zero_copy import results_row
 from moe_comm.transports.context import RankContext
 from moe_comm.utils import checks
 from moe_comm.utils.symbolic import describe
+
+
+class Follows(NamedTuple):
+    """How to read the counters of a GEMM that is still writing `y`. See `GemmSignals`."""
+
+    block_rows: int
+    threshold: int
+    sms: int  # That it leaves free.
 
 
 class CombineMode(NamedTuple):
@@ -23,6 +32,7 @@ class CombineMode(NamedTuple):
     scale: float = 1.0  # The weight of every row that has no other.
     any_width: bool = False  # `y` may have any width and dtype that fit the heap's rows.
     per_token: bool = False  # `y` has a row for each received token, which is sent as it is.
+    follows: Follows | None = None  # With `signals`.
 
 
 _PLAIN = CombineMode()
@@ -35,15 +45,17 @@ class CombineArgs(CallArgs):
         biases: Up to two of `[T, H]`, with which a sum begins.
         slots: Ids and weights `[T, K]` for `match_slots`, by slot or with zero-copy.
         entries: In place of `RecvMaps.rows` and `RecvMaps.weights`.
+        signals: Those counters, `[L, blocks]`. The rows go by slot, and are aligned to 16 bytes.
     """
 
     INPUTS: ClassVar = {
         **dict.fromkeys(("out", "bias", "second_bias", "slot_ids", "slot_weights"), "num_tokens"),
-        **{"y": "y_rows", "row_map": "room", "row_weights": "room"},
+        **{"y": "y_rows", "row_map": "room", "row_weights": "room", "signals": "experts"},
     }
     bias: Tensor | None = None
     second_bias: Tensor | None = None
     out = slot_ids = slot_weights = row_map = row_weights = ABSENT
+    signals = unsent = ABSENT  # The second is int32 memory for `unsent_maps`.
     matched = ABSENT  # int32 [2 T, K], for `matched_slots`.
     first_row = 0  # Where `y` begins in the zero-copy region.
 
@@ -60,6 +72,7 @@ class CombineArgs(CallArgs):
         biases: tuple[Tensor, ...] = (),
         slots: tuple[Tensor, Tensor] | None = None,
         entries: tuple[Tensor, Tensor] | None = None,
+        signals: Tensor | None = None,
     ) -> None:
         CallArgs.__init__(self, context, plan)
         config, device = context.config, context.device
@@ -85,6 +98,8 @@ class CombineArgs(CallArgs):
         self.bias, self.second_bias = (*biases, None, None)[:2]
         if slots is not None:
             self.slot_ids, self.slot_weights = slots
+        if signals is not None:
+            self.signals, self.experts = signals, config.local_experts
         if entries is not None:
             self.row_map, self.row_weights = entries
         if out is not None:
@@ -97,7 +112,7 @@ class CombineArgs(CallArgs):
         plain = out is None and not biases and slots is None and entries is None
         tensors = describe(self.y) if plain else (*self.describe_inputs(),)  # Saves decode 1 µs.
         self.small = self.fixed and self.num_tokens <= config.most_direct_tokens
-        if self.fixed and self.num_tokens <= context.ll_tokens:
+        if self.fixed and self.num_tokens <= context.ll_tokens and signals is None:
             if zero_copy:  # It would push a row for each slot, and a warp takes those in turn.
                 few = plan.spec.layout == "rank" or config.ranks >= config.top_k
                 self.tiny = few and context.ll_saves_trips
@@ -106,6 +121,9 @@ class CombineArgs(CallArgs):
         size = self.small + self.tiny
         self.key = mode, self.plan_layout, self.fixed, size, fp8, zero_copy, width, tensors
         self.new = self.shapes()
+
+    def can_chain(self) -> bool:
+        return not self.small and self.signals is None
 
     def result(self) -> Tensor:
         self.finish()
@@ -117,7 +135,14 @@ class CombineArgs(CallArgs):
         if self.slot_ids is not None:
             top_k = self.plan_layout.config.top_k
             new["matched"] = (2 * self.num_tokens, top_k), (top_k, 1), torch.int32
+        if self.signals is not None:
+            new["unsent"] = (self.plan_layout.map_words(self.room, 1),), (1,), torch.int32
         return new
+
+    def unsent_maps(self) -> RecvMaps:
+        """The plan's, with only the rows that were not pushed while the GEMM ran."""
+        left = self.plan_layout.recv_maps(self.unsent, 0, self.room, 1)
+        return self.recv_maps()._replace(num_valid=left.num_valid, rows=left.rows, slots=left.slots)
 
     def matched_slots(self) -> tuple[Tensor, Tensor]:
         """The ranks and the weights that `match_slots` writes."""

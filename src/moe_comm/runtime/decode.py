@@ -154,8 +154,8 @@ class DecodeCombine(CombineStages):
 
     def _push_job(self) -> Push:
         """For a zero-copy combine, it copies the rows that their owners would read."""
-        args, maps, inboxes = self.args, self.args.recv_maps(), self._transfer.inboxes
-        results, terms = self._results()
+        args, inboxes = self.args, self._transfer.inboxes
+        results, terms = self._results(maps := self._maps_to_push(inboxes))
         if self._in_place:
             results, terms = Rows(args.y, row_map=maps.rows), Terms(maps.num_valid)
             inboxes = inboxes._replace(row_map=maps.tokens if self._by_slot else maps.inbox_rows)

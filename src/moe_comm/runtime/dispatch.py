@@ -22,6 +22,7 @@ from moe_comm.utils.symbolic import minimum
 
 # A call of one round that has no pause and no host sync.
 DISPATCH = "histogram", "route", "pack", "send_and_wait", "place", "pull", "zero_gaps"
+CHAINED_DISPATCH = "pack_to_pull", "zero_gaps"  # The same along a plan, if it is `chained`.
 
 
 class DispatchStages(Stages):
@@ -31,6 +32,7 @@ class DispatchStages(Stages):
         **{name: (name,) for name in ("route", "pack", "send", "wait", "place", "pull")},
         **{"histogram": ("route",), "send_and_wait": ("send", "wait")},
         **{"barrier": (), "notify": (), "count": (), "zero_gaps": ()},
+        "pack_to_pull": ("pack", "send", "wait", "pull"),
     }
     args: DispatchArgs
 
@@ -47,6 +49,7 @@ class DispatchStages(Stages):
             "notify": args.syncs and transport.notifies,
             "count": args.syncs,
             "place": args.routed,
+            "pack_to_pull": transport.chains and args.can_chain(),
             "zero_gaps": args.plan_layout.spec.align > 1,
         }
         self.names = [name for name in self.names if present.get(name, True)]
@@ -94,7 +97,7 @@ class DispatchStages(Stages):
         """Exchanges counts first, so that the host can allocate while the rows are packed."""
         self._count(self._transfer().notify())
 
-    def pack(self) -> None:
+    def pack(self, chained: bool = False) -> None:
         args, context, outbox = self.args, self.context, self._transfer().outbox
         rows, span = Rows(*map(args.of_round, args.rows_given()[:2])), Span(args.round_tokens())
         skip_wait = args.routed and args.fixed  # It follows `route`, and needs nothing from it.
@@ -103,6 +106,8 @@ class DispatchStages(Stages):
             context.kernels.quantize_blocks(rows.data, outbox, *cast, context.limits, skip_wait)
         elif args.wire.cast:
             context.kernels.quantize(rows.data, outbox, args.wire.cast, context.limits, skip_wait)
+        elif chained:
+            self.transport.copy(rows, outbox, span, 1)
         elif not self._pushes:
             context.kernels.permute(rows, outbox, span, 1, context.limits, skip_wait)
         if self._pushes:
@@ -147,6 +152,13 @@ class DispatchStages(Stages):
         self.transport.count(arrived, span)
         del self._transfers[args.round]
 
+    def pack_to_pull(self) -> None:
+        """For maps that are there already."""
+        with self.transport.chained():
+            self.pack(chained=True)
+            self.send_and_wait()
+            self.pull()
+
     def zero_gaps(self) -> None:
         args, context, align = self.args, self.context, self.args.plan_layout.spec.align
         counts, ends, *_ = args.kept_meta()
@@ -186,16 +198,17 @@ def run_dispatch(
     first, depth = 0, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     if fused and args.syncs and transport.notifies and not context.status.masking:
-        play((*start, "route", "notify", "pack", "send_and_wait"), args)
+        # Unless the call is chained, its rows are packed while the host waits.
+        play((*start, "route", "notify", *("pack", "send_and_wait") * (not args.chained)), args)
         _learn_sizes(transport, args)
-        play(("place", "pull"), args)
+        play(("place", "pack_to_pull" if args.chained else "pull"), args)
         first = 1
     else:
         play(start, args)
     while first < args.rounds:
         if fused and not args.syncs:
             args.round, first = first, first + 1
-            play(DISPATCH[1:-1], args)
+            play(CHAINED_DISPATCH[:1] if args.chained and not args.routed else DISPATCH[1:-1], args)
             continue
         group = range(first, min(first + depth, args.rounds))
         for args.round in group:

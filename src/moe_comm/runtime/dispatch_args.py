@@ -290,6 +290,10 @@ class DispatchArgs(CallArgs):
         other.__dict__ = vars(self) | {"choices": choices.view(-1), "key": (*self.key, "choices")}
         return other
 
+    def can_chain(self) -> bool:
+        """A new plan's maps are made first, and that needs the early exchange of counts."""
+        return self.extent is None and not (self.routed and self.fixed)
+
     def rows_of(self, name: str) -> int:
         return self.room if self.once and name == "out" else super().rows_of(name)
 

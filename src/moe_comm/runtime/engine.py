@@ -15,10 +15,10 @@ from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages
-from moe_comm.runtime.combine import COMBINE, run_combine
+from moe_comm.runtime.combine import CHAINED_COMBINES, COMBINE, run_combine
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.decode import combine_stages, dispatch_stages, fused_kernels
-from moe_comm.runtime.dispatch import DISPATCH, run_dispatch
+from moe_comm.runtime.dispatch import CHAINED_DISPATCH, DISPATCH, run_dispatch
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_checker import DispatchChecker
 from moe_comm.runtime.faults import Faults
@@ -97,9 +97,14 @@ class Engine:
         finally:
             scheduler.label = before
 
+    def _take_stream(self, args: CallArgs, may_chain: bool) -> None:
+        args.label, args.beside = self._scheduler.label, self._scheduler.streams.beside()
+        if args.beside:
+            args.chained = may_chain and self.transport.chains and args.can_chain()
+
     def _allocate(self, args: CallArgs, through: Through | None) -> None:
         """Comes before anything is sent, so that running out of memory leaves the engine usable."""
-        args.label, args.beside = self._scheduler.label, self._scheduler.streams.beside()
+        self._take_stream(args, through is None)
         with on_device(self.device):
             # A call `through` another stream may write its results before this one could fill them.
             args.allocate(allocator(self.device, fills=through is None), args.new)
@@ -123,17 +128,20 @@ class Engine:
             return False
         if not args.routed:
             scheduler.streams.hold(args.plan)
-        args.label, args.beside, allocated = scheduler.label, scheduler.streams.beside(), False
+        self._take_stream(args, True)
+        allocated = False
         try:
             with scheduler.streams:
                 args.allocate(allocator(self.device), args.new)
                 allocated = True
                 (barriers := scheduler.barriers).notice_graphs()
                 if kind == "dispatch":
-                    play(_DISPATCHES[barriers.begin_dispatch(args)], args)
+                    stages = _DISPATCHES[barriers.begin_dispatch(args)]
+                    play(CHAINED_DISPATCH if args.chained else stages, args)
                     barriers.end_dispatch(args)
                 else:
-                    play(_COMBINES[barriers.begin_combine(args)], args)
+                    waits = barriers.begin_combine(args)
+                    play((CHAINED_COMBINES if args.chained else _COMBINES)[waits], args)
                     barriers.end_combine(args)
         except BaseException as error:
             if allocated:

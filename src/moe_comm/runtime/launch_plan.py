@@ -17,7 +17,7 @@ from moe_comm.runtime.args import CallArgs
 from moe_comm.transports.base import Transport
 from moe_comm.utils import private_api
 from moe_comm.utils.device import profiler_ranges
-from moe_comm.utils.launch import Launch, leaves, map_leaves, recording
+from moe_comm.utils.launch import Launch, leaves, map_leaves, recorded
 from moe_comm.utils.symbolic import OPERATIONS, READS, Arg, Scalar, Term, evaluate, term_of
 
 # Runs the named stages of a call, in order. Stages that the call does not have are left out.
@@ -63,13 +63,8 @@ class _OnlyViews(TorchFunctionMode):
 
 
 def _trace(stages: Stages, name: str, own: Iterable[Tensor]) -> list[Launch]:
-    launches: list[Launch] = []
-    token = recording.set(launches)
-    try:
-        with _OnlyViews():
-            getattr(stages, name)()
-    finally:
-        recording.reset(token)
+    with recorded() as launches, _OnlyViews():
+        getattr(stages, name)()
     known = {tensor.untyped_storage().data_ptr() for tensor in own}
     for value in leaves(tuple(launch.args for launch in launches)):
         if isinstance(value, Tensor) and value.untyped_storage().data_ptr() not in known:

@@ -9,6 +9,7 @@ Transfers of one kind are received in the order in which they were sent.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -108,6 +109,7 @@ class Transport(ABC):
     by_slot = True  # Whether a combine can send a row for each slot.
     notifies = False  # Whether its dispatches have `notify`.
     has_barriers = False  # Whether its transfers have `barrier`.
+    chains = False  # Whether `chained` merges launches.
     keeps_splits = False  # Whether it needs `PlanView.splits`.
     has_launch_plans = False  # Whether its transfers only launch kernels.
     extension: Any = None  # The module that plays launch plans.
@@ -169,6 +171,10 @@ class Transport(ABC):
         If it cannot do so, it does nothing and returns False.
         """
         return False
+
+    def chained(self) -> AbstractContextManager[None]:
+        """A scope whose launches keep their SMs from one to the next, as far as they can."""
+        return nullcontext()
 
     def count(self, rows: Rows, span: Span) -> None:
         """Adds the rows that a stage has read from or written to other ranks to the traffic."""

@@ -9,7 +9,7 @@ import triton
 
 from moe_comm.triton_kernels.descriptors import Descriptor, for_triton
 from moe_comm.utils import private_api
-from moe_comm.utils.launch import Launch, leaves, map_leaves, recording, report_compile
+from moe_comm.utils.launch import Launch, leaves, map_leaves, recorded, report_compile
 from moe_comm.utils.symbolic import Arg, Scalar
 
 # A call of one of `triton_kernels`' functions: that function, its arguments and its keywords.
@@ -42,11 +42,8 @@ def example(value: Any) -> Any:
 def launches_of(origin: Origin) -> list[Launch]:
     """What a call would launch."""
     function, args, kwargs = origin
-    token = recording.set(launches := list[Launch]())
-    try:
+    with recorded() as launches:
         function(*args, **kwargs)
-    finally:
-        recording.reset(token)
     return launches
 
 

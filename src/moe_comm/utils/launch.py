@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,14 +17,24 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
 
 
-recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
 
 def issue(kernel: Any, *args: Any) -> None:
-    if (launches := recording.get()) is None:
+    if (launches := _recording.get()) is None:
         kernel(*args)
     else:
         launches.append(Launch(kernel, args))
+
+
+@contextmanager
+def recorded() -> Iterator[list[Launch]]:
+    """The launches within it are listed, and not made."""
+    token = _recording.set(launches := list[Launch]())
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import SORTED_PARTS, SortedIds
-from moe_comm.formats.quant import row_format
+from moe_comm.formats.quant import in_blocks, row_format
 from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.fp8_format import Cast
 from moe_comm.plan import Batch, BatchMeta, Plan, make_batch
@@ -32,13 +32,15 @@ def new_plan(given: DispatchArgs) -> Plan:
     """Has room for the maps of those tokens, however many they are."""
     context, layout, tokens = given.context, given.plan_layout, given.num_tokens
     empty, rows = allocator(context.device), given.rows if given.fixed else given.ids.numel()
+    received = sizes = context.empty
     if given.fixed:
-        buffers = empty((layout.fixed_words(rows),), (1,), torch.int32), *[context.empty] * 2
+        sent = empty((layout.fixed_words(rows),), (1,), torch.int32)
     else:
         words = layout.send_words(0), layout.recv_words(tokens, 1) + layout.meta_words(rows)
+        sent, received = (empty((size,), (1,), torch.int32) for size in words)
         sizes = torch.tensor([tokens, 1, 0], dtype=torch.int32, device="cpu")
-        buffers = *(empty((size,), (1,), torch.int32) for size in words), sizes
-    return Plan(context.name, layout.spec, tokens, rows, *buffers, BatchMeta(context.empty, None))
+    meta = BatchMeta(context.empty, None)
+    return Plan(context.name, layout.spec, tokens, rows, sent, received, sizes, meta)
 
 
 class Copies(NamedTuple):
@@ -76,6 +78,7 @@ class LoneStages(Stages):
         args, kernels, limits = self.args, self.context.kernels, self._limits
         packed = Rows(args.packed, args.packed_scales)
         if args.cast is not None:
+            assert not in_blocks(args.cast)
             kernels.quantize(args.x, packed, args.cast, limits, args.routed)
         else:
             kernels.permute(Rows(args.x), packed, Span(args.num_tokens), 1, limits, args.routed)
@@ -141,6 +144,7 @@ class LoneArgs(CallArgs):
         if cast is None:
             return {name: ((rows, hidden), (hidden, 1), dtype)}
         form = row_format(hidden, cast)
+        assert form.scale_dtype is not None
         scales = (rows, form.scale_width), (form.scale_width, 1), form.scale_dtype
         return {name: ((rows, hidden), (hidden, 1), torch.uint8), f"{name}_scales": scales}
 
@@ -152,14 +156,11 @@ class LoneArgs(CallArgs):
         self.allocate(allocator(self._engine.device), self._batch_shapes())
         if len(self.stages) > 1:
             self._engine.player(LoneStages, self)(self.stages[:-1], self)
-        rows = (self.packed, self.packed_scales) if "pack" in self.stages else (self.x, None)
+        rows, scales = self.packed if "pack" in self.stages else self.x, self.packed_scales
         if not self.gathered:
-            rows, self.spread, self.spread_scales = (
-                (self.spread, self.spread_scales),
-                ABSENT,
-                ABSENT,
-            )
-        return make_batch(*rows, self.plan, self.plan.meta)
+            rows, scales = self.spread, self.spread_scales
+            self.spread = self.spread_scales = ABSENT
+        return make_batch(rows, scales, self.plan, self.plan.meta)
 
     def combine(self, y: Tensor) -> Tensor:
         """`y` is contiguous and aligned."""

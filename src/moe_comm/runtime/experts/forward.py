@@ -15,8 +15,8 @@ from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.alone import Copies, LoneArgs, is_alone, new_plan
 from moe_comm.runtime.experts.batch import (
     gathers,
-    most_padded_tokens,
     has_small_tiles,
+    most_padded_tokens,
     pays_once,
     rows_to_keep,
 )

@@ -60,6 +60,7 @@ CORE = Module(
         "copy.cu",
         "reduce.cu",
         "signals.cu",
+        "chain.cu",
         "gemm_signals.cu",
         "decode_dispatch.cu",
         "decode_combine.cu",

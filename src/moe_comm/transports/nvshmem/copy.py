@@ -12,7 +12,7 @@ from torch import Tensor
 from moe_comm.formats.config import DTYPES
 from moe_comm.formats.rows import Rows, Span, Terms, grouping
 from moe_comm.utils.device import DeviceLimits
-from moe_comm.utils.launch import NativeKernel, issue
+from moe_comm.utils.launch import NativeKernel, as_number, issue
 from moe_comm.utils.symbolic import divisor_of, same
 
 _SHORTEST_ROW = 1024  # Bytes. Triton takes many shorter rows at a time.
@@ -75,11 +75,11 @@ def plane(tensor: Tensor | None) -> Plane:
     return Plane(tensor, row, col, group, group_rows)
 
 
-def _side(rows: Rows) -> Side:
+def side(rows: Rows) -> Side:
     return Side(plane(rows.data), plane(rows.scales), *rows[2:5])
 
 
-def _bounds(span: Span) -> Tensor | None:
+def bounds_of(span: Span) -> Tensor | None:
     return None if span.bounds is None else span.bounds[span.round :]
 
 
@@ -98,8 +98,8 @@ class RowCopy:
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, own_peer: int = -1) -> None:
         scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
-        items = row_bytes(src.data), *scales, fan, span.most, _bounds(span)
-        issue(self._kernel, Copy(_side(src), _side(dst), *items, self._zeros, own_peer))
+        items = row_bytes(src.data), *scales, fan, span.most, bounds_of(span)
+        issue(self._kernel, Copy(side(src), side(dst), *items, self._zeros, own_peer))
 
 
 def is_aligned(rows: Tensor) -> bool:
@@ -109,15 +109,23 @@ def is_aligned(rows: Tensor) -> bool:
     return same(inner, 1) and not any(divisor_of(n) % 16 for n in steps)
 
 
+def has_whole_vectors(job: Copy) -> bool:
+    """`is_aligned`, for both sides of a copy."""
+    steps = [job.row_bytes]
+    for base, row_stride, _, group_stride, _ in job.src.data, job.dst.data:
+        steps += as_number(base), row_stride, group_stride
+    return not any(divisor_of(n) % 16 for n in steps)
+
+
 def sum_of(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> Sum:
     own = Plane(), -1, src.data.shape[0]
     if terms.own is not None:
         rank, rows = terms.own
         own = plane(rows), rank, rows.shape[0]
-    maps = src.map_table, _bounds(span), *terms[:4]
+    maps = src.map_table, bounds_of(span), *terms[:4]
     sizes = DTYPES.index(src.data.dtype), row_bytes(src.data), fan, span.most
     (scale,) = struct.unpack("i", struct.pack("f", terms.scale))
-    return Sum(_side(src), _side(dst), *maps, *sizes, scale, *own)
+    return Sum(side(src), side(dst), *maps, *sizes, scale, *own)
 
 
 class RowReduce:
@@ -130,7 +138,7 @@ class RowReduce:
     def takes(src: Rows, dst: Rows, fan: int, terms: Terms) -> bool:
         plain = src.data.dtype == dst.data.dtype and src.data.dtype in DTYPES and not terms.biases
         fits = fan <= _MOST_TERMS and row_bytes(src.data) >= _SHORTEST_ROW
-        aligned = all(side.scales is None and is_aligned(side.data) for side in (src, dst))
+        aligned = all(rows.scales is None and is_aligned(rows.data) for rows in (src, dst))
         return plain and fits and aligned
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:

@@ -1,6 +1,7 @@
 """The nvshmem transport on one node: dispatch pulls, and combine pushes."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from types import ModuleType
 
@@ -16,8 +17,10 @@ from moe_comm.transports.base import CombineTransfer, DispatchTransfer, Message,
 from moe_comm.transports.context import RankContext
 from moe_comm.transports.meter import Meter
 from moe_comm.transports.nvshmem.bootstrap import Heap
+from moe_comm.transports.nvshmem.chain import ChainKernel, has_room_for_chains
 from moe_comm.transports.nvshmem.copy import RowCopy, RowReduce
 from moe_comm.transports.nvshmem.decode import DecodeKernels
+from moe_comm.transports.nvshmem.gemm_signals import PushFinishedKernel
 from moe_comm.transports.nvshmem.heap import HeapLayout, Region, within
 from moe_comm.transports.nvshmem.ll import LLKernels
 from moe_comm.transports.nvshmem.signals import (
@@ -165,6 +168,10 @@ class IntranodeTransport(HeapTransport):
         self.block = SendRouting(words[config.rank * room :], outboxes.write)
         table, records_at = self.signals.routing_table, self.block.records_at(config)
         self.received = RecvRouting(words, table, 0, records_at, config.fanout)
+        self._chain: ChainKernel | None = None
+        if self.has_launch_plans and has_room_for_chains(context):
+            self._chain = ChainKernel(self.extension, self.signals, context.limits)
+        self.chains = self._chain is not None
         self.decode: DecodeKernels | None = None
         self.ll: LLKernels | None = None
         if context.decodes:
@@ -185,7 +192,7 @@ class IntranodeTransport(HeapTransport):
     def tensors(self) -> Iterable[Tensor]:
         own = self._heap.memory, self.peer_lines, self.silent, self.signals.routing_table
         ll = () if self.ll is None else (self.ll.block, self.signals.ll_words)
-        return leaves((*own, *self.signals.banks, *ll))
+        return leaves((*own, self.signals.chain_counters, *self.signals.banks, *ll))
 
     def capture_id(self) -> int:
         return self.extension.capture_id(self._stream())
@@ -195,6 +202,12 @@ class IntranodeTransport(HeapTransport):
 
     def combine(self, message: Message) -> CombineTransfer:
         return _Push(self, message)
+
+    def chained(self) -> AbstractContextManager[None]:
+        return super().chained() if self._chain is None else self._chain.merging()
+
+    def push_finished(self) -> PushFinishedKernel:
+        return PushFinishedKernel(self.extension, self.signals, self.context.limits)
 
     def push_others(self, src: Rows, dst: Rows, span: Span) -> bool:
         config = self.context.config

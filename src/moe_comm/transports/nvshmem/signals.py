@@ -66,6 +66,7 @@ class Signals:
         # For each channel, two words of the decode kernels. Each has a line, since one is polled.
         self._decode_words = peer_lines.new_zeros(2, 2, LINE // 8)
         self.ll_words = peer_lines.new_zeros(2, 2)  # For each channel, the last two of `LLBuffer`.
+        self.chain_counters = peer_lines.new_zeros(8, dtype=torch.int32)
         self.banks, channels = [], []
         for number, region in enumerate(self._regions):
             write = peer_lines + region.start // LINE
