@@ -82,6 +82,7 @@ class PacedTransport(IntranodeTransport):
 
     def set_config(self, context: RankContext) -> None:
         super().set_config(context)
+        self.chains = False
         signals: Any = self.signals
         signals.run = lambda _: self._launch(False, Span(0), 0)
 

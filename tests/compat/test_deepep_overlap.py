@@ -55,8 +55,9 @@ def follows(backend, by_block):
             7 * (starts < counts[:, None]).int().flatten(),
             torch.full_like(results, torch.nan),
         )
-        signal = done.clone()
-        signal[done.nonzero()[-1]] = 6
+        signal, last = done.clone(), int(done.nonzero()[-1])
+        signal[last], (expert, block) = 6, divmod(last, len(starts))
+        y[:expert], y[expert, : starts[block]] = results[:expert], results[expert, : starts[block]]
         options = {"src_signals": signal, "src_signal_expect_value": 7}
         if by_block:
             options = {

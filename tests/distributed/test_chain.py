@@ -13,10 +13,12 @@ from support.oracle import Case, assert_same
 from moe_comm import RankTimeoutError, quantize_fp8
 from moe_comm.runtime.streams import Streams
 
-WIDE = Case((700, 0, 530), hidden=1032, max_tokens=700, num_sms=3)
+WIDE = Case((700, 0, 530), hidden=1032, max_tokens=700, num_sms=4)
 CASES = {
     "wide": WIDE,
-    "rounds": replace(WIDE, tokens=(90, 1, 33), max_tokens=32, hidden=4104, dtype=torch.float16),
+    "rounds": replace(
+        WIDE, tokens=(90, 1, 33), max_tokens=32, hidden=4104, dtype=torch.float16, num_sms=3
+    ),
     "float32": replace(WIDE, hidden=256, dtype=torch.float32, num_sms=1),
     "short-rows": replace(WIDE, hidden=64),
     "unaligned": replace(WIDE, hidden=515, strided=True),
@@ -67,10 +69,10 @@ def test_chained_calls_give_the_same_bits(fast_backend, case, on_ranks):
 
 
 def in_a_graph():
-    with chaining("nvshmem", WIDE) as ep:
-        oracle = oracle_for(ep, WIDE)
+    with chaining("nvshmem", case := replace(WIDE, tokens=(700, 600, 530))) as ep:
+        oracle = oracle_for(ep, case)
         x, ids, weights = oracle.inputs()
-        plan = ep.dispatch(x, ids, weights, layout="rank", capacity=1300).plan
+        plan = ep.dispatch(x, ids, weights, layout="rank", capacity=1900).plan
 
         def there_and_back():
             batch = ep.dispatch_async(x, plan=plan).wait()

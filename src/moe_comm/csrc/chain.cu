@@ -112,8 +112,11 @@ void ChainKernel::run(const Chain& job, cudaStream_t stream) const {
       divisions.links[at].buffers = SumBuffers::of(link.sum, buffer_bytes_);
     }
   }
-  launch(chain_kernel, sms_, kMostWarps * kWarp, buffer_bytes_, false, stream, signals_, job,
-         divisions);
+  // A GEMM's blocks come in clusters of two, so a lone block of ours would keep it from two SMs.
+  cudaLaunchAttribute pairs{cudaLaunchAttributeClusterDimension};
+  pairs.val.clusterDim = {2, 1, 1};
+  launch_with(sms_ % 2 ? nullptr : &pairs, chain_kernel, sms_, kMostWarps * kWarp, buffer_bytes_,
+              stream, signals_, job, divisions);
 }
 
 }  // namespace moe_comm

@@ -13,13 +13,25 @@ cudaFuncAttributes load(Kernel kernel) {
 }
 
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes, bool use_pdl,
+void launch_with(const cudaLaunchAttribute* attribute, void (*kernel)(Parameters...), dim3 blocks,
+                 int threads, int shared_bytes, cudaStream_t stream,
+                 const Arguments&... arguments) {
+  const cudaLaunchConfig_t config{blocks,
+                                  dim3(threads),
+                                  size_t(shared_bytes),
+                                  stream,
+                                  const_cast<cudaLaunchAttribute*>(attribute),
+                                  attribute != nullptr};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+template <typename Kernel, typename... Arguments>
+void launch(Kernel kernel, dim3 blocks, int threads, int shared_bytes, bool use_pdl,
             cudaStream_t stream, const Arguments&... arguments) {
   cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization};
   pdl.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{blocks, dim3(threads), size_t(shared_bytes),
-                                  stream, &pdl,          use_pdl};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  launch_with(use_pdl ? &pdl : nullptr, kernel, blocks, threads, shared_bytes, stream,
+              arguments...);
 }
 
 }  // namespace moe_comm

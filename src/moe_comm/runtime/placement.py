@@ -124,7 +124,7 @@ class _SlotArgs(CallArgs):
         self.ids, self.keep = ids, None if keep is None else keep.view(torch.uint8)
         self.num_tokens, self.choices = ids.shape[0], choices
         self.per_expert, self.per_slot = counters[0], counters[1]
-        self.slots = allocator(ids.device)(ids.shape, (ids.shape[1], 1), ids.dtype)
+        self.slots = allocator(ids.device)(*self.shapes()["slots"])
         self.key = "to_slots", choices.shape, counters[0] is None, *self.describe_inputs()
 
     def shapes(self) -> Shapes:
