@@ -46,7 +46,7 @@ class _Saved(NamedTuple):
 
     def restore(self, name: str, tokens: int, spec: ExpertsSpec) -> Kept:
         """`tokens` is the number that this rank sent. Hooks may have moved the tensors."""
-        rows, meta = len(self.pre_activation), BatchMeta(self.send_buffer, None)
+        rows, meta = self.pre_activation.shape[0], BatchMeta(self.send_buffer, None)
         plan = Plan(name, _PLAN, tokens, rows, self.send_buffer, self.recv_buffer, self.sizes, meta)
         return Kept(
             plan,
@@ -164,13 +164,13 @@ def _experts_backward(
 ) -> list[Tensor]:
     """Returns the gradients of those of `INPUTS` that are `wanted`."""
     engine, options = engines[name], spec_of(spec)
-    kept = _Saved._make(saved).restore(name, len(grad), options)
+    kept = _Saved._make(saved).restore(name, grad.shape[0], options)
     names = [name for name, asked in zip(INPUTS, wanted, strict=True) if asked]
     sent = ("x" in names) + 2 * ("topk_weights" in names) + 4 * (x is not None)
     weights = _weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales)
     with on_device(engine.device), torch.no_grad(), engine.labelled(tags.label(sent, True)):
         slots = _spare_slots(engine, options, words, known)
-        kind = LoneBackward if is_alone(engine.config, len(grad), kept.plan.rows) else Backward
+        kind = LoneBackward if is_alone(engine.config, grad.shape[0], kept.plan.rows) else Backward
         found = kind(engine, x, weights, slots, options, kept, {*names}, scale).run(grad)
     step_guard.after_backward(engine, kept.plan)
     return [found[name] for name in names]

@@ -13,7 +13,7 @@ from moe_comm.ops.define import differentiable, direct, is_traced, operator
 from moe_comm.reference_kernels.top_k import choose, gradient
 from moe_comm.transports.kernels import kernels_for
 from moe_comm.utils import private_api
-from moe_comm.utils.device import DeviceLimits, on_device
+from moe_comm.utils.device import DeviceLimits, allocator, on_device
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -39,8 +39,11 @@ def _top_k(
     top_groups: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     form, device = Scoring(sigmoid, top_k, normalize, scale, groups, top_groups), logits.device
-    given, results = (logits.contiguous(), _dense(bias)), _results(logits, bias, *form)
+    given, (tokens, experts) = (logits.contiguous(), _dense(bias)), logits.shape
     with on_device(device):
+        empty, slots = allocator(device), ((tokens, top_k), (top_k, 1))
+        ids, weights = empty(*slots, torch.int64), empty(*slots, torch.float32)
+        results = ids, weights, empty((tokens, experts), (experts, 1), torch.float32)
         kernels_for(device).top_k(*given, *results, form, DeviceLimits.of(device))
     return results
 

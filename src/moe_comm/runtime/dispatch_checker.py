@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moe_comm.runtime.dispatch_args import DispatchArgs
@@ -23,6 +24,10 @@ def _signature(tensor: Tensor, tokens: int) -> tuple[object, ...]:
     )  # fmt: skip
 
 
+def _detached(value: Any) -> Any:
+    return value.detach() if type(value) is Tensor and value.requires_grad else value
+
+
 class DispatchChecker:
     """To save host time, a call copies the arguments of an earlier one that differed only in its
     addresses and, if it is small, its number of tokens."""
@@ -37,6 +42,8 @@ class DispatchChecker:
         capacity: Any = None, plan: Any = None, out: Any = None, global_scale: Any = None,
     ) -> DispatchArgs:  # fmt: skip
         key = None
+        if not torch.is_grad_enabled():  # As the checks would, which a copy leaves out.
+            x, topk_weights = _detached(x), _detached(topk_weights)
         try:
             if plan is out is None and (capacity is None or type(capacity) is int):
                 tokens = x.shape[0]

@@ -149,9 +149,10 @@ def _sort_parts(
             given = load_slots(ids, slot // K, slot % K, slot < end)
             chosen = (given >= 0) & (given < E)
             expert = tl.where(chosen, given, -1).to(tl.int32)
-            earlier = (expert[:, None] == expert[None, :]) & (lanes[None, :] < lanes[:, None])
+            # Down the columns, each thread adds up its own values.
+            earlier = (expert[:, None] == expert[None, :]) & (lanes[:, None] < lanes[None, :])
             tl.debug_barrier()
-            row = tl.load(next_rows + expert, chosen) + tl.sum(earlier.to(tl.int32), 1)
+            row = tl.load(next_rows + expert, chosen) + tl.sum(earlier.to(tl.int32), 0)
             _write_maps(out, weights, slot, tl.where(chosen, row, -1), slot < end, K)
             report_bad_ids(status, given, slot, slot < end, E)
             tl.debug_barrier()

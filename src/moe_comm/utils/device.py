@@ -68,7 +68,7 @@ def allocator(device: torch.device, fills: bool = True) -> Allocator:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    other = device.type == "cuda" and device.index != torch.cuda.current_device()
+    other = device.type == "cuda" and device.index != torch.accelerator.current_device_index()
     return torch.cuda.device(device) if other else nullcontext()
 
 

@@ -175,7 +175,7 @@ def is_async_collective(tensor: torch.Tensor) -> bool:
 
 def reshape_result(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """`view` for a tensor that nothing else refers to. Autograd does not see a view in it."""
-    return torch.ops.aten._unsafe_view(tensor, shape)
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:

@@ -166,7 +166,7 @@ class Backward:
         return self._has_fewer_tokens() and "tokens" not in self.once
 
     def _has_fewer_tokens(self) -> bool:
-        return self.kept.tokens is not None and len(self.kept.tokens) != self.kept.plan.rows
+        return self.kept.tokens is not None and self.kept.tokens.shape[0] != self.kept.plan.rows
 
     def _prepare(self, batch: Batch, waves: Waves | None) -> ExpertArgs:
         wanted, kept = self.wanted, self.kept
@@ -183,7 +183,7 @@ class Backward:
         given = self.engine, kept.plan, self.weights, self.spec, stages, waves, self.scale
         kind = kind_of_args(self.weights, self.spec)
         args = kind(
-            *given, kept_rows=0 if kept.tokens is None else len(kept.tokens), once=self.once
+            *given, kept_rows=0 if kept.tokens is None else kept.tokens.shape[0], once=self.once
         )
         args.pre_activation = kept.pre_activation
         args.begin_backward(batch)

@@ -328,7 +328,7 @@ class ExpertArgs(CallArgs):
 
     def take_tokens(self, tokens: Tensor, scales: Tensor | None) -> None:
         """Takes a batch's rows as they arrived."""
-        self.tokens_rows = len(tokens)
+        self.tokens_rows = tokens.shape[0]
         if scales is None:
             self.tokens = tokens
         else:
@@ -343,7 +343,7 @@ class ExpertArgs(CallArgs):
 
     def begin_backward(self, batch: Batch) -> None:
         """Takes the output's gradient, which may have yet to arrive."""
-        self.grad_y, self.grad_y_rows = batch.tokens, len(batch.tokens)
+        self.grad_y, self.grad_y_rows = batch.tokens, batch.tokens.shape[0]
 
     def begin_weight_grad(self, name: str) -> None:
         self.new_tensors(f"grad_{name}")
