@@ -212,13 +212,17 @@ def test_ten_times_the_batch_takes_ten_times_the_memory(on_ranks):
         assert large[0] < 11 * usual[0] and large[1] == usual[1]
 
 
-def soak(backend, calls):
-    """Each result is compared on the GPU with one that the oracle has passed."""
+def soak(backend, calls, wide=False):
+    """Each result is compared on the GPU with one that the oracle has passed.
+
+    With `wide`, rows go by TMA on a few SMs, and asynchronous calls are chained.
+    """
+    base = replace(CASE, hidden=1024, num_sms=4) if wide else CASE
     shared, mine = random.Random(0), random.Random(1 + dist.get_rank())
-    with dispatcher(backend, CASE, zero_copy_rows=1200) as ep:
+    with dispatcher(backend, base, zero_copy_rows=1200) as ep:
         forms, wrong = [], torch.zeros((), dtype=torch.bool, device=ep.device)
         for seed in range(24):
-            case = replace(CASE, tokens=tuple(shared.choices([0, 1, 7, 32], k=3)), seed=seed)
+            case = replace(base, tokens=tuple(shared.choices([0, 1, 7, 32], k=3)), seed=seed)
             oracle, layout = oracle_for(ep, case), LAYOUTS[seed % 3]
             options = {"layout": layout, "capacity": None if seed % 4 == 0 else 200}
             batch, out = round_trip(ep, case, **options)
@@ -247,7 +251,8 @@ def soak(backend, calls):
                     ep.combine_buffer(batch.plan).copy_(y), batch.plan, zero_copy=True
                 )
             else:
-                result = ep.combine(y, batch.plan) if way else ep.combine_send(y, batch.plan).wait()
+                call = (ep.combine_send, None, ep.combine, ep.combine_async)[way](y, batch.plan)
+                result = call if way == 2 else call.wait()
             wrong |= (result != (pulled if way == 1 else out)).any()
         assert not wrong
 
@@ -255,3 +260,8 @@ def soak(backend, calls):
 @pytest.mark.parametrize("backend", marked("model", "model-3x2", "nvshmem", "worst-3x2"))
 def test_soak(backend, on_ranks):
     on_ranks(3, soak, backend, {"nvshmem": 100_000, "worst-3x2": 4000}.get(backend, 40))
+
+
+@pytest.mark.gpu
+def test_soak_on_a_few_sms(on_ranks):
+    on_ranks(3, soak, "nvshmem", 20_000, True)

@@ -78,6 +78,14 @@ def test_a_slow_link_gets_no_more_sms_than_fill_it():
     assert choose_schedule(slow, forward(2048, 768, 16, 8192), False, False).sms <= 2
 
 
+def test_relays_get_the_sms_that_their_copies_need():
+    """The network is the longer part, so at best the GEMMs cost nothing."""
+    relayed = NVLINK._replace(link=Link(183e3, network_rate=16e3, relayed=6.3))
+    model = Model(relayed, work := forward(7168, 2048, 4, 4096, 20), True)
+    in_turn = Model(relayed, work, False).in_turn()
+    assert in_turn - model.time(model.fastest()) > 0.7 * (in_turn - model.transfers())
+
+
 @pytest.mark.parametrize(
     ("gpu", "ranks", "sharing", "node_size", "in_host", "gb_per_s"),
     [

@@ -1,4 +1,4 @@
-// Blocks draw their shares of a link's rows, and the last to finish one takes the next link's step.
+// Blocks draw their shares of a half's rows, and the last to finish one takes the next half's step.
 // So a block waits only for blocks that are running, and they need not all have an SM at once.
 #include "chain.h"
 #include "copy.cuh"
@@ -8,14 +8,14 @@
 namespace moe_comm {
 namespace {
 
-// How each link's rows are divided.
+// How each half's rows are divided.
 struct Division {
   Cut cut;
   SumBuffers buffers;
 };
 
 struct Divisions {
-  Division links[2];
+  Division halves[2];
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -23,8 +23,8 @@ struct Divisions {
 struct Counters {
   unsigned begun;
   unsigned steps;     // That have been taken.
-  unsigned drawn[2];  // Shares, of each link.
-  unsigned finished;  // Shares of the first link.
+  unsigned drawn[2];  // Shares, of each half.
+  unsigned finished;  // Shares of the first half.
   unsigned ended;     // Blocks.
 };
 
@@ -41,30 +41,30 @@ __device__ unsigned draw(unsigned* counter, bool has_sent_rows = false) {
   return found;
 }
 
-__device__ __forceinline__ void move_rows(const Link& link, const Division& division,
+__device__ __forceinline__ void move_rows(const Half& half, const Division& division,
                                           unsigned number, char* buffers, Loads& loads) {
-  const int warps = link.move == kCopy ? division.cut.warps : division.buffers.warps;
+  const int warps = half.move == kCopy ? division.cut.warps : division.buffers.warps;
   const Share share{number, gridDim.x, unsigned(warps)};
   if (threadIdx.x / kWarp >= warps) return;
   const int bytes = division.buffers.bytes;
-  if (link.move == kCopy) {
-    tma_copy(link.copy, division.cut, share, buffers, loads);
+  if (half.move == kCopy) {
+    tma_copy(half.copy, division.cut, share, buffers, loads);
     ptx::tma_wait();
-  } else if (link.sum.type == kBfloat16) {
-    tma_reduce<__nv_bfloat162>(link.sum, bytes, share, buffers, loads);
-  } else if (link.sum.type == kFloat16) {
-    tma_reduce<__half2>(link.sum, bytes, share, buffers, loads);
+  } else if (half.sum.type == kBfloat16) {
+    tma_reduce<__nv_bfloat162>(half.sum, bytes, share, buffers, loads);
+  } else if (half.sum.type == kFloat16) {
+    tma_reduce<__half2>(half.sum, bytes, share, buffers, loads);
   } else {
-    tma_reduce<float2>(link.sum, bytes, share, buffers, loads);
+    tma_reduce<float2>(half.sum, bytes, share, buffers, loads);
   }
 }
 
-__device__ __noinline__ void open_link(const Signals& s, const Step& step, unsigned* steps) {
+__device__ __noinline__ void open_half(const Signals& s, const Step& step, unsigned* steps) {
   if (step.barrier != kNoBarrier || step.signal != kNoChannel) take_step(s, step);
   draw(steps);
 }
 
-__device__ __forceinline__ void run_link(const Signals& s, const Chain& job,
+__device__ __forceinline__ void run_half(const Signals& s, const Chain& job,
                                          const Divisions& divisions, int at, char* buffers,
                                          Loads& loads) {
   Counters& counters = *reinterpret_cast<Counters*>(job.counters);
@@ -73,10 +73,10 @@ __device__ __forceinline__ void run_link(const Signals& s, const Chain& job,
   }
   for (unsigned number; (number = draw(counters.drawn + at)) < gridDim.x;) {
     ptx::fence_all_proxies();
-    move_rows(job.links[at], divisions.links[at], number, buffers, loads);
+    move_rows(job.halves[at], divisions.halves[at], number, buffers, loads);
     ptx::fence_all_proxies();
     if (!at && draw(&counters.finished, true) == gridDim.x - 1) {
-      open_link(s, job.links[1].step, &counters.steps);
+      open_half(s, job.halves[1].step, &counters.steps);
     }
   }
 }
@@ -90,9 +90,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   extern __shared__ __align__(128) char buffers[];
   Counters& counters = *reinterpret_cast<Counters*>(job.counters);
   Loads loads;
-  if (draw(&counters.begun) == 0) open_link(s, job.links[0].step, &counters.steps);
-  run_link(s, job, divisions, 0, buffers, loads);
-  run_link(s, job, divisions, 1, buffers, loads);
+  if (draw(&counters.begun) == 0) open_half(s, job.halves[0].step, &counters.steps);
+  run_half(s, job, divisions, 0, buffers, loads);
+  run_half(s, job, divisions, 1, buffers, loads);
   if (draw(&counters.ended) == gridDim.x - 1 && threadIdx.x == 0) counters = {};
 #endif
 }
@@ -103,13 +103,13 @@ ChainKernel::ChainKernel(const Signals& signals, int sms)
     : signals_(signals), sms_(sms), buffer_bytes_(reserve_shared(chain_kernel)) {}
 
 void ChainKernel::run(const Chain& job, cudaStream_t stream) const {
-  Divisions divisions{};  // With no warps, a link moves nothing.
+  Divisions divisions{};  // With no warps, a half moves nothing.
   for (int at = 0; at < 2; ++at) {
-    const Link& link = job.links[at];
-    if (link.move == kCopy && link.copy.most) {
-      divisions.links[at].cut = cut_of(link.copy, sms_, buffer_bytes_);
-    } else if (link.move == kSum && link.sum.most) {
-      divisions.links[at].buffers = SumBuffers::of(link.sum, buffer_bytes_);
+    const Half& half = job.halves[at];
+    if (half.move == kCopy && half.copy.most) {
+      divisions.halves[at].cut = cut_of(half.copy, sms_, buffer_bytes_);
+    } else if (half.move == kSum && half.sum.most) {
+      divisions.halves[at].buffers = SumBuffers::of(half.sum, buffer_bytes_);
     }
   }
   // A GEMM's blocks come in clusters of two, so a lone block of ours would keep it from two SMs.

@@ -12,8 +12,8 @@ namespace moe_comm {
 enum Move { kNoMove, kCopy, kSum };
 
 // A step, and then the rows that waited for it. Those are aligned to 16 bytes.
-struct Link {
-  Step step;  // The first link's is left out if it has no barrier.
+struct Half {
+  Step step;  // The first half's is left out if it has no barrier.
   int move;
   Copy copy;
   Sum sum;
@@ -21,7 +21,7 @@ struct Link {
 
 struct Chain {
   unsigned* counters;  // [8], which are zero between launches.
-  Link links[2];
+  Half halves[2];
 };
 
 class ChainKernel {

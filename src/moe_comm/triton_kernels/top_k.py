@@ -106,7 +106,9 @@ def _top_k(
         chosen, picked = tl.zeros((ROWS, K_POW2), tl.int32), tl.zeros((ROWS, K_POW2), tl.float32)
         for slot in range(K):
             lane = _best(keys, lanes, 1)
-            score = tl.sum(tl.where(lanes == lane, scores, 0.0), 1, keep_dims=True)
+            # A warp adds up integers in one instruction.
+            bits = tl.where(lanes == lane, scores.to(tl.int32, bitcast=True), 0)
+            score = tl.sum(bits, 1, keep_dims=True).to(tl.float32, bitcast=True)
             chosen = tl.where(slots == slot, lane // EACH_POW2 * EACH + lane % EACH_POW2, chosen)
             picked = tl.where(slots == slot, score, picked)
             keys = tl.where(lanes == lane, _TAKEN, keys)

@@ -284,8 +284,11 @@ class Model:
         if machine.transfer_sms:
             return [machine.transfer_sms]
         filling = link.rate * work.rows / work.received / _PULL_RATE
-        most = min(max(filling, _FOR_ROUNDS * (work.rounds > 1)), machine.sms / 4)
-        return sorted({max(n, link.least_sms) for n in [n for n in _SMS if n <= max(most, 1)][-5:]})
+        most, sizes = max(filling, _FOR_ROUNDS * (work.rounds > 1)), [*_SMS]
+        if link.relayed:  # Those copies are bound by their SMs, whatever the link.
+            most, sizes = math.inf, [1, *_SMS[1::2]]
+        fitting = [n for n in sizes if n <= max(min(most, machine.sms / 4), 1)]
+        return sorted({max(n, link.least_sms) for n in fitting[-5:]})
 
     def fastest(self) -> Schedule:
         experts = self.work.experts

@@ -18,7 +18,7 @@ _ZEROS: list[Any] = [0] * 11
 _NO_SIDE = Side(Plane(), Plane(), None, None, None)
 
 
-class Link(NamedTuple):
+class Half(NamedTuple):
     step: Step
     move: int = _NO_MOVE
     copy: Copy = Copy(_NO_SIDE, _NO_SIDE, *_ZEROS[:8])
@@ -27,8 +27,8 @@ class Link(NamedTuple):
 
 class Chain(NamedTuple):
     counters: Tensor
-    first: Link
-    second: Link
+    first: Half
+    second: Half
 
 
 def has_room_for_chains(context: RankContext) -> bool:
@@ -39,11 +39,11 @@ def has_room_for_chains(context: RankContext) -> bool:
     return 2 * waiting * limits.sms <= DeviceLimits.of(context.device).sms
 
 
-def _link(step: Step, job: object) -> Link:
+def _half(step: Step, job: object) -> Half:
     """It has no move unless the job is one for TMA."""
     if isinstance(job, Copy) and has_whole_vectors(job):
-        return Link(step, _COPY, copy=job)
-    return Link(step, _SUM, sum=job) if isinstance(job, Sum) else Link(step)
+        return Half(step, _COPY, copy=job)
+    return Half(step, _SUM, sum=job) if isinstance(job, Sum) else Half(step)
 
 
 class ChainKernel:
@@ -59,7 +59,7 @@ class ChainKernel:
         jobs = [None, None, *(launch.args[0] for launch in launches), None]
         at, flags = [(n, job) for n, job in enumerate(jobs) if isinstance(job, Step)][-1]
         barrier = jobs[at - 2]
-        first, second = _link(Step(), jobs[at - 1]), _link(flags, jobs[at + 1])
+        first, second = _half(Step(), jobs[at - 1]), _half(flags, jobs[at + 1])
         start, stop = at - bool(first.move), at + 1 + bool(second.move)
         if first.move and isinstance(barrier, Step):
             first, start = first._replace(step=barrier), start - 1
