@@ -175,7 +175,7 @@ def wall_times(call: Call, calls: int = 50, samples: int = 7) -> list[float]:
     return sorted(times[1:])
 
 
-def in_rotation(calls: dict[Any, Call], rounds: int = 5) -> dict[Any, int]:
+def in_rotation(calls: dict[Any, Call], rounds: int = 5, repeats: int = 10) -> dict[Any, int]:
     """Each call's median `wall_times`, from rounds in which all of them run in a shuffled order.
 
     A GPU at its power limit takes about a second to settle on a clock, so one round is left out.
@@ -183,7 +183,7 @@ def in_rotation(calls: dict[Any, Call], rounds: int = 5) -> dict[Any, int]:
     times, chance = defaultdict[Any, list[float]](list), random.Random(0)
     for _ in range(rounds + 1):
         for name in chance.sample([*calls], len(calls)):
-            times[name] += wall_times(calls[name], calls=10, samples=1)
+            times[name] += wall_times(calls[name], calls=repeats, samples=1)
     return {name: round(statistics.median(times[name][1:])) for name in calls}
 
 

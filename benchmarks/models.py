@@ -77,9 +77,7 @@ def with_their_dispatch(theirs: Any) -> dict[str, Any]:
 
 
 def compare(calls: dict[str, harness.Call], repeats: int) -> Record:
-    """The calls take turns, so that a drift in the GPU's clock falls on all alike."""
-    rounds = [{n: harness.wall_times(c, repeats, 1)[0] for n, c in calls.items()} for _ in range(3)]
-    return {f"{name}_us": round(statistics.median(r[name] for r in rounds)) for name in calls}
+    return {f"{name}_us": us for name, us in harness.in_rotation(calls, 3, repeats).items()}
 
 
 def experts_alone(

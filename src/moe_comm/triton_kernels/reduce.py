@@ -30,7 +30,7 @@ from moe_comm.utils.device import DeviceLimits
 
 # By whether SMs are bounded: the tiles, and how many terms are loaded at once. An owner's sums
 # have most of their terms. An expert rank's have one or two, so it takes more rows at a time.
-DENSE = {True: (Tiling(32, 16, 8192), 8), False: (Tiling(4, 16, 1024), 8)}
+DENSE = {True: (Tiling(32, 16, 8192), 8), False: (Tiling(2, 32, 1024), 8)}
 SPARSE = {True: (Tiling(32, 32, 8192), 2), False: (Tiling(4, 32, 2048), 2)}
 
 

@@ -260,8 +260,8 @@ class LoneBackward(Backward):
 
     def run(self, grad: Tensor) -> dict[str, Tensor]:
         self.engine.ready()
-        gathered = gathers(self.engine, self.weights, self.spec)
-        self.once = ("grad_y", "tokens")[: gathered * (1 + (self.spec.cast is None))]
+        if gathered := gathers(self.engine, self.weights, self.spec):
+            self.once = ("grad_y", "tokens") if self.spec.cast is None else ("grad_y",)
         options = _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
         self._moves = self._lone_args(grad, Copies(options.cast, gathered))
         args = self._prepare(self._moves.dispatch(), None)
