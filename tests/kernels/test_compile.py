@@ -279,7 +279,7 @@ def test_triton(arch, compiler):
     from moe_comm import triton_kernels
 
     exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
-    names = {*exported, "count", "accumulate"} - {"histogram"}
+    names = {*exported, "count", "accumulate", "count_parts", "sort_parts"} - {"histogram"}
     if arch == 90:
         names |= {f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")}
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}

@@ -1,6 +1,7 @@
 """`moe-comm selftest` passes sound ranks, and names wrong and slow ones."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,7 +32,7 @@ def test_under_torchrun(tmp_path):
     assert link["gb_s"] > 0 and link["latency_us"] > 0
 
 
-def run(backend, fault):
+def run(backend, fault, **more):
     def opened(**options):
         ep = Dispatcher(**options)
         if fault == "barrier":  # A flag that is set in advance is a wait taken out.
@@ -53,7 +54,7 @@ def run(backend, fault):
         mock.patch.multiple(links, _CALLS=2),
         mock.patch.object(Engine, "dispatch", late if fault == "late" else Engine.dispatch),
     ):
-        return selftest.run(0.1, settings)
+        return selftest.run(0.1, settings | more)
 
 
 def wrong_if_all_are_tiny(backend):
@@ -87,6 +88,12 @@ def test_a_wait_that_is_taken_out_is_noticed(fault, backend, on_ranks):
 def test_a_slow_rank_is_named(backend, on_ranks):
     report = on_ranks(3, run, backend, "late")[0]
     assert report["passed"] and [slow["rank"] for slow in report["slow_ranks"]] == [1]
+
+
+@pytest.mark.parametrize("backend", marked("model", "nvshmem"))
+def test_with_num_sms_it_makes_asynchronous_calls(backend, on_ranks):
+    report = on_ranks(3, partial(run, num_sms=2), backend, None)[0]
+    assert report["passed"] and sum(case["form"] == "async" for case in report["cases"]) == 7
 
 
 def test_ranks_that_all_wait_alike_are_not_slow():

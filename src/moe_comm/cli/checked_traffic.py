@@ -19,12 +19,13 @@ from moe_comm.utils import private_api
 
 LEAST_HIDDEN = 3  # Two seeds, and what follows from them.
 _EXACT = 256  # Up to here, bfloat16 has every integer.
+_METHODS = {"split": "_send", "async": "_async"}  # The endings of those that need a `wait`.
 _BURST = 8  # Steps between two looks at the clock.
 _MOST_DELAY = 5e-4  # Seconds.
 
 
 class _Case(NamedTuple):
-    form: str  # "whole", "split" with two calls in flight, or "graph".
+    form: str  # "whole", "split" with two calls in flight, "async" or "graph".
     layout: str  # Or "zero-copy", for both calls in the rank layout.
 
 
@@ -77,7 +78,7 @@ class _Traffic:
             return {"layout": "rank", "zero_copy": True, "first_row": first}
         mean = self._ranks * most * top_k / len(self._gains)  # For each expert.
         mean *= 1 if case.layout == "batched" else len(self._ep.local_experts)
-        waits = case.form == "whole" and case.layout != "batched"
+        waits = case.form in ("whole", "async") and case.layout != "batched"
         return {"layout": case.layout, "capacity": None if waits else int(1.5 * mean) + 64}
 
     def _experts(self, batch: Batch, step: Tensor, wrong: Tensor) -> Tensor:
@@ -104,7 +105,7 @@ class _Traffic:
 
     def _round_trip(self, case: _Case, number: int, wrong: Tensor) -> Iterator[None]:
         """Pauses where another may take a turn. `wrong` counts rows, and sums."""
-        ep, tokens, split = self._ep, self._tokens(case, number), case.form == "split"
+        ep, tokens, ending = self._ep, self._tokens(case, number), _METHODS.get(case.form, "")
         seeds = torch.randint(self._modulus, (tokens, 2), dtype=torch.int32, device=ep.device)
         x = self._rows(seeds, step := self._step.add_(1).clone())
         scores = torch.rand(tokens, len(self._gains), device=ep.device)
@@ -114,17 +115,17 @@ class _Traffic:
         routing = ids.to(self._id_dtype), counted.float() if number else None
 
         self._delay()
-        call: Any = (ep.dispatch_send if split else ep.dispatch)(x, *routing, **options)
+        call = getattr(ep, f"dispatch{ending}")(x, *routing, **options)
         yield
         self._delay()
-        batch = call.wait() if split else call
+        batch = call.wait() if ending else call
         y, zero_copy = self._experts(batch, step, wrong[0]), case.layout == "zero-copy"
         y = ep.combine_buffer(batch.plan).copy_(y) if zero_copy else y
         self._delay()
-        call = (ep.combine_send if split else ep.combine)(y, batch.plan, zero_copy=zero_copy)
+        call = getattr(ep, f"combine{ending}")(y, batch.plan, zero_copy=zero_copy)
         yield
         self._delay()
-        out = call.wait() if split else call
+        out = call.wait() if ending else call
         wrong[1] += (out != x * (self._gains[ids] * counted).sum(1, keepdim=True)).any(1).sum()
 
     def stepper(self, case: _Case, wrong: Tensor) -> Callable[[], None]:
@@ -152,11 +153,17 @@ class _Traffic:
 
 @torch.no_grad()
 def run(
-    ep: Dispatcher, shape: dict[str, Any], id_dtype: torch.dtype, decodes: bool, seconds: float
+    ep: Dispatcher,
+    shape: dict[str, Any],
+    id_dtype: torch.dtype,
+    decodes: bool,
+    limits_sms: bool,
+    seconds: float,
 ) -> list[Any]:
     """Collective. For each case, returns the ranks that saw wrong rows or sums, with counts."""
     group = Group(None)
-    forms = "whole", "split", *["graph"] * (ep.transport == "nvshmem" and ep.device.type == "cuda")
+    forms = ["whole", "split", *["async"] * limits_sms]  # Those are chained under `num_sms`.
+    forms += ["graph"] * (ep.transport == "nvshmem" and ep.device.type == "cuda")
     layouts = "expert", "rank", "batched", *["zero-copy"] * decodes
     traffic, results = _Traffic(ep, shape, id_dtype, group, decodes), []
     cases = [*product(forms, layouts)]

@@ -105,8 +105,8 @@ def run(seconds: float, settings: dict[str, Any], model: Model = _ANY_MODEL) -> 
             rows = checked_traffic.zero_copy_rows(group.size, most) * decodes
             with Dispatcher(**shape | settings, zero_copy_rows=rows) as ep:
                 result |= {"transport": ep.transport, "nodes": ep.nodes}
-                given = ep, shape, model.id_dtype, decodes, seconds / len(sizes)
-                result["cases"] += checked_traffic.run(*given)
+                given = ep, shape, model.id_dtype, decodes, settings.get("num_sms") is not None
+                result["cases"] += checked_traffic.run(*given, seconds / len(sizes))
                 if experts >= group.size:  # Otherwise some links lead to no expert.
                     links.measure(ep, shape, decodes, machines, result)
     except (RuntimeError, ValueError) as error:  # Wrong routing may end in one of CUDA's.

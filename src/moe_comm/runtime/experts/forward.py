@@ -118,11 +118,9 @@ def _alone(
     if spec.keeps_tokens:
         rows = rows_to_keep(plan.num_tokens if padded else given.room, plan.rows)
         kept_rows = rows if gathered or rows < plan.rows else None
-    copies = Copies(spec.cast, gathered, kept_rows)
-    batch = (
-        moves := LoneArgs(engine, plan, given.x, copies, (given.ids, given.weights))
-    ).dispatch()
-    stages, once = _WAVE[spec.cast is None :], ("tokens",) * gathered
+    copies, routing = Copies(spec.cast, gathered, kept_rows), (given.ids, given.weights)
+    moves = LoneArgs(engine, plan, given.x, copies, routing)
+    batch, stages, once = moves.dispatch(), _WAVE[spec.cast is None :], ("tokens",) * gathered
     args = kind_of_args(weights, spec)(engine, plan, weights, spec, stages, once=once)
     args.sources = moves.sources
     args.take_tokens(batch.tokens, batch.scales)
