@@ -120,3 +120,16 @@ def with_a_cold_cache(cache):
 def test_a_first_call_is_checked_within_a_capture_and_a_wrong_kernel_is_not_run(tmp_path):
     with Pool(1) as pool:
         assert pool.run(with_a_cold_cache, str(tmp_path)) == [1]
+
+
+def test_a_sample_ordered_by_round_gives_each_row_one_token():
+    """Two threads would race for a row's source, and a right kernel could then fail its check."""
+    origins = (origin for seed in range(12) for origin in calls_for(seed, H200))
+    placing = (origin for origin in origins if origin[0] is triton_kernels.build_recv_maps)
+    samples = [s for origin in placing for s in samples_of(origin) if s.args[10] is not None]
+    assert len(samples) > 5
+    for sample in samples:
+        sample.reference(*sample.args)
+        maps, round_ = sample.args[1], sample.args[5].round
+        rows = maps.rows[slice(*maps.bounds[round_ : round_ + 2].tolist())]
+        assert rows.min() >= -1 and len(rows[rows >= 0].unique()) == (rows >= 0).sum() > 0

@@ -33,7 +33,7 @@ def train(layer, optimizer):
 
 def lives(rank, folder, size):
     """Rank 1 is killed. Rank 3 is a newcomer, and takes its place."""
-    options = {"redundant_experts": 3, "timeout": 120 if torch.cuda.is_available() else 15}
+    options = {"redundant_experts": 3, "timeout": 30 if torch.cuda.is_available() else 15}
     if rank < 3:
         join(folder, "first", rank, 3)
         layer = make_layer(**options)

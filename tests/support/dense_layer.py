@@ -42,7 +42,8 @@ def whole(value):
     """Through the CPU, since gloo has few collectives for GPU tensors."""
     if not isinstance(value, DTensor):
         return value.detach().clone()
-    if value.device_mesh.ndim > 1 or not value.is_cuda or dist.get_backend() == "nccl":
+    sharded = value.device_mesh.ndim == 1 and value.placements[0].is_shard()
+    if not (sharded and value.is_cuda) or dist.get_backend() == "nccl":
         return value.detach().full_tensor()
     parts = [None] * value.device_mesh.size()
     dist.all_gather_object(

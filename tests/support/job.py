@@ -16,6 +16,8 @@ def _join(store):
         # The ranks share one GPU, which NCCL accepts of different hosts, and Accelerate so.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
         os.environ.update(ACCELERATE_BYPASS_DEVICE_MAP="true")
+        # Accelerate's barrier names the GPU of its local rank.
+        dist.barrier = lambda *a, device_ids=None, barrier=dist.barrier, **k: barrier(*a, **k)
         dist.destroy_process_group()
         dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=size)
     else:  # Otherwise it is "cpu:0", on which Transformers 5.17 cannot resume any model.

@@ -35,9 +35,12 @@ _SLOTS = 2500  # From each, at most: a little over the largest tile.
 
 
 def _received(
-    draw: Draw, config: EPConfig, fanout: int, most: int, earlier: int
+    draw: Draw, config: EPConfig, fanout: int, most: int, earlier: int, placed: Tensor | None = None
 ) -> tuple[RecvRouting, int]:
-    """A round of up to `most` tokens from each owner, after `earlier` ones. Also its size."""
+    """A round of up to `most` tokens from each owner, after `earlier` ones. Also its size.
+
+    `placed`, `[R, L]`, has the rows of the earlier rounds, which a record's places count too.
+    """
     local, top_k, size = config.local_experts, config.top_k, routing.record_words(config)
     header_at, records_at = 3, 3 + routing.header_words(config)
     lines = ceil_div(records_at + (most + 2) * size, routing.LINE_WORDS)
@@ -51,7 +54,8 @@ def _received(
         records = blocks[number, records_at + 2 * size :][: count * size].view(count, size)
         records[:, : routing.SLOTS] = draw.ints(0, 999, count, routing.SLOTS)
         weights = draw.quarters(count, top_k).view(torch.int32)
-        records[:, routing.SLOTS :] = torch.cat([experts, places_of(experts), weights], 1)
+        places = places_of(experts) + (0 if placed is None else placed[owner, experts.clamp(0)])
+        records[:, routing.SLOTS :] = torch.cat([experts, places, weights], 1)
         header = blocks[number, header_at:records_at]
         header[: routing.COUNTS] = torch.tensor([2, count, earlier, earlier + count, 9 + owner])
         header[routing.COUNTS :] = experts[experts >= 0].bincount(minlength=local)
@@ -111,9 +115,12 @@ def build_recv_maps(
     for round_, share in (0, 1.0), (0, 0.4), (1, 1.0):
         earlier = round_ * min(2, pitch - 1 if pitch else 2)
         most = min(_most(config), pitch - earlier if pitch else _SLOTS)
-        arrived, tokens = _received(draw, config, received.fanout, most, earlier)
+        counts = filled(draw.ints(0, 2, 2, config.ranks, local))
+        before = counts.sum(0) if round_ and order is not None else None
+        arrived, tokens = _received(draw, config, received.fanout, most, earlier, before)
         rows = {"rank": tokens + 20, "expert": tokens * top_k + align * local}.get(layout)
         rows = config.ranks * pitch or int(share * (rows or tokens * top_k // local + 9))
+        rows += 0 if before is None else int(before.sum())
         room, fan = tokens + 7, 1 if layout == "rank" else top_k
         per_token = (blank_like(part, room) for part in maps[1:6])
         entries = (blank_like(part, room, fan) for part in maps[6:])
@@ -132,7 +139,6 @@ def build_recv_maps(
                         part.fill_(value)
         totals = blank(torch.int64, local), status()
         if order is not None:
-            counts = filled(draw.ints(0, 2, 2, config.ranks, local))
             reference_kernels.count_round(arrived, round_, counts, config, limits)
             order = RoundOrder(counts, blank(torch.int32, local))
         rest = config, limits, order, blank_like(sources, rows)

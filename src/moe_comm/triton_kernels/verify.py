@@ -25,7 +25,7 @@ from moe_comm.utils.aside import run_aside
 from moe_comm.utils.device import wait_for
 
 SWITCH = "MOE_COMM_CHECK_KERNELS"
-_REVISION = 1  # Of the samples. Raise it to have every cached binary checked again.
+_REVISION = 2  # Of the samples. Raise it to have every cached binary checked again.
 _BUILDS: tuple[dict[str, str], ...] = ({}, {"ptx_options": "--opt-level=0"})
 _MOST_BLOCKS = 5  # So that each program of a small sample still goes round its loop.
 _RIGHT = "right"
