@@ -311,6 +311,28 @@ def test_compiling_is_announced_once_and_a_cached_kernel_is_not(compiler, tmp_pa
     assert compiler.run(notices, tmp_path, (3, 5)) == [[], []]
 
 
+def lowered(cache, binary_only):
+    """A launch's values but the handle, and the stages of the kernel that its cache has kept."""
+    from moe_comm import triton_kernels
+    from moe_comm.triton_kernels import launch
+
+    launch._compiled.clear()
+    rows, folder = Rows(torch.zeros(2, 9)), f"{cache}/{torch.distributed.get_rank()}"
+    args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
+    variables = {"TRITON_CACHE_DIR": folder, "TRITON_STORE_BINARY_ONLY": binary_only}
+    with compiling_for(90), mock.patch.dict(os.environ, variables):
+        ((kernel, values),) = launches_of(triton_kernels.permute, *args)
+        kernel.function.device_caches.clear()
+        _, (compiled, *rest) = kernel.lower(*values)
+    return [0 if value == rows.data.data_ptr() else value for value in rest], {*compiled.asm}
+
+
+def test_a_cache_of_binaries_alone_gives_the_same_launch(compiler, tmp_path):
+    (whole, stages), _ = compiler.run(lowered, tmp_path / "whole", "0")
+    (bare, kept), _ = compiler.run(lowered, tmp_path / "bare", "1")
+    assert "ptx" in stages - kept and bare == whole
+
+
 def packed_integers():
     from support.shapes import ONCE_WRONG, calls_for
     from support.sweep import PACKED_INTEGERS

@@ -281,7 +281,8 @@ def triton_abi(compiled: Any) -> tuple[int, int, int, tuple[Any, ...]]:
         ours = sum(kind != "constexpr" for kind in re.findall("'([^']+)'", str(types)))
         # A descriptor is followed by its shape and its strides.
         ours += sum(2 * len(box) for _, box in tma_boxes(compiled)) + TRITON_SCRATCH
-        found = len(set(re.findall(r"\.param [^,)]*_param_(\d+)", compiled.asm["ptx"])))
+        ptx = compiled.asm.get("ptx")  # With TRITON_STORE_BINARY_ONLY=1 there is none to compare.
+        found = len(set(re.findall(r"\.param [^,)]*_param_(\d+)", ptx))) if ptx else ours
         if found != ours or facts.global_scratch_size:
             raise ValueError(f"{compiled.name} takes {found} parameters, and {ours} were expected")
         return compiled.function, 32 * facts.num_warps, facts.shared, types
