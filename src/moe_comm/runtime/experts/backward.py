@@ -69,8 +69,7 @@ class Backward:
         if self.slots is not None:  # Another pass may have taken the slots.
             with engine.in_order():
                 self.slots.fill(self.weights, self.kept.replicas)
-        options = _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
-        dispatch = engine.dispatch_args(options, grad, plan=self.kept.plan)
+        dispatch = engine.dispatch_args(self._gradient_spec(), grad, plan=self.kept.plan)
         self._choose_once(dispatch)
         if can_overlap(engine, dispatch):
             given = self.weights, self.spec, self.wanted, self.x is not None
@@ -91,6 +90,9 @@ class Backward:
             assert self.slots is not None
             self.slots.add(self.found[name], exchange.parts(batch) if batch else exchange.run())
         return self.found
+
+    def _gradient_spec(self) -> DispatchSpec:
+        return _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
 
     def _choose_once(self, dispatch: DispatchArgs) -> None:
         if not gathers(self.engine, self.weights, self.spec):
@@ -262,8 +264,7 @@ class LoneBackward(Backward):
         self.engine.ready()
         if gathered := gathers(self.engine, self.weights, self.spec):
             self.once = ("grad_y", "tokens") if self.spec.cast is None else ("grad_y",)
-        options = _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
-        self._moves = self._lone_args(grad, Copies(options.cast, gathered))
+        self._moves = self._lone_args(grad, Copies(self._gradient_spec().cast, gathered))
         args = self._prepare(self._moves.dispatch(), None)
         self._moves.packed = self._moves.packed_scales = ABSENT
         self._in_turn(args)

@@ -48,6 +48,35 @@ def kind_of_args(weights: Weights, spec: ExpertsSpec) -> type[ExpertArgs]:
     return ExpertArgs if weights.down_scales is None else QuantisedArgs
 
 
+def _begin(
+    engine: Engine,
+    weights: Weights,
+    spec: ExpertsSpec,
+    batch: Batch,
+    sources: Tensor | None,
+    waves: Waves | None = None,
+    kept_rows: int | None = None,
+) -> ExpertArgs:
+    """The experts' arguments, with all of their tensors.
+
+    Args:
+        sources: Each row's token, if the batch holds each token once.
+        kept_rows: If the tokens are to be copied for the backward pass, the rows of that copy.
+    """
+    copies, once = kept_rows is not None, ("tokens",) * (sources is not None)
+    stages = ("keep",) * copies + _WAVE[spec.cast is None :]
+    args = kind_of_args(weights, spec)(
+        engine, batch.plan, weights, spec, stages, waves, kept_rows=kept_rows or 0, once=once
+    )
+    if sources is not None:
+        args.sources = sources
+    args.take_tokens(batch.tokens, batch.scales)
+    args.begin_forward()
+    if copies:
+        args.new_tensors("kept", *("kept_scales",) * (spec.cast is not None))
+    return args
+
+
 def _prepare(
     engine: Engine,
     weights: Weights,
@@ -56,21 +85,11 @@ def _prepare(
     batch: Batch,
     waves: Waves | None,
 ) -> ExpertArgs:
-    """The experts' arguments, with all of their tensors."""
-    plan, kept_rows = batch.plan, batch.plan.rows
-    if spec.keeps_tokens and not dispatch.once:
-        kept_rows = rows_to_keep(dispatch.room, plan.rows)
-    copies = kept_rows < plan.rows
-    stages, once = ("keep",) * copies + _WAVE[spec.cast is None :], ("tokens",) * dispatch.once
-    args = kind_of_args(weights, spec)(
-        engine, plan, weights, spec, stages, waves, kept_rows=kept_rows * copies, once=once
-    )
-    args.sources = dispatch.sources
-    args.take_tokens(batch.tokens, batch.scales)
-    args.begin_forward()
-    if copies:
-        args.new_tensors("kept", *("kept_scales",) * (spec.cast is not None))
-    return args
+    """`_begin`, for a batch that was dispatched."""
+    kept_rows = rows_to_keep(dispatch.room, batch.plan.rows)
+    copies = spec.keeps_tokens and not dispatch.once and kept_rows < batch.plan.rows
+    given = batch, dispatch.sources, waves, kept_rows if copies else None
+    return _begin(engine, weights, spec, *given)
 
 
 def _keep(args: ExpertArgs, replicas: Sequence[Tensor]) -> Kept:
@@ -120,12 +139,9 @@ def _alone(
         kept_rows = rows if gathered or rows < plan.rows else None
     copies, routing = Copies(spec.cast, gathered, kept_rows), (given.ids, given.weights)
     moves = LoneArgs(engine, plan, given.x, copies, routing)
-    batch, stages, once = moves.dispatch(), _WAVE[spec.cast is None :], ("tokens",) * gathered
-    args = kind_of_args(weights, spec)(engine, plan, weights, spec, stages, once=once)
-    args.sources = moves.sources
-    args.take_tokens(batch.tokens, batch.scales)
-    args.begin_forward()
-    args.play(*stages)
+    batch = moves.dispatch()
+    args = _begin(engine, weights, spec, batch, moves.sources if gathered else None)
+    args.play(*args.stages)
     y, kept = args.y, _keep(args, ())
     if kept_rows is not None:
         kept = kept._replace(tokens=moves.packed, scales=moves.packed_scales)
