@@ -285,23 +285,33 @@ def test_triton(arch, compiler):
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 
-def notices(cache, widths):
-    """The warnings of a process that has said nothing yet, and needs kernels for these widths."""
+@contextmanager
+def as_a_new_process(cache, **variables):
+    """Yields a function that lowers a permute of these rows, with no kernel in memory at first."""
     from moe_comm import triton_kernels
     from moe_comm.triton_kernels import launch
 
-    report_compile.cache_clear()
+    def lower(rows, times=1):
+        args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
+        ((kernel, values),) = launches_of(triton_kernels.permute, *args)
+        kernel.function.device_caches.clear()
+        return [kernel.lower(*values)[1] for _ in range(times)]
+
     launch._compiled.clear()
+    folder = f"{cache}/{torch.distributed.get_rank()}"
+    with compiling_for(90), mock.patch.dict(os.environ, variables, TRITON_CACHE_DIR=folder):
+        yield lower
+
+
+def notices(cache, widths):
+    """The warnings of a process that has said nothing yet, and needs kernels for these widths."""
+    report_compile.cache_clear()
     with (
-        compiling_for(90),
-        mock.patch.dict(os.environ, TRITON_CACHE_DIR=f"{cache}/{torch.distributed.get_rank()}"),
+        as_a_new_process(cache) as lower,
         mock.patch.object(logging.getLogger("moe_comm"), "warning") as warning,
     ):
-        for rows in (Rows(torch.zeros(2, width)) for width in widths):
-            args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
-            for kernel, values in launches_of(triton_kernels.permute, *args):
-                kernel.function.device_caches.clear()
-                kernel.lower(*values)
+        for width in widths:
+            lower(Rows(torch.zeros(2, width)))
     return [call.args[0] % call.args[1:] for call in warning.call_args_list]
 
 
@@ -313,17 +323,8 @@ def test_compiling_is_announced_once_and_a_cached_kernel_is_not(compiler, tmp_pa
 
 def lowered(cache, binary_only):
     """A launch's values but the handle, and the stages of the kernel that its cache has kept."""
-    from moe_comm import triton_kernels
-    from moe_comm.triton_kernels import launch
-
-    launch._compiled.clear()
-    rows, folder = Rows(torch.zeros(2, 9)), f"{cache}/{torch.distributed.get_rank()}"
-    args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
-    variables = {"TRITON_CACHE_DIR": folder, "TRITON_STORE_BINARY_ONLY": binary_only}
-    with compiling_for(90), mock.patch.dict(os.environ, variables):
-        ((kernel, values),) = launches_of(triton_kernels.permute, *args)
-        kernel.function.device_caches.clear()
-        _, (compiled, *rest) = kernel.lower(*values)
+    with as_a_new_process(cache, TRITON_STORE_BINARY_ONLY=binary_only) as lower:
+        ((compiled, *rest),) = lower(rows := Rows(torch.zeros(2, 9)))
     return [0 if value == rows.data.data_ptr() else value for value in rest], {*compiled.asm}
 
 
@@ -352,23 +353,16 @@ def test_uneven_splits_compile_to_no_packed_integers(compiler):
 
 def start_up(cache, faults):
     """What a new process makes of one kernel, if its checks find these faults in turn."""
-    from moe_comm import triton_kernels
-    from moe_comm.triton_kernels import launch, verify
+    from moe_comm.triton_kernels import verify
 
-    launch._compiled.clear()
-    rows, folder = Rows(torch.zeros(2, 7)), f"{cache}/{torch.distributed.get_rank()}"
-    args = rows, rows, Span(2), 1, DeviceLimits(4, True, 90)
     with (
-        compiling_for(90),
-        mock.patch.dict(os.environ, {"TRITON_CACHE_DIR": folder, SWITCH: "1"}),
+        as_a_new_process(cache, **{SWITCH: "1"}) as lower,
         mock.patch("torch.cuda.get_device_name", lambda _: "H200"),
         mock.patch.object(verify, "find_fault", side_effect=faults) as checks,
         mock.patch.object(logging.getLogger("moe_comm"), "warning") as warning,
     ):
-        ((kernel, values),) = launches_of(triton_kernels.permute, *args)
-        kernel.function.device_caches.clear()
         try:
-            build = [kernel.lower(*values)[1][0].metadata.ptx_options for _ in range(2)]
+            build = [each[0].metadata.ptx_options for each in lower(Rows(torch.zeros(2, 7)), 2)]
         except moe_comm.MoECommError as error:
             build = str(error)
     return build, checks.call_count, sum("slower" in c.args[0] for c in warning.call_args_list)
