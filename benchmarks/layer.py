@@ -1,14 +1,12 @@
 """An MoE layer at Qwen3-30B-A3B's shape: the time and memory of its passes, and decoding.
 
-One rank also runs inference on quantised experts.
-One rank is compared with SonicMoE, Transformers and Liger's fused MoE, if they are installed.
+One rank is compared with SonicMoE, Transformers and Liger's fused MoE, if they are installed. It
+also runs inference, on quantised experts too, and beside vLLM's layers if that is installed.
 Several are compared with a layer on DeepEP if that is installed, and with one on
 `all_to_all_single`, which over gloo is good only for its memory.
 """
 
 import argparse
-import copy
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import harness
+import inference
 import other_layers
 import rivals
 import torch
@@ -25,10 +24,8 @@ from harness import Record
 from other_layers import Layer
 from torch import Tensor, nn
 
-from moe_comm import MoELayer, quantize_experts
+from moe_comm import MoELayer
 from moe_comm.nn.sharding import local
-
-PASSES = 10  # In a graph, each on tokens of its own, so that L2 does not hold their experts.
 
 
 def new_layer(options: argparse.Namespace, like: Any = None, **more: Any) -> Any:
@@ -43,10 +40,6 @@ def new_layer(options: argparse.Namespace, like: Any = None, **more: Any) -> Any
 
 def new_tokens(options: argparse.Namespace, tokens: int) -> Tensor:
     return torch.randn(1, tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
-
-
-def median_time(call: harness.Call) -> float:
-    return statistics.median(harness.wall_times(call, calls=10, samples=5))
 
 
 def bare_gemms(layer: Any, x: Tensor) -> dict[str, harness.Call]:
@@ -182,69 +175,13 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
     return [*records, harness.report(heap_mib=dispatcher.heap_bytes / 2**20)]
 
 
-@torch.no_grad()
-def decoding(options: argparse.Namespace, layer: Any, kind: str) -> list[Record]:
-    """A graph of forward passes, against reading their experts once at the rate of a copy."""
-    rate, records = harness.copy_rate(), []
-    each = sum(local(parameter)[0].nbytes for parameter in layer.experts.parameters())
-    for tokens in options.decode:
-        xs, graph = [new_tokens(options, tokens) for _ in range(PASSES)], torch.cuda.CUDAGraph()
-        expected = layer(xs[-1]).float()
-        with torch.cuda.graph(graph):
-            outs = [layer(x) for x in xs]
-        time = statistics.median(harness.gpu_time(graph.replay) for _ in range(9)) / PASSES
-        harness.require_close(outs[-1], expected, 1e-6)
-        reading = statistics.mean(len(layer.router(x[0])[0].unique()) for x in xs) * each / rate
-        found = {"graph_us": time, "reading_us": reading, "over_reading": time / reading}
-        records.append(harness.report(experts=kind, tokens=tokens, **found))
-        if options.profile:
-            harness.profile_later(
-                f"{kind}, {tokens} tokens", torch.no_grad()(partial(layer, xs[0]))
-            )
-    return records
-
-
-def oracle(layer: Any, x: Tensor) -> Tensor:
-    """In float64, from the weights as they were before any cast."""
-    ids, weights, _ = layer.router(x)
-    gate_up, down = layer.experts.gate_up_proj, layer.experts.down_proj
-
-    def one(token: Tensor, own: Tensor, shares: Tensor) -> Tensor:
-        gate, up = (gate_up[own].double() @ token.double()).chunk(2, 1)
-        return torch.einsum("k,ki,khi->h", shares.double(), F.silu(gate) * up, down[own].double())
-
-    return torch.stack([*map(one, x, ids, weights)])
-
-
-@torch.no_grad()
-def inference(options: argparse.Namespace, layer: Any) -> list[Record]:
-    """The forward pass and decoding, on the experts as they are and in each format."""
-    records, quantised = [], {k: quantize_experts(copy.deepcopy(layer), k) for k in options.formats}
-    for kind, own in ({"bfloat16": layer} | quantised).items():
-        for tokens in options.tokens:
-            x, some = new_tokens(options, tokens)[0], slice(None, None, max(tokens // 16, 1))
-            error = harness.relative_error(own(x)[some], oracle(layer, x[some]))
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                own(x)
-            calls: dict[str, harness.Call] = {
-                "forward_us": partial(own, x),
-                "graph_us": graph.replay,
-            }
-            times = {name: round(median_time(call)) for name, call in calls.items()}
-            records.append(harness.report(experts=kind, tokens=tokens, **times, error=error))
-            if options.profile:
-                harness.profile_later(f"{kind}, {tokens} tokens", torch.no_grad()(partial(own, x)))
-        records += decoding(options, own, kind)
-    return records
-
-
 def run(options: argparse.Namespace) -> list[Record]:
     torch.manual_seed(0)
     layer = new_layer(options)
     torch.manual_seed(1 + dist.get_rank())
     records = [] if options.no_training else training(options, layer)
     if dist.get_world_size() == 1:
-        records += inference(options, layer)
+        records += inference.run(options, layer)
     return records
 
 
