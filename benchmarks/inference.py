@@ -82,7 +82,8 @@ def decoding(
 def run(options: argparse.Namespace, layer: Any) -> list[Record]:
     new_tokens = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     records, rate = [], harness.copy_rate()
-    for kind in ["bfloat16", *options.formats]:
+    kinds: list[Any] = ["bfloat16", *options.formats]
+    for kind in kinds:
         own = layer if kind == "bfloat16" else quantize_experts(copy.deepcopy(layer), kind)
         peers = vllm_layers.candidates(own, kind) if find_spec("vllm") else {}
         candidates = {"moe_comm": Candidate(own)}

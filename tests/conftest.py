@@ -46,6 +46,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """On a GPU, starts one MPS daemon for all workers, and the extension's builds."""
     if GPU and not hasattr(config, "workerinput"):
+        config.option.loadscopereorder = False  # `schedule` puts the longest groups first.
         config.add_cleanup((stack := ExitStack()).close)
         os.environ.update(stack.enter_context(private_mps()))
         builders = stack.enter_context(ThreadPoolExecutor())

@@ -218,7 +218,8 @@ def every_launch(limits):
     cast, columns = Rows(codes[0], floats[0]), Columns(codes[:, :, :128].clone(), floats[0], words)
     for dtype, each in *((torch.bfloat16, n) for n in (999, 50, 1)), (torch.float32, 50):
         rows, where = codes[0].to(dtype), (words, each, None, dtype, limits)
-        sides = (cast, fp8), (Rows(rows), mxfp4), (Rows(rows), fp8.mT)
+        sides = [(cast, fp8), (Rows(rows), mxfp4), (Rows(rows), fp8.mT)]
+        sides += [(cast._replace(row_map=words), fp8)] * (each == 999)
         calls += [("quantised_gemm", *pair, None, rows, None, *where) for pair in sides]
         calls += [("fp8_weight_grad", columns, columns, codes.to(dtype), 0, limits)] * (each > 1)
     calls += [

@@ -75,15 +75,20 @@ def kept_once(backend, options):
     xs, stages = [x.to(settings["device"]) for x in inputs(sizes)], []
     play = ExpertArgs.play
     with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
-        check(layer, layer, xs, 0.08 if "fp8" in options else 0.002)
+        check(
+            layer, layer, xs, 0.08 if "fp8" in options else 0.1 if "fp8_gemms" in options else 0.002
+        )
     # Our GEMMs gather their rows, unless those have to be dequantised first.
-    copies = "fp8" in options or prefers_torch(DeviceLimits.of(xs[0].device).arch, 4)
+    on_torch = "fp8_gemms" not in options and prefers_torch(DeviceLimits.of(xs[0].device).arch, 4)
+    copies = "fp8" in options or on_torch
     assert ("expand" in stages) == copies
     assert ("keep" in stages) == copies or "capacity" in options
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"fp8": True}, {"capacity": 700}], ids=["plain", "fp8", "capacity"]
+    "options",
+    [{}, {"fp8": True}, {"capacity": 700}, {"fp8_gemms": True}],
+    ids=["plain", "fp8", "capacity", "fp8_gemms"],
 )
 def test_tokens_are_kept_once_on_several_ranks(small_backend, options, on_ranks):
     on_ranks(3, kept_once, small_backend, options)

@@ -67,7 +67,9 @@ def lives(rank, folder, size):
 
 @pytest.mark.alone
 @pytest.mark.parametrize("size", [2, 3])
-def test_training_goes_on_after_a_rank_is_killed(size, tmp_path):
+def test_training_goes_on_after_a_rank_is_killed(size, tmp_path, monkeypatch):
+    # Under MPS, a client that is killed can take the others with it.
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     start = multiprocessing.get_context(
         "spawn" if torch.cuda.is_available() else "forkserver"
     ).Process

@@ -10,13 +10,15 @@ import pytest
 from support import remote
 from support.harness import GPU, ROOT, needs_gpu, topology
 
-WORKERS = 8 if GPU else 3
-# The pools of ranks that a worker keeps. MPS takes 48 clients, and a pool that is killed after one
-# too many can fail all the others. So on a GPU each size of large pool is left to one worker.
+WORKERS = 9 if GPU else 3
+# The pools of ranks that a worker keeps. MPS takes only 48 clients, so on a GPU each size of large
+# pool is left to one worker.
 POOLS = 1 if GPU else 4
 # These only compute. On a CPU one worker takes them, and yields to the others, whose ranks have
 # deadlines. All but the first leave a GPU idle, and so are left out there.
 BACKGROUND = ["test_kernels", "test_protocol", "test_compile", "test_build"]
+# On a GPU these groups start first, and a worker that has finished takes the next.
+_LONGEST = "eight", "six", "sizes", "programs", "no_ranks0", "no_ranks1", "layers0", "layers1"
 
 
 def _backend(item):
@@ -29,13 +31,17 @@ def _group(item):
     if not GPU:  # Two workers have ranks, so that one computes while the other waits for a timeout.
         own = "layers" if folder in ("layers", "programs") else "calls"
         return "background" if item.path.stem in BACKGROUND else own
+    if item.get_closest_marker("alone"):
+        return "alone"
     if folder in ("kernels", "layers", "unit") and not has_pool:
         return f"no_ranks{zlib.crc32(item.name.encode()) % 2}"
     if nodes := topology(_backend(item)):
         return {6: "six", 8: "eight"}.get(nodes.count * nodes.size, "sizes")
     if item.path.stem in ("test_round_trip", "test_lifetime"):  # These start pools of many sizes.
         return "sizes"
-    return folder if folder in ("compat", "layers", "programs") else "node"
+    if parts := {"layers": 5, "distributed": 2}.get(folder):
+        return f"{folder}{zlib.crc32(item.path.stem.encode()) % parts}"
+    return "programs" if folder == "programs" else "others"
 
 
 def arrange(config, items):
@@ -51,6 +57,8 @@ def arrange(config, items):
         ]
     places = {name: place for place, name in enumerate(BACKGROUND, 1)}
     items.sort(key=lambda i: (places.get(i.path.stem, 0), bool(i.get_closest_marker("alone"))))
+    if GPU:
+        items.sort(key=lambda i: (_group(i) not in _LONGEST, _group(i) == "alone"))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
         # On the remote path, direct puts run whatever relays do.

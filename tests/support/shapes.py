@@ -366,7 +366,7 @@ def _quantised(shape, limits, chance):
     form = chance.choice([Activation(), Activation(), Activation(1.702, 1.0, 7.0, True)])
     x, out = rows(weight.sizes[0], fp8 and not flipped), rows(weight.sizes[1], False).data
     large = x.scales is not None and is_large_fp8(each, shape.dtype.itemsize, depth, limits.arch)
-    activated, sources = None, None if large else chance.choice([None, new(999, dtype=torch.int32)])
+    activated, sources = None, chance.choice([None, new(999, dtype=torch.int32)])
     x = x._replace(row_map=sources)
     if gated and not (large and (form.interleaved or width % 128)):
         activated, out = Activated(form, *rows(width, large)[:2]), chance.choice([None, out])
@@ -374,9 +374,10 @@ def _quantised(shape, limits, chance):
     where = ends, each, chance.choice([None, ends]), shape.dtype
     left, right = (Columns(codes(9, n, 128), floats(9, n), ends) for n in (height, depth))
     dense = new(held, height, depth, dtype=shape.dtype)
+    by_column = rows(height, chance.random() < 0.5)._replace(row_map=sources)
     others = [
         ("quantize_weights", chance.choice([dense, dense.mT.contiguous().mT]), fp8_weight),
-        ("quantize_columns", rows(height, chance.random() < 0.5), ends[None], 2, left),
+        ("quantize_columns", by_column, ends[None], 2, left),
         ("fp8_weight_grad", left, right, dense, 0),
     ]
     calls = ("quantised_gemm", x, weight, bias, out, activated, *where), chance.choice(others)

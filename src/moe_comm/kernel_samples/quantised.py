@@ -125,6 +125,7 @@ def quantize_columns(
         given = Rows(values_to_cast(draw, data))
     else:
         given = Rows(draw.fill(data, 0, 0x7F), draw.fill(matrix_like(rows.scales, count + 2), 1, 3))
+    given = given._replace(row_map=sources_like(draw, rows.row_map, count + 2))
     own = ends_for(draw, rounds * slots, rounds * slots, count).view(rounds, slots)
     blocks = ceil_div(count, GROUP) + min(rounds * slots, 12)
     written = Columns(_like(out.data, blocks), _like(out.scales, blocks), blank(torch.int32, slots))

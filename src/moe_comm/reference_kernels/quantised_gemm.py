@@ -27,8 +27,9 @@ def dequantised(data: Tensor, scales: Tensor) -> Tensor:
     return (values * (scales.int() << 23).view(torch.float32)[:, :, None]).flatten(1)
 
 
-def _floats(x: Rows, rows: slice | Tensor) -> Tensor:
-    return x.data[rows].float() if x.scales is None else decode(x.data[rows], x.scales[rows])
+def _floats(x: Rows, rows: slice) -> Tensor:
+    at = rows if x.row_map is None else x.row_map[rows]
+    return x.data[at].float() if x.scales is None else decode(x.data[at], x.scales[at])
 
 
 @torch.autocast("cpu", enabled=False)
@@ -49,8 +50,7 @@ def quantised_gemm(
     for expert, rows in rows_by_expert(ends, window):
         matrix = dequantised(weight.data[expert], weight.scales[expert])
         matrix = matrix.to(dtype).float() if x.scales is None else matrix
-        values = _floats(x, rows if x.row_map is None else x.row_map[rows])
-        product = values @ (matrix if weight.flipped else matrix.T)
+        product = _floats(x, rows) @ (matrix if weight.flipped else matrix.T)
         out[rows] = product if bias is None else product + bias[expert]
     if activated is None:
         return

@@ -295,7 +295,7 @@ class DispatchArgs(CallArgs):
         return self.extent is None and not (self.routed and self.fixed)
 
     def rows_of(self, name: str) -> int:
-        return self.room if self.once and name == "out" else super().rows_of(name)
+        return self.room if self.once and name in ("out", "out_scales") else super().rows_of(name)
 
     def each_once(self) -> None:
         """Has a batch in the expert layout hold each token once, in the order of `RecvMaps`.

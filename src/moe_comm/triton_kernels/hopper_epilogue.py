@@ -11,19 +11,13 @@ from triton.experimental.gluon import language as gl
 
 from moe_comm.triton_kernels.activation import gated
 from moe_comm.triton_kernels.gemm_parts import Results
-from moe_comm.triton_kernels.hopper_parts import COLS, SIDE_ROWS, Shared, reinterpret
+from moe_comm.triton_kernels.hopper_parts import COLS, SIDE_ROWS, Shared, by_rows, reinterpret
 
 PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLS.value, 16]))
 _HALF, _SLICE = tl.constexpr(COLS.value // 2), tl.constexpr(16)  # A slice's columns and rows.
 _EACH = tl.constexpr(SIDE_ROWS.value // _SLICE.value)  # The slices of a half.
 SLICES = tl.constexpr(2 * _EACH.value)
 _ASIDE = tl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
-
-
-@gluon.constexpr_function
-def by_rows(each: int, lanes: int) -> gl.BlockedLayout:
-    """A layout in which so many lanes share a row, and each has so many neighbouring columns."""
-    return gl.BlockedLayout([1, each], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @gluon.jit

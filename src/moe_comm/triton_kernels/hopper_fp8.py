@@ -1,7 +1,8 @@
-"""The large FP8 GEMMs on Hopper, in the form that `hopper_parts` describes. One warp loads.
+"""The large FP8 GEMMs on Hopper, in the form that `hopper_parts` describes.
 
 Each 128 channels' product has to leave the tensor cores to be scaled. Triton keeps a block's warps
 in step, so the cores would then stand idle. Here one warpgroup scales while the other multiplies.
+One warp loads, or four if the rows are gathered.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moe_comm.triton_kernels.activation import gated
-from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile, rows_of_group
+from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile, is_stored, rows_of_group
 from moe_comm.triton_kernels.hopper_parts import (
     COLS,
     FOUR_WARPS,
@@ -23,12 +24,15 @@ from moe_comm.triton_kernels.hopper_parts import (
     SIDE_ROWS,
     STAGES,
     Shared,
+    by_rows,
+    gather,
     load_block,
     load_cells,
     new_barriers,
     new_notes,
     read_note,
     release,
+    sources_of,
     tile_of_gradient,
     wait_until_empty,
     wait_until_full,
@@ -42,6 +46,7 @@ _FMA = tl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 _PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW, _BY_COL = (tl.constexpr(gl.SliceLayout(dim, _PRODUCT.value)) for dim in (1, 0))
 _BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 8, 2))  # As in `descriptors`.
+_GATHER = tl.constexpr(by_rows(16, 4))  # A thread has registers for the addresses of four rows.
 # A thread has eight neighbouring columns. Rows stay in their warp, so shuffles make this layout.
 _TO_STORE = tl.constexpr(
     gl.DistributedLinearLayout(
@@ -67,8 +72,8 @@ class _Ring(NamedTuple):
 
 
 @gluon.jit
-def _new_ring(COL_SCALES: tl.constexpr) -> _Ring:
-    full, empty = new_barriers(1 + 32), new_barriers(2)  # TMA, and each of the loader's threads.
+def _new_ring(COL_SCALES: tl.constexpr, LOADERS: tl.constexpr) -> _Ring:
+    full, empty = new_barriers(1 + 32 * LOADERS), new_barriers(2)  # TMA, and those warps' threads.
     hopper.fence_async_shared()
     return _Ring(
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, GROUP, GROUP], _BLOCK),
@@ -82,18 +87,36 @@ def _new_ring(COL_SCALES: tl.constexpr) -> _Ring:
 
 
 @gluon.jit
-def _fill(ring: _Ring, count: tl.tensor, sides: tl.tuple, at: tl.tuple, scales: tl.tuple) -> None:
-    """Loads step number `count`. `at` has the first row of each of its blocks, and their column."""
+def _fill(
+    ring: _Ring,
+    count: tl.tensor,
+    sides: tl.tuple,
+    at: tl.tuple,
+    scales: tl.tuple,
+    stored: tl.tensor = None,
+    DEPTH: tl.constexpr = None,
+) -> None:
+    """Loads step number `count`. `at` has the first row of each of its blocks, and their column.
+
+    With `stored`, the first block is gathered, and `at` has all of its rows.
+    """
     stage = count % STAGES
     full = ring.full.index(stage)
     wait_until_empty(ring, count)
-    mbarrier.expect(full, 3 * GROUP * GROUP)
-    load_block(sides[0], [at[0], at[3]], full, ring.rows.index(stage))
+    if stored is None:
+        mbarrier.expect(full, 3 * GROUP * GROUP)
+        load_block(sides[0], [at[0], at[3]], full, ring.rows.index(stage))
+    else:
+        tl.debug_barrier()  # No warp may fall a whole turn of the ring behind.
+        mbarrier.expect(full, 2 * GROUP * GROUP)
     load_cells(ring.row_scales.index(stage), scales[0])
     for n in gl.static_range(2):
         load_block(sides[1], [at[1 + n], at[3]], full, ring.cols.index(2 * stage + n))
         load_cells(ring.col_scales.index(2 * stage + n), scales[1 + n])
-    async_copy.mbarrier_arrive(full, increment_count=False)
+    if stored is None:
+        async_copy.mbarrier_arrive(full, increment_count=False)
+    else:
+        gather(ring.rows.index(stage), full, sides[0], at[0], stored, at[3], DEPTH)
 
 
 @gluon.jit
@@ -174,25 +197,37 @@ def _load_gemm(
     scales: tl.tensor,
     ends: tl.tensor,
     window: tl.tensor,
+    sources: tl.tensor,
+    stored: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
     BLOCKS: tl.constexpr = (S.WIDTH + GROUP - 1) // GROUP
-    numbers, tile = gl.arange(0, S.EXPERTS_POW2, ONE_WARP), 0
-    lanes, lone = gl.arange(0, GROUP, ONE_WARP), gl.arange(0, 1, ONE_WARP)
+    LOADER: tl.constexpr = ONE_WARP if sources is None else FOUR_WARPS
+    numbers, tile = gl.arange(0, S.EXPERTS_POW2, LOADER), 0
+    lanes, lone = gl.arange(0, GROUP, LOADER), gl.arange(0, 1, LOADER)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         starts, stops = expert_rows(ends, window, numbers, S.EXPERTS)
         at = find_tile(unit, numbers, starts, stops, GROUP, (BLOCKS + 1) // 2)
-        write_note(ring, tile, at, ONE_WARP)
+        write_note(ring, tile, at, LOADER)
         expert, first, stop, across = at
         col, other = _first_columns(across, S)
-        by_row, rows = x_scales + first.to(gl.int64) * STEPS, gl.minimum(lanes, stop - 1 - first)
+        rows = gl.minimum(first + lanes, stop - 1)
+        if sources is not None:
+            gathered = sources_of(sources, first, stop, GROUP, _GATHER)
+            rows = gl.load(sources + rows)
+            rows = gl.where(is_stored(rows, stored), rows, 0)
+        by_row = x_scales + rows.to(gl.int64) * STEPS
         left = scales + (expert * BLOCKS + col // GROUP) * STEPS
         right = scales + (expert * BLOCKS + gl.minimum(other // GROUP, BLOCKS - 1)) * STEPS
         for step in range(STEPS):
-            blocks = first, expert * S.WIDTH + col, expert * S.WIDTH + other, step * GROUP
-            own = by_row + step + rows * STEPS, left + step + lone, right + step + lone
-            _fill(ring, tile * STEPS + step, (x, weight), blocks, own)
+            count, cols = tile * STEPS + step, (expert * S.WIDTH + col, expert * S.WIDTH + other)
+            own = by_row + step, left + step + lone, right + step + lone
+            if sources is None:
+                _fill(ring, count, (x, weight), (first, cols[0], cols[1], step * GROUP), own)
+            else:
+                blocks = gathered, cols[0], cols[1], step * GROUP
+                _fill(ring, count, (x, weight), blocks, own, stored, S.DEPTH)
         tile += 1
 
 
@@ -243,7 +278,7 @@ def _compute_gemm(
             _store(codes, code, (first, col), (stop, S.WIDTH // 2), S.WIDTH // 2)
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["stored"])
 def large_fp8_gemm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -255,6 +290,8 @@ def large_fp8_gemm(
     code_scales: tl.tensor,
     ends: tl.tensor,
     window: tl.tensor,
+    sources: tl.tensor,
+    stored: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -269,7 +306,8 @@ def large_fp8_gemm(
     S: tl.constexpr = _Constants(
         EXPERTS, EXPERTS_POW2, DEPTH, WIDTH, codes is not None, DTYPE, ALPHA, SHIFT, LIMIT
     )
-    ring = _new_ring(1)
+    LOADERS: tl.constexpr = 1 if sources is None else 4
+    ring = _new_ring(1, LOADERS)
     pdl_wait(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, GROUP), 0) * ((WIDTH + 2 * GROUP - 1) // (2 * GROUP))
@@ -277,9 +315,12 @@ def large_fp8_gemm(
         [
             (_compute_gemm, (ring, units, bias, out, codes, code_scales, S, 0)),
             (_compute_gemm, (ring, units, bias, out, codes, code_scales, S, 1)),
-            (_load_gemm, (ring, units, x, weight, x_scales, scales, ends, window, S)),
+            (
+                _load_gemm,
+                (ring, units, x, weight, x_scales, scales, ends, window, sources, stored, S),
+            ),
         ],
-        [4, 1],
+        [4, LOADERS],
         [232, 40],
     )
 
@@ -357,7 +398,7 @@ def large_fp8_weight_grad(
     USE_PDL: tl.constexpr,
 ) -> None:
     """For `fp8_weight_grad`. A unit is a tile."""
-    ring = _new_ring(GROUP)
+    ring = _new_ring(GROUP, 1)
     pdl_wait(USE_PDL)
     gl.warp_specialize(
         [

@@ -10,7 +10,6 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
@@ -18,14 +17,12 @@ from moe_comm.triton_kernels.gemm_parts import (
     Results,
     expert_rows,
     find_tile,
-    is_stored,
     rows_of_group,
 )
 from moe_comm.triton_kernels.gemm_tiles import LARGE
 from moe_comm.triton_kernels.hopper_epilogue import (
     PRODUCT,
     SLICES,
-    by_rows,
     finish_slice,
     new_aside,
     nothing_held,
@@ -38,12 +35,14 @@ from moe_comm.triton_kernels.hopper_parts import (
     SIDE_ROWS,
     STAGES,
     Shared,
+    by_rows,
+    gather,
     load_block,
-    load_cells,
     new_barriers,
     new_notes,
     read_note,
     release,
+    sources_of,
     tile_of_gradient,
     wait_until_empty,
     wait_until_full,
@@ -106,41 +105,6 @@ def _begin_stage(ring: _Ring, count: tl.tensor, BY_TMA: tl.constexpr) -> tl.tupl
     tl.debug_barrier()  # No warp may fall a whole turn of the ring behind.
     mbarrier.expect(ring.full.index(stage), 2 * _STEP * BY_TMA)
     return ring.full.index(stage), ring.left.index(stage), ring.right.index(stage)
-
-
-@gluon.jit
-def _sources_of(
-    sources: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr
-) -> tl.tensor:
-    """-1 from `stop` on. Nothing waits for them until they are used."""
-    if sources is None:
-        found = 0
-    else:
-        rows = first + gl.arange(0, COUNT, gl.SliceLayout(1, _GATHER))
-        found = gl.load(sources + rows, rows < stop, -1)[:, None]
-    return found
-
-
-@gluon.jit
-def _gather(
-    block: Shared,
-    full: Shared,
-    x: tl.tensor,
-    rows: tl.tensor,
-    stored: tl.tensor,
-    col: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    """What does not exist is loaded as zeros.
-
-    As in Triton's own pipelines, no proxy fence follows. It would wait for the epilogue's stores.
-    """
-    cols = col + gl.arange(0, block.shape[1], gl.SliceLayout(0, _GATHER))[None, :]
-    real = is_stored(rows, stored)
-    if WIDTH % block.shape[1]:
-        real &= cols < WIDTH
-    load_cells(block, x + cols + rows.to(gl.int64) * WIDTH, real)
-    async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
@@ -208,13 +172,13 @@ def _load_rows(
     numbers, tile, count = gl.arange(0, EXPERTS_POW2, FOUR_WARPS), 0, 0
     starts, stops = expert_rows(ends, window, numbers, EXPERTS)
     coming = find_tile(gl.program_id(0), numbers, starts, stops, ROWS, ACROSS)
-    coming_rows = _sources_of(sources, coming[1], coming[2], ROWS)
+    coming_rows = sources_of(sources, coming[1], coming[2], ROWS, _GATHER)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         at, rows = coming, coming_rows
         write_note(ring, tile, (gl.cdiv(S.DEPTH, _STEP), at[0], at[1], at[2], at[3]), FOUR_WARPS)
         following = gl.minimum(unit + gl.num_programs(0), units - 1)
         coming = find_tile(following, numbers, starts, stops, ROWS, ACROSS)
-        coming_rows = _sources_of(sources, coming[1], coming[2], ROWS)
+        coming_rows = sources_of(sources, coming[1], coming[2], ROWS, _GATHER)
         for done in range(0, S.DEPTH, _STEP):
             full, left, right = _begin_stage(ring, count, COLS + ROWS * (sources is None))
             if S.BY_COLUMN:
@@ -224,7 +188,7 @@ def _load_rows(
             if sources is None:
                 load_block(x, [at[1], done], full, left)
             else:
-                _gather(left, full, x, rows, stored, done, S.DEPTH)
+                gather(left, full, x, rows, stored, done, S.DEPTH)
             count += 1
         tile += 1
 
@@ -311,7 +275,7 @@ def _load_gradient(
     BY_TMA: tl.constexpr = ROWS + COLS if sources is None else COLS if GATHERS_LEFT else ROWS
     ends, rounds, tile, count = groups[0], 1 if MOST_ROUNDS == 1 else groups[1], 0, 0
     coming = rows_of_group(ends, _group_of(gl.program_id(0), 0, groups, S), True)
-    coming_rows = _sources_of(sources, coming[0], coming[1], _STEP)
+    coming_rows = sources_of(sources, coming[0], coming[1], _STEP, _GATHER)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         expert, row, across = tile_of_gradient(unit, S.DEPTH, S.WIDTH)
         if MOST_ROUNDS == 1:
@@ -332,18 +296,18 @@ def _load_gradient(
             for step in range(_steps_for(start, stop)):
                 first, rows = start + step * _STEP, coming_rows
                 if first + _STEP < stop:
-                    coming_rows = _sources_of(sources, first + _STEP, stop, _STEP)
+                    coming_rows = sources_of(sources, first + _STEP, stop, _STEP, _GATHER)
                 else:
-                    coming_rows = _sources_of(sources, coming[0], coming[1], _STEP)
+                    coming_rows = sources_of(sources, coming[0], coming[1], _STEP, _GATHER)
                 full, by_row, by_col = _begin_stage(ring, count, BY_TMA)
                 if sources is None or not GATHERS_LEFT:
                     _load_ragged(by_row, full, left, first, stop, row)
                 if sources is None or GATHERS_LEFT:
                     _load_ragged(by_col, full, right, first, stop, across * COLS)
                 if sources is not None and GATHERS_LEFT:
-                    _gather(by_row, full, left, rows, stored, row, S.DEPTH)
+                    gather(by_row, full, left, rows, stored, row, S.DEPTH)
                 if sources is not None and not GATHERS_LEFT:
-                    _gather(by_col, full, right, rows, stored, across * COLS, S.WIDTH)
+                    gather(by_col, full, right, rows, stored, across * COLS, S.WIDTH)
                 count += 1
         tile += 1
 

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from moe_comm.formats.waves import TILE_COLUMNS, TILE_ROWS
+from moe_comm.triton_kernels.gemm_parts import is_stored
 from moe_comm.utils import private_api
 
 WARPS = 4  # Those that the launch names. The kernels add the others.
@@ -32,6 +33,12 @@ load_cells = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 reinterpret = private_api.gluon_reinterpret(gl.shared_memory_descriptor)
 
 Shared: TypeAlias = gl.shared_memory_descriptor
+
+
+@gluon.constexpr_function
+def by_rows(each: int, lanes: int) -> gl.BlockedLayout:
+    """A layout in which so many lanes share a row, and each has so many neighbouring columns."""
+    return gl.BlockedLayout([1, each], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -58,6 +65,42 @@ def wait_until_empty(ring: tl.tuple, count: tl.tensor) -> None:
 def release(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor = True) -> None:
     tl.debug_barrier()  # One thread arrives for all four warps.
     mbarrier.arrive(ring.empty.index(count % STAGES), pred=wanted)
+
+
+@gluon.jit
+def sources_of(
+    sources: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """A column for `gather`, with -1 from `stop` on. Nothing waits for it until it is used."""
+    if sources is None:
+        found = 0
+    else:
+        rows = first + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
+        found = gl.load(sources + rows, rows < stop, -1)[:, None]
+    return found
+
+
+@gluon.jit
+def gather(
+    block: Shared,
+    full: Shared,
+    x: tl.tensor,
+    rows: tl.tensor,
+    stored: tl.tensor,
+    col: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Loads some of so many `stored` rows. What does not exist is loaded as zeros.
+
+    Each thread arrives at `full` once all that it has asked for is there. As in Triton's own
+    pipelines, no proxy fence follows. It would wait for the epilogue's stores.
+    """
+    cols = col + gl.arange(0, block.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
+    real = is_stored(rows, stored)
+    if WIDTH % block.shape[1]:
+        real &= cols < WIDTH
+    load_cells(block, x + cols + rows.to(gl.int64) * WIDTH, real)
+    async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit

@@ -18,6 +18,7 @@ from moe_comm.triton_kernels.gemm_parts import (
     Results,
     expert_rows,
     find_tile,
+    is_stored,
     store_tile,
     tile_columns,
 )
@@ -196,7 +197,7 @@ def _weights_only(
     return total * 2.0**_SMALLER if IN_PAIRS else total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stored"])
 def _quantised_gemm(
     x: tl.tensor,
     weight: tl.tensor,
@@ -206,6 +207,7 @@ def _quantised_gemm(
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
+    stored: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -239,7 +241,8 @@ def _quantised_gemm(
         # Rows and columns that do not exist repeat the last, and are not stored.
         rows = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
         if sources is not None:
-            rows = tl.load(sources + rows).to(tl.int64)
+            rows = tl.load(sources + rows)
+            rows = tl.where(is_stored(rows, stored), rows, 0).to(tl.int64)
         cols = tl.minimum(tile_columns(across, WIDTH, COLS, PAIRED)[0], WIDTH - 1)
         own = weight + expert.to(tl.int64) * (STORED_ROWS * ROW_BYTES)
         own_scales = scales + expert.to(tl.int64) * (SCALE_ROWS * ROW_SCALES)
@@ -275,7 +278,7 @@ def quantised_gemm(
 
     Rows with scales are e4m3, and need block FP8 that is not flipped. Where `is_large_fp8` holds
     for those, an activation has scales, is not interleaved, and is a multiple of 128 wide.
-    Elsewhere `x` may have a `row_map`, which holds a valid source for each row.
+    A `row_map` of `x` is the `sources` of `grouped_gemm`.
     """
     experts, (depth, width) = ends.shape[0], weight.sizes
     rows = (x.data if x.row_map is None else x.row_map).shape[0]
@@ -288,23 +291,27 @@ def quantised_gemm(
         from moe_comm.triton_kernels.hopper_fp8 import large_fp8_gemm
         from moe_comm.triton_kernels.hopper_parts import WARPS
 
-        assert x.row_map is None
-        left, right = (
-            Descriptor.of_e4m3(x.data, rows, depth),
+        left = x.data.view(torch.float8_e4m3fn)
+        sides: list[object] = [
+            Descriptor.of_e4m3(x.data, rows, depth) if x.row_map is None else left,
             Descriptor.of_e4m3(weight.data, experts * width, depth),
-        )
-        given = left, right, x.scales, weight.scales, bias, out, codes, code_scales, ends, window
+        ]
+        given = *sides, x.scales, weight.scales, bias, out, codes, code_scales, ends, window
+        blocks, options = limits.persistent(units), (*sizes, DTYPES[dtype], *form[:3])
         return launch(
-            large_fp8_gemm,
-            limits,
-            limits.persistent(units),
-            WARPS,
-            given,
-            (),
-            (*sizes, DTYPES[dtype], *form[:3]),
+            large_fp8_gemm, limits, blocks, WARPS, (*given, x.row_map), x.data.shape[:1], options
         )
     sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
     operands = *sides, x.scales, weight.scales, x.row_map, Results(bias, out, codes), ends, window
     stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped
     constants = *sizes, *stored, *tile[:3], DTYPES[dtype], precision(dtype), has_e4m3(limits), *form
-    return launch(_quantised_gemm, limits, units, tile.warps, operands, (), constants, tile.stages)
+    return launch(
+        _quantised_gemm,
+        limits,
+        units,
+        tile.warps,
+        operands,
+        x.data.shape[:1],
+        constants,
+        tile.stages,
+    )

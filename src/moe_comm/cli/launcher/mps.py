@@ -4,35 +4,60 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 _CONTROL = "nvidia-cuda-mps-control"
+_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+
+
+def _ask(command: str, pipes: str) -> str:
+    environment, nowhere = os.environ | {_PIPES: pipes}, subprocess.DEVNULL
+    return subprocess.run(
+        _CONTROL,
+        input=command,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=nowhere,
+        text=True,
+        timeout=20,
+    ).stdout
 
 
 @contextmanager
 def private_mps() -> Iterator[dict[str, str]]:
     """Yields the variables that its clients need; none if it could not be started."""
-    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:  # The caller has a daemon already.
-        yield {"CUDA_MPS_PIPE_DIRECTORY": os.environ["CUDA_MPS_PIPE_DIRECTORY"]}
+    if _PIPES in os.environ:  # The caller has a daemon already.
+        yield {_PIPES: os.environ[_PIPES]}
         return
     if shutil.which(_CONTROL) is None:
         yield {}
         return
     with tempfile.TemporaryDirectory(prefix="mps", ignore_cleanup_errors=True) as folder:
-        variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-
-        def control(*flags: str, command: str = "") -> int:
-            return subprocess.run(
-                [_CONTROL, *flags],
-                input=command.encode(),
-                env=os.environ | variables,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                timeout=60,
-            ).returncode
-
+        variables = {_PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        nowhere, environment = subprocess.DEVNULL, os.environ | variables
         try:
-            yield {} if control("-d") else variables
+            failed = subprocess.call(
+                [_CONTROL, "-d"],
+                stdin=nowhere,
+                stdout=nowhere,
+                stderr=nowhere,
+                env=environment,
+                timeout=60,
+            )
+            yield {} if failed else variables
         finally:
-            control(command="quit -t 10\n")
+            _ask("quit -t 10\n", folder)
+
+
+def end_gpu_work(process: int, variables: Mapping[str, str]) -> None:
+    """Comes before a process with those variables is killed.
+
+    To kill an MPS client whose kernels are running can fail every other client of its server.
+    """
+    if _PIPES in variables and shutil.which(_CONTROL):
+        with suppress(subprocess.TimeoutExpired):
+            for server in filter(
+                str.isdecimal, _ask("get_server_list\n", variables[_PIPES]).split()
+            ):
+                _ask(f"terminate_client {server} {process}\n", variables[_PIPES])

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from moe_comm.cli.launcher.mps import end_gpu_work
 from moe_comm.errors import MoECommError
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class RankPool:
         self._folder = tempfile.TemporaryDirectory(prefix="moe_comm")
         self._pipes: list[Connection] = []
         self._processes = []
-        environment = {**os.environ, **(variables or {})}
+        self._environment = environment = {**os.environ, **(variables or {})}
         for rank in range(size):
             ours, theirs = context.Pipe()
             args = rank, size, f"{self._folder.name}/store", environment, theirs
@@ -103,9 +104,12 @@ class RankPool:
         deadline = time.monotonic() + grace
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))
-            if process.is_alive():
-                process.kill()
-                process.join()
+        # Their kernels may be waiting for each other, so none is killed before all have stopped.
+        for process in (stuck := [process for process in self._processes if process.is_alive()]):
+            end_gpu_work(process.pid or 0, self._environment)
+        for process in stuck:
+            process.kill()
+            process.join()
         self._pipes, self._processes = [], []
         self._folder.cleanup()
 

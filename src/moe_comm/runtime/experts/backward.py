@@ -18,7 +18,7 @@ from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.alone import Copies, LoneArgs
-from moe_comm.runtime.experts.batch import gathers, pays_once
+from moe_comm.runtime.experts.batch import gathers_gradient, gathers_tokens, pays_once
 from moe_comm.runtime.experts.forward import Kept, kind_of_args
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
 from moe_comm.runtime.experts.replicas import SpareSlots
@@ -95,16 +95,14 @@ class Backward:
         return _FP8_GRADIENT if self.spec.fp8_gemms else _GRADIENT
 
     def _choose_once(self, dispatch: DispatchArgs) -> None:
-        if not gathers(self.engine, self.weights, self.spec):
-            return
-        if arrive_once := pays_once(dispatch):
+        given, pays = (self.engine, self.weights, self.spec), pays_once(dispatch)
+        if pays and gathers_gradient(*given):
             dispatch.each_once()
             self.once += ("grad_y",)
-        if self.kept.tokens is None:
-            tokens_once = arrive_once
-        else:  # Without a capacity they came once each, even if they are as many as their rows.
-            tokens_once = self._has_fewer_tokens() or not dispatch.fixed
-        self.once += ("tokens",) * (tokens_once and self.spec.cast is None)
+        # Without a capacity, kept tokens came once each, even if they are as many as their rows.
+        kept_once = self._has_fewer_tokens() or not dispatch.fixed
+        if (pays if self.kept.tokens is None else kept_once) and gathers_tokens(*given):
+            self.once += ("tokens",)
 
     def _matrices(self) -> list[str]:
         return [name for name in _MATRICES if name in self.wanted]
@@ -262,8 +260,9 @@ class LoneBackward(Backward):
 
     def run(self, grad: Tensor) -> dict[str, Tensor]:
         self.engine.ready()
-        if gathered := gathers(self.engine, self.weights, self.spec):
-            self.once = ("grad_y", "tokens") if self.spec.cast is None else ("grad_y",)
+        given = self.engine, self.weights, self.spec
+        gathered = gathers_gradient(*given)
+        self.once = ("grad_y",) * gathered + ("tokens",) * gathers_tokens(*given)
         self._moves = self._lone_args(grad, Copies(self._gradient_spec().cast, gathered))
         args = self._prepare(self._moves.dispatch(), None)
         self._moves.packed = self._moves.packed_scales = ABSENT

@@ -18,10 +18,20 @@ def rows_to_keep(tokens: int, rows: int) -> int:
     return tokens if 2 * tokens <= rows else rows
 
 
-def gathers(engine: Engine, weights: Weights, spec: ExpertsSpec) -> bool:
-    """Whether the GEMMs can gather their rows from a batch that holds each token once."""
-    plain = weights.down_scales is None and not spec.fp8_gemms
-    return plain and not prefers_torch(engine.context.limits.arch, engine.config.dtype.itemsize)
+def _gathers(engine: Engine, weights: Weights, spec: ExpertsSpec) -> bool:
+    """Whether the GEMMs can gather their rows. PyTorch's cannot."""
+    quantised = weights.down_scales is not None or spec.fp8_gemms
+    return quantised or not prefers_torch(engine.context.limits.arch, engine.config.dtype.itemsize)
+
+
+def gathers_tokens(engine: Engine, weights: Weights, spec: ExpertsSpec) -> bool:
+    """Whether a batch may hold each token once. Rows that have to be dequantised may not."""
+    return (spec.cast is None or spec.in_fp8(weights)) and _gathers(engine, weights, spec)
+
+
+def gathers_gradient(engine: Engine, weights: Weights, spec: ExpertsSpec) -> bool:
+    """The same for the output's gradient. That of a bias needs it dequantised."""
+    return (not spec.fp8_gemms or weights.down_bias is None) and _gathers(engine, weights, spec)
 
 
 def pays_once(dispatch: DispatchArgs) -> bool:

@@ -14,7 +14,7 @@ from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.alone import Copies, LoneArgs, is_alone, new_plan
 from moe_comm.runtime.experts.batch import (
-    gathers,
+    gathers_tokens,
     has_small_tiles,
     most_padded_tokens,
     pays_once,
@@ -132,7 +132,7 @@ def _alone(
     if spec.reports_faults:
         engine.faults.raise_earlier()
     plan, kept_rows = new_plan(given), None
-    gathered = spec.cast is None and gathers(engine, weights, spec)
+    gathered = gathers_tokens(engine, weights, spec)
     gathered |= not spec.keeps and has_small_tiles(engine.config, plan.num_tokens)
     if spec.keeps_tokens:
         rows = rows_to_keep(plan.num_tokens if padded else given.room, plan.rows)
@@ -167,7 +167,7 @@ def forward(
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
     if is_alone(config, tokens, rows):
         return _alone(engine, dispatch, weights, spec, capacity is None)
-    if spec.cast is None and pays_once(dispatch) and gathers(engine, weights, spec):
+    if pays_once(dispatch) and gathers_tokens(engine, weights, spec):
         dispatch.each_once()
     prepare = partial(_prepare, engine, weights, spec, dispatch)
     fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()

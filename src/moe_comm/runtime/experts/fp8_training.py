@@ -39,7 +39,8 @@ class TrainingStages(QuantisedStages):
             )
 
     def _gradient(self) -> Rows:
-        return Rows(self.args.grad_y_codes, self.args.grad_y_scales)
+        args = self.args
+        return Rows(args.grad_y_codes, args.grad_y_scales, args.sources_of("grad_y"))
 
     def _through_down(self) -> None:
         args = self.args
@@ -67,7 +68,9 @@ class TrainingStages(QuantisedStages):
 
     def dequantize_all(self) -> None:
         """The tokens are needed only by column."""
-        self._cast_columns(Rows(self.args.arrived, self.args.arrived_scales), "tokens")
+        args = self.args
+        tokens = Rows(args.arrived, args.arrived_scales, args.sources_of("tokens"))
+        self._cast_columns(tokens, "tokens")
 
     def columns_for_down(self) -> None:
         self._cast_columns(Rows(self.args.activated), "activated")
@@ -155,6 +158,7 @@ class TrainingArgs(QuantisedArgs):
     def begin_backward(self, batch: Batch) -> None:
         assert batch.scales is not None
         self.grad_y_codes, self.grad_y_scales = as_bytes(batch.tokens), batch.scales
+        self.grad_y_rows = batch.tokens.shape[0]
         self.new_tensors(
             *_WEIGHTS,
             *("grad_y",) * (self.down_bias is not None),

@@ -66,7 +66,8 @@ class QuantisedStages(ExpertStages):
 
     def _through_down(self) -> None:
         args = self.args
-        self._product(Rows(args.grad_y), args.quantised()[1].mT, None, args.activated)
+        grad = Rows(args.grad_y, row_map=args.sources_of("grad_y"))
+        self._product(grad, args.quantised()[1].mT, None, args.activated)
 
     def grad_tokens(self) -> None:
         args, weight = self.args, self.args.quantised()[0].mT

@@ -32,7 +32,8 @@ from moe_comm.utils.symbolic import Arg
 # By tensor of `ExpertArgs`: the attribute that counts its rows, its other sizes, and its dtype.
 Sizes = dict[str, tuple[Any, ...]]
 # The batch that each of these tensors holds.
-_BATCHES = dict.fromkeys(("tokens", "arrived", "arrived_scales"), "tokens") | {"grad_y": "grad_y"}
+_BATCHES = dict.fromkeys(("tokens", "arrived", "arrived_scales"), "tokens")
+_BATCHES |= dict.fromkeys(("grad_y", "grad_y_codes", "grad_y_scales"), "grad_y")
 
 
 def _describe(weight: Tensor | None) -> object:
