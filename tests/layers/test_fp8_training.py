@@ -1,6 +1,7 @@
 """`fp8_gemms`: both passes in FP8, from weights of higher precision."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from support.models import small, texts
 from support.waves import late, scheduled
 
 import moe_comm
+from moe_comm.runtime.experts.stages import ExpertArgs
 
 TOLERANCE = 0.1  # Each cast adds some 2.6%, and a gradient has up to nine behind it.
 OPTIONS = {
@@ -50,6 +52,13 @@ def on_several_ranks(backend, options):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_both_passes_with_and_without_waves(heap_backend, name, on_ranks):
     on_ranks(3, on_several_ranks, heap_backend, OPTIONS[name])
+
+
+def test_each_pass_casts_the_weights_once():
+    layer, stages, play = make_layer(fp8_gemms=True), [], ExpertArgs.play
+    with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
+        gradients(layer, inputs([30])[0])
+    assert stages.count("cast_weights") == 2
 
 
 def test_it_is_in_fp8_and_compiles():

@@ -20,8 +20,7 @@ from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.triton_kernels.quant import GROUP, choose_scales, decode, encode, has_e4m3
 from moe_comm.utils.device import DeviceLimits
 
-_STEP = {1: 128, 2: 64, 4: 32}
-_STRIP = 512  # The columns of a unit of `quantize_columns`.
+_STRIP = 1024  # The columns of a unit of `quantize_columns`.
 
 
 @triton.jit
@@ -160,11 +159,11 @@ def quantize_columns(
     `ends` and a `row_map` are the `ends` and `sources` of `weight_grad`.
     """
     (rounds, slots), (blocks, width, _) = ends.shape, out.data.shape
-    kernel, warps, step = _quantize_columns, 4, _STEP[rows.data.itemsize]
+    kernel, warps, step = _quantize_columns, 4, SIDE // rows.data.itemsize
     if limits.arch == 90:
         from moe_comm.triton_kernels.hopper_casts import WARPS, transpose_batch
 
-        kernel, warps = transpose_batch, WARPS
+        kernel, warps, step = transpose_batch, WARPS, min(2 * step, SIDE)
     units, operands = blocks * ceil_div(width, _STRIP), (tuple(rows[:3]), ends, out)
     shape = width, slots, most_rounds, _STRIP
     constants = shape, power_of_two(slots) * most_rounds, step, has_e4m3(limits)

@@ -120,40 +120,69 @@ def _fill(
 
 
 @gluon.jit
-def _add_product(
-    total: tl.tensor,
-    last: tl.tensor,
-    rows: tl.tensor,
-    by_row: tl.tensor,
-    ring: _Ring,
-    block: tl.tensor,
-) -> tl.tuple:
-    """Returns the new total, and the product, which overwrites the `last` one."""
+def _await_scales(ring: _Ring, count: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """Waits for a step, and returns the scales of a warpgroup's rows."""
+    wait_until_full(ring, count)
+    own = ring.row_scales.index(count & (STAGES - 1)).slice(SIDE * SIDE_ROWS, SIDE_ROWS)
+    return own.load(_BY_ROW)[:, None]
+
+
+@gluon.jit
+def _start(
+    ring: _Ring, count: tl.tensor, BLOCK: tl.constexpr, last: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """Starts a step's product with one block of columns. It overwrites the `last` product."""
+    stage = count & (STAGES - 1)
+    rows = ring.rows.index(stage).slice(SIDE * SIDE_ROWS, SIDE_ROWS)
     # If ptxas knew that `last` is not read, it would take other registers, and spill.
-    never, cols = gl.num_programs(1) > 1, ring.cols.index(block).permute((1, 0))
-    started = hopper.warpgroup_mma(rows, cols, last, use_acc=never, is_async=True)
-    product = hopper.warpgroup_mma_wait(0, (started,))
-    terms = product, by_row * ring.col_scales.index(block).load(_BY_COL)[None, :], total
+    never, cols = gl.num_programs(1) > 1, ring.cols.index(2 * stage + BLOCK).permute((1, 0))
+    return hopper.warpgroup_mma(rows, cols, last, use_acc=never, is_async=True)
+
+
+@gluon.jit
+def _add(
+    ring: _Ring,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+    total: tl.tensor,
+    started: tl.tensor,
+    by_row: tl.tensor,
+) -> tl.tuple:
+    """Waits for that product. Returns the new total, and the product."""
+    by_col = ring.col_scales.index(2 * (count & (STAGES - 1)) + BLOCK)
+    if by_col.shape[0] == 1:
+        factors = by_row * by_col.load(_BY_COL)[None, :]
+        product = hopper.warpgroup_mma_wait(0, (started,))
+    else:  # There are no registers to load so many ahead.
+        product = hopper.warpgroup_mma_wait(0, (started,))
+        factors = by_row * by_col.load(_BY_COL)[None, :]
     # LLVM would move a plain sum behind the next product, and two of those do not fit in registers.
+    terms = product, factors, total
     return gl.inline_asm_elementwise(_FMA, "=f,f,f,f", terms, gl.float32, False, 1), product
 
 
 @gluon.jit
 def _multiply(ring: _Ring, first: tl.tensor, steps: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
-    """A warpgroup's rows of a tile, as two blocks of columns, from so many steps."""
+    """A warpgroup's rows of a tile, as two blocks of columns, from one step or more.
+
+    The tensor cores stay busy only if nothing but the scaling lies between two products. So the
+    loop turns, waits for stages and releases them while a product is being made.
+    """
     left = gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT)
     right = gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT)
-    last = gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT)
-    for count in range(first, first + steps):
-        stage = count % STAGES
-        wait_until_full(ring, count)
-        rows = ring.rows.index(stage).slice(SIDE * SIDE_ROWS, SIDE_ROWS)
-        by_row = (
-            ring.row_scales.index(stage).slice(SIDE * SIDE_ROWS, SIDE_ROWS).load(_BY_ROW)[:, None]
-        )
-        left, last = _add_product(left, last, rows, by_row, ring, 2 * stage)
-        right, last = _add_product(right, last, rows, by_row, ring, 2 * stage + 1)
-        release(ring, count)
+    coming, final = _await_scales(ring, first, SIDE), first + steps - 1
+    started = _start(ring, first, 0, gl.zeros((SIDE_ROWS, GROUP), gl.float32, _PRODUCT), SIDE)
+    for count in range(first, final):
+        release(ring, count + STAGES - 1, count > first)  # The step before.
+        left, product = _add(ring, count, 0, left, started, coming)
+        started = _start(ring, count, 1, product, SIDE)
+        by_row, coming = coming, _await_scales(ring, count + 1, SIDE)
+        right, product = _add(ring, count, 1, right, started, by_row)
+        started = _start(ring, count + 1, 0, product, SIDE)
+    release(ring, final + STAGES - 1, final > first)
+    left, product = _add(ring, final, 0, left, started, coming)
+    right, _ = _add(ring, final, 1, right, _start(ring, final, 1, product, SIDE), coming)
+    release(ring, final)
     return left, right
 
 
@@ -372,14 +401,13 @@ def _compute_grad(
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         wait_until_full(ring, count)
         steps = read_note(ring, tile, 0)
-        if steps == 0:
-            release(ring, count)
-        totals = _multiply(ring, count, steps, SIDE)
+        totals = _multiply(ring, count, gl.maximum(steps, 1), SIDE)
         expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
         own = out + expert.to(gl.int64) * (HEIGHT * WIDTH)
         for n in gl.static_range(2):
             corner = row + SIDE * SIDE_ROWS, across * COLS + n * GROUP
-            _store(own, totals[n].to(out.dtype.element_ty), corner, (HEIGHT, WIDTH), WIDTH)
+            values = gl.where(steps > 0, totals[n], 0.0).to(out.dtype.element_ty)
+            _store(own, values, corner, (HEIGHT, WIDTH), WIDTH)
         tile, count = tile + 1, count + gl.maximum(steps, 1)
 
 

@@ -166,7 +166,7 @@ def _top_k_backward(
         scores = _scores(logits + cells, inside, SIGMOID)
         grad, chosen = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.int1)
         if grad_weights is not None:
-            for slot in tl.range(K, loop_unroll_factor=8):  # So that the loads go out together.
+            for slot in range(K):
                 hit = experts == tl.load(ids + rows * K + slot, rows < tokens, other=-1)
                 given = tl.load(grad_weights + rows * K + slot, rows < tokens, other=0)
                 grad, chosen = tl.where(hit, SCALE * given, grad), chosen | hit

@@ -141,7 +141,7 @@ def _alone(
     moves = LoneArgs(engine, plan, given.x, copies, routing)
     batch = moves.dispatch()
     args = _begin(engine, weights, spec, batch, moves.sources if gathered else None)
-    args.play(*args.stages)
+    args.play(*_WAVE)
     y, kept = args.y, _keep(args, ())
     if kept_rows is not None:
         kept = kept._replace(tokens=moves.packed, scales=moves.packed_scales)
