@@ -223,7 +223,7 @@ def every_launch(limits):
         calls += [("quantised_gemm", *pair, None, rows, None, *where) for pair in sides]
         calls += [("fp8_weight_grad", columns, columns, codes.to(dtype), 0, limits)] * (each > 1)
     calls += [
-        ("quantize_weights", weight, fp8, limits),
+        *(("quantize_weights", each, fp8, limits) for each in (weight, weight.mT.contiguous().mT)),
         ("quantize_columns", cast, words[None], 2, columns, limits),
     ]
     return [
@@ -270,7 +270,7 @@ def compile_every_stage(arch):
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
             assert not PACKED_INTEGERS.search(ptx), name
-            if name.startswith("_quantize"):  # A cast by way of float16 would round twice.
+            if name.startswith(("_quantize", "transpose")):  # A cast by way of float16 would round twice.
                 assert ("e4m3x2.f32" in ptx) == (arch >= 90) and "e4m3x2.f16x2" not in ptx
     return seen
 
@@ -283,6 +283,7 @@ def test_triton(arch, compiler):
     names = {*exported, "count", "accumulate", "count_parts", "sort_parts"} - {"histogram"}
     if arch == 90:
         names |= {f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")}
+        names ^= {"quantize_columns", "transpose_batch", "transpose_weights"}
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 
