@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from support import remote
 from support.harness import GPU, LAYOUTS, dispatcher, marked, oracle_for, poisoned, stall
 from support.oracle import Case, assert_same
 
@@ -60,7 +61,7 @@ def any_mix(backend, top_k):
             zero_copy = layout == "rank" and chance.random() < 0.5, chance.random() < 0.5
             stall(ep, 2e-3 * (chance.randrange(9) == rank))
             out = trip(ep, case, layout, zero_copy, [who == rank for who in splits])
-            if GPU and max(case.tokens) <= 8:
+            if GPU and max(case.tokens) <= 8 and not remote.EVERY_POOL:  # There it has no LL.
                 by_slot = zero_copy[1] and layout != "rank" and top_k > 3
                 assert offers_were_taken(ep) == [splits[0] >= 3, splits[1] >= 3 and not by_slot]
             assert_same(out, trip(ep, case, layout, zero_copy, (True, True)))

@@ -270,7 +270,7 @@ def compile_every_stage(arch):
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
             assert not PACKED_INTEGERS.search(ptx), name
-            if name.startswith(("_quantize", "transpose")):  # A cast by way of float16 would round twice.
+            if name.startswith(("_quantize", "transpose")):  # Through float16 it rounds twice.
                 assert ("e4m3x2.f32" in ptx) == (arch >= 90) and "e4m3x2.f16x2" not in ptx
     return seen
 

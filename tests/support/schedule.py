@@ -10,7 +10,7 @@ import pytest
 from support import remote
 from support.harness import GPU, ROOT, needs_gpu, topology
 
-WORKERS = 9 if GPU else 3
+WORKERS = 8 if GPU else 3
 # The pools of ranks that a worker keeps. MPS takes only 48 clients, so on a GPU each size of large
 # pool is left to one worker.
 POOLS = 1 if GPU else 4
