@@ -28,7 +28,16 @@ def toolchain():
 needs_nvcc = pytest.mark.skipif(not toolchain(), reason="needs nvcc and the NVSHMEM wheel")
 
 
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """For builds that never run. nvcc can leave device code unoptimised from 12.9 on."""
+    usage = subprocess.run([build.find_nvcc(), "--help"], capture_output=True, text=True).stdout
+    device = " --Ofast-compile=max" * ("--Ofast-compile" in usage)
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", f"-Xcompiler=-O0{device}")
+
+
 @needs_nvcc
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("module", [build.CORE, build.NETWORK], ids=["core", "network"])
 def test_cuda(module, tmp_path):
     """Device code alone: host code takes far longer, and is the same for every architecture."""
@@ -50,11 +59,11 @@ def test_cuda(module, tmp_path):
 
 
 @needs_nvcc
+@pytest.mark.usefixtures("unoptimised")
 def test_builds_survive_a_kill_happen_once_and_serve_only_their_own_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_COMM_CACHE", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5;9.0+PTX")
-    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Xcompiler=-O0")  # It only has to load.
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [sys.executable, "-m", "moe_comm", "build"]
     killed = subprocess.Popen(command, start_new_session=True, **pipes)

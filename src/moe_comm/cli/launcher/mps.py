@@ -57,7 +57,6 @@ def end_gpu_work(process: int, variables: Mapping[str, str]) -> None:
     """
     if _PIPES in variables and shutil.which(_CONTROL):
         with suppress(subprocess.TimeoutExpired):
-            for server in filter(
-                str.isdecimal, _ask("get_server_list\n", variables[_PIPES]).split()
-            ):
+            servers = _ask("get_server_list\n", variables[_PIPES]).split()
+            for server in filter(str.isdecimal, servers):
                 _ask(f"terminate_client {server} {process}\n", variables[_PIPES])
