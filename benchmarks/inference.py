@@ -43,10 +43,12 @@ def captured(
     candidate: Candidate, layer: Any, kind: str, xs: list[Tensor]
 ) -> tuple[harness.Call, float]:
     """A graph with a pass on each of `xs`, and its error, which is checked."""
-    candidate.run(xs[0])
+    eager = candidate.run(xs[-1]).float()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outs = [candidate.run(x) for x in xs]
     graph.replay()
+    if candidate.deterministic:
+        harness.require_close(outs[-1], eager, 1e-6)
     error = statistics.median(map(partial(error_of, candidate, layer), xs, outs))
     if not error < MOST_ERROR[kind]:
         raise RuntimeError(f"wrong result from {kind} experts: relative error {error}")
@@ -85,9 +87,9 @@ def run(options: argparse.Namespace, layer: Any) -> list[Record]:
     kinds: list[Any] = ["bfloat16", *options.formats]
     for kind in kinds:
         own = layer if kind == "bfloat16" else quantize_experts(copy.deepcopy(layer), kind)
-        peers = vllm_layers.candidates(own, kind) if find_spec("vllm") else {}
-        candidates = {"moe_comm": Candidate(own)}
-        candidates |= {n: peer for n, peer in peers.items() if n in (options.layers or peers)}
+        peers = vllm_layers.makers(own, kind) if find_spec("vllm") else {}
+        candidates = {"moe_comm": Candidate(own, deterministic=True)}
+        candidates |= {n: make() for n, make in peers.items() if n in (options.layers or peers)}
         batches = [new_tokens(tokens, options.hidden) for tokens in options.tokens]
         # The largest goes first, since vLLM's workspace moves when it grows.
         for x in sorted(batches, key=len, reverse=True):

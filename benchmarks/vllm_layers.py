@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from other_layers import Layer
 from torch import Tensor
 
-_BLOCK = 128
+from moe_comm.formats.quant import GROUP
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -30,6 +30,7 @@ def gpt_oss_swiglu(gate: Tensor, up: Tensor) -> Tensor:
 class Candidate(NamedTuple):
     run: Layer
     activation: Callable[[Tensor, Tensor], Tensor] = swiglu
+    deterministic: bool = False  # It promises the same bits in a graph as eagerly.
 
 
 def _fused_moe(name: str) -> Any:
@@ -49,7 +50,7 @@ def _routed(layer: Any, experts: Callable[..., Tensor]) -> Candidate:
 
 def _fp8_config(layer: Any) -> Any:
     scales = layer.experts.gate_up_proj_scale_inv, layer.experts.down_proj_scale_inv
-    return _fused_moe("config").fp8_w8a8_moe_quant_config(*scales, block_shape=[_BLOCK, _BLOCK])
+    return _fused_moe("config").fp8_w8a8_moe_quant_config(*scales, block_shape=[GROUP, GROUP])
 
 
 def _triton(layer: Any, config: Any) -> Candidate:
@@ -116,13 +117,16 @@ def _triton_kernels(layer: Any) -> Candidate:
     return Candidate(run, gpt_oss_swiglu)
 
 
-def candidates(layer: Any, kind: str) -> dict[str, Candidate]:
-    """Those for experts that are stored as `kind`."""
+def makers(layer: Any, kind: str) -> dict[str, Callable[[], Candidate]]:
+    """What builds each peer for experts that are stored as `kind`."""
     os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # The scales are not powers of two.
     if kind == "mxfp4":
-        return {"triton_kernels": _triton_kernels(layer)}
+        return {"triton_kernels": lambda: _triton_kernels(layer)}
     if kind != "fp8":
-        return {"vllm": _triton(layer, None)}
-    if any(size % _BLOCK for size in layer.experts.down_proj.shape[1:]):
+        return {"vllm": lambda: _triton(layer, None)}
+    if any(size % GROUP for size in layer.experts.down_proj.shape[1:]):
         return {}
-    return {"vllm": _triton(layer, _fp8_config(layer)), "deep_gemm": _deep_gemm(layer)}
+    return {
+        "vllm": lambda: _triton(layer, _fp8_config(layer)),
+        "deep_gemm": lambda: _deep_gemm(layer),
+    }

@@ -37,7 +37,6 @@ def unoptimised(monkeypatch):
 
 
 @needs_nvcc
-@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("module", [build.CORE, build.NETWORK], ids=["core", "network"])
 def test_cuda(module, tmp_path):
     """Device code alone: host code takes far longer, and is the same for every architecture."""
