@@ -22,6 +22,7 @@ from support.dense_layer import (
 )
 from support.harness import arranged
 from support.models import small
+from support.waves import stages_played
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -35,7 +36,7 @@ from moe_comm.formats.experts import Activated, Activation
 from moe_comm.nn.layer import _report_callback
 from moe_comm.runtime.dispatch import DispatchStages
 from moe_comm.runtime.experts.gemm import choose_gemm, prefers_torch
-from moe_comm.runtime.experts.stages import ExpertArgs, ExpertStages
+from moe_comm.runtime.experts.stages import ExpertStages
 from moe_comm.utils.device import DeviceLimits
 
 TOKENS = 9, 0, 20
@@ -72,12 +73,10 @@ def kept_once(backend, options):
         layer = make_layer(experts=18, top_k=16, **settings | options)
         layer(inputs([2])[0].to(settings["device"]))
     sizes = (30, 0, 20 if "capacity" in options else 70, 1, 9, 4)[: dist.get_world_size()]
-    xs, stages = [x.to(settings["device"]) for x in inputs(sizes)], []
-    play = ExpertArgs.play
-    with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
-        check(
-            layer, layer, xs, 0.08 if "fp8" in options else 0.1 if "fp8_gemms" in options else 0.002
-        )
+    xs = [x.to(settings["device"]) for x in inputs(sizes)]
+    tolerance = 0.08 if "fp8" in options else 0.1 if "fp8_gemms" in options else 0.002
+    with stages_played() as stages:
+        check(layer, layer, xs, tolerance)
     # Our GEMMs gather their rows, unless those have to be dequantised first.
     on_torch = "fp8_gemms" not in options and prefers_torch(DeviceLimits.of(xs[0].device).arch, 4)
     copies = "fp8" in options or on_torch

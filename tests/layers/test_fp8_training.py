@@ -1,7 +1,6 @@
 """`fp8_gemms`: both passes in FP8, from weights of higher precision."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +10,9 @@ from support import dense_layer
 from support.dense_layer import cheap_copies, check, close, device, inputs, make_layer, traced
 from support.harness import arranged, poisoned
 from support.models import small, texts
-from support.waves import late, scheduled
+from support.waves import late, scheduled, stages_played
 
 import moe_comm
-from moe_comm.runtime.experts.stages import ExpertArgs
 
 TOLERANCE = 0.1  # Each cast adds some 2.6%, and a gradient has up to nine behind it.
 OPTIONS = {
@@ -55,8 +53,8 @@ def test_both_passes_with_and_without_waves(heap_backend, name, on_ranks):
 
 
 def test_each_pass_casts_the_weights_once():
-    layer, stages, play = make_layer(fp8_gemms=True), [], ExpertArgs.play
-    with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
+    layer = make_layer(fp8_gemms=True)
+    with stages_played() as stages:
         gradients(layer, inputs([30])[0])
     assert stages.count("cast_weights") == 2
 

@@ -13,6 +13,7 @@ from moe_comm.formats.waves import MOST_CUTS
 from moe_comm.runtime import launch_plan
 from moe_comm.runtime.experts import pipeline, workload
 from moe_comm.runtime.experts.schedule import Part, Schedule
+from moe_comm.runtime.experts.stages import ExpertArgs
 from moe_comm.runtime.side_stream import SideStream
 from moe_comm.transports.nvshmem.intranode import HeapTransport
 from moe_comm.utils.launch import map_leaves
@@ -130,3 +131,11 @@ def late(side):
         mock.patch.object(launch_plan, "_play_in_python", LateStream.play),
     ):
         yield
+
+
+@contextmanager
+def stages_played():
+    """Yields a list that gets the name of each of the experts' stages that runs."""
+    stages, play = [], ExpertArgs.play
+    with mock.patch.object(ExpertArgs, "play", lambda a, *n: stages.extend(n) or play(a, *n)):
+        yield stages

@@ -4,8 +4,9 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import product
 
 _CONTROL = "nvidia-cuda-mps-control"
 _PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -50,13 +51,16 @@ def private_mps() -> Iterator[dict[str, str]]:
             _ask("quit -t 10\n", folder)
 
 
-def end_gpu_work(process: int, variables: Mapping[str, str]) -> None:
-    """Comes before a process with those variables is killed.
+def end_gpu_work(processes: Sequence[int], variables: Mapping[str, str]) -> None:
+    """Comes before processes with those variables are killed.
 
     To kill an MPS client whose kernels are running can fail every other client of its server.
     """
-    if _PIPES in variables and shutil.which(_CONTROL):
+    if not (processes and _PIPES in variables and shutil.which(_CONTROL)):
+        return
+    servers = list[str]()
+    with suppress(subprocess.TimeoutExpired):
+        servers = _ask("get_server_list\n", variables[_PIPES]).split()
+    for process, server in product(processes, filter(str.isdecimal, servers)):
         with suppress(subprocess.TimeoutExpired):
-            servers = _ask("get_server_list\n", variables[_PIPES]).split()
-            for server in filter(str.isdecimal, servers):
-                _ask(f"terminate_client {server} {process}\n", variables[_PIPES])
+            _ask(f"terminate_client {server} {process}\n", variables[_PIPES])

@@ -105,8 +105,8 @@ class RankPool:
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))
         # Their kernels may be waiting for each other, so none is killed before all have stopped.
-        for process in (stuck := [process for process in self._processes if process.is_alive()]):
-            end_gpu_work(process.pid or 0, self._environment)
+        stuck = [process for process in self._processes if process.is_alive()]
+        end_gpu_work([process.pid or 0 for process in stuck], self._environment)
         for process in stuck:
             process.kill()
             process.join()

@@ -185,7 +185,7 @@ class Backward:
         args = kind(
             *given, kept_rows=0 if kept.tokens is None else kept.tokens.shape[0], once=self.once
         )
-        args.pre_activation = kept.pre_activation
+        args.pre_activation, args.grad_y_rows = kept.pre_activation, batch.tokens.shape[0]
         args.begin_backward(batch)
         args.new_tensors(
             "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"

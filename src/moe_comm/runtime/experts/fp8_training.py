@@ -158,7 +158,6 @@ class TrainingArgs(QuantisedArgs):
     def begin_backward(self, batch: Batch) -> None:
         assert batch.scales is not None
         self.grad_y_codes, self.grad_y_scales = as_bytes(batch.tokens), batch.scales
-        self.grad_y_rows = batch.tokens.shape[0]
         self.new_tensors(
             *_WEIGHTS,
             *("grad_y",) * (self.down_bias is not None),

@@ -344,7 +344,7 @@ class ExpertArgs(CallArgs):
 
     def begin_backward(self, batch: Batch) -> None:
         """Takes the output's gradient, which may have yet to arrive."""
-        self.grad_y, self.grad_y_rows = batch.tokens, batch.tokens.shape[0]
+        self.grad_y = batch.tokens
 
     def begin_weight_grad(self, name: str) -> None:
         self.new_tensors(f"grad_{name}")
