@@ -44,11 +44,14 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """On a GPU, starts one MPS daemon for all workers, and the extension's builds."""
-    if GPU and not hasattr(config, "workerinput"):
-        config.option.loadscopereorder = False  # `schedule` puts the longest groups first.
-        config.add_cleanup((stack := ExitStack()).close)
+    """On a GPU, starts the extension's builds, and an MPS daemon for each worker's ranks."""
+    if not GPU:
+        return
+    config.add_cleanup((stack := ExitStack()).close)
+    if (is_worker := hasattr(config, "workerinput")) or not config.option.numprocesses:
         os.environ.update(stack.enter_context(private_mps()))
+    if not is_worker:
+        config.option.loadscopereorder = False  # `schedule` puts the longest groups first.
         builders = stack.enter_context(ThreadPoolExecutor())
         major, minor = torch.cuda.get_device_capability()
         for module in build.CORE, build.NETWORK, WORST_NETWORK:

@@ -11,8 +11,8 @@ from support import remote
 from support.harness import GPU, ROOT, needs_gpu, topology
 
 WORKERS = 8 if GPU else 3
-# The pools of ranks that a worker keeps. MPS takes only 48 clients, so on a GPU each size of large
-# pool is left to one worker.
+# The pools of ranks that a worker keeps. On a GPU each rank has a CUDA context, so each size of
+# large pool is left to one worker.
 POOLS = 1 if GPU else 4
 # These only compute. On a CPU one worker takes them, and yields to the others, whose ranks have
 # deadlines. All but the first leave a GPU idle, and so are left out there.
