@@ -38,7 +38,7 @@ from moe_comm.triton_kernels.hopper_parts import (
     wait_until_full,
     write_note,
 )
-from moe_comm.triton_kernels.launch import pdl_wait
+from moe_comm.triton_kernels.launch import pdl_wait_alone
 from moe_comm.triton_kernels.quant import GROUP, choose_scales, encode
 
 _FMA = tl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
@@ -337,7 +337,7 @@ def large_fp8_gemm(
     )
     LOADERS: tl.constexpr = 1 if sources is None else 4
     ring = _new_ring(1, LOADERS)
-    pdl_wait(USE_PDL)
+    pdl_wait_alone(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, GROUP), 0) * ((WIDTH + 2 * GROUP - 1) // (2 * GROUP))
     gl.warp_specialize(
@@ -427,7 +427,7 @@ def large_fp8_weight_grad(
 ) -> None:
     """For `fp8_weight_grad`. A unit is a tile."""
     ring = _new_ring(GROUP, 1)
-    pdl_wait(USE_PDL)
+    pdl_wait_alone(USE_PDL)
     gl.warp_specialize(
         [
             (_compute_grad, (ring, units, out, HEIGHT, WIDTH, 0)),

@@ -48,7 +48,7 @@ from moe_comm.triton_kernels.hopper_parts import (
     wait_until_full,
     write_note,
 )
-from moe_comm.triton_kernels.launch import pdl_wait
+from moe_comm.triton_kernels.launch import pdl_wait_alone
 
 _STEP = tl.constexpr(LARGE.depth)
 _BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 16, 2))  # As in `descriptors`.
@@ -218,7 +218,7 @@ def large_gemm(
     S: tl.constexpr = _Constants(False, DEPTH, WIDTH, BY_COLUMN, PAIRED, ALPHA, SHIFT, LIMIT)
     left, right = _new_stages(x, sources, ROWS, _STEP), _new_stages(weight, None, _STEP, COLS)
     ring = _new_ring(left, right, sources is not None)
-    pdl_wait(USE_PDL)
+    pdl_wait_alone(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, ROWS), 0) * gl.cdiv(WIDTH, COLS)
     if gl.program_id(0) >= units:
@@ -337,7 +337,7 @@ def large_weight_grad(
         _new_stages(right, None if GATHERS_LEFT else sources, _STEP, COLS),
         sources is not None,
     )
-    pdl_wait(USE_PDL)
+    pdl_wait_alone(USE_PDL)
     groups = ends, rounds, slots, first_slot
     gl.warp_specialize(
         [

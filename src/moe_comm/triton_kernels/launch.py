@@ -29,6 +29,12 @@ _origin: ContextVar[Origin] = ContextVar("origin")
 
 
 @triton.jit
+def fence() -> None:
+    """Publishes this thread's stores to the GPU, and drops what its SM has cached."""
+    tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def pdl_wait(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr = False) -> None:
     """Waits for the previous kernel, and lets the next one load. Every kernel starts with it.
 
@@ -37,11 +43,20 @@ def pdl_wait(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr = False) -> None:
     """
     if USE_PDL:
         if SKIP_WAIT:
-            # Drops any copy of those kernels' memory that this SM had cached.
-            tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+            fence()
         else:
             gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_wait_alone(USE_PDL: tl.constexpr) -> None:
+    """For a kernel that takes most of an SM's shared memory. The next one loads when it has ended.
+
+    An SM gives that memory back to L1 only while it is empty, and copies are slow with a small L1.
+    """
+    if USE_PDL:
+        gdc_wait()
 
 
 @triton.jit
