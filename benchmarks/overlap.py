@@ -69,7 +69,8 @@ class Case:
         self.engine = paced_engine(config, self.x.device)
         engines[name := self.engine.name] = self.engine
         spec = experts_key(ExpertsSpec(Activation(), False, None, True, True, True))
-        given: Any = ids, self.weights, *self.layer.parameters(), *[None] * 8, spec, name, 1.0, None
+        given: Any = ids, self.weights, *self.layer.parameters(), *[None] * 7, [], None
+        given += spec, name, 1.0, None
         self._run = lambda x: direct(experts_operator)(x, *given)[0]
         self._require_right(ids % (experts // share))
 

@@ -139,8 +139,8 @@ def every_launch(limits):
     calls += [
         ("pack_node_messages", words, words, *sent, messages, limits),
         ("unpack_node_messages", *received, messages, limits),
-        ("sort_ids", *inputs[1:], sorted_ids, None, *counters, limits),
-        ("sort_ids", *inputs[1:], sorted_ids, words, *counters, limits),
+        ("sort_ids", *inputs[1:], sorted_ids, None, tuple(counters), counters[0], limits),
+        ("sort_ids", *inputs[1:], sorted_ids, words, tuple(counters), counters[0], limits),
         ("compare_tags", words.view(-1)[::2], 0, False, words.long(), limits),
         (
             "match_slots",
@@ -210,6 +210,14 @@ def every_launch(limits):
                 limits,
             ),
         ]
+    rows, parts, written = rows.bfloat16(), torch.zeros(64, 2, 64), words.long()
+    small, gated = (words, 1, None, limits, None, written), Activated(Activation(), rows)
+    calls += [
+        *(("project", rows, rows, out, n, limits) for n, out in enumerate((parts, parts[:, :1]))),
+        ("project", rows, rows, rows[:, None], 2, limits),
+        ("grouped_gemm", rows, weight.bfloat16().mT, None, None, gated, *small),
+        ("grouped_gemm", rows, weight.bfloat16().mT, None, rows, None, *small),
+    ]
     codes, floats = torch.zeros(8, 512, 512, dtype=torch.uint8), torch.zeros(8, 4, 4).float()
     fp8, mxfp4 = (
         Quantised(codes, floats),
@@ -221,6 +229,7 @@ def every_launch(limits):
         sides = [(cast, fp8), (Rows(rows), mxfp4), (Rows(rows), fp8.mT)]
         sides += [(cast._replace(row_map=words), fp8)] * (each == 999)
         calls += [("quantised_gemm", *pair, None, rows, None, *where) for pair in sides]
+        calls += [("quantised_gemm", *sides[1], None, rows, None, *where, written)] * (each == 1)
         calls += [("fp8_weight_grad", columns, columns, codes.to(dtype), 0, limits)] * (each > 1)
     calls += [
         *(("quantize_weights", each, fp8, limits) for each in (weight, weight.mT.contiguous().mT)),
@@ -250,7 +259,7 @@ def compile_every_stage(arch):
             casts |= name == "_quantize_blocks"
             mine = (name in ("_reduce", "_quantize")) == (rank == 1)
             gemm = (
-                "gemm" in name or "weight_grad" in name
+                "gemm" in name or "weight_grad" in name or name == "_project"
             )  # Each of their tiles must fit every GPU.
             if (arch != 90 or gemm) and not (mine and (casts or gemm or name not in seen)):
                 continue

@@ -117,6 +117,18 @@ def test_grouped_gemm(kernels, dtype, rows_each, depth, width, form, transposed)
         assert untouched(again) and torch.equal(again, activated.out) and torch.equal(apart, again)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_first_gemm_counts_the_cells_of_each_experts_activation(kernels, form):
+    """One block does all the work, so that no count can come before the zeros."""
+    module, where, limits = kernels
+    x, weight = batch(16, torch.float32, where), torch.randn(5, 16, 136, device=where)
+    activated = Activated(FORMS[form], x.new_empty(len(x), 68))
+    rest = ends_of(COUNTS, where), 1, None, limits._replace(sms=1, sm_limited=True), None
+    written = torch.full((6,), 7, device=where)
+    module.grouped_gemm(x, weight, None, None, activated, *rest, written[:5])
+    assert written.tolist() == [*(68 * count for count in COUNTS), 7]
+
+
 def test_an_expert_with_more_tiles_than_run_together(kernels):
     (module, where, limits), counts = kernels, (1, 11 * 16 + 3, 0)
     x, weight = batch(16, torch.float32, where, counts), torch.randn(3, 16, 136, device=where)

@@ -47,7 +47,7 @@ def first_call_of(name, limits):
     """With the smallest shapes, and for a GEMM in a dtype that the interpreter can multiply."""
     for origin in (origin for seed in range(0, 300, 3) for origin in calls_for(seed, limits)):
         leaves = torch.utils._pytree.tree_leaves(origin[1])
-        multiplies = "gemm" in name or "weight_grad" in name
+        multiplies = "gemm" in name or "weight_grad" in name or name == "project"
         in_bfloat16 = any(getattr(leaf, "dtype", leaf) is torch.bfloat16 for leaf in leaves)
         if origin[0].__name__ == name and not (multiplies and in_bfloat16):
             return origin

@@ -3,30 +3,15 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import moe_comm
 
 TOKENS = 4096
 
 
-class Exact(nn.Module):
-    """A router whose results for a token involve no sum, and so no choice of a GEMM."""
-
-    def __init__(self, experts, top_k):
-        super().__init__()
-        self.experts, self.top_k = experts, top_k
-
-    def forward(self, x):
-        ids = x[:, : self.experts].float().argsort(dim=1, stable=True)[:, : self.top_k]
-        return ids, x[:, -self.top_k :].float()
-
-
 def alone_and_together(dtype, hidden, width, experts, top_k, options):
     torch.manual_seed(0)
-    layer = moe_comm.MoELayer(
-        hidden, width, experts, top_k, router=Exact(experts, top_k), dtype=dtype, **options
-    )
+    layer = moe_comm.MoELayer(hidden, width, experts, top_k, dtype=dtype, **options)
     torch.manual_seed(1 + dist.get_rank())
     x = torch.randn(TOKENS, hidden, dtype=dtype, device="cuda")
     whole = layer(x).detach()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from support import dense_layer
 from support.dense_layer import (
+    EXPERTS,
     HIDDEN,
     TOP_K,
     WIDTH,
@@ -136,8 +137,10 @@ def test_a_lone_rank_sends_no_messages_and_has_the_same_bits(dtype, tokens, opti
             found = [layer(x, mask=mask)]
         out = layer(x, mask=mask)
         found += out, *torch.autograd.grad(out, [x, *layer.parameters()], x.detach())
-        (dispatcher,) = layer._pool.dispatchers.values()
-        found.append(dispatcher._engine.context.rows_seen.clone())
+        ids = layer.router(x)[0][mask]
+        load = moe_comm.expert_load(layer)[""]
+        assert load.per_expert.tolist() == (2 * ids.flatten().bincount(minlength=EXPERTS)).tolist()
+        assert load.per_rank.tolist() == [2 * ids.numel()] and not load.dropped
         moe_comm.close_layers()
         return found
 
@@ -146,6 +149,14 @@ def test_a_lone_rank_sends_no_messages_and_has_the_same_bits(dtype, tokens, opti
         for sizes in {"max_tokens": 8}, {"max_tokens": 999}, {"max_tokens": 999, "capacity": slots}:
             same = [*map(torch.equal, results(**sizes), expected)]
             assert all(same), (sizes, same)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_lone_rank_counts_a_recomputed_pass_once(compiled):
+    layer, x = make_layer(), inputs([9])[0].requires_grad_()
+    run = partial(checkpoint, layer, use_reentrant=False)
+    (dense_layer.traced(lambda x: run(x)) if compiled else run)(x).sum().backward()
+    assert moe_comm.expert_load(layer)[""].per_expert.sum() == 9 * TOP_K
 
 
 def test_a_lone_rank_takes_no_tokens_and_reports_bad_ids():

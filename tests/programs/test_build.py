@@ -108,8 +108,9 @@ def test_another_nvshmem_gets_its_own_build_or_is_named(tmp_path, monkeypatch):
     assert len({name("3.4.5", "cu12"), name("3.5.0", "cu12"), name("3.4.5", "for cu13")}) == 3
     native = SimpleNamespace(built_version=lambda: (3, 4, 5), loaded_version=lambda: (3, 9, 0))
     monkeypatch.setattr(build, "_import", lambda *_: native)
+    monkeypatch.setattr(build, "loaded", {})
     with pytest.raises(MoECommError, match=r"3\.4\.5.*3\.9\.0"):
-        build.load.__wrapped__(90)
+        build.load(90)
 
 
 @needs_nvcc

@@ -22,6 +22,7 @@ from moe_comm.formats.experts import (
     RowWeights,
     Scoring,
     is_large_fp8,
+    router_part,
 )
 from moe_comm.formats.maps import SortedIds
 from moe_comm.formats.placement import CHOICES, Replicas
@@ -153,7 +154,7 @@ class _Rank:
         self._check = DispatchChecker(self.context, self.transport.expert_rows).check
 
     def trace(self, kind, args):
-        for stage in LaunchPlan(kind, self.transport, args).launches.values():
+        for stage in LaunchPlan.of(kind, self.transport, args).launches.values():
             self.origins += [k.origin for k, _ in stage if isinstance(k, TritonKernel)]
 
     def dispatch(
@@ -277,7 +278,8 @@ def _without_plans(shape, limits, chance):
     choices, keep = ints(CHOICES, shape.experts), chance.choice([None, ids.byte()])
     sorted_ids = SortedIds(ints(shape.experts), *[ints(9)] * 5, ints(9).float())
     weights = shape.tensor(shape.dtype, *ids.shape, device="meta")
-    calls += [("sort_ids", ids, weights, sorted_ids, n, words, words) for n in (None, ints(9))]
+    seen = (words,) * chance.choice([1, 3])
+    calls += [("sort_ids", ids, weights, sorted_ids, n, seen, words) for n in (None, ints(9))]
     calls += [("to_slots", ids, keep, choices, ids.contiguous(), words, words, config)]
     calls += [("split_batch", ints(9, 9), Replicas(choices, choices, choices), choices, config)]
     if 1 < shape.ranks <= shape.experts:
@@ -299,7 +301,7 @@ def _without_plans(shape, limits, chance):
     return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
 
 
-def _layer(shape, limits, chance):
+def _layer(shape, gpu, chance):
     """The router, and one of the experts' GEMMs of each kind."""
     new = partial(torch.empty, device="meta", dtype=shape.dtype)
     held, hidden = ceil_div(shape.experts, shape.ranks), 8 * ceil_div(shape.hidden, 8)
@@ -308,7 +310,13 @@ def _layer(shape, limits, chance):
     top_k, sigmoid = min(shape.top_k, shape.experts), shape.groups > 1 or chance.random() < 0.3
     scoring = Scoring(sigmoid, top_k, chance.random() < 0.7, 2.5**sigmoid, *shape[6:8])
     logits, ids, bias = new(9, shape.experts), floats.long(), floats if sigmoid else None
-    calls = [("top_k", logits, bias, ids, floats, floats, scoring)]
+    calls, parts, size = [], None, chance.randrange(3)
+    if shape.dtype.itemsize == 2:
+        logits = logits.float() if sigmoid else logits
+        if size == 0 or (size == 1 and chance.random() < 0.5):
+            parts = new(9, ceil_div(hidden, router_part(hidden)), shape.experts).float()
+        sides = new(9, hidden), new(shape.experts, hidden)
+        calls += [("project", *sides, logits[:, None] if parts is None else parts, size)]
     calls += [
         ("top_k_backward", logits, ids, floats, chance.choice([None, floats]), logits, scoring)
     ]
@@ -324,7 +332,7 @@ def _layer(shape, limits, chance):
         (x, new(held, hidden, width), None, inner, None),
     ]
     each, window = chance.choice([1, 50, 999]), chance.choice([None, ends])
-    limits = limits if window is None else limits._replace(reserved=8)
+    limits = gpu if window is None else gpu._replace(reserved=8)
     sources, rest = (
         chance.choice([None, ends]),
         (routing, more, ends, 1 / shape.ranks, form, window),
@@ -337,7 +345,12 @@ def _layer(shape, limits, chance):
         ("grouped_gemm", *chance.choice(gemms), ends, each, window, limits, sources),
         ("weight_grad", *grad, limits, sides),
     ]
-    calls = [(*call, limits) for call in calls] + chance.sample(others, 2)
+    calls = [(*call, gpu) for call in calls] + chance.sample(others, 2)
+    calls += [("top_k", logits, bias, ids, floats, floats, scoring, gpu, parts)]
+    if each < 999:
+        which = chance.randrange(2)
+        where = ends, each, None, gpu, None if which else sources, ends.long()
+        calls += [("grouped_gemm", *gemms[which], *where)]
     if shape.dtype.itemsize == 2:  # The large tile has most cases.
         calls += [("grouped_gemm", *chance.choice(gemms), ends, 999, window, limits, sources)]
     return [(getattr(triton_kernels, name), tuple(args), {}) for name, *args in calls]
@@ -380,8 +393,10 @@ def _quantised(shape, limits, chance):
         ("quantize_columns", by_column, ends[None], 2, left),
         ("fp8_weight_grad", left, right, dense, 0),
     ]
-    calls = ("quantised_gemm", x, weight, bias, out, activated, *where), chance.choice(others)
-    return [(getattr(triton_kernels, name), (*args, limits), {}) for name, *args in calls]
+    written = None if fp8 or flipped or each == 999 or where[2] is not None else ends.long()
+    gemm = "quantised_gemm", x, weight, bias, out, activated, *where, limits, written
+    calls = gemm, (*chance.choice(others), limits)
+    return [(getattr(triton_kernels, name), tuple(args), {}) for name, *args in calls]
 
 
 def calls_for(seed, gpu):

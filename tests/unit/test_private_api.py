@@ -72,8 +72,9 @@ def test_has_hooks_and_is_plain():
         with add(print):
             assert private_api.has_hooks(module)
     torch.vmap(lambda x: seen.append(private_api.is_plain(x)) or x)(plain := torch.ones(1))
-    seen += map(private_api.is_plain, (plain, plain.to("meta"), module.bias))
-    assert seen == [False, True, False, False]
+    subclass = plain.as_subclass(type("Other", (torch.Tensor,), {}))
+    seen += map(private_api.is_plain, (plain, module.bias, plain.to("meta"), subclass))
+    assert seen == [False, True, True, False, False]
 
 
 def test_what_dynamo_is_told_and_asked():

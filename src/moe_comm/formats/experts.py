@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from moe_comm.formats.config import ceil_div
+
 # A grouped GEMM chooses its kernel and its tile by whether an expert has more rows than these.
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 12, 56, 96
 
@@ -82,6 +84,11 @@ class RowWeights(NamedTuple):
     weights: Tensor  # float32 [rows]
     places: Tensor  # int64 [rows]: indices into `grads`, flattened
     grads: Tensor  # float32 [I, K], by received token and top-k slot
+
+
+def router_part(hidden: int) -> int:
+    """The channels that a router's projection multiplies at a time, in at most 32 parts."""
+    return 256 * ceil_div(hidden, 32 * 256)
 
 
 class Scoring(NamedTuple):

@@ -25,6 +25,7 @@ __all__ = [
     "activate",
     "activate_backward",
     "grouped_gemm",
+    "project",
     "top_k",
     "top_k_backward",
     "weight_grad",
@@ -117,6 +118,19 @@ def sources_like(draw: Draw, sources: Tensor | None, rows: int) -> Tensor | None
     return None if sources is None else filled(draw.ints(0, rows, rows), torch.int32)
 
 
+def written_like(draw: Draw, written: Tensor | None, ends: Tensor, depth: int) -> Any:
+    """The counts that a second GEMM finds: whole for some experts, and lost for the others."""
+    cells = ends.diff(prepend=ends.new_zeros(1)) * depth * draw.ints(0, 2, len(ends))
+    return None if written is None else filled(cells, written.dtype)
+
+
+def allow_lost_counts(*args: Any) -> None:
+    """A `forget` for a first GEMM, which may count too few cells, but never too many."""
+    activated, ends, *_, written = args[4:]
+    if activated is not None and written is not None:
+        written.clamp_(min=ends.diff(prepend=ends.new_zeros(1)) * activated.out.shape[1])
+
+
 def grouped_gemm(
     draw: Draw,
     x: Tensor,
@@ -129,6 +143,7 @@ def grouped_gemm(
     window: Tensor | None,
     limits: DeviceLimits,
     sources: Tensor | None = None,
+    written: Tensor | None = None,
 ) -> Iterator[Sample]:
     """Sums are exact. Only the first experts have rows, so the others need no weights."""
     _, depth, width = weight.shape
@@ -136,12 +151,13 @@ def grouped_gemm(
     weights = strided(weight.dtype, (used, depth, width), weight.stride(), misalignment(weight))
     tokens = draw.fill(matrix_like(x, rows + 2), -1, 2, 2.0 ** -round(math.log2(depth) / 2))
     biases = None if bias is None else filled(draw.quarters(used, width), bias.dtype)
-    written = None if out is None else matrix_like(out, rows + 2)
+    product = None if out is None else matrix_like(out, rows + 2)
     if activated is not None:
         activated = activated._replace(out=matrix_like(activated.out, rows + 2))
-    given = tokens, draw.fill(weights, -1, 2), biases, written, activated
-    rest = ends_for(draw, experts, used, rows), rows_each, window_like(window, rows), limits
-    yield Sample((*given, *rest, sources_like(draw, sources, rows + 2)), rounds=True)
+    given = tokens, draw.fill(weights, -1, 2), biases, product, activated
+    where = (own := ends_for(draw, experts, used, rows)), rows_each, window_like(window, rows)
+    rest = limits, sources_like(draw, sources, rows + 2), written_like(draw, written, own, depth)
+    yield Sample((*given, *where, *rest), rounds=True, forget=allow_lost_counts)
 
 
 def weight_grad(
@@ -165,6 +181,16 @@ def weight_grad(
     yield Sample((*sides, ends, *rest, own), rounds=True)
 
 
+def project(
+    draw: Draw, x: Tensor, weight: Tensor, out: Tensor, size: int, limits: DeviceLimits
+) -> Iterator[Sample]:
+    """Sums are exact."""
+    _, rows = gemm_sizes(1, 8 * math.prod(weight.shape))
+    sides = matrix_like(x, rows | 1), matrix_like(weight, weight.shape[0])
+    given = (draw.fill(side, -1, 2) for side in sides)
+    yield Sample((*given, blank_like(out, rows | 1, *out.shape[1:]), size, limits), rounds=True)
+
+
 def _logits(draw: Draw, given: Tensor, bias: Tensor | None, form: Scoring) -> Tensor:
     """Rows whose choice of experts no rounding can change."""
     experts = given.shape[1]
@@ -186,13 +212,17 @@ def top_k(
     _probabilities: object,
     form: Scoring,
     limits: DeviceLimits,
+    parts: Tensor | None = None,
 ) -> Iterator[Sample]:
     biases = None if bias is None else filled(draw.normal(logits.shape[1]) / 8, bias.dtype)
     own = _logits(draw, logits, biases, form)
     chosen = (blank(dtype, len(own), form.top_k) for dtype in (torch.int64, torch.float32))
-    yield Sample(
-        (own, biases, *chosen, blank(torch.float32, *own.shape), form, limits), rounds=True
-    )
+    if parts is not None:
+        parts = filled(draw.quarters(len(own), *parts.shape[1:]))
+        parts[:, 0] += own - parts.sum(1)
+        own = blank_like(own, *own.shape)
+    results = *chosen, blank(torch.float32, *own.shape)
+    yield Sample((own, biases, *results, form, limits, parts), rounds=True)
 
 
 def top_k_backward(

@@ -22,11 +22,13 @@ from moe_comm.kernel_samples.draw import (
     strided,
 )
 from moe_comm.kernel_samples.experts import (
+    allow_lost_counts,
     ends_for,
     gemm_sizes,
     matrix_like,
     sources_like,
     window_like,
+    written_like,
 )
 from moe_comm.kernel_samples.sample import Sample
 from moe_comm.utils.device import DeviceLimits
@@ -81,11 +83,14 @@ def quantised_gemm(
     ends: Tensor,
     rows_each: int,
     window: Tensor | None,
-    *rest: Any,
+    dtype: torch.dtype,
+    limits: DeviceLimits,
+    written: Tensor | None = None,
 ) -> Iterator[Sample]:
     (depth, width), experts = weight.sizes, ends.shape[0]
     (used, rows), step = gemm_sizes(experts, depth * width), 2.0 ** -round(math.log2(depth) / 2)
-    data, forget = matrix_like(x.data, rows + 2), None
+    data = matrix_like(x.data, rows + 2)
+    forget: Callable[..., None] = allow_lost_counts
     if x.scales is None:
         tokens = Rows(draw.fill(data, -1, 2, step))
     else:
@@ -97,12 +102,13 @@ def quantised_gemm(
         form, *places = activated
         made: Any = (None if t is None else matrix_like(t, rows + 2) for t in places)
         activated = Activated(form, *made)
-        forget = None if activated.scales is None else _allowing_one_step()
-    written = None if out is None else matrix_like(out, rows + 2), activated
-    where = ends_for(draw, experts, used, rows), rows_each, window_like(window, rows)
+        forget = forget if activated.scales is None else _allowing_one_step()
+    results = None if out is None else matrix_like(out, rows + 2), activated
+    where = (own := ends_for(draw, experts, used, rows)), rows_each, window_like(window, rows)
     tokens = tokens._replace(row_map=sources_like(draw, x.row_map, rows + 2))
     given = tokens, _weights(draw, weight, used), biases
-    yield Sample((*given, *written, *where, *rest), rounds=True, forget=forget)
+    rest = dtype, limits, written_like(draw, written, own, depth)
+    yield Sample((*given, *results, *where, *rest), rounds=True, forget=forget)
 
 
 def quantize_weights(

@@ -220,7 +220,7 @@ def sort_ids(
     weights: Tensor,
     out: SortedIds,
     counts: Tensor | None,
-    _seen: object,
+    seen: tuple[Tensor, ...],
     _status: object,
     limits: DeviceLimits,
 ) -> Iterator[Sample]:
@@ -232,7 +232,7 @@ def sort_ids(
     given = *_routed(draw, ids, weights, size[0], experts), written
     scratch = blank_like(counts, 2 * SORTED_PARTS, experts)
     yield Sample(
-        (*given, scratch, blank(torch.int64, experts), status(), limits),
+        (*given, scratch, tuple(blank(torch.int64, experts) for _ in seen), status(), limits),
         forget=None if counts is None else lambda *args: args[3].zero_(),
     )
 

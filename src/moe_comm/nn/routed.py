@@ -22,6 +22,7 @@ from moe_comm.ops.specs import experts_key
 from moe_comm.plan import Batch, Layout
 from moe_comm.quantization import dequantize_fp8
 from moe_comm.runtime.dispatch_spec import DispatchSpec
+from moe_comm.runtime.experts.alone import is_alone
 from moe_comm.runtime.experts.batch import most_padded_tokens
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 
@@ -65,6 +66,7 @@ class RoutedCall:
         pool: The layer's dispatchers. Layers with other options may share that module.
         x: `[T, hidden]`, in the dtype to compute in.
         our_gemms: Whether moe_comm's GEMMs compute the experts.
+        fused: Whether `fused` will end it, and not `with_callback`.
 
     Attributes:
         slot_weights: Gives the rows of a parameter for this rank's slots, replicas included.
@@ -80,11 +82,15 @@ class RoutedCall:
         top_k: int,
         options: RoutedOptions,
         our_gemms: bool,
+        fused: bool,
     ) -> None:
         self._slots, self._pool, self._top_k, self._options = slots_of(module), pool, top_k, options
         self._topk_weights, self._calls = topk_weights, self._operators(x)
-        self._ids, self._reports_faults, self.slot_weights = self._slots.route(
-            module, self._calls.name, topk_idx, topk_weights, options.capacity is None, our_gemms
+        self._capacity = options.capacity and options.capacity * options.micro_batches
+        waits = self._capacity is None
+        alone = fused and is_alone(self._slots.sharding.ranks, x.shape[0] * top_k, self._capacity)
+        self._ids, self._reports_faults, self.slot_weights, self._counters = self._slots.route(
+            module, self._calls.name, topk_idx, topk_weights, waits, our_gemms, alone
         )
 
     def _operators(self, x: Tensor) -> Operators:
@@ -123,12 +129,11 @@ class RoutedCall:
             fp8_gemms=options.fp8_gemms and scales is None,
         )
         words, known = (None, None) if choice is None else choice[:2]
-        capacity = options.capacity and options.capacity * options.micro_batches
         run = direct(experts) if spec.keeps or torch.compiler.is_compiling() else run_experts
         out = run(
             x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *weights[4:],
-            words, known, later, capacity, experts_key(spec), calls.name, calls.scale,
-            order.begin(x, calls.alone),
+            words, known, later, self._counters, self._capacity, experts_key(spec), calls.name,
+            calls.scale, order.begin(x, calls.alone),
         )[0]  # fmt: skip
         order.end(out, calls.alone)
         return self.slot_weights.finish(out)

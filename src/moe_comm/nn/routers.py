@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_comm import stored
 from moe_comm.formats.config import MAX_EXPERTS
 from moe_comm.formats.experts import Scoring
-from moe_comm.ops.top_k import top_k
+from moe_comm.ops.top_k import route
 from moe_comm.utils import checks
 
 
@@ -41,9 +40,8 @@ class SoftmaxRouter(_Router):
         super().__init__(hidden, num_experts, top_k, normalize)
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
-        logits = F.linear(x, self.weight)
-        chosen = top_k(logits, None, Scoring(False, self.top_k, self.normalize))
-        return (*chosen, logits) if return_logits else chosen
+        results = route(x, self.weight, None, Scoring(False, self.top_k, self.normalize))
+        return results if return_logits else results[:3]
 
 
 @stored.public
@@ -103,8 +101,6 @@ class SigmoidRouter(_Router):
         self.bias.zero_()
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
-        with torch.autocast(x.device.type, enabled=False):
-            logits = F.linear(x.float(), self.weight.float())
         form = Scoring(True, self.top_k, self.normalize, self.scale, self.groups, self.top_groups)
-        chosen = top_k(logits, self.bias, form)
-        return (*chosen, logits) if return_logits else chosen
+        results = route(x, self.weight, self.bias, form)
+        return results if return_logits else results[:3]

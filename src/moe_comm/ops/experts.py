@@ -3,6 +3,7 @@
 Both take the fields of `Weights`, and the key of an `ExpertsSpec`. `experts` returns its output,
 and then the fields of a `_Saved` if a backward pass may follow. `words` and `known` are those of
 the batch's replicas, if it has any, and `later` is the backward pass's `known` if that is another.
+`counters` are as for `to_slots`, whose job a pass without messages takes over.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from moe_comm.formats.rows import as_bytes
 from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.dispatch import fake_rows, or_empty
+from moe_comm.ops.placement import counted
 from moe_comm.ops.plans import engines
 from moe_comm.ops.replicas import spares_of
 from moe_comm.ops.specs import spec_of
@@ -85,6 +87,7 @@ def run_experts(
     words: Tensor | None,
     known: Tensor | None,
     later: Tensor | None,
+    counters: list[Tensor],
     capacity: int | None,
     spec: str,
     name: str,
@@ -97,7 +100,8 @@ def run_experts(
     )
     with on_device(engine.device), torch.no_grad(), order.numbered(engine, after):
         slots = _spare_slots(engine, options := spec_of(spec), words, known)
-        out, kept = forward(engine, x, topk_idx, topk_weights, weights, slots, capacity, options)
+        given = x, topk_idx, topk_weights, weights, slots, capacity, options, counted(counters)
+        out, kept = forward(engine, *given)
     if not options.keeps:
         return [out]
     buffers = plans.buffers(kept.plan, capacity is None)
@@ -118,6 +122,7 @@ def _fake_experts(
     words: Tensor | None,
     known: Tensor | None,
     later: Tensor | None,
+    counters: list[Tensor],
     capacity: int | None,
     spec: str,
     name: str,
@@ -170,7 +175,8 @@ def _experts_backward(
     weights = _weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales)
     with on_device(engine.device), torch.no_grad(), engine.labelled(tags.label(sent, True)):
         slots = _spare_slots(engine, options, words, known)
-        kind = LoneBackward if is_alone(engine.config, grad.shape[0], kept.plan.rows) else Backward
+        alone = is_alone(engine.config.ranks, grad.shape[0] * engine.config.top_k, kept.plan.rows)
+        kind = LoneBackward if alone else Backward
         found = kind(engine, x, weights, slots, options, kept, {*names}, scale).run(grad)
     step_guard.after_backward(engine, kept.plan)
     return [found[name] for name in names]
@@ -199,7 +205,7 @@ def _fake_experts_backward(
 
 
 def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-    x, _, _, *weights, words, known, later, _, ctx.spec, name, ctx.scale, _ = inputs
+    x, _, _, *weights, words, known, later, _, _, ctx.spec, name, ctx.scale, _ = inputs
     needs_x, _, needs_weights, needs_gate_up, *others = ctx.needs_input_grad
     ctx.wanted = [needs_x, needs_weights, needs_gate_up, *others[:3]]
     ctx.engine, ctx.shape = engines[name], x.shape  # The graph keeps the engine alive.

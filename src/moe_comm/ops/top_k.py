@@ -1,35 +1,28 @@
-"""The operators `top_k` and `top_k_backward`, which are all of a router but its projection.
+"""The operators `top_k` and `top_k_backward`, which are the built-in routers.
 
-After their tensors they take the fields of `Scoring`.
+After their tensors they take the fields of `Scoring`. `top_k` takes 16-bit tokens and the
+projection's weight, and returns their logits last. Without a weight, it takes logits.
 """
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_comm.formats.experts import Scoring
 from moe_comm.ops.define import differentiable, direct, is_traced, operator
 from moe_comm.reference_kernels.top_k import choose, gradient
-from moe_comm.transports.kernels import kernels_for
+from moe_comm.runtime.args import autocast
+from moe_comm.runtime.router import choose_experts, logits_gradient, result_shapes
 from moe_comm.utils import private_api
-from moe_comm.utils.device import DeviceLimits, allocator, on_device
 
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def _results(
-    logits: Tensor, bias: Tensor | None, sigmoid: bool, top_k: int, *_: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    ids = logits.new_empty(logits.shape[0], top_k, dtype=torch.int64)
-    weights, probabilities = (logits.new_empty(t.shape, dtype=torch.float32) for t in (ids, logits))
-    return ids, weights, probabilities
+Results = tuple[Tensor, Tensor, Tensor, Tensor]  # ids, weights, probabilities and logits
 
 
 def _top_k(
-    logits: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     sigmoid: bool,
     top_k: int,
@@ -37,19 +30,14 @@ def _top_k(
     scale: float,
     groups: int,
     top_groups: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    form, device = Scoring(sigmoid, top_k, normalize, scale, groups, top_groups), logits.device
-    given, (tokens, experts) = (logits.contiguous(), _dense(bias)), logits.shape
-    with on_device(device):
-        empty, slots = allocator(device), ((tokens, top_k), (top_k, 1))
-        ids, weights = empty(*slots, torch.int64), empty(*slots, torch.float32)
-        results = ids, weights, empty((tokens, experts), (experts, 1), torch.float32)
-        kernels_for(device).top_k(*given, *results, form, DeviceLimits.of(device))
-    return results
+) -> Results:
+    form = Scoring(sigmoid, top_k, normalize, scale, groups, top_groups)
+    return choose_experts(x, weight, bias, form)
 
 
-def _like_logits(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape)
+def _fake_top_k(x: Tensor, weight: Tensor | None, _bias: object, *form: Any) -> Any:
+    shapes = result_shapes(x, weight, Scoring(*form)).values()
+    return tuple(x.new_empty(size, dtype=dtype) for size, _, dtype in shapes)
 
 
 def _top_k_backward(
@@ -62,38 +50,64 @@ def _top_k_backward(
     normalize: bool,
     scale: float,
 ) -> Tensor:
-    given = logits.contiguous(), ids.contiguous(), _dense(grad_weights), _dense(grad_probabilities)
-    device = logits.device
-    form, out = Scoring(sigmoid, top_k, normalize, scale), _like_logits(logits)
-    with on_device(device):
-        kernels_for(device).top_k_backward(*given, out, form, DeviceLimits.of(device))
-    return out
+    form = Scoring(sigmoid, top_k, normalize, scale)
+    return logits_gradient(logits, ids, grad_weights, grad_probabilities, form)
 
 
-def _keep(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
-    ctx.form = Scoring(*inputs[2:])
+def _like_logits(logits: Tensor, *_: object) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _keep(ctx: Any, inputs: Any, output: Results) -> None:
+    x, weight, _, *form = inputs
+    ctx.form = Scoring(*form)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(inputs[0], output[0])
+    if weight is None:
+        ctx.save_for_backward(x, output[0], None, None)
+    else:
+        ctx.save_for_backward(output[3], output[0], x if ctx.needs_input_grad[1] else None, weight)
 
 
-def _grads(
-    ctx: Any, _: None, grad_weights: Tensor | None, grad_probabilities: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    logits, ids = ctx.saved_tensors
-    given = logits, ids, grad_weights, grad_probabilities
+def _grads(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    (logits, ids, x, weight), (grad_weights, grad_shares, grad_logits) = ctx.saved_tensors, grads
+    given, grad_x, grad_weight = (logits, ids, grad_weights, grad_shares), None, None
     form: Scoring = ctx.form
-    if torch.is_grad_enabled():  # For a second derivative.
-        return gradient(*given, form), *[None] * 7
-    return direct(_backward)(*given, *form[:4]), *[None] * 7
+    twice = torch.is_grad_enabled()  # For a second derivative.
+    grad = gradient(*given, form) if twice else direct(_backward)(*given, *form[:4])
+    if weight is None:
+        return grad, *[None] * 8
+    grad = grad if grad_logits is None else grad + grad_logits
+    if ctx.needs_input_grad[0]:
+        grad_x = grad.mm(weight.to(grad.dtype)).to(weight.dtype)
+    if x is not None:
+        grad_weight = grad.T.mm(x.to(grad.dtype)).to(weight.dtype)
+    return grad_x, grad_weight, *[None] * 7
 
 
 _backward = operator("top_k_backward", _top_k_backward, _like_logits)
-_operator = differentiable("top_k", _top_k, _results, _keep, _grads, twice=True, shortcut=True)
+_operator = differentiable("top_k", _top_k, _fake_top_k, _keep, _grads, twice=True, shortcut=True)
 
 
-def top_k(logits: Tensor, bias: Tensor | None, form: Scoring) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `(topk_idx, topk_weights, probabilities)`. `bias` only affects the choice."""
+def _can_project(x: Tensor, weight: Tensor) -> bool:
+    fits = x.dim() == 2 and x.shape[1] == weight.shape[1] and x.device == weight.device
+    in_16_bits = x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16)
+    return fits and in_16_bits and private_api.is_plain(x) and private_api.is_plain(weight)
+
+
+def route(x: Tensor, weight: Tensor, bias: Tensor | None, form: Scoring) -> Results:
+    """`bias` only affects the choice. A sigmoid's logits are float32, under autocast too."""
+    kind, bias = x.device.type, None if bias is None else bias.detach()
+    if not form.sigmoid and not x.is_meta and torch.is_autocast_enabled(kind):
+        x, weight = (autocast(torch.get_autocast_dtype(kind), t) for t in (x, weight))
+    if _can_project(x, weight):
+        return (direct(_operator) if is_traced(x, weight) else _top_k)(x, weight, bias, *form)
+    if form.sigmoid:
+        with torch.autocast(kind, enabled=False):
+            logits = F.linear(x.float(), weight.float())
+    else:
+        logits = F.linear(x, weight)
     if logits.dim() != 2 or not private_api.is_plain(logits):
-        return choose(logits, bias, form)
-    bias = None if bias is None else bias.detach()
-    return (direct(_operator) if is_traced(logits) else _top_k)(logits, bias, *form)
+        return *choose(logits, bias, form), logits
+    run = direct(_operator) if is_traced(logits) else _top_k
+    ids, weights, probabilities, _ = run(logits, None, bias, *form)
+    return ids, weights, probabilities, logits

@@ -23,5 +23,5 @@ from moe_comm.reference_kernels.reduce import reduce
 from moe_comm.reference_kernels.route import histogram, route
 from moe_comm.reference_kernels.route_and_pack import route_and_pack
 from moe_comm.reference_kernels.sort_ids import sort_ids
-from moe_comm.reference_kernels.top_k import top_k, top_k_backward
+from moe_comm.reference_kernels.top_k import project, top_k, top_k_backward
 from moe_comm.reference_kernels.waves import cut_waves, sort_by_wave

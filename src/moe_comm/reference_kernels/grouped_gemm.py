@@ -14,6 +14,11 @@ def rows_by_expert(ends: Tensor, window: Tensor | None = None) -> list[tuple[int
     return [(expert, slice(start, stop)) for expert, (start, stop) in spans if start < stop]
 
 
+def count_cells(written: Tensor | None, ends: Tensor, activated: Activated) -> None:
+    if written is not None:
+        written[:] = ends.diff(prepend=ends.new_zeros(1)).long() * activated.out.shape[1]
+
+
 def _gathered(x: Tensor, rows: slice, sources: Tensor | None) -> Tensor:
     if sources is None:
         return x[rows].float()
@@ -33,6 +38,7 @@ def grouped_gemm(
     window: Tensor | None,
     limits: DeviceLimits,
     sources: Tensor | None = None,
+    written: Tensor | None = None,
 ) -> None:
     if out is None:
         out = x.new_empty(len(x if sources is None else sources), weight.shape[2])
@@ -41,6 +47,7 @@ def grouped_gemm(
         out[rows] = product if bias is None else product + bias[expert]
     if activated is not None:
         activate(out, activated.out, ends, activated.activation, window, limits)
+        count_cells(written, ends, activated)
 
 
 @torch.autocast("cpu", enabled=False)

@@ -11,7 +11,7 @@ from moe_comm.formats.quant import GROUP
 from moe_comm.formats.rows import Rows
 from moe_comm.reference_kernels.activation import activate, rows_in
 from moe_comm.reference_kernels.block_quant import E2M1
-from moe_comm.reference_kernels.grouped_gemm import rows_by_expert
+from moe_comm.reference_kernels.grouped_gemm import count_cells, rows_by_expert
 from moe_comm.reference_kernels.quant import decode, encode, scaling, to_e4m3
 from moe_comm.utils.device import DeviceLimits
 
@@ -44,6 +44,7 @@ def quantised_gemm(
     window: Tensor | None,
     dtype: torch.dtype,
     limits: DeviceLimits,
+    written: Tensor | None = None,
 ) -> None:
     count = len(x.data if x.row_map is None else x.row_map)
     out = x.data.new_empty(count, weight.sizes[1], dtype=dtype) if out is None else out
@@ -55,6 +56,7 @@ def quantised_gemm(
     if activated is None:
         return
     form, place, scales = activated
+    count_cells(written, ends, activated)
     values = place if scales is None else torch.empty_like(place, dtype=dtype)
     activate(out, values, ends, form, window, limits)
     if scales is not None and len(values := values[(rows := rows_in(ends, window))]):

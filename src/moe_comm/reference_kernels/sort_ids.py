@@ -11,7 +11,7 @@ def sort_ids(
     weights: Tensor,
     out: SortedIds,
     _counts: Tensor | None,
-    seen: Tensor,
+    seen: tuple[Tensor, ...],
     status: Tensor,
     limits: DeviceLimits,
 ) -> None:
@@ -25,4 +25,5 @@ def sort_ids(
     out.ends[:], out.sources[: len(order)] = counts.cumsum(0), order // top_k
     out.bounds[0], out.bounds[1], out.num_valid[:tokens] = 0, tokens, top_k
     out.slots[:tokens] = torch.arange(top_k, device=ids.device)
-    seen += counts
+    for totals in seen:
+        totals += counts

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_comm.formats.experts import Scoring
+from moe_comm.formats.experts import Scoring, router_part
 from moe_comm.utils.device import DeviceLimits
 
 
@@ -58,6 +58,13 @@ def gradient(
     return (scores * (grad - (grad * scores).sum(1, keepdim=True))).to(logits.dtype)
 
 
+@torch.autocast("cpu", enabled=False)
+def project(x: Tensor, weight: Tensor, out: Tensor, size: int, limits: DeviceLimits) -> None:
+    sides = (side.float().split(router_part(x.shape[1]), 1) for side in (x, weight))
+    parts = torch.stack([a @ b.T for a, b in zip(*sides, strict=True)], 1)
+    out[:] = parts if out.shape[1] > 1 else parts.sum(1, keepdim=True)
+
+
 def top_k(
     logits: Tensor,
     bias: Tensor | None,
@@ -66,7 +73,10 @@ def top_k(
     probabilities: Tensor,
     form: Scoring,
     limits: DeviceLimits,
+    parts: Tensor | None = None,
 ) -> None:
+    if parts is not None:
+        logits[:] = parts.sum(1)
     ids[:], weights[:], probabilities[:] = choose(logits, bias, form)
 
 

@@ -116,7 +116,7 @@ class Engine:
         if not self.transport.has_launch_plans:
             return kind(self.transport, args).run
         with on_device(self.device):
-            play = self._launch_plans[args.key] = LaunchPlan(kind, self.transport, args).play
+            play = self._launch_plans[args.key] = LaunchPlan.of(kind, self.transport, args).play
         return play
 
     def _play_at_once(self, kind: Kind, args: Any) -> bool:

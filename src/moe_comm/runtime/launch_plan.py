@@ -5,7 +5,7 @@ sizes of a real call, and makes the launches from C++. On a CPU, Python plays it
 """
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from moe_comm.runtime.args import CallArgs
 from moe_comm.transports.base import Transport
 from moe_comm.utils import private_api
-from moe_comm.utils.device import profiler_ranges
+from moe_comm.utils.device import DeviceLimits, profiler_ranges
 from moe_comm.utils.launch import Launch, leaves, map_leaves, recorded
 from moe_comm.utils.symbolic import OPERATIONS, READS, Arg, Scalar, Term, evaluate, term_of
 
@@ -112,20 +112,34 @@ def assemble(extension: Any, launches: Iterable[tuple[Any, list[Any]]]) -> Any:
 
 
 class LaunchPlan:
-    def __init__(self, kind: StagesOf, transport: Transport, args: CallArgs) -> None:
-        """Traces every stage, and on a GPU compiles and loads their kernels."""
+    def __init__(
+        self,
+        stages: Stages,
+        limits: DeviceLimits,
+        extension: Any,
+        own: Collection[Tensor] = (),
+        rank: int = 0,
+    ) -> None:
+        """Traces stages that have symbolic arguments. On a GPU it compiles and loads their kernels.
+
+        `own` are the tensors that outlive it, and so may be used beside those arguments.
+        """
+        self.launches = {name: _trace(stages, name, own) for name in stages.names}
+        self._ranges, self._stream, self._extension = stages.RANGES, limits.stream, extension
+        self._players: dict[tuple[str, ...], Callable[[Any, int], None]] = {}
+        # Each rank compiles in an order of its own, and finds the others' work in Triton's cache.
+        every = [launch for stage in self.launches.values() for launch in stage if self._extension]
+        random.Random(rank).shuffle(every)
+        self._lowered = {id(launch): launch.kernel.lower(*launch.args) for launch in every}
+
+    @staticmethod
+    def of(kind: StagesOf, transport: Transport, args: CallArgs) -> "LaunchPlan":
         with torch.inference_mode(False):  # It keeps views for later calls.
             stages, context = kind(transport, args.symbolic()), transport.context
             own = [context.rows_seen, context.status.words, context.host_counts.words]
             own += transport.tensors()
-            self.launches = {name: _trace(stages, name, own) for name in stages.names}
-        self._ranges, self._stream = stages.RANGES, context.limits.stream
-        self._extension = transport.extension if context.device.type == "cuda" else None
-        self._players: dict[tuple[str, ...], Callable[[Any, int], None]] = {}
-        # Each rank compiles in an order of its own, and finds the others' work in Triton's cache.
-        every = [launch for stage in self.launches.values() for launch in stage if self._extension]
-        random.Random(context.config.rank).shuffle(every)
-        self._lowered = {id(launch): launch.kernel.lower(*launch.args) for launch in every}
+            extension = transport.extension if context.device.type == "cuda" else None
+            return LaunchPlan(stages, context.limits, extension, own, context.config.rank)
 
     def _player(self, stages: tuple[str, ...]) -> Callable[[Any, int], None]:
         if stages not in self._players:

@@ -29,6 +29,7 @@ class Kernels:
     match_slots = staticmethod(reference.match_slots)
     pack_node_messages = staticmethod(reference.pack_node_messages)
     permute = staticmethod(reference.permute)
+    project = staticmethod(reference.project)
     quantised_gemm = staticmethod(reference.quantised_gemm)
     quantize = staticmethod(reference.quantize)
     quantize_blocks = staticmethod(reference.quantize_blocks)

@@ -14,6 +14,7 @@ from moe_comm.triton_kernels.match_slots import match_slots
 from moe_comm.triton_kernels.node_message import pack_node_messages, unpack_node_messages
 from moe_comm.triton_kernels.permute import permute, scatter_by_topk, send_row_indices, zero_gaps
 from moe_comm.triton_kernels.placement import split_batch, to_slots
+from moe_comm.triton_kernels.project import project
 from moe_comm.triton_kernels.quant import quantize
 from moe_comm.triton_kernels.quantised_gemm import quantised_gemm
 from moe_comm.triton_kernels.recv_maps import build_recv_maps, count_round, recv_counts

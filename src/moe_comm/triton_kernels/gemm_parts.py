@@ -10,6 +10,7 @@ from moe_comm.triton_kernels.activation import gated, store_pairs
 from moe_comm.triton_kernels.gemm_tiles import halves
 
 _BAND = tl.constexpr(8)  # Tiles of rows that run together, and so share the weights in L2.
+_ANY_CACHE = tl.constexpr("")
 
 
 class Results(NamedTuple):
@@ -21,10 +22,12 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def rows_of_group(ends: tl.tensor, group: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+def rows_of_group(
+    ends: tl.tensor, group: tl.tensor, wanted: tl.tensor, CACHE: tl.constexpr = _ANY_CACHE
+) -> tl.tuple:
     """Where a group's rows start and stop. One that is not `wanted` has none."""
-    start = tl.load(ends + group - 1, wanted & (group > 0), other=0)
-    return start, tl.load(ends + group, wanted, other=0)
+    start = tl.load(ends + group - 1, wanted & (group > 0), other=0, cache_modifier=CACHE)
+    return start, tl.load(ends + group, wanted, other=0, cache_modifier=CACHE)
 
 
 @triton.jit
@@ -44,10 +47,14 @@ def in_memory(rows: tl.tensor, real: tl.tensor, sources: tl.tensor, stored: tl.t
 
 @triton.jit
 def expert_rows(
-    ends: tl.tensor, window: tl.tensor, numbers: tl.tensor, EXPERTS: tl.constexpr
+    ends: tl.tensor,
+    window: tl.tensor,
+    numbers: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CACHE: tl.constexpr = _ANY_CACHE,
 ) -> tl.tuple:
     """Where each expert's rows start and stop, within the window if there is one."""
-    starts, stops = rows_of_group(ends, numbers, numbers < EXPERTS)
+    starts, stops = rows_of_group(ends, numbers, numbers < EXPERTS, CACHE)
     if window is not None:
         begin, end = tl.load(window), tl.load(window + 1)
         starts = tl.minimum(tl.maximum(starts, begin), end)

@@ -29,7 +29,7 @@ LARGE = GemmTile(TILE_ROWS, TILE_COLUMNS, 64, 4, 8)
 def tile_for(rows_each: int, itemsize: int, arch: int) -> GemmTile:
     """For experts with about this many rows. A few are bound by reading the weights."""
     if rows_each <= FEW_ROWS:
-        return GemmTile(16, 64, 128, 5, 4)
+        return GemmTile(16, 64, 128, 3, 4)
     if rows_each <= SOME_ROWS or itemsize == 4:
         return GemmTile(64, 128, 64, 3, 4)
     return LARGE if arch in _ROOMY else GemmTile(128, 128, 32, 4, 8)

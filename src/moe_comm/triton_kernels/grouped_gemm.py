@@ -10,17 +10,17 @@ from torch import Tensor
 
 from moe_comm.formats.config import MAX_ROWS, ceil_div, power_of_two
 from moe_comm.formats.experts import Activated, Activation
+from moe_comm.triton_kernels import handover
 from moe_comm.triton_kernels.descriptors import Descriptor, can_describe
 from moe_comm.triton_kernels.gemm_parts import (
     Results,
-    expert_rows,
     find_tile,
     in_memory,
     store_tile,
     tile_columns,
 )
 from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, fitted, precision, tile_for
-from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.symbolic import minimum
 
@@ -82,6 +82,7 @@ def _grouped_gemm(
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
+    written: tl.tensor,
     stored: tl.tensor,
     EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -102,16 +103,17 @@ def _grouped_gemm(
     INTERLEAVED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    PAIRED: tl.constexpr = results.activated is not None and not INTERLEAVED
+    FIRST: tl.constexpr = results.activated is not None
+    PAIRED: tl.constexpr = FIRST and not INTERLEAVED
     numbers = tl.arange(0, EXPERTS_POW2)
-    starts, stops = expert_rows(ends, window, numbers, EXPERTS)
+    starts, stops = handover.begin(written, ends, window, numbers, EXPERTS, FIRST, USE_PDL)
     units = tl.sum(tl.cdiv(stops - starts, ROWS)) * ACROSS
     # Flattened, the loop loads the next tile's operands while it stores this one.
     for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=TMA):
         at = find_tile(unit, numbers, starts, stops, ROWS, ACROSS)
         expert, first, stop, across = at
+        handover.before_tile(written, (numbers, starts, stops), expert, DEPTH, FIRST, USE_PDL)
         if TMA:
             total = _by_tma(
                 x, weight, (expert, first, across), DEPTH, ROWS, COLS, STEP, DEPTH_STRIDE == 1
@@ -125,6 +127,8 @@ def _grouped_gemm(
             where = real, inside[None, :]
             total = _by_pointers(left, right[None, :], *where, DEPTH, DEPTH_STRIDE, STEP, PRECISION)
         store_tile(total, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
+        handover.after_tile(written, at, ROWS, COLS, WIDTH, FIRST)
+    handover.end(written, FIRST, USE_PDL)
 
 
 def _descriptors(
@@ -158,11 +162,13 @@ def grouped_gemm(
     window: Tensor | None,
     limits: DeviceLimits,
     sources: Tensor | None = None,
+    written: Tensor | None = None,
 ) -> None:
     """`[rows, in]` times `[L, in, out]` of any strides, plus `[L, out]`.
 
     `rows_each` is a guess of an expert's rows, which only the speed depends on. `window` is
-    int32 `[2]`: the first row to compute, and the end.
+    int32 `[2]`: the first row to compute, and the end. `written` joins two launches in a row, of
+    which only the first has an activation. It needs a small tile and no window: see `handover`.
     """
     experts, (depth, width) = ends.shape[0], weight.shape[1:]
     tile = fitted(tile_for(rows_each, x.itemsize, limits.arch), MAX_ROWS, width, depth, x.itemsize)
@@ -183,7 +189,7 @@ def grouped_gemm(
         return launch(large_gemm, limits, units, WARPS, operands, x.shape[:1], (*sizes, *form))
     shape = experts, depth, width, *weight.stride(), power_of_two(experts)
     constants = *shape, *tile[:3], described is not None, DTYPES[dtype], precision(x.dtype), *form
-    given = *(described or (x, weight)), *rest
+    given = *(described or (x, weight)), *rest, written
     return launch(
         _grouped_gemm, limits, units, tile.warps, given, x.shape[:1], constants, tile.stages
     )

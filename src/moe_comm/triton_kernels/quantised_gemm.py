@@ -13,17 +13,17 @@ from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.experts import Activated, Activation, Quantised, is_large_fp8
 from moe_comm.formats.quant import MX_GROUP
 from moe_comm.formats.rows import Rows
+from moe_comm.triton_kernels import handover
 from moe_comm.triton_kernels.descriptors import Descriptor
 from moe_comm.triton_kernels.gemm_parts import (
     Results,
-    expert_rows,
     find_tile,
-    is_stored,
+    in_memory,
     store_tile,
     tile_columns,
 )
 from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, precision, quantised_tile
-from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
+from moe_comm.triton_kernels.launch import checked, launch
 from moe_comm.triton_kernels.quant import GROUP, decode, has_e4m3
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.symbolic import minimum
@@ -64,6 +64,7 @@ def _fp8(
     weight: tl.tensor,
     x_scales: tl.tensor,
     scales: tl.tensor,
+    real: tl.tensor,
     DEPTH: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
@@ -73,16 +74,15 @@ def _fp8(
     """
     steps, total = tl.arange(0, GROUP), tl.zeros((weight.shape[0], x.shape[0]), tl.float32)
     left, right = weight[:, None] + steps[None, :], x[None, :] + steps[:, None]
-    for step in range((DEPTH + GROUP - 1) // GROUP):
-        if DEPTH % GROUP:
+    STEPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
+    for step in range(STEPS):
+        if STEPS * GROUP > DEPTH:
             within = steps < DEPTH - step * GROUP
-            a, b = (
-                tl.load(left, within[None, :], other=0.0),
-                tl.load(right, within[:, None], other=0.0),
-            )
+            a = tl.load(left, within[None, :], other=0.0)
+            b = tl.load(right, real[None, :] & within[:, None], other=0.0)
         else:
-            a, b = tl.load(left), tl.load(right)
-        factors = tl.load(x_scales + step)[None, :] * tl.load(scales + step)[:, None]
+            a, b = tl.load(left), tl.load(right, real[None, :], other=0.0)
+        factors = tl.load(x_scales + step, real, other=0)[None, :] * tl.load(scales + step)[:, None]
         total += tl.dot(as_operand(a, NATIVE), as_operand(b, NATIVE)) * factors
         left += GROUP
         right += GROUP
@@ -147,6 +147,7 @@ def _weights_only(
     scales: tl.tensor,
     cols: tl.tensor,
     col: tl.tensor,
+    real: tl.tensor,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
     ROW_BYTES: tl.constexpr,
@@ -174,7 +175,8 @@ def _weights_only(
     else:
         ahead = _scales_of(scales, cols, 0, COUNT, ROW_SCALES, None)
     for done in range(0, DEPTH, STEP):
-        b = tl.load(x[None, :] + (done + steps)[:, None], (steps < DEPTH - done)[:, None], other=0)
+        wanted = real[None, :] & (steps < DEPTH - done)[:, None]
+        b = tl.load(x[None, :] + (done + steps)[:, None], wanted, other=0)
         own, later = ahead, done + STEP
         if FLIPPED:
             stored, first = tl.minimum(done + steps, DEPTH - 1), col
@@ -207,6 +209,7 @@ def _quantised_gemm(
     results: Results,
     ends: tl.tensor,
     window: tl.tensor,
+    written: tl.tensor,
     stored: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERTS_POW2: tl.constexpr,
@@ -229,32 +232,33 @@ def _quantised_gemm(
     INTERLEAVED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_wait(USE_PDL)
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    PAIRED: tl.constexpr = results.activated is not None and not INTERLEAVED
+    FIRST: tl.constexpr = results.activated is not None
+    PAIRED: tl.constexpr = FIRST and not INTERLEAVED
     numbers = tl.arange(0, EXPERTS_POW2)
-    starts, stops = expert_rows(ends, window, numbers, EXPERTS)
+    starts, stops = handover.begin(written, ends, window, numbers, EXPERTS, FIRST, USE_PDL)
     units = tl.sum(tl.cdiv(stops - starts, ROWS)) * ACROSS
     for unit in range(tl.program_id(0), units, tl.num_programs(0)):
         at = find_tile(unit, numbers, starts, stops, ROWS, ACROSS)
         expert, first, stop, across = at
-        # Rows and columns that do not exist repeat the last, and are not stored.
-        rows = tl.minimum(first + tl.arange(0, ROWS), stop - 1).to(tl.int64)
-        if sources is not None:
-            rows = tl.load(sources + rows)
-            rows = tl.where(is_stored(rows, stored), rows, 0).to(tl.int64)
+        handover.before_tile(written, (numbers, starts, stops), expert, DEPTH, FIRST, USE_PDL)
+        rows = first + tl.arange(0, ROWS)
+        rows, real = in_memory(rows, rows < stop, sources, stored)
+        # Columns that do not exist repeat the last, and are not stored.
         cols = tl.minimum(tile_columns(across, WIDTH, COLS, PAIRED)[0], WIDTH - 1)
         own = weight + expert.to(tl.int64) * (STORED_ROWS * ROW_BYTES)
         own_scales = scales + expert.to(tl.int64) * (SCALE_ROWS * ROW_SCALES)
         if x_scales is not None:
             by_row, by_col = x_scales + rows * ROW_SCALES, own_scales + cols // GROUP * ROW_SCALES
-            total = _fp8(x + rows * DEPTH, own + cols * DEPTH, by_row, by_col, DEPTH, NATIVE)
+            total = _fp8(x + rows * DEPTH, own + cols * DEPTH, by_row, by_col, real, DEPTH, NATIVE)
         else:
             total = _weights_only(
-                x + rows * DEPTH, own, own_scales, cols, across * COLS, DEPTH, STEP, ROW_BYTES,
-                ROW_SCALES, FLIPPED, PRECISION, NATIVE,
+                x + rows * DEPTH, own, own_scales, cols, across * COLS, real, DEPTH, STEP,
+                ROW_BYTES, ROW_SCALES, FLIPPED, PRECISION, NATIVE,
             )  # fmt: skip
         store_tile(total.T, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
+        handover.after_tile(written, at, ROWS, COLS, WIDTH, FIRST)
+    handover.end(written, FIRST, USE_PDL)
 
 
 def as_e4m3(code: Tensor, limits: DeviceLimits) -> Tensor:
@@ -273,6 +277,7 @@ def quantised_gemm(
     window: Tensor | None,
     dtype: torch.dtype,
     limits: DeviceLimits,
+    written: Tensor | None = None,
 ) -> None:
     """As `grouped_gemm`. The product is rounded to `dtype`.
 
@@ -302,7 +307,8 @@ def quantised_gemm(
             large_fp8_gemm, limits, blocks, WARPS, (*given, x.row_map), x.data.shape[:1], options
         )
     sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
-    operands = *sides, x.scales, weight.scales, x.row_map, Results(bias, out, codes), ends, window
+    results = Results(bias, out, codes)
+    operands = *sides, x.scales, weight.scales, x.row_map, results, ends, window, written
     stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped
     constants = *sizes, *stored, *tile[:3], DTYPES[dtype], precision(dtype), has_e4m3(limits), *form
     return launch(

@@ -51,6 +51,12 @@ def _write_maps(
 
 
 @triton.jit
+def _count(seen: tl.tuple, experts: tl.tensor, counts: tl.tensor, wanted: tl.tensor) -> None:
+    for n in tl.static_range(len(seen)):
+        tl.atomic_add(seen[n] + experts, counts, wanted, "relaxed")
+
+
+@triton.jit
 def _write_bounds(out: SortedIds, tokens: tl.tensor) -> None:
     if tl.program_id(0) == 0:
         tl.store(out.bounds + tl.arange(0, 2), tl.arange(0, 2) * tokens)
@@ -61,7 +67,7 @@ def _sort_ids(
     ids: Plane,
     weights: Plane,
     out: SortedIds,
-    seen: tl.tensor,
+    seen: tl.tuple,
     status: tl.tensor,
     tokens: tl.tensor,
     E: tl.constexpr,
@@ -81,7 +87,7 @@ def _sort_ids(
             given = load_slots(ids, slot // K, slot % K, slot < slots)
             row, chosen = _rows_before(ids, slots, given, slot, K), (given >= 0) & (given < E)
             _write_maps(out, weights, slot, tl.where(chosen, row, -1), slot < slots, K)
-            tl.atomic_add(seen + given, 1, chosen, "relaxed")
+            _count(seen, given, 1, chosen)
             report_bad_ids(status, given, slot, slot < slots, E)
 
 
@@ -120,7 +126,7 @@ def _sort_parts(
     weights: Plane,
     out: SortedIds,
     counts: tl.tensor,
-    seen: tl.tensor,
+    seen: tl.tuple,
     status: tl.tensor,
     tokens: tl.tensor,
     parts: tl.tensor,
@@ -141,7 +147,7 @@ def _sort_parts(
             ends = lower + tl.cumsum(totals)
             tl.store(next_rows + experts, ends - later, known)
             tl.store(out.ends + experts, ends, known & (part == 0))
-            tl.atomic_add(seen + experts, totals, known & (part == 0), "relaxed")
+            _count(seen, experts, totals, known & (part == 0))
             lower += tl.sum(totals)
         first, end = _slots_of(part, parts, tokens * K)
         for start in range(first, end, _RUN):
@@ -165,11 +171,11 @@ def sort_ids(
     weights: Tensor,
     out: SortedIds,
     counts: Tensor | None,
-    seen: Tensor,
+    seen: tuple[Tensor, ...],
     status: Tensor,
     limits: DeviceLimits,
 ) -> None:
-    """Orders rows by expert and then by slot, and adds each expert's count to `seen`.
+    """Orders rows by expert and then by slot, and adds each expert's count to all of `seen`.
 
     A large batch needs `counts`, int32 `[2 SORTED_PARTS, E]`, as scratch memory.
     """

@@ -17,7 +17,7 @@ _TAKEN, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 @triton.jit
 def _scores(logits: tl.tensor, inside: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
-    values = tl.where(inside, tl.load(logits, inside).to(tl.float32), -float("inf"))
+    values = tl.where(inside, logits.to(tl.float32), -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(values)
     else:
@@ -67,6 +67,7 @@ def _within_groups(
 @triton.jit(do_not_specialize=["tokens"])
 def _top_k(
     logits: tl.tensor,
+    parts: tl.tensor,
     bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -81,6 +82,7 @@ def _top_k(
     EACH: tl.constexpr,
     EACH_POW2: tl.constexpr,
     K_POW2: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -92,7 +94,16 @@ def _top_k(
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         cells, inside = rows * (GROUPS * EACH) + experts, (rows < tokens) & known
-        scores = _scores(logits + cells, inside, SIGMOID)
+        if parts is None:
+            values = tl.load(logits + cells, inside)
+        else:
+            own = parts + rows * (PARTS * GROUPS * EACH) + experts
+            total = tl.load(own, inside)
+            for part in tl.static_range(1, PARTS):
+                total += tl.load(own + part * GROUPS * EACH, inside)
+            values = total.to(logits.dtype.element_ty)
+            tl.store(logits + cells, values, inside)
+        scores = _scores(values, inside, SIGMOID)
         choice, shares = scores, scores
         if SIGMOID:
             shares /= tl.sum(scores, 1, keep_dims=True) + 1e-20
@@ -132,12 +143,15 @@ def top_k(
     probabilities: Tensor,
     form: Scoring,
     limits: DeviceLimits,
+    parts: Tensor | None = None,
 ) -> None:
+    """Given the `parts` that `project` has left, it first writes their sums to `logits`."""
     (tokens, experts), groups = logits.shape, form.groups
     cols = power_of_two(groups) * power_of_two(each := experts // groups)
     rows, warps = _tile(cols)
-    constants = *form, each, power_of_two(each), power_of_two(form.top_k), rows, cols
-    operands = logits, bias, ids, weights, probabilities
+    sizes = each, power_of_two(each), power_of_two(form.top_k)
+    constants = *form, *sizes, 1 if parts is None else parts.shape[1], rows, cols
+    operands = logits, parts, bias, ids, weights, probabilities
     launch(_top_k, limits, ceil_div(tokens, rows), warps, operands, (tokens,), constants)
 
 
@@ -163,7 +177,7 @@ def _top_k_backward(
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         cells, inside = rows * EXPERTS + experts, (rows < tokens) & (experts < EXPERTS)
-        scores = _scores(logits + cells, inside, SIGMOID)
+        scores = _scores(tl.load(logits + cells, inside), inside, SIGMOID)
         grad, chosen = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.int1)
         if grad_weights is not None:
             for slot in range(K):

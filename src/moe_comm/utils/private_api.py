@@ -160,11 +160,13 @@ def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bo
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a kernel can read it: it is no subclass, is not meta, and is outside `torch.func`."""
+    """Whether a kernel can read it: a mere tensor or parameter, not meta, outside `torch.func`."""
     if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_compiling():
         return True  # `torch.export` traces on fake tensors.
     transformed = torch._C._are_functorch_transforms_active()
-    return type(tensor) is torch.Tensor and not (tensor.is_meta or transformed)
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (
+        tensor.is_meta or transformed
+    )
 
 
 def is_async_collective(tensor: torch.Tensor) -> bool:

@@ -57,6 +57,13 @@ class BalanceOptions(NamedTuple):
         return Table.initial(sharding, redundant * (ranks > 1))
 
 
+class Routed(NamedTuple):
+    slots: Tensor  # Of each id.
+    reports_faults: bool  # Whether the dispatch is to raise earlier ones.
+    weights: SlotWeights
+    counters: list[Tensor]  # If the ids have yet to be counted.
+
+
 @torch.compiler.assume_constant_result
 def _is_large(name: str, waits_on_host: bool) -> bool:
     """Whether the ranks exchange their counts before a dispatch."""
@@ -193,11 +200,12 @@ class Slots:
         weights: Tensor,
         waits: bool,
         ours: bool,
-    ) -> tuple[Tensor, bool, SlotWeights]:
+        alone: bool,
+    ) -> Routed:
         """Begins a forward pass on the engine of that `name`.
 
-        Returns the slot of each id, whether the dispatch is to raise earlier faults, and the slots'
-        weights. `waits` says that the host waits for the dispatch, and `ours` that our GEMMs run.
+        `waits` says that the host waits for the dispatch, `ours` that our GEMMs run, and `alone`
+        that the experts' operator runs without messages. That can count ids, which are slots then.
         """
         if isinstance(ids, Tensor) and ids.device != self.routed.device and not ids.is_meta:
             self._start(ids.device)
@@ -206,6 +214,8 @@ class Slots:
         counters, keep = [self.asked[1 if module.training else 0], self.routed], None
         if self.capacity_factor is not None and module.training and not self.frozen:
             keep = within_capacity(ids, weights, self.sharding.experts, self.capacity_factor)
+        elif alone:
+            return Routed(ids, True, self.own, counters)
         # The compiler cannot tell whether experts change their buffers, which replicas must not.
         unwatched = torch.compiler.is_compiling() and not ours
         if self.kept is not None and unwatched and self.buffers(module):
@@ -215,7 +225,7 @@ class Slots:
             chooses = large and not _masks_ranks(name)
             if (self.has_replicas or not chooses) and self._uses_kept(module):
                 slots = to_slots(ids, keep, self.kept.tables, counters, True, waits, name)
-                return slots, False, self.kept
+                return Routed(slots, False, self.kept, [])
             if not torch.compiler.is_compiling():
                 self.kept.make_room(module, self.parameters(module), self.table.width)
                 if self.has_replicas and not chooses:
@@ -224,8 +234,9 @@ class Slots:
                 _report_no_choice("mask_silent_ranks is set. Leave that out for training.")
             if chooses:
                 slots, held = self._choose(module, name, (ids, keep), counters, waits, ours)
-                return slots, False, held
-        return to_slots(ids, keep, self.tables, counters, False, waits, name), True, self.own
+                return Routed(slots, False, held, [])
+        slots = to_slots(ids, keep, self.tables, counters, False, waits, name)
+        return Routed(slots, True, self.own, [])
 
     def _choose(
         self,

@@ -9,7 +9,6 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_comm.formats.config import EPConfig
 from moe_comm.formats.maps import SORTED_PARTS, SortedIds
 from moe_comm.formats.quant import in_blocks, row_format
 from moe_comm.formats.rows import Rows, Span, Terms
@@ -19,13 +18,14 @@ from moe_comm.runtime.args import ABSENT, CallArgs, Shapes
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.launch_plan import Stages
+from moe_comm.runtime.placement import Counters
 from moe_comm.transports.base import Transport
 from moe_comm.utils.device import DeviceLimits, aligned, allocator
 
 
-def is_alone(config: EPConfig, tokens: int, capacity: int | None) -> bool:
-    """Whether a pass goes without messages. Only a dispatch can leave rows out."""
-    return config.ranks == 1 and (capacity is None or tokens * config.top_k <= capacity)
+def is_alone(ranks: int, rows: int, capacity: int | None) -> bool:
+    """Whether a pass that sends T K rows needs no messages. Only a dispatch can leave rows out."""
+    return ranks == 1 and (capacity is None or rows <= capacity)
 
 
 def new_plan(given: DispatchArgs) -> Plan:
@@ -69,7 +69,8 @@ class LoneStages(Stages):
         assert maps.weights is not None
         ends = args.part_ends(False, 0, context.config.experts)
         entries = maps.bounds, maps.num_valid, maps.rows, maps.slots, maps.weights
-        out, totals = SortedIds(ends, args.sources, *entries), context.rows_seen
+        out = SortedIds(ends, args.sources, *entries)
+        totals = context.rows_seen, *(() if args.asked is None else (args.asked, args.sent))
         given = args.ids, args.weights, out, args.counts, totals, context.status.words
         context.kernels.sort_ids(*given, self._limits)
 
@@ -101,6 +102,7 @@ class LoneArgs(CallArgs):
 
     Args:
         routing: The ids and weights, in a forward pass.
+        counters: The layer's, if `sort` is to add to them.
         scale: Without `routing`, the weight of every row in `combine`.
     """
 
@@ -115,19 +117,22 @@ class LoneArgs(CallArgs):
         x: Tensor,
         copies: Copies,
         routing: tuple[Tensor, Tensor] | None = None,
+        counters: Counters = (None, None),
         scale: float = 1.0,
     ) -> None:
         super().__init__(engine.context, plan)
         (self.cast, self.gathered, kept), self._engine = copies, engine
         self.routed, self.scale = routing is not None, scale
         self.ids, self.weights = routing or (ABSENT, ABSENT)
+        self.asked, self.sent = counters[0], counters[1]
         packs = kept is not None or self.cast is not None
         self.x = aligned(x) if self.gathered and not packs else x
         self.packed_rows = kept or self.num_tokens
         self.large = self.num_tokens > engine.config.most_direct_tokens
         before = ("sort",) * self.routed + ("pack",) * packs + ("spread",) * (not self.gathered)
         self.stages = *before, "sum"
-        self.key = self.stages, self.cast, self.fixed, self.large, scale, *self.describe_inputs()
+        options = self.stages, self.cast, self.fixed, self.large, scale, self.asked is None
+        self.key = *options, *self.describe_inputs()
 
     def _batch_shapes(self) -> Shapes:
         config, new = self._engine.config, Shapes()

@@ -27,6 +27,7 @@ from moe_comm.runtime.experts.replicas import SpareSlots
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.runtime.experts.stages import ExpertArgs
 from moe_comm.runtime.experts.workload import can_overlap, fetches_last, forward_schedule
+from moe_comm.runtime.placement import Counters
 
 _WAVE = "dequantize", "gate_up", "down"
 
@@ -125,7 +126,12 @@ def _finish_in_waves(
 
 
 def _alone(
-    engine: Engine, given: DispatchArgs, weights: Weights, spec: ExpertsSpec, padded: bool
+    engine: Engine,
+    given: DispatchArgs,
+    weights: Weights,
+    spec: ExpertsSpec,
+    padded: bool,
+    counters: Counters,
 ) -> tuple[Tensor, Kept]:
     """`padded` says that the caller has set no capacity."""
     engine.ready()
@@ -138,7 +144,7 @@ def _alone(
         rows = rows_to_keep(plan.num_tokens if padded else given.room, plan.rows)
         kept_rows = rows if gathered or rows < plan.rows else None
     copies, routing = Copies(spec.cast, gathered, kept_rows), (given.ids, given.weights)
-    moves = LoneArgs(engine, plan, given.x, copies, routing)
+    moves = LoneArgs(engine, plan, given.x, copies, routing, counters)
     batch = moves.dispatch()
     args = _begin(engine, weights, spec, batch, moves.sources if gathered else None)
     args.play(*_WAVE)
@@ -158,15 +164,19 @@ def forward(
     slots: SpareSlots | None,
     capacity: int | None,
     spec: ExpertsSpec,
+    counters: Counters = (None, None),
 ) -> tuple[Tensor, Kept]:
-    """Dispatches, runs the experts, and combines. Where that pays, it does so in waves."""
+    """Dispatches, runs the experts, and combines. Where that pays, it does so in waves.
+
+    Only a pass that `is_alone` takes `counters`.
+    """
     config, tokens, rows = engine.config, x.shape[0], capacity
     if capacity is None and tokens <= most_padded_tokens(config):
         rows = tokens * config.top_k
     options = DispatchSpec(cast=spec.cast, reports_faults=spec.reports_faults)
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
-    if is_alone(config, tokens, rows):
-        return _alone(engine, dispatch, weights, spec, capacity is None)
+    if is_alone(config.ranks, tokens * config.top_k, rows):
+        return _alone(engine, dispatch, weights, spec, capacity is None, counters)
     if pays_once(dispatch) and gathers_tokens(engine, weights, spec):
         dispatch.each_once()
     prepare = partial(_prepare, engine, weights, spec, dispatch)

@@ -4,6 +4,8 @@ Rows are contiguous. `ends`, int32 `[L]`, says where each expert's rows end. Tho
 are neither read nor written. Weights are `[L, in, out]`, with any strides. A `window`, int32 `[2]`,
 has the first row to compute and the end. An operand with `sources`, int32 `[rows]`, is gathered:
 its row r is stored as row `sources[r]`. That is only for where `prefers_torch` is false.
+Where `hands_over` holds, `gated` and a `product` right after it may share `written`, int64 `[L]`.
+The second then starts on each expert as soon as the first has finished that one.
 """
 
 from dataclasses import dataclass
@@ -46,11 +48,15 @@ class ExpertGemm:
         out: Tensor,
         window: Tensor | None = None,
         sources: Tensor | None = None,
+        written: Tensor | None = None,
     ) -> None:
         """`x` times its expert's `weight`, plus a contiguous `[L, out]`."""
-        self.kernels.grouped_gemm(
-            x, weight, bias, out, None, ends, self.rows_each, window, self.limits, sources
-        )
+        where = ends, self.rows_each, window, self.limits, sources, written
+        self.kernels.grouped_gemm(x, weight, bias, out, None, *where)
+
+    @property
+    def hands_over(self) -> bool:
+        return self.rows_each <= SOME_ROWS
 
     def fuses(self, weight: Tensor, activation: Activation) -> bool:
         """Whether `gated` applies the activation in the GEMM, and so needs no `pre_activation`."""
@@ -67,10 +73,11 @@ class ExpertGemm:
         activated: Activated,
         window: Tensor | None = None,
         sources: Tensor | None = None,
+        written: Tensor | None = None,
     ) -> None:
         """Writes the activation of `product`, and the product itself if there is a place for it."""
         if pre_activation is None or self.fuses(weight, activated.activation):
-            where = ends, self.rows_each, window, self.limits, sources
+            where = ends, self.rows_each, window, self.limits, sources, written
             self.kernels.grouped_gemm(x, weight, bias, pre_activation, activated, *where)
         else:
             self.product(x, weight, bias, ends, pre_activation, window, sources)
@@ -124,8 +131,9 @@ class TorchGemm(ExpertGemm):
         out: Tensor,
         window: Tensor | None = None,
         sources: Tensor | None = None,
+        written: Tensor | None = None,
     ) -> None:
-        assert sources is None
+        assert sources is written is None
         if bias is None and out.dtype == x.dtype and all(map(_is_aligned, (x, weight, out))):
             _grouped_mm_into(out, x, weight, ends)
         else:

@@ -27,11 +27,12 @@ class QuantisedStages(ExpertStages):
         bias: Tensor | None,
         out: Tensor | None,
         activated: Activated | None = None,
+        written: Tensor | None = None,
     ) -> None:
         args = self.args
         where = args.ends(), args.gemm.rows_each, args.window()
         self._kernels.quantised_gemm(
-            x, weight, bias, out, activated, *where, args.dtype, self._limits
+            x, weight, bias, out, activated, *where, args.dtype, self._limits, written
         )
 
     def dequantize(self) -> None:
@@ -51,7 +52,7 @@ class QuantisedStages(ExpertStages):
             where = args.ends(), activation, args.window()
             self._kernels.activate(args.pre_activation, args.activated, *where, self._limits)
         else:
-            self._product(*given, kept, Activated(activation, args.activated))
+            self._product(*given, kept, Activated(activation, args.activated), args.handover())
         if args.in_fp8:
             codes = Rows(args.codes, args.code_scales)
             self._kernels.quantize(
@@ -62,7 +63,7 @@ class QuantisedStages(ExpertStages):
     def down(self) -> None:
         args, (_, weight) = self.args, self.args.quantised()
         x = Rows(args.codes, args.code_scales) if args.in_fp8 else Rows(args.activated)
-        self._product(x, weight, args.down_bias, args.y)
+        self._product(x, weight, args.down_bias, args.y, None, args.handover())
 
     def _through_down(self) -> None:
         args = self.args
@@ -99,6 +100,10 @@ class QuantisedArgs(ExpertArgs):
     def casts_in_gemm(self) -> bool:
         return self.is_large() and not (self.spec.activation.interleaved or self.width % GROUP)
 
+    def hands_over(self) -> bool:
+        """In FP8 the activation's cast comes between. Within the second GEMM, that is slower."""
+        return super().hands_over() and not self.in_fp8
+
     def needs_pre_activation(self) -> bool:
         return self.spec.keeps or (self.is_large() and not self.casts_in_gemm())
 
@@ -106,10 +111,6 @@ class QuantisedArgs(ExpertArgs):
         if not self.in_fp8:
             super().make_room_for_tokens()
 
-    def begin_forward(self) -> None:
-        self.new_tensors(
-            "y",
-            *("activated",) * (not self.casts_in_gemm()),
-            *("codes", "code_scales") * self.in_fp8,
-            *("pre_activation",) * self.needs_pre_activation(),
-        )
+    def _activations(self) -> tuple[str, ...]:
+        codes = ("codes", "code_scales") * self.in_fp8
+        return codes if self.casts_in_gemm() else ("activated", *codes)

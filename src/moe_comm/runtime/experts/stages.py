@@ -58,6 +58,7 @@ def _row_sizes(config: EPConfig, width: int, cast: Cast | None) -> Sizes:
         "bias_dots": ("rows", 1, torch.float32),
         "places": ("rows", torch.int64),
         "sources": ("rows", torch.int32),
+        "cells": ("experts", torch.int64),
         "grad_weights": ("room", config.top_k, torch.float32),
     }
     if cast is not None:
@@ -124,13 +125,13 @@ class ExpertStages(Stages):
             Activated(args.spec.activation, args.activated),
             args.window(),
             args.sources_of("tokens"),
+            args.handover(),
         )
 
     def down(self) -> None:
         args, (_, weight) = self.args, self.args.matrices()
-        args.gemm.product(
-            args.activated, weight, args.down_bias, args.ends(), args.y, args.window()
-        )
+        where = args.window(), None, args.handover()
+        args.gemm.product(args.activated, weight, args.down_bias, args.ends(), args.y, *where)
 
     def _routing(self) -> RowWeights:
         return RowWeights(self.args.row_weights, self.args.places, self.args.grad_weights)
@@ -218,7 +219,7 @@ class ExpertArgs(CallArgs):
     # The tokens: as they arrived if that was as FP8, kept once each, and in the experts' dtype.
     arrived = arrived_scales = kept = tokens = ABSENT
     kept_scales: Tensor | None = None
-    pre_activation = activated = y = ABSENT
+    pre_activation = activated = y = cells = ABSENT
     tokens_rows = grad_y_rows = 0  # If they are `once`.
     sources = ABSENT  # For each row, its token in those that are `once`.
     row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
@@ -303,6 +304,13 @@ class ExpertArgs(CallArgs):
     def window(self) -> Tensor | None:
         return self.cuts[self.first_cut : self.first_cut + 2] if self.in_waves else None
 
+    def hands_over(self) -> bool:
+        return self.gemm.hands_over and not self.in_waves
+
+    def handover(self) -> Tensor | None:
+        """The `written` of the forward pass's GEMMs."""
+        return self.cells if self.hands_over() else None
+
     def sources_of(self, batch: str) -> Tensor | None:
         return self.sources if batch in self.once else None
 
@@ -340,7 +348,16 @@ class ExpertArgs(CallArgs):
         self.new_tensors("tokens")
 
     def begin_forward(self) -> None:
-        self.new_tensors("activated", "y", *("pre_activation",) * self.needs_pre_activation())
+        self.new_tensors(
+            "y",
+            *self._activations(),
+            *("pre_activation",) * self.needs_pre_activation(),
+            *("cells",) * self.hands_over(),
+        )
+
+    def _activations(self) -> tuple[str, ...]:
+        """The tensors between the forward pass's GEMMs."""
+        return ("activated",)
 
     def begin_backward(self, batch: Batch) -> None:
         """Takes the output's gradient, which may have yet to arrive."""

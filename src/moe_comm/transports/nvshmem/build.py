@@ -249,14 +249,18 @@ def load_network(arch: int, module: Module) -> ModuleType:
     return network
 
 
-@cache
+loaded: dict[int, ModuleType] = {}  # By architecture, what `load` has returned.
+
+
 def load(arch: int) -> ModuleType:
+    if arch in loaded:
+        return loaded[arch]
     native = _import(arch, CORE)
     versions = native.built_version(), native.loaded_version()
-    built, loaded = (".".join(map(str, version)) for version in versions)
-    if built != loaded:
+    built, found = (".".join(map(str, version)) for version in versions)
+    if built != found:
         raise MoECommError(
-            f"the NVSHMEM wheel is version {built}, but this process had already loaded {loaded}. "
+            f"the NVSHMEM wheel is version {built}, but this process had already loaded {found}. "
             "Take the other NVSHMEM off LD_LIBRARY_PATH"
         )
-    return native
+    return loaded.setdefault(arch, native)
