@@ -26,7 +26,8 @@ def replayed(kind):
     with mock.patch.object(ExpertGemm, "hands_over", False):
         expected = torch.cat([*map(layer(), xs)])
     moe_comm.close_layers()
-    assert torch.equal(torch.cat([*map(own := layer(), xs)]), expected) and expected.any()
+    own = layer()
+    assert torch.equal(torch.cat([*map(own, xs)]), expected) and expected.any()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         wrong = (torch.cat([*map(own, xs)]) != expected).sum()
     assert sum(graph.replay() or wrong.clone() for _ in range(200)) == 0

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moe_comm.triton_kernels.gemm_parts import expert_rows
-from moe_comm.triton_kernels.launch import fence, pdl_finish, pdl_wait
+from moe_comm.triton_kernels.launch import pdl_finish, pdl_wait, pdl_wait_alone
 
 _POLLS = tl.constexpr(64)  # After so many, a block waits for the whole of the first GEMM.
 
@@ -32,15 +32,13 @@ def begin(
     if written is None:
         pdl_wait(USE_PDL)
     else:
-        if FIRST and USE_PDL:
-            gdc_wait()
         if FIRST:
-            if tl.program_id(0) == 0:
-                tl.store(written + numbers, 0, numbers < EXPERTS)
-                if USE_PDL:
-                    fence()
-                tl.debug_barrier()
-        if USE_PDL:
+            pdl_wait_alone(USE_PDL)
+        if FIRST and tl.program_id(0) == 0:
+            tl.store(written + numbers, 0, numbers < EXPERTS)
+            tl.debug_barrier()
+            pdl_wait(USE_PDL, True)  # Its fence publishes the zeros before the second GEMM loads.
+        elif USE_PDL:
             gdc_launch_dependents()
     # With no wait, L1 may have an old copy.
     return expert_rows(ends, window, numbers, EXPERTS, "" if written is None or FIRST else ".cg")

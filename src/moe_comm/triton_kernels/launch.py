@@ -29,12 +29,6 @@ _origin: ContextVar[Origin] = ContextVar("origin")
 
 
 @triton.jit
-def fence() -> None:
-    """Publishes this thread's stores to the GPU, and drops what its SM has cached."""
-    tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
 def pdl_wait(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr = False) -> None:
     """Waits for the previous kernel, and lets the next one load. Every kernel starts with it.
 
@@ -43,10 +37,19 @@ def pdl_wait(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr = False) -> None:
     """
     if USE_PDL:
         if SKIP_WAIT:
-            fence()
+            # Drops any copy of those kernels' memory that this SM had cached.
+            tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
         else:
             gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_finish(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr) -> None:
+    """Block 0 makes the wait that was skipped, so this kernel's end implies the previous one's."""
+    if USE_PDL and SKIP_WAIT:
+        if tl.program_id(0) == 0:
+            gdc_wait()
 
 
 @triton.jit
@@ -57,14 +60,6 @@ def pdl_wait_alone(USE_PDL: tl.constexpr) -> None:
     """
     if USE_PDL:
         gdc_wait()
-
-
-@triton.jit
-def pdl_finish(USE_PDL: tl.constexpr, SKIP_WAIT: tl.constexpr) -> None:
-    """Block 0 makes the wait that was skipped, so this kernel's end implies the previous one's."""
-    if USE_PDL and SKIP_WAIT:
-        if tl.program_id(0) == 0:
-            gdc_wait()
 
 
 class Tile(NamedTuple):

@@ -147,7 +147,6 @@ def _weights_only(
     scales: tl.tensor,
     cols: tl.tensor,
     col: tl.tensor,
-    real: tl.tensor,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
     ROW_BYTES: tl.constexpr,
@@ -175,8 +174,7 @@ def _weights_only(
     else:
         ahead = _scales_of(scales, cols, 0, COUNT, ROW_SCALES, None)
     for done in range(0, DEPTH, STEP):
-        wanted = real[None, :] & (steps < DEPTH - done)[:, None]
-        b = tl.load(x[None, :] + (done + steps)[:, None], wanted, other=0)
+        b = tl.load(x[None, :] + (done + steps)[:, None], (steps < DEPTH - done)[:, None], other=0)
         own, later = ahead, done + STEP
         if FLIPPED:
             stored, first = tl.minimum(done + steps, DEPTH - 1), col
@@ -243,6 +241,10 @@ def _quantised_gemm(
         expert, first, stop, across = at
         handover.before_tile(written, (numbers, starts, stops), expert, DEPTH, FIRST, USE_PDL)
         rows = first + tl.arange(0, ROWS)
+        # Rows that do not exist are masked in FP8, where all blocks would queue for the one line of
+        # L2. Beside a dequantisation it is faster to repeat the last.
+        if x_scales is None:
+            rows = tl.minimum(rows, stop - 1)
         rows, real = in_memory(rows, rows < stop, sources, stored)
         # Columns that do not exist repeat the last, and are not stored.
         cols = tl.minimum(tile_columns(across, WIDTH, COLS, PAIRED)[0], WIDTH - 1)
@@ -253,8 +255,8 @@ def _quantised_gemm(
             total = _fp8(x + rows * DEPTH, own + cols * DEPTH, by_row, by_col, real, DEPTH, NATIVE)
         else:
             total = _weights_only(
-                x + rows * DEPTH, own, own_scales, cols, across * COLS, real, DEPTH, STEP,
-                ROW_BYTES, ROW_SCALES, FLIPPED, PRECISION, NATIVE,
+                x + tl.where(real, rows, 0) * DEPTH, own, own_scales, cols, across * COLS, DEPTH,
+                STEP, ROW_BYTES, ROW_SCALES, FLIPPED, PRECISION, NATIVE,
             )  # fmt: skip
         store_tile(total.T, results, at, WIDTH, DTYPE, ALPHA, SHIFT, LIMIT, INTERLEAVED)
         handover.after_tile(written, at, ROWS, COLS, WIDTH, FIRST)
