@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from importlib.metadata import version
 from itertools import pairwise
@@ -26,6 +26,7 @@ Run = Callable[[argparse.Namespace], list[Record]]
 
 # What to run after all timings. Once the profiler has been on, every launch takes more host time.
 later: list[Call] = []
+profiles: dict[str, str] = {}  # From `profile_later`, by title.
 
 
 def parser(description: str | None, ranks: int = 8) -> argparse.ArgumentParser:
@@ -63,7 +64,8 @@ def on_rank(run: Run, options: argparse.Namespace, earlier: list[Record]) -> lis
     while later:
         later.pop(0)()
     if options.json and dist.get_rank() == 0:
-        options.json.write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
+        saved = setting | {"results": results} | ({"profiles": profiles} if profiles else {})
+        options.json.write_text(json.dumps(saved, indent=1) + "\n")
     return results
 
 
@@ -219,15 +221,28 @@ def show_chain(call: Call, calls: int = 3) -> str:
     return steps
 
 
+def own_times(kernels: Iterable[tuple[int, float, float]]) -> Iterator[float]:
+    """From each kernel's stream, start and end, in the order of their starts.
+
+    With PDL a kernel starts early, so it counts from the end of those before it.
+    """
+    ended = dict[int, float]()
+    for stream, start, end in kernels:
+        begin = max(start, ended.get(stream, start))
+        ended[stream] = max(begin, end)
+        yield ended[stream] - begin
+
+
 def show_profile(call: Call, calls: int = 10) -> str:
-    """Each kernel of a call, with its median microseconds."""
+    """Each kernel of a call, with the median of its `own_times`."""
     events, by_step = kernels_of(call, calls), defaultdict(list)
-    for number, event in enumerate(events):
-        by_step[number % max(len(events) // calls, 1), name_of(event)].append(event.device_time)
+    spans = ((e.device_resource_id, e.time_range.start, e.time_range.end) for e in events)
+    for number, (event, own) in enumerate(zip(events, own_times(spans), strict=True)):
+        by_step[number % max(len(events) // calls, 1), name_of(event)].append(own)
     steps = ", ".join(f"{name} {statistics.median(ts):.1f}" for (_, name), ts in by_step.items())
     say(f"    kernels, µs: {steps}")
     return steps
 
 
 def profile_later(title: str, call: Call) -> None:
-    later.extend([partial(say, title), partial(show_profile, call)])
+    later.extend([partial(say, title), lambda: profiles.update({title: show_profile(call)})])

@@ -122,12 +122,8 @@ def timelines(call: harness.Call, calls: int) -> list[Timeline]:
 
 
 def gemm_time(kernels: Timeline) -> int:
-    """With PDL a kernel starts early, so each counts from the end of the one before it."""
-    total, ended = 0, dict[int, int]()
-    for name, stream, start, end in kernels:
-        total += (end - max(start, ended.get(stream, 0))) * any(part in name for part in GEMMS)
-        ended[stream] = end
-    return total
+    times = zip(kernels, harness.own_times(kernel[1:] for kernel in kernels), strict=True)
+    return round(sum(time for (name, *_), time in times if any(part in name for part in GEMMS)))
 
 
 def require_same(case: Case, call: Any) -> None:

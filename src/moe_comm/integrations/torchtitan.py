@@ -83,7 +83,8 @@ class FusedExperts(RoutedExperts):
         sender: nn.Module = self.token_dispatcher
         self.token_dispatcher.prepare(x.device)
         tokens, pool, top_k = x.bfloat16(), slots_of(sender).pool, self.token_dispatcher.top_k
-        call = RoutedCall(sender, pool, tokens, ids, scores, top_k, self._options, True, True)
+        given = pool, tokens, ids, scores, top_k, self._options
+        call = RoutedCall(sender, *given, our_gemms=True, fused=True)
         return call.fused(tokens, Weights(w13.flatten(1, 2), w2), Activation(), False).type_as(x)
 
 

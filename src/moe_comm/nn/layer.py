@@ -267,8 +267,8 @@ class MoELayer(nn.Module):
                 f"{name}=True cannot serve experts that have hooks or a wrapper. Remove those, "
                 f"or set layer.{name} = False."
             )
-        given = x, ids, weights, self.top_k, options
-        return RoutedCall(self.experts, self._pool, *given, built_in, fused), fused
+        given = self._pool, x, ids, weights, self.top_k, options
+        return RoutedCall(self.experts, *given, our_gemms=built_in, fused=fused), fused
 
     def _call_on_batches(self, x: Tensor, call: RoutedCall) -> Tensor:
         if not (torch.compiler.is_compiling() or isinstance(self.experts, OwnExperts)):

@@ -81,6 +81,7 @@ class RoutedCall:
         topk_weights: Tensor,
         top_k: int,
         options: RoutedOptions,
+        *,
         our_gemms: bool,
         fused: bool,
     ) -> None:

@@ -64,12 +64,14 @@ class ParallelForward:
         options = RoutedOptions(
             *cast_options(self.fp8), redispatch=self.redispatch, fp8_gemms=self.fp8_gemms
         )
-        given = x, top_k_index, top_k_weights, index(top_k_index.shape[-1]), options
-        activation = None if self.own else private_api.known_activation(self.module)
-        fused = activation is not None and not has_adapters(self.module)
-        call = RoutedCall(module := self.module, self.slots.pool, *given, not self.own, fused)
+        module, top_k = self.module, index(top_k_index.shape[-1])
+        activation = None if self.own else private_api.known_activation(module)
+        fused = activation is not None and not has_adapters(module)
+        given = self.slots.pool, x, top_k_index, top_k_weights, top_k, options
+        call = RoutedCall(module, *given, our_gemms=not self.own, fused=fused)
         held = call.slot_weights
-        if fused and activation is not None:
+        if fused:
+            assert activation is not None
             biases = [self._weight(held, f"{name}_bias") for name in MATRICES if module.has_bias]
             weights = operator_weights(module, held, *biases)
             out = call.fused(x, weights, activation, self.module.is_transposed)
