@@ -75,6 +75,14 @@ def test_an_even_or_empty_batch_gets_no_replica(device):
         assert fetch.most_sent == 0 and fetch.experts == -1 and (fetch.takers == -1).all()
 
 
+def test_the_choice_ends_when_the_busiest_rank_has_only_replicas(device):
+    """Rank 3 holds no expert. It takes replicas until it is the busiest, and has none to give."""
+    counts, spares = torch.tensor([[200, 100, 30, 800, 500], *[[0] * 5] * 3]), Spares(5, 4, 8)
+    given = Costs(16, 64), True, torch.tensor([0, 1, 0, 1], dtype=torch.int32), device
+    choices = [choose(counts, spares, rank, *given)[0] for rank in range(4)]
+    assert rows_by_rank(counts, spares, choices).max() < 1.3 * counts.sum() / 4
+
+
 def test_a_replica_stays_in_its_node_if_it_can():
     counts = torch.tensor([[9000, 1000, 3000, 1100]])
     for nodes, taker in ([0, 0, 1, 1], 1), ([0, 1, 1, 0], 3):

@@ -26,7 +26,8 @@ def _choose(
     mean, made, best = ceil_div(sum(load), len(ranks)), list[_Replica](), (max(load), 0)
     while (top := max(load)) > mean and sent[giver := load.index(top)] < sends:
         cost = [costs[node != node_of[giver]] for node in node_of]
-        if not (takers := [rank for rank in ranks if free[rank] and load[rank] + 1 < top]):
+        takers = [rank for rank in ranks if free[rank] and load[rank] + 1 < top]
+        if not (takers and spares.held(giver)):  # A rank with no experts has only replicas.
             break
         taker = min(takers, key=lambda rank: load[rank] + cost[rank])
         expert = max(spares.held(giver), key=left.__getitem__)
