@@ -99,7 +99,8 @@ def test_memcheck(backend, tmp_path):
     # Each tensor gets an allocation of its own, so that an overrun cannot land in a neighbour.
     env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     env.pop("CUDA_MPS_PIPE_DIRECTORY", None)
-    tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--padding=1024", "--print-limit=5"]
+    tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=5"]
+    tool.append("--padding=1024")  # Without it, an overrun can land in a neighbour unseen.
     logs, ranks = [tmp_path / f"rank{rank}" for rank in (0, 1)], []
     for rank, log in enumerate(logs):
         call = f"every_kernel('{backend}', '{tmp_path}/store', {rank}, {rank})"
