@@ -1,6 +1,16 @@
+from contextlib import nullcontext
+
 import pytest
+from support import interpreter
+from support.harness import GPU
 
 from moe_comm.utils.device import DeviceLimits
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_interpreter():
+    with nullcontext() if GPU else interpreter.quickened():
+        yield
 
 
 @pytest.fixture(params=["whole", "sm_limited"])
