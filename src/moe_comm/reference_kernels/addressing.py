@@ -30,16 +30,20 @@ def locate(
     plane: Tensor, side: Rows, positions: Tensor
 ) -> Iterator[tuple[Tensor, tuple[Tensor, ...], Tensor]]:
     """For each peer: its copy of `plane`, an index into that, and which positions these are."""
-    rows, peers = positions, torch.zeros_like(positions)
+    rows = positions
     if side.row_map is not None:
         row_map = side.row_map if side.map_table is None else moved(side.row_map, side.map_table[0])
         rows = row_map.flatten()[positions].long()
         if side.map_table is not None:
             rows = rows.where(rows < len(plane), -1)
+    by_peer = {0: rows >= 0}
     if side.peers is not None:
-        peers = side.peers.flatten()[positions]
-    for peer in peers[(peers >= 0) & (rows >= 0)].unique().tolist():
-        which = ((peers == peer) & (rows >= 0)).nonzero().flatten()
+        peers = side.peers.flatten()[positions].where(rows >= 0, -1)
+        by_peer = {peer: peers == peer for peer in sorted({*peers.tolist()}) if peer >= 0}
+    for peer, wanted in by_peer.items():
+        (which,) = wanted.nonzero(as_tuple=True)
+        if not len(which):
+            continue
         row = rows[which]
         index = (row,) if plane.dim() == 2 else (row // plane.shape[1], row % plane.shape[1])
         yield plane if side.table is None else moved(plane, side.table[peer]), index, which
