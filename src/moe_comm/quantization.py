@@ -123,6 +123,7 @@ _dequantize_op = differentiable(
     lambda data, _, __, dtype, kind, ___: _empty_plain(data, kind, dtype),
     lambda *_: None,
     lambda ctx, grad: (None, None, grad if ctx.needs_input_grad[2] else None, None, None, None),
+    twice=True,
 )
 
 

@@ -1,9 +1,12 @@
 """The built-in routers on 16-bit tokens, whose projection is moe_comm's."""
 
+import math
+
 import pytest
 import torch
 from support.dense_layer import close, device, traced
 from support.harness import poisoned
+from torch.autograd.forward_ad import dual_level, make_dual, unpack_dual
 
 from moe_comm import SigmoidRouter, SoftmaxRouter
 
@@ -78,3 +81,33 @@ def test_a_routers_bits_do_not_depend_on_the_batch(kind, dtype, hidden):
     for count in 1, 33, 700:  # Each of the other tiles, with and without parts.
         part = router(x[5 : 5 + count], return_logits=True)
         assert all(torch.equal(a, b[5 : 5 + count]) for a, b in zip(part, whole, strict=True))
+
+
+@KINDS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_tangent_passes_through_a_router(kind, dtype):
+    router, x = made(kind, 9, dtype)
+    x, tangent, weight = x.detach(), torch.randn_like(x), router.weight.detach().double()
+
+    def by_definition(x):
+        scores = (x @ weight.T).sigmoid() if kind is SigmoidRouter else (x @ weight.T).softmax(1)
+        return scores / scores.sum(1, keepdim=True)
+
+    expected = torch.func.jvp(by_definition, (x.double(),), (tangent.double(),))[1]
+    for mode in torch.enable_grad, torch.no_grad:
+        with mode(), dual_level():
+            found = unpack_dual(router(make_dual(x, tangent))[2]).tangent
+        close(found, expected, 0.02, "tangent")
+
+
+@KINDS
+@pytest.mark.parametrize("lead", [(), (2, 3), (0, 4)])
+def test_tokens_may_have_any_leading_axes(kind, lead):
+    router, x = made(kind, math.prod(lead))
+    shaped = router(x.reshape(*lead, HIDDEN), return_logits=True)
+    for found, flat in zip(shaped, router(x, return_logits=True), strict=True):
+        assert torch.equal(found, flat.view(*lead, flat.shape[1]))
+    on_meta = router.to("meta")(x.reshape(*lead, HIDDEN).to("meta"))
+    assert [part.shape for part in on_meta] == [part.shape for part in shaped[:3]]
+    with pytest.raises(ValueError, match=rf"x has shape \[2, 7\].*{HIDDEN}"):
+        router(torch.zeros(2, 7))

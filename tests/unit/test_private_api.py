@@ -65,6 +65,17 @@ def test_in_a_mode():
             assert private_api.in_a_mode()
 
 
+def test_in_a_transform():
+    def state():
+        return private_api.in_a_transform(), private_api.in_torch_func()
+
+    seen = [state()]
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(state())
+    torch.vmap(lambda x: seen.append(state()) or x)(torch.ones(1))
+    assert [*seen, state()] == [(False, False), (True, False), (True, True), (False, False)]
+
+
 def test_has_hooks_and_is_plain():
     module, seen = torch.nn.Linear(2, 2), []
     assert not private_api.has_hooks(module)

@@ -213,10 +213,7 @@ class MoELayer(nn.Module):
         zeros, goes to no routed expert, and counts in no loss. For the z-loss, the router is called
         with `return_logits=True`, and returns those fourth.
         """
-        if not isinstance(x, Tensor):
-            raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
-        if x.dim() == 0 or x.shape[-1] != self.hidden:
-            raise ValueError(f"x has shape {list(x.shape)}. Pass one of [..., {self.hidden}].")
+        checks.tokens("x", x, self.hidden)
         tokens = x.reshape(-1, self.hidden)
         if mask is not None:
             tokens = tokens.masked_fill(padding := _padding(mask, x), 0)

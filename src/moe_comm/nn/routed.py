@@ -15,7 +15,7 @@ from moe_comm.nn.pool import Pool
 from moe_comm.nn.streams import Branch
 from moe_comm.ops import Operators, order
 from moe_comm.ops.calls import are_tensors
-from moe_comm.ops.define import direct, needs_grad
+from moe_comm.ops.define import direct, is_traced, needs_grad
 from moe_comm.ops.experts import experts, run_experts
 from moe_comm.ops.plans import engines
 from moe_comm.ops.specs import experts_key
@@ -25,6 +25,7 @@ from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.experts.alone import is_alone
 from moe_comm.runtime.experts.batch import most_padded_tokens
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
+from moe_comm.utils import checks, private_api
 
 
 @torch.compiler.assume_constant_result
@@ -85,6 +86,8 @@ class RoutedCall:
         our_gemms: bool,
         fused: bool,
     ) -> None:
+        if not torch.compiler.is_compiling() and private_api.in_a_transform():
+            checks.untransformed(x=x, topk_weights=topk_weights, **dict(module.named_parameters()))
         self._slots, self._pool, self._top_k, self._options = slots_of(module), pool, top_k, options
         self._topk_weights, self._calls = topk_weights, self._operators(x)
         self._capacity = options.capacity and options.capacity * options.micro_batches
@@ -130,7 +133,7 @@ class RoutedCall:
             fp8_gemms=options.fp8_gemms and scales is None,
         )
         words, known = (None, None) if choice is None else choice[:2]
-        run = direct(experts) if spec.keeps or torch.compiler.is_compiling() else run_experts
+        run = direct(experts) if spec.keeps or is_traced() else run_experts
         out = run(
             x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *weights[4:],
             words, known, later, self._counters, self._capacity, experts_key(spec), calls.name,

@@ -1,4 +1,4 @@
-"""Routers. Each maps `[T, hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32.
+"""Routers. Each maps `[..., hidden]` to `(topk_idx, topk_weights, probabilities)`, in float32.
 
 With `return_logits=True`, the logits come fourth. Of experts with equal scores, the first wins.
 """
@@ -29,6 +29,16 @@ class _Router(nn.Module):
         bound = self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
 
+    def _route(
+        self, x: Tensor, bias: Tensor | None, form: Scoring, return_logits: bool
+    ) -> tuple[Tensor, ...]:
+        weight, count = self.weight, 4 if return_logits else 3
+        checks.tokens("x", x, hidden := weight.shape[1])
+        if x.dim() == 2:
+            return route(x, weight, bias, form)[:count]
+        results = route(x.reshape(-1, hidden), weight, bias, form)[:count]
+        return tuple(result.view(*x.shape[:-1], result.shape[1]) for result in results)
+
 
 @stored.public
 class SoftmaxRouter(_Router):
@@ -40,8 +50,7 @@ class SoftmaxRouter(_Router):
         super().__init__(hidden, num_experts, top_k, normalize)
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
-        results = route(x, self.weight, None, Scoring(False, self.top_k, self.normalize))
-        return results if return_logits else results[:3]
+        return self._route(x, None, Scoring(False, self.top_k, self.normalize), return_logits)
 
 
 @stored.public
@@ -102,5 +111,4 @@ class SigmoidRouter(_Router):
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> tuple[Tensor, ...]:
         form = Scoring(True, self.top_k, self.normalize, self.scale, self.groups, self.top_groups)
-        results = route(x, self.weight, self.bias, form)
-        return results if return_logits else results[:3]
+        return self._route(x, self.bias, form, return_logits)

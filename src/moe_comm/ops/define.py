@@ -3,15 +3,16 @@
 `torch.library.custom_op` would add tens of microseconds to each call, under the compiler too.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.library import Library, infer_schema, register_fake
 
-from moe_comm.utils import private_api
+from moe_comm.errors import MoECommError
+from moe_comm.utils import checks, private_api
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,10 +67,27 @@ def differentiable(
         keep(ctx, inputs, output)
         return tuple(output) if isinstance(output, list) else output
 
-    backward = grads if twice else once_differentiable(grads)
-    rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    def once(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        # `once_differentiable` would let `torch.autograd.grad` leave out this operator's terms.
+        if torch.is_grad_enabled():
+            raise MoECommError(
+                f"a backward pass with create_graph=True has reached moe_comm's {name} operator, "
+                "which has no second derivative. Leave out create_graph, or take gradients only "
+                "of what comes after the last MoE layer."
+            )
+        for grad in given if private_api.in_a_transform() else ():
+            checks.untransformed(grad_output=grad)
+        return grads(ctx, *given)
+
+    def apply(*inputs: Any) -> Any:
+        if private_api.in_a_transform():
+            checks.untransformed(**dict(zip(names, inputs, strict=False)))
+        return rule.apply(*inputs)
+
+    names = [*inspect.signature(function).parameters]
+    rules = {"forward": staticmethod(forward), "backward": staticmethod(grads if twice else once)}
     rule: Any = type(name, (torch.autograd.Function,), rules)
-    return _define(name, function, lambda *inputs: rule.apply(*inputs), "CompositeImplicitAutograd")
+    return _define(name, function, apply, "CompositeImplicitAutograd")
 
 
 def needs_grad(*values: object) -> bool:
@@ -81,5 +99,7 @@ def needs_grad(*values: object) -> bool:
 
 
 def is_traced(*values: object) -> bool:
-    """Whether autograd or the compiler has to see a call on these arguments."""
-    return torch.compiler.is_compiling() or (torch.is_grad_enabled() and needs_grad(*values))
+    """Whether a call on these has to go through its operator, which refuses a transform."""
+    if torch.compiler.is_compiling() or private_api.in_a_transform():
+        return True
+    return torch.is_grad_enabled() and needs_grad(*values)

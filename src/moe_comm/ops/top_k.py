@@ -4,6 +4,7 @@ After their tensors they take the fields of `Scoring`. `top_k` takes 16-bit toke
 projection's weight, and returns their logits last. Without a weight, it takes logits.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def _grads(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...
     (logits, ids, x, weight), (grad_weights, grad_shares, grad_logits) = ctx.saved_tensors, grads
     given, grad_x, grad_weight = (logits, ids, grad_weights, grad_shares), None, None
     form: Scoring = ctx.form
-    twice = torch.is_grad_enabled()  # For a second derivative.
+    twice = torch.is_grad_enabled() or private_api.in_a_transform()  # For a second derivative.
     grad = gradient(*given, form) if twice else direct(_backward)(*given, *form[:4])
     if weight is None:
         return grad, *[None] * 8
@@ -89,24 +90,24 @@ _operator = differentiable("top_k", _top_k, _fake_top_k, _keep, _grads, twice=Tr
 
 
 def _can_project(x: Tensor, weight: Tensor) -> bool:
-    fits = x.dim() == 2 and x.shape[1] == weight.shape[1] and x.device == weight.device
-    in_16_bits = x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16)
-    return fits and in_16_bits and private_api.is_plain(x) and private_api.is_plain(weight)
+    alike = x.device == weight.device and x.dtype == weight.dtype
+    in_16_bits = x.dtype in (torch.bfloat16, torch.float16)
+    return alike and in_16_bits and private_api.is_plain(x) and private_api.is_plain(weight)
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, form: Scoring) -> Results:
-    """`bias` only affects the choice. A sigmoid's logits are float32, under autocast too."""
+    """`x` is `[T, H]`. `bias` only affects the choice. A sigmoid's logits are always float32."""
     kind, bias = x.device.type, None if bias is None else bias.detach()
     if not form.sigmoid and not x.is_meta and torch.is_autocast_enabled(kind):
         x, weight = (autocast(torch.get_autocast_dtype(kind), t) for t in (x, weight))
     if _can_project(x, weight):
         return (direct(_operator) if is_traced(x, weight) else _top_k)(x, weight, bias, *form)
     if form.sigmoid:
-        with torch.autocast(kind, enabled=False):
+        with nullcontext() if x.is_meta else torch.autocast(kind, enabled=False):
             logits = F.linear(x.float(), weight.float())
     else:
         logits = F.linear(x, weight)
-    if logits.dim() != 2 or not private_api.is_plain(logits):
+    if not private_api.is_plain(logits):
         return *choose(logits, bias, form), logits
     run = direct(_operator) if is_traced(logits) else _top_k
     ids, weights, probabilities, _ = run(logits, None, bias, *form)

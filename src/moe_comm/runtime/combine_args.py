@@ -10,7 +10,7 @@ from moe_comm.plan import Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes, autocast
 from moe_comm.runtime.zero_copy import results_row
 from moe_comm.transports.context import RankContext
-from moe_comm.utils import checks
+from moe_comm.utils import checks, private_api
 from moe_comm.utils.symbolic import describe
 
 
@@ -76,6 +76,8 @@ class CombineArgs(CallArgs):
     ) -> None:
         CallArgs.__init__(self, context, plan)
         config, device = context.config, context.device
+        if private_api.in_a_transform():
+            checks.untransformed(y=y)
         if plan.weights is not None:
             checks.tensor("plan's topk_weights", plan.weights)
         rows: tuple[int, ...] = (self.room if mode.per_token else self.rows,)

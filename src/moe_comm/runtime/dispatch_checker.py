@@ -10,6 +10,7 @@ from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.quant_args import checked_global_scale
 from moe_comm.runtime.zero_copy import require_outside
 from moe_comm.transports.context import RankContext
+from moe_comm.utils import checks, private_api
 from moe_comm.utils.symbolic import describe
 
 _MOST_REMEMBERED = 1024
@@ -42,6 +43,8 @@ class DispatchChecker:
         capacity: Any = None, plan: Any = None, out: Any = None, global_scale: Any = None,
     ) -> DispatchArgs:  # fmt: skip
         key = None
+        if private_api.in_a_transform():
+            checks.untransformed(x=x, topk_weights=topk_weights)
         if not torch.is_grad_enabled():  # As the checks would, which a copy leaves out.
             x, topk_weights = _detached(x), _detached(topk_weights)
         try:

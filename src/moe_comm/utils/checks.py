@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from moe_comm.errors import MoECommError
 from moe_comm.utils import private_api
 
 
@@ -40,6 +42,14 @@ def module(name: str, value: object) -> torch.nn.Module:
     if not isinstance(value, torch.nn.Module):
         raise TypeError(f"{name} is a {type(value).__name__}. Pass an nn.Module.")
     return value
+
+
+def tokens(name: str, value: object, hidden: int) -> None:
+    """The input of a module, which may have any leading axes."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    if value.dim() == 0 or value.shape[-1] != hidden:
+        raise ValueError(f"{name} has shape {list(value.shape)}. Pass one of [..., {hidden}].")
 
 
 def _with_memory(name: str, value: Any) -> Tensor:
@@ -88,6 +98,21 @@ def tensor(
             "or combine with neither out nor zero_copy, or detach the tensor."
         )
     return value.detach()
+
+
+def untransformed(**values: object) -> None:
+    """For a call that is `private_api.in_a_transform`. A kernel would drop a tangent unseen."""
+    if private_api.in_torch_func():
+        raise MoECommError(
+            "moe_comm cannot run under torch.func's transforms, such as grad, jvp and vmap. Use "
+            "backward() or torch.autograd.grad, and a loop in place of vmap."
+        )
+    for name, value in values.items():
+        if isinstance(value, Tensor) and unpack_dual(value).tangent is not None:
+            raise ValueError(
+                f"{name} has a tangent, but moe_comm has no forward-mode derivatives. Use "
+                "backward() or torch.autograd.grad, or detach the tensor."
+            )
 
 
 def output(

@@ -14,6 +14,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from moe_comm import stored
 from moe_comm.errors import MoECommError
@@ -159,14 +160,21 @@ def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bo
     return hook in module._state_dict_hooks.values()
 
 
+def in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_a_transform() -> bool:
+    """Whether forward-mode AD or one of `torch.func`'s transforms is under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a kernel can read it: a mere tensor or parameter, not meta, outside `torch.func`."""
+    """Whether a kernel can read it: a mere tensor or parameter, not meta, outside a transform."""
     if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_compiling():
         return True  # `torch.export` traces on fake tensors.
-    transformed = torch._C._are_functorch_transforms_active()
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (
-        tensor.is_meta or transformed
-    )
+    mere = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return mere and not (tensor.is_meta or in_a_transform())
 
 
 def is_async_collective(tensor: torch.Tensor) -> bool:
