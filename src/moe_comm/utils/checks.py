@@ -102,6 +102,8 @@ def tensor(
 
 def untransformed(**values: object) -> None:
     """For a call that is `private_api.in_a_transform`. A kernel would drop a tangent unseen."""
+    if torch.jit.is_tracing():
+        raise MoECommError("torch.jit.trace cannot record moe_comm's kernels. Use torch.compile.")
     if private_api.in_torch_func():
         raise MoECommError(
             "moe_comm cannot run under torch.func's transforms, such as grad, jvp and vmap. Use "

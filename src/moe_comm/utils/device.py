@@ -1,5 +1,6 @@
 """A device's limits, and its state on the current thread."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -60,14 +61,25 @@ class DeviceLimits(NamedTuple):
         return DeviceLimits(sms, sms < gpu.multi_processor_count, arch, device.index)
 
 
+def _refuse_make_fx() -> None:
+    """Outside an operator it would see a call's allocations, and none of its launches."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if proxies and proxies.get_proxy_mode() is not None and not torch.compiler.is_compiling():
+        raise MoECommError("make_fx cannot record this call's kernels. Use torch.compile.")
+
+
 def allocator(device: torch.device, fills: bool = True) -> Allocator:
     """For the current device. In deterministic mode it `fills` new memory, like `torch.empty`."""
+    if private_api.in_a_mode():
+        _refuse_make_fx()
     if device.index is None or (fills and torch.are_deterministic_algorithms_enabled()):
         return partial(private_api.public_empty, device=device)
     return private_api.empty_cuda
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
+    if private_api.in_a_mode():
+        _refuse_make_fx()
     other = device.type == "cuda" and device.index != torch.accelerator.current_device_index()
     return torch.cuda.device(device) if other else nullcontext()
 

@@ -165,8 +165,8 @@ def in_torch_func() -> bool:
 
 
 def in_a_transform() -> bool:
-    """Whether forward-mode AD or one of `torch.func`'s transforms is under way."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    """Whether forward-mode AD, one of `torch.func`'s transforms or `jit.trace` is under way."""
+    return forward_ad._current_level >= 0 or in_torch_func() or torch.jit.is_tracing()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

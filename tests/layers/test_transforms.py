@@ -1,4 +1,4 @@
-"""Second and forward-mode derivatives, and `torch.func`: an error, and never a missing term."""
+"""Derivatives and tracers that moe_comm does not serve give an error, and never a wrong result."""
 
 from functools import partial
 
@@ -11,6 +11,7 @@ from support.harness import dispatcher, oracle_for
 from support.models import small, with_lora
 from support.oracle import Case
 from torch.autograd.forward_ad import dual_level, make_dual
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import moe_comm
 from moe_comm import MoECommError
@@ -32,6 +33,14 @@ def refuses_a_tangent(function, value, name):
             function(dual(value))
 
 
+@torch.no_grad()
+def refuses_tracers(function, value):
+    with pytest.raises(MoECommError, match="trace cannot record"):
+        torch.jit.trace(function, value)
+    with pytest.raises(MoECommError, match="make_fx cannot record"):
+        make_fx(lambda given: function(given))(value)
+
+
 def refuses_transforms(function, value, name):
     refuses_a_tangent(function, value, name)
     for transformed in (
@@ -41,6 +50,7 @@ def refuses_transforms(function, value, name):
     ):
         with pytest.raises(MoECommError, match=r"under torch\.func"):
             transformed()
+    refuses_tracers(function, value)
 
 
 def refuses_a_graph(loss, value):
@@ -139,3 +149,13 @@ def test_a_cast_keeps_second_derivatives_and_refuses_a_tangent():
     (grad,) = torch.autograd.grad((y := restore(source=x)).pow(3).sum(), x, create_graph=True)
     close(torch.autograd.grad(grad.sum(), x)[0], 6 * y.double(), 1e-6, "second derivative")
     refuses_a_tangent(lambda source: restore(source=source), x.detach(), "source")
+    with pytest.raises(MoECommError, match="make_fx cannot record"):
+        make_fx(lambda given: moe_comm.quantize_fp8(given))(x.detach())
+
+
+def test_make_fx_records_a_pass_that_goes_through_operators():
+    layer, (first, second) = make_layer(), inputs([5, 5])
+    expected = layer(second)
+    graph = make_fx(layer)(first)
+    assert "moe_comm.experts" in graph.code and "moe_comm.top_k" in graph.code
+    close(graph(second), expected.double(), 1e-6, "output")
