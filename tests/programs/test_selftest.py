@@ -46,6 +46,11 @@ def run(backend, fault, **more):
         stall(engine, 0.02 * (dist.get_rank() == 1))
         return dispatch(engine, args)
 
+    def late_push(engine, args, combine=Engine.combine):
+        """Otherwise a relay that does not wait might still find every row there."""
+        stall(engine, 0.02 * (dist.get_rank() % 2))
+        return combine(engine, args)
+
     sizes = {"cuda": (256, 4, 96), "cpu": (16, 2, 12)}
     with (
         arranged(backend) as settings,
@@ -53,6 +58,7 @@ def run(backend, fault, **more):
         mock.patch.multiple(selftest.checked_traffic, _BURST=1),
         mock.patch.multiple(links, _CALLS=2),
         mock.patch.object(Engine, "dispatch", late if fault == "late" else Engine.dispatch),
+        mock.patch.object(Engine, "combine", late_push if fault == "barrier" else Engine.combine),
     ):
         return selftest.run(0.1, settings | more)
 
