@@ -37,7 +37,7 @@ def are_tensors(*values: object) -> bool:
     return all(isinstance(value, Tensor) and not value.is_meta for value in values)
 
 
-def _present(spec: PlanSpec, parts: Any) -> BatchMeta:
+def _present(spec: PlanSpec, parts: list[Tensor]) -> BatchMeta:
     """From an operator's results, of which those that the layout does not have are empty."""
     by_rank = spec.layout == "rank"
     present = True, spec.layout != "batched", by_rank, by_rank and spec.weighted

@@ -32,8 +32,16 @@ def _combine(
         return engine.combine(engine.combine_args(y, plan, fp8))
 
 
-def _fake_combine(y: Tensor, topk_weights: Tensor | None, *plan: Any) -> Tensor:
-    return y.new_empty(plan[3][0], y.shape[-1])
+def _fake_combine(
+    y: Tensor,
+    _weights: object,
+    _link: Tensor,
+    _maps: object,
+    _layout: str,
+    numbers: list[int],
+    *_: object,
+) -> Tensor:
+    return y.new_empty(numbers[0], y.shape[-1])
 
 
 def _combine_backward(
@@ -57,14 +65,22 @@ def _combine_backward(
     return grads, link.new_empty(0) if grad_weights is None else grad_weights
 
 
-def _fake_combine_backward(grad: Tensor, y: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    link, _, _, numbers, name, *_ = rest
+def _fake_combine_backward(
+    grad: Tensor,
+    y: Tensor | None,
+    link: Tensor,
+    _maps: object,
+    _layout: str,
+    numbers: list[int],
+    name: str,
+    *_: object,
+) -> tuple[Tensor, Tensor]:
     slots = (0,) if y is None else (numbers[0], engines[name].config.top_k)
     return grad.new_empty(*link.shape[:-1], grad.shape[-1]), link.new_empty(slots)
 
 
 def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
-    y, weights, *plan, _, name, scale, _ = inputs
+    (y, weights, *_, name, scale, _), plan = inputs, inputs[2:6]
     plans.save(ctx, plan, name, scale, y if weights is not None and weights.requires_grad else None)
 
 

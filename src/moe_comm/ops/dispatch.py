@@ -4,6 +4,7 @@ Rows come as `x` and any `scales`. With a cast, `scales` is the global scale. `s
 `DispatchSpec`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,15 @@ from moe_comm.fp8_format import Cast
 from moe_comm.ops import order, plans, step_guard
 from moe_comm.ops.define import differentiable, direct, operator
 from moe_comm.ops.plans import engines
-from moe_comm.ops.specs import spec_of
-from moe_comm.plan import PlanSpec
+from moe_comm.ops.specs import dispatch_spec
+from moe_comm.plan import Layout, PlanSpec
 from moe_comm.runtime.args import Tokens
 from moe_comm.runtime.combine_args import CombineMode
 from moe_comm.runtime.engine import Engine
 
 _WEIGHTS = 3  # The place of `topk_weights` among the inputs of `dispatch`.
+
+_Rows = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def _payload(x: Tensor, scales: Tensor | None, cast: Cast | None) -> tuple[Tokens, Tensor | None]:
@@ -31,14 +34,16 @@ def _payload(x: Tensor, scales: Tensor | None, cast: Cast | None) -> tuple[Token
     return (x, scales) if cast or scales is None else ((x, scales), None)
 
 
-def _rows(x: Tensor, cast: Cast | None, tokens: Tensor, scales: Tensor | None) -> Any:
+def _rows(x: Tensor, cast: Cast | None, tokens: Tensor, scales: Tensor | None) -> _Rows:
     """The first four results of either dispatch: link, tokens, scales and `Batch.source`."""
     source = x.new_zeros(()).expand(*tokens.shape[:-1], x.shape[1]) if cast else x.new_empty(0)
     link = plans.new_link(x, tokens.shape[:-1])
     return link, as_bytes(tokens), x.new_empty(0) if scales is None else scales, source
 
 
-def fake_rows(x: Tensor, scales: Tensor | None, cast: Any, by_column: bool, rows: Any) -> Any:
+def fake_rows(
+    x: Tensor, scales: Tensor | None, cast: Cast | None, by_column: bool, rows: Sequence[int]
+) -> _Rows:
     if cast:
         return _rows(x, cast, *empty_quantized((*rows, x.shape[1]), cast, by_column, x.device))
     if scales is not None:
@@ -62,14 +67,15 @@ def _dispatch(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns `_rows`, the plan's three buffers, and `BatchMeta`."""
-    engine, options = engines[name], spec_of(spec)
+    engine, options = engines[name], dispatch_spec(spec)
     rows, global_scale = _payload(x, scales, options.cast)
     args = engine.dispatch_args(
         options, rows, topk_idx, topk_weights, capacity, global_scale=global_scale
     )
     with order.numbered(engine, after):
         batch = engine.dispatch(args)
-    plan = *plans.buffers(batch.plan, False), *or_empty(batch.counts, *batch.plan.meta)
+    counts, offsets, ids, weights = or_empty(batch.counts, *batch.plan.meta)
+    plan = *plans.buffers(batch.plan, False), counts, offsets, ids, weights
     return _rows(x, options.cast, batch.tokens, batch.scales) + plan
 
 
@@ -94,7 +100,7 @@ def _fake_dispatch(
     name: str,
     *_: object,
 ) -> tuple[Tensor, ...]:
-    engine, options = engines[name], spec_of(spec)
+    engine, options = engines[name], dispatch_spec(spec)
     plan = PlanSpec(options.layout, options.align, topk_weights is not None)
     rows, buffers = plans.fake_buffers(engine, plan, capacity, x)
     size = BatchLayout(options.layout, options.align, rows).shape(engine.config)
@@ -115,7 +121,7 @@ def _along_plan(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns `_rows`."""
-    engine, options = engines[name], spec_of(spec)
+    engine, options = engines[name], dispatch_spec(spec)
     rows, global_scale = _payload(x, scales, options.cast)
     plan = plans.restore(name, link, maps, layout, numbers)
     args = engine.dispatch_args(options, rows, plan=plan, global_scale=global_scale)
@@ -124,9 +130,9 @@ def _along_plan(
     return _rows(x, options.cast, batch.tokens, batch.scales)
 
 
-def _fake_along_plan(x: Tensor, scales: Tensor | None, link: Tensor, *rest: Any) -> Any:
+def _fake_along_plan(x: Tensor, scales: Tensor | None, link: Tensor, *rest: Any) -> _Rows:
     *_, spec, _name, _scale, _after = rest
-    options = spec_of(spec)
+    options = dispatch_spec(spec)
     return fake_rows(x, scales, options.cast, options.column_major, link.shape[:-1])
 
 
@@ -143,8 +149,15 @@ def _batch_meta(
     return or_empty(maps[0], *view.copy_meta(id_dtype))
 
 
-def _fake_batch_meta(link: Tensor, maps: Any, layout: Any, numbers: Any, *rest: Any) -> Any:
-    (id_dtype, name), spec = rest, PlanSpec(layout, int(numbers[1]), bool(numbers[2]))
+def _fake_batch_meta(
+    link: Tensor,
+    maps: list[Tensor],
+    layout: Layout,
+    numbers: list[int],
+    id_dtype: torch.dtype,
+    name: str,
+) -> list[Tensor]:
+    spec = PlanSpec(layout, int(numbers[1]), bool(numbers[2]))
     return _fake_meta(engines[name], spec, link.shape[-2], id_dtype, maps[0])
 
 
@@ -167,29 +180,35 @@ def _dispatch_backward(
     return sums
 
 
-def _fake_dispatch_backward(grads: Tensor, *plan: Any) -> Tensor:
-    return grads.new_empty(plan[3][0], grads.shape[-1])
+def _fake_dispatch_backward(
+    grads: Tensor, _link: Tensor, _maps: object, _layout: str, numbers: list[int], *_: object
+) -> Tensor:
+    return grads.new_empty(numbers[0], grads.shape[-1])
 
 
-def _keep(ctx: Any, inputs: Any, output: Any, plan: Any, ids: Tensor | None) -> None:
+def _keep(
+    ctx: Any, inputs: Any, output: Sequence[Tensor], plan: plans.Operands, ids: Tensor | None
+) -> None:
     x, scales, *_, spec, name, scale, _ = inputs
     # The source stands in for tokens that were cast. Tokens that came quantised have no gradient.
-    ctx.gradient_at = 3 if spec_of(spec).cast else 1 if scales is None else None
+    ctx.gradient_at = 3 if dispatch_spec(spec).cast else 1 if scales is None else None
     ctx.width, ctx.dtype = x.shape[1], x.dtype
     ctx.mark_non_differentiable(*(output[at] for at in (1, 2, 3) if at != ctx.gradient_at))
     ctx.set_materialize_grads(False)
     plans.save(ctx, plan, name, scale, ids)
 
 
-def _keep_along_plan(ctx: Any, inputs: Any, output: Any) -> None:
-    _, _, *plan, _, _, _, _ = inputs
-    _keep(ctx, inputs, output, plan, None)
+def _keep_along_plan(ctx: Any, inputs: Any, output: _Rows) -> None:
+    _keep(ctx, inputs, output, inputs[2:6], None)
 
 
-def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
+def _keep_dispatch(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
     x, _, _, weights, _, spec, *_ = inputs
     link, _, _, _, *maps, _, _, recv_ids, _ = output
-    options, needs = spec_of(spec), ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[_WEIGHTS]
+    options, needs = (
+        dispatch_spec(spec),
+        ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[_WEIGHTS],
+    )
     numbers = [x.shape[0], options.align, int(weights is not None), needs]
     _keep(ctx, inputs, output, (link, maps, options.layout, numbers), recv_ids)
 
@@ -197,7 +216,8 @@ def _keep_dispatch(ctx: Any, inputs: Any, output: Any) -> None:
 def _grads(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     """For either dispatch. Only the rank layout's batch has weights, and so a gradient for them."""
     ctx.has_run, call = True, direct(dispatch_backward)
-    (ids, plan), grad_inputs = plans.saved(ctx), [None] * len(ctx.needs_input_grad)
+    ids, plan = plans.saved(ctx)
+    grad_inputs: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ids is not None and ctx.needs_input_grad[_WEIGHTS] and ctx.layout == "rank":
         slots = torch.where(ids >= 0, 0.0 if grads[-1] is None else grads[-1], 0.0).float()
         grad_inputs[_WEIGHTS] = order.in_backward(ctx, call, slots, *plan)

@@ -19,7 +19,7 @@ from moe_comm.ops.dispatch import fake_rows, or_empty
 from moe_comm.ops.placement import counted
 from moe_comm.ops.plans import engines
 from moe_comm.ops.replicas import spares_of
-from moe_comm.ops.specs import spec_of
+from moe_comm.ops.specs import experts_spec
 from moe_comm.plan import BatchMeta, Plan, PlanSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.alone import is_alone
@@ -99,7 +99,7 @@ def run_experts(
         _weights(gate_up, down, gate_up_bias, down_bias, gate_up_scales, down_scales),
     )
     with on_device(engine.device), torch.no_grad(), order.numbered(engine, after):
-        slots = _spare_slots(engine, options := spec_of(spec), words, known)
+        slots = _spare_slots(engine, options := experts_spec(spec), words, known)
         given = x, topk_idx, topk_weights, weights, slots, capacity, options, counted(counters)
         out, kept = forward(engine, *given)
     if not options.keeps:
@@ -128,7 +128,7 @@ def _fake_experts(
     name: str,
     *_: object,
 ) -> list[Tensor]:
-    engine, options, results = engines[name], spec_of(spec), [x.new_empty(x.shape)]
+    engine, options, results = engines[name], experts_spec(spec), [x.new_empty(x.shape)]
     if not options.keeps:
         return results
     rows, buffers = plans.fake_buffers(engine, _PLAN, capacity, x)
@@ -168,7 +168,7 @@ def _experts_backward(
     after: Tensor | None,
 ) -> list[Tensor]:
     """Returns the gradients of those of `INPUTS` that are `wanted`."""
-    engine, options = engines[name], spec_of(spec)
+    engine, options = engines[name], experts_spec(spec)
     kept = _Saved._make(saved).restore(name, grad.shape[0], options)
     names = [name for name, asked in zip(INPUTS, wanted, strict=True) if asked]
     sent = ("x" in names) + 2 * ("topk_weights" in names) + 4 * (x is not None)
@@ -212,7 +212,7 @@ def _keep(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     _, *saved = output
     ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
-    again = needs_gate_up and not spec_of(ctx.spec).keeps_tokens
+    again = needs_gate_up and not experts_spec(ctx.spec).keeps_tokens
     ctx.save_for_backward(
         x if again else None, *weights, words, known if later is None else later, *saved
     )

@@ -9,8 +9,9 @@ it in place. There `begin` gives it a number instead, its place in the traced pr
 its messages' tags. Ranks whose compilers order such calls differently then raise.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from moe_comm.formats import tags
 from moe_comm.ops.define import library, operator
 from moe_comm.runtime.engine import Engine
 from moe_comm.utils import private_api
+
+R = TypeVar("R", bound=Tensor | Sequence[Tensor])
 
 
 def _empty(device: torch.device) -> Tensor:
@@ -64,7 +67,7 @@ def end(result: Tensor, alone: bool) -> None:
         _end(result.detach())
 
 
-def in_backward(ctx: Any, call: Any, grad: Tensor, *args: Any) -> Any:
+def in_backward(ctx: Any, call: Callable[..., R], grad: Tensor, *args: object) -> R:
     """Calls an operator from a backward rule, in order. `ctx` has its `engine` and `scale`."""
     alone = ctx.engine.config.ranks == 1
     results = call(grad, *args, ctx.engine.name, ctx.scale, begin(grad, alone))

@@ -76,9 +76,9 @@ def _with_replicas(
 
 
 def _like_slots(
-    own: Tensor, _words: object, _known: object, experts: int, redundant: int, *rest: Any
-) -> Any:
-    rows = spares_of(experts, redundant, rest[0]).on(engines[rest[0]].config.rank)
+    own: Tensor, _words: object, _known: object, experts: int, redundant: int, name: str, *_: object
+) -> Tensor:
+    rows = spares_of(experts, redundant, name).on(engines[name].config.rank)
     return own.new_empty(own.shape[0] + rows, *own.shape[1:])
 
 
@@ -97,9 +97,15 @@ def _sum_replicas(
 
 
 def _like_own(
-    grad: Tensor, _words: object, _known: object, experts: int, redundant: int, *rest: Any
-) -> Any:
-    held = spares_of(experts, redundant, rest[0]).held(engines[rest[0]].config.rank)
+    grad: Tensor,
+    _words: object,
+    _known: object,
+    experts: int,
+    redundant: int,
+    name: str,
+    *_: object,
+) -> Tensor:
+    held = spares_of(experts, redundant, name).held(engines[name].config.rank)
     return grad.new_empty(len(held), *grad.shape[1:])
 
 

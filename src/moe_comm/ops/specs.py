@@ -1,5 +1,6 @@
 """An operator takes a spec by its key, which is a string that spells the spec out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from moe_comm.utils import private_api
 
 _keys: dict[DispatchSpec | ExpertsSpec, str] = {}
 _specs: dict[str, Any] = {}
-spec_of = _specs.__getitem__
+dispatch_spec: Callable[[str], DispatchSpec] = _specs.__getitem__
+experts_spec: Callable[[str], ExpertsSpec] = _specs.__getitem__
 
 
 def _key(spec: DispatchSpec | ExpertsSpec) -> str:

@@ -36,7 +36,7 @@ def _top_k(
     return choose_experts(x, weight, bias, form)
 
 
-def _fake_top_k(x: Tensor, weight: Tensor | None, _bias: object, *form: Any) -> Any:
+def _fake_top_k(x: Tensor, weight: Tensor | None, _bias: object, *form: Any) -> tuple[Tensor, ...]:
     shapes = result_shapes(x, weight, Scoring(*form)).values()
     return tuple(x.new_empty(size, dtype=dtype) for size, _, dtype in shapes)
 

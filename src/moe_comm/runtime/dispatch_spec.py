@@ -51,12 +51,12 @@ def cast_options(fp8: object, quant: object = None) -> tuple[Cast | None, bool]:
 
 
 def checked_spec(
-    layout: Any = "expert",
-    align: Any = 1,
-    fp8: Any = False,
-    quant: Any = None,
-    zero_copy: Any = False,
-    first_row: Any = 0,
+    layout: Layout = "expert",
+    align: int = 1,
+    fp8: object = False,
+    quant: object = None,
+    zero_copy: bool = False,
+    first_row: int = 0,
     zero_fill: bool = False,
     reports_faults: bool = True,
     copies_meta: bool = False,

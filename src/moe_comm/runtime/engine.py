@@ -230,7 +230,9 @@ class Engine:
             "combine", lambda: self._combine(check(), True), after, inputs
         )
 
-    def combine_backward(self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float) -> Any:
+    def combine_backward(
+        self, grads: Tensor, y: Tensor | None, plan: Plan, scale: float
+    ) -> Tensor | None:
         """Turns the dispatched gradient of a combine into `scale` times that of `y`, in place.
 
         Given `y`, it returns the gradient of the weights.
@@ -241,9 +243,10 @@ class Engine:
         with self.in_order():
             args.allocate(allocator(self.device), args.shapes())
             play(("scale",), args)
-        if y is not None:
-            mode = CombineMode(any_width=True, per_token=True)
-            return self.combine(self.combine_args(args.dots, plan, mode=mode))
+        if y is None:
+            return None
+        mode = CombineMode(any_width=True, per_token=True)
+        return self.combine(self.combine_args(args.dots, plan, mode=mode))
 
     def view(self, plan: Plan) -> PlanView:
         """A plan's maps."""

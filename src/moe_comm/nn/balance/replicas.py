@@ -83,7 +83,7 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, own: Tensor, choice: operators.Choice, later: Any, size: int, ours: bool
+        ctx: Any, own: Tensor, choice: operators.Choice, later: Tensor | None, size: int, ours: bool
     ) -> Tensor:
         ctx.choice, ctx.later, ctx.ours, ctx.engine = choice, later, ours, engines[choice.name]
         return spare_rows.view(own, size)
@@ -114,7 +114,9 @@ class _WriteAgain(torch.autograd.Function):
     """Begins the backward pass, by which time another forward pass may have taken the slots."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, engine: Engine, places: Any, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, out: Tensor, engine: Engine, places: list[tuple[Room, Tensor]], *tensors: Tensor
+    ) -> Tensor:
         ctx.engine, ctx.places = engine, places
         ctx.save_for_backward(*tensors)
         return out.detach()
