@@ -96,11 +96,11 @@ def every_kernel(backend, store, rank, plant_a_fault):
 @pytest.mark.parametrize("backend", ["nvshmem", "nvshmem-2x1"])
 def test_memcheck(backend, tmp_path):
     """Rank 1 ends with a planted fault, which shows that the tool sees these kernels."""
-    # Each tensor gets an allocation of its own, so that an overrun cannot land in a neighbour.
+    # Each tensor gets a padded allocation of its own, so that no overrun lands in a neighbour.
     env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     env.pop("CUDA_MPS_PIPE_DIRECTORY", None)
     tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=5"]
-    tool.append("--padding=1024")  # Without it, an overrun can land in a neighbour unseen.
+    tool.append("--padding=1024")
     logs, ranks = [tmp_path / f"rank{rank}" for rank in (0, 1)], []
     for rank, log in enumerate(logs):
         call = f"every_kernel('{backend}', '{tmp_path}/store', {rank}, {rank})"

@@ -25,7 +25,6 @@ from moe_comm.runtime.dispatch_spec import DispatchSpec
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.placement import has_replicas
 from moe_comm.runtime.quant_args import require_nvfp4
-from moe_comm.utils import checks, private_api
 
 
 def needs_op(rows: object, weights: object, plan: object) -> bool:
@@ -65,8 +64,6 @@ class Operators(NamedTuple):
         """`replicas` has the tables of a placement to apply."""
         x = autocast(self.dtype, x)
         if not torch.compiler.is_compiling():
-            if private_api.in_a_transform():
-                checks.untransformed(x=x, topk_weights=weights)
             engine = plans.engines[self.name]
             usual = plan is global_scale is replicas is None and type(capacity) in (int, NoneType)
             if usual and not torch.is_grad_enabled():

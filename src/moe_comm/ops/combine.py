@@ -80,7 +80,8 @@ def _fake_combine_backward(
 
 
 def _keep(ctx: Any, inputs: Any, output: Tensor) -> None:
-    (y, weights, *_, name, scale, _), plan = inputs, inputs[2:6]
+    y, weights, link, maps, layout, numbers, _, name, scale, _ = inputs
+    plan = link, maps, layout, numbers
     plans.save(ctx, plan, name, scale, y if weights is not None and weights.requires_grad else None)
 
 

@@ -119,7 +119,7 @@ def _along_plan(
     name: str,
     scale: float,
     after: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> _Rows:
     """Returns `_rows`."""
     engine, options = engines[name], dispatch_spec(spec)
     rows, global_scale = _payload(x, scales, options.cast)
@@ -199,16 +199,15 @@ def _keep(
 
 
 def _keep_along_plan(ctx: Any, inputs: Any, output: _Rows) -> None:
-    _keep(ctx, inputs, output, inputs[2:6], None)
+    _, _, link, maps, layout, numbers, *_ = inputs
+    _keep(ctx, inputs, output, (link, maps, layout, numbers), None)
 
 
 def _keep_dispatch(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
     x, _, _, weights, _, spec, *_ = inputs
     link, _, _, _, *maps, _, _, recv_ids, _ = output
-    options, needs = (
-        dispatch_spec(spec),
-        ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[_WEIGHTS],
-    )
+    options = dispatch_spec(spec)
+    needs = ctx.needs_input_grad[0] + 2 * ctx.needs_input_grad[_WEIGHTS]
     numbers = [x.shape[0], options.align, int(weights is not None), needs]
     _keep(ctx, inputs, output, (link, maps, options.layout, numbers), recv_ids)
 

@@ -44,20 +44,23 @@ def module(name: str, value: object) -> torch.nn.Module:
     return value
 
 
-def tokens(name: str, value: object, hidden: int) -> None:
-    """The input of a module, which may have any leading axes."""
+def _any_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
-    if value.dim() == 0 or value.shape[-1] != hidden:
-        raise ValueError(f"{name} has shape {list(value.shape)}. Pass one of [..., {hidden}].")
+    return value
+
+
+def tokens(name: str, value: object, hidden: int) -> None:
+    """The input of a module, which may have any leading axes."""
+    shape = _any_tensor(name, value).shape
+    if not shape or shape[-1] != hidden:
+        raise ValueError(f"{name} has shape {list(shape)}. Pass one of [..., {hidden}].")
 
 
 def _with_memory(name: str, value: Any) -> Tensor:
     """Returns a tensor whose values are those in its memory, which is all that a kernel sees."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
-    if private_api.is_async_collective(value):
-        value = value.wait()  # type: ignore[attr-defined]
+    if private_api.is_async_collective(_any_tensor(name, value)):
+        value = value.wait()
     if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(
             f"{name} is a {type(value).__name__}, which has no memory of its own. Pass a plain "
