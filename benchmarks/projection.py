@@ -190,7 +190,10 @@ def project_layer(options: argparse.Namespace, ranks: int) -> list[str]:
     )
     forward = Work(*sizes, 2, row, row, 0, 0, 0, matrices, ())
     backward = forward._replace(
-        in_waves=tuple(m[::-1] for m in matrices[::-1]), afterwards=matrices
+        in_waves=tuple(m[::-1] for m in matrices[::-1]),
+        afterwards=matrices,
+        activation_bytes=12 * WIDTH,
+        routes=False,
     )
     models = [Model(machine, work, rounds > 1) for work in (forward, backward)]
     chosen = choose_schedule(machine, forward, rounds > 1, False)

@@ -110,7 +110,8 @@ def every_launch(limits):
         spec = ExpertsSpec(Activation(), False, None, True, True, True)
         plan = ep.dispatch(*inputs).plan
         stages = "keep", "expand", "row_weights", "grad_activation"
-        engine.player(ExpertStages, ExpertArgs(engine, plan, weights, spec, stages))
+        (experts := ExpertArgs(engine, weights, spec, stages)).follow(engine.view(plan))
+        engine.player(ExpertStages, experts)
         args = engine.dispatch_args(DispatchSpec(), *inputs, capacity=99)
         args.allocate(allocator(engine.device), args.new)
         schedule = Schedule(1, (Part(), Part()), range(0), 0)

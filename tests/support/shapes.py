@@ -32,6 +32,7 @@ from moe_comm.formats.rows import Rows, Span, Terms
 from moe_comm.formats.spares import Costs, Spares
 from moe_comm.formats.status import Status
 from moe_comm.formats.waves import Waves
+from moe_comm.runtime.args import CallArgs
 from moe_comm.runtime.backward import BackwardArgs, BackwardStages
 from moe_comm.runtime.combine_args import CombineArgs, CombineMode
 from moe_comm.runtime.decode import combine_stages, dispatch_stages
@@ -181,7 +182,7 @@ class _Rank:
         sizes = (256, config.hidden), (config.hidden, 128)
         new = partial(torch.empty, config.local_experts, dtype=config.dtype, device="meta")
         spec = ExpertsSpec(Activation(), False, cast, True, True, True)
-        engine = SimpleNamespace(context=self.context, config=config)
+        engine = SimpleNamespace(context=self.context, config=config, device=CPU)
         gemm = ExpertGemm(triton_kernels, self.context.limits, chance.choice([1, 999]))
         one = chance.choice(["gate_up", "grad_activation", "grad_gate_up"])
         names, by_round = ("keep", "expand", "row_weights", one), chance.random() < 0.5
@@ -190,7 +191,8 @@ class _Rank:
             weights = Weights(*(new(*size) for size in sizes))
             waves = schedule and Waves(by_round, plan.send_buffer)
             once = ("tokens", "grad_y") * (cast is None and chance.random() < 0.5)
-            args = stages.ExpertArgs(engine, plan, weights, spec, names, waves, once=once)
+            args = stages.ExpertArgs(engine, weights, spec, names, once=once)
+            args.follow(CallArgs(self.context, plan), waves)
         self.trace(stages.ExpertStages, args)
         if schedule is not None:
             shape, slots = self.shape, (plan.num_tokens, config.top_k)

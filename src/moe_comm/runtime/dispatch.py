@@ -20,8 +20,9 @@ from moe_comm.transports.base import DispatchTransfer, Message, Transport
 from moe_comm.utils.device import allocator
 from moe_comm.utils.symbolic import minimum
 
+_PACKING, _SENDING = ("route", "pack"), ("send_and_wait", "place", "pull")  # Of a round.
 # A call of one round that has no pause and no host sync.
-DISPATCH = "histogram", "route", "pack", "send_and_wait", "place", "pull", "zero_gaps"
+DISPATCH = "histogram", *_PACKING, *_SENDING, "zero_gaps"
 CHAINED_DISPATCH = "pack_to_pull", "zero_gaps"  # The same along a plan, if it is `chained`.
 
 
@@ -180,13 +181,18 @@ def _learn_sizes(transport: Transport, args: DispatchArgs) -> None:
             f"{MAX_ROWS}. Dispatch it in parts."
         )
     args.room, args.rounds = counts.tokens, config.rounds(counts.largest)
-    splits = [0] * (2 * config.ranks * args.rounds * transport.keeps_splits)
+    args.syncs, args.expert_counts = False, counts.per_expert
+    args.allocate(allocator(context.device), args.batch_shapes())
+
+
+def _keep_sizes(transport: Transport, args: DispatchArgs) -> None:
+    """Makes `Plan.sizes`. Before the batch is placed, only a transport's splits need it."""
+    context = transport.context
+    splits = [0] * (2 * context.config.ranks * args.rounds * transport.keeps_splits)
     # Ranks that have masked each other may have made different numbers of dispatches.
     serial = 0 if context.status.masking else context.host_counts.taken % tags.SERIALS
     sizes = [args.room, args.rounds, serial, *splits]
     args.sizes = torch.tensor(sizes, dtype=torch.int32, device="cpu")
-    args.syncs, args.expert_counts = False, counts.per_expert
-    args.allocate(allocator(context.device), args.batch_shapes())
 
 
 def run_dispatch(
@@ -195,20 +201,26 @@ def run_dispatch(
     """Yields the batch. Unless it is `whole`, it first yields None after each group of sends."""
     context = transport.context
     start = ("barrier",) * barriers.begin_dispatch(args) + ("histogram",)
-    first, depth = 0, context.config.pipeline_depth
+    first, packs_two, depth = 0, False, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     if fused and args.syncs and transport.notifies and not context.status.masking:
         # Unless the call is chained, its rows are packed while the host waits.
         play((*start, "route", "notify", *("pack", "send_and_wait") * (not args.chained)), args)
+        if packs_two := args.num_tokens > context.config.round_size and not args.chained:
+            args.round = 1  # Its bank is free by now, as it would be for a second call in flight.
+            play(_PACKING, args)
+            args.round = 0
         _learn_sizes(transport, args)
         play(("place", "pack_to_pull" if args.chained else "pull"), args)
+        _keep_sizes(transport, args)
         first = 1
     else:
         play(start, args)
     while first < args.rounds:
         if fused and not args.syncs:
             args.round, first = first, first + 1
-            play(CHAINED_DISPATCH[:1] if args.chained and not args.routed else DISPATCH[1:-1], args)
+            stages = _SENDING if packs_two and args.round == 1 else _PACKING + _SENDING
+            play(CHAINED_DISPATCH[:1] if args.chained and not args.routed else stages, args)
             continue
         group = range(first, min(first + depth, args.rounds))
         for args.round in group:
@@ -219,6 +231,7 @@ def run_dispatch(
             if args.syncs:
                 play(("wait", "count"), args)
                 _learn_sizes(transport, args)
+                _keep_sizes(transport, args)
                 play(("place", "pull"), args)
             else:
                 play(("wait", "place", "pull"), args)

@@ -240,30 +240,31 @@ class DispatchArgs(CallArgs):
         return [self.out, self.out_scales]
 
     def send_shapes(self) -> Shapes:
-        """What the sending half of a new plan writes."""
+        """A new plan's tensors whose sizes do not depend on the batch's."""
         layout = self.plan_layout
         words = layout.fixed_words(self.rows) if self.fixed else layout.send_words(self.num_tokens)
         new: Shapes = {"send_buffer": ((words,), (1,), torch.int32)}
+        config, kind = layout.config, layout.spec.layout
+        new["counts"] = (config.local_experts,), (1,), torch.int32
+        if kind != "batched":
+            ends = config.ranks if kind == "rank" else config.local_experts
+            new["offsets"] = (ends,), (1,), torch.int32
         if self.large:
-            size = routing.histogram_shape(layout.config, self.num_tokens)
+            size = routing.histogram_shape(config, self.num_tokens)
             new["histogram"] = size, (size[1], 1), torch.int32
         if self.extent is not None and (self.large or not self.context.decodes):
-            size = layout.config.max_tokens, layout.config.fanout
+            size = config.max_tokens, config.fanout
             new["dst_rows"] = size, (size[1], 1), torch.int32
         return new
 
     def batch_shapes(self) -> Shapes:
-        """What the receiving half writes. The sizes must be known."""
+        """The others, for which that must be known."""
         config, rows, (layout, _, weighted) = self.context.config, self.rows, self.plan_layout.spec
         new: Shapes = {}
         if self.routed:
             if not self.fixed:
                 words = self.plan_layout.recv_words(self.room, self.rounds)
                 new["recv_buffer"] = (words + self.plan_layout.meta_words(rows),), (1,), torch.int32
-            new["counts"] = (config.local_experts,), (1,), torch.int32
-            if layout != "batched":
-                ends = config.ranks if layout == "rank" else config.local_experts
-                new["offsets"] = (ends,), (1,), torch.int32
             if layout == "rank":
                 new["recv_ids"] = (rows, config.top_k), (config.top_k, 1), self.ids.dtype
                 if weighted:

@@ -15,6 +15,7 @@ class SideStream:
 
     def __init__(self, streams: Streams) -> None:
         self._streams, self.forked = (streams.current(), streams.communication), False
+        self._events, self._marks = streams.events, 0
 
     def __enter__(self) -> None:
         if (side := self._streams[True]) is not None:
@@ -25,9 +26,14 @@ class SideStream:
             torch.cuda.set_stream(callers)
 
     def mark(self, on_side: bool) -> Event | None:
-        """An event after what a stream holds now."""
-        stream = self._streams[on_side]
-        return None if stream is None else stream.record_event()
+        """An event after what a stream holds now. The next `SideStream` records it anew."""
+        if (stream := self._streams[on_side]) is None:
+            return None
+        if self._marks == len(self._events):
+            self._events.append(Event())
+        event, self._marks = self._events[self._marks], self._marks + 1
+        event.record(stream)
+        return event
 
     def wait(self, event: Event | None, on_side: bool) -> None:
         if event is not None and (stream := self._streams[on_side]) is not None:

@@ -9,6 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
+from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.waves import Waves
 from moe_comm.plan import Batch
 from moe_comm.runtime.all_to_all import Exchange
@@ -75,7 +76,8 @@ class Backward:
             given = self.weights, self.spec, self.wanted, self.x is not None
             schedule = backward_schedule(engine, dispatch, *given)
         if schedule is None:
-            args = self._prepare(engine.dispatch(dispatch), None)
+            engine.dispatch(dispatch)
+            args = self._prepare(dispatch, None)
             del dispatch
             self._in_turn(args)
             returns = [(exchange, None) for exchange in self._returning()]
@@ -168,7 +170,13 @@ class Backward:
     def _has_fewer_tokens(self) -> bool:
         return self.kept.tokens is not None and self.kept.tokens.shape[0] != self.kept.plan.rows
 
-    def _prepare(self, batch: Batch, waves: Waves | None) -> ExpertArgs:
+    def _prepare(self, dispatch: DispatchArgs, waves: Waves | None) -> ExpertArgs:
+        return self._begin(dispatch, dispatch.out, dispatch.out_scales, waves)
+
+    def _begin(
+        self, plan: PlanView, grad: Tensor, scales: Tensor | None, waves: Waves | None = None
+    ) -> ExpertArgs:
+        """Takes the batch of the output's gradient."""
         wanted, kept = self.wanted, self.kept
         needed = {
             "row_weights": True,
@@ -180,13 +188,11 @@ class Backward:
             "grad_gate_up": "gate_up" in wanted,
         }
         stages = tuple(name for name, runs in needed.items() if runs)
-        given = self.engine, kept.plan, self.weights, self.spec, stages, waves, self.scale
         kind = kind_of_args(self.weights, self.spec)
-        args = kind(
-            *given, kept_rows=0 if kept.tokens is None else kept.tokens.shape[0], once=self.once
-        )
-        args.pre_activation, args.grad_y_rows = kept.pre_activation, batch.tokens.shape[0]
-        args.begin_backward(batch)
+        args = kind(self.engine, self.weights, self.spec, stages, self.scale, self.once)
+        args.follow(plan, waves, 0 if kept.tokens is None else kept.tokens.shape[0])
+        args.pre_activation, args.grad_y_rows = kept.pre_activation, grad.shape[0]
+        args.begin_backward(grad, scales)
         args.new_tensors(
             "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
         )
@@ -212,7 +218,7 @@ class Backward:
         of_rows: Callable[[CombineArgs], Tensor],
         of_tokens: Callable[[CombineArgs], Tensor],
     ) -> None:
-        check = partial(self.engine.combine_args, plan=args.plan)
+        check = partial(self.engine.combine_args, plan=self.kept.plan)
         if "x" in self.wanted:
             mode = CombineMode(weighted=False, scale=1 / self.scale)
             self.found["x"] = of_rows(check(args.grad_tokens, mode=mode))
@@ -264,7 +270,9 @@ class LoneBackward(Backward):
         gathered = gathers_gradient(*given)
         self.once = ("grad_y",) * gathered + ("tokens",) * gathers_tokens(*given)
         self._moves = self._lone_args(grad, Copies(self._gradient_spec().cast, gathered))
-        args = self._prepare(self._moves.dispatch(), None)
+        batch = self._moves.dispatch()
+        args = self._begin(self._moves, batch.tokens, batch.scales)
+        del batch
         self._moves.packed = self._moves.packed_scales = ABSENT
         self._in_turn(args)
         return self.found

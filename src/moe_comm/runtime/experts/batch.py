@@ -42,6 +42,12 @@ def pays_once(dispatch: DispatchArgs) -> bool:
     return large and rows_to_keep(dispatch.room, dispatch.rows) < dispatch.rows
 
 
+def tokens_come_once(
+    engine: Engine, dispatch: DispatchArgs, weights: Weights, spec: ExpertsSpec
+) -> bool:
+    return pays_once(dispatch) and gathers_tokens(engine, weights, spec)
+
+
 def has_small_tiles(config: EPConfig, tokens: int) -> bool:
     """Whether a lone rank decodes. Every kind of GEMM then gathers."""
     return (

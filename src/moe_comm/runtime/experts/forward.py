@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_comm.formats.waves import Waves
-from moe_comm.plan import Batch, Plan
+from moe_comm.plan import Plan
 from moe_comm.runtime.all_to_all import Exchange
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.dispatch_spec import DispatchSpec
@@ -17,8 +17,8 @@ from moe_comm.runtime.experts.batch import (
     gathers_tokens,
     has_small_tiles,
     most_padded_tokens,
-    pays_once,
     rows_to_keep,
+    tokens_come_once,
 )
 from moe_comm.runtime.experts.fp8_training import TrainingArgs
 from moe_comm.runtime.experts.pipeline import Pass, Pipeline
@@ -49,58 +49,31 @@ def kind_of_args(weights: Weights, spec: ExpertsSpec) -> type[ExpertArgs]:
     return ExpertArgs if weights.down_scales is None else QuantisedArgs
 
 
-def _begin(
-    engine: Engine,
-    weights: Weights,
-    spec: ExpertsSpec,
-    batch: Batch,
-    sources: Tensor | None,
-    waves: Waves | None = None,
-    kept_rows: int | None = None,
-) -> ExpertArgs:
-    """The experts' arguments, with all of their tensors.
+def _new_args(engine: Engine, weights: Weights, spec: ExpertsSpec, once: bool) -> ExpertArgs:
+    stages = _WAVE[spec.cast is None :]
+    return kind_of_args(weights, spec)(engine, weights, spec, stages, once=("tokens",) * once)
 
-    Args:
-        sources: Each row's token, if the batch holds each token once.
-        kept_rows: If the tokens are to be copied for the backward pass, the rows of that copy.
-    """
-    copies, once = kept_rows is not None, ("tokens",) * (sources is not None)
-    stages = ("keep",) * copies + _WAVE[spec.cast is None :]
-    args = kind_of_args(weights, spec)(
-        engine, batch.plan, weights, spec, stages, waves, kept_rows=kept_rows or 0, once=once
-    )
-    if sources is not None:
-        args.sources = sources
-    args.take_tokens(batch.tokens, batch.scales)
-    args.begin_forward()
+
+def _prepare(args: ExpertArgs, dispatch: DispatchArgs, waves: Waves | None) -> ExpertArgs:
+    """Gives the experts a dispatch's batch, which may have yet to arrive, and all their tensors."""
+    kept_rows = rows_to_keep(dispatch.room, dispatch.rows)
+    if copies := args.spec.keeps_tokens and not dispatch.once and kept_rows < dispatch.rows:
+        args.stages = "keep", *args.stages
+    args.follow(dispatch, waves, kept_rows * copies)
+    args.begin_forward(dispatch.out, dispatch.out_scales, dispatch.sources)
     if copies:
-        args.new_tensors("kept", *("kept_scales",) * (spec.cast is not None))
+        args.new_tensors("kept", *("kept_scales",) * (args.spec.cast is not None))
     return args
 
 
-def _prepare(
-    engine: Engine,
-    weights: Weights,
-    spec: ExpertsSpec,
-    dispatch: DispatchArgs,
-    batch: Batch,
-    waves: Waves | None,
-) -> ExpertArgs:
-    """`_begin`, for a batch that was dispatched."""
-    kept_rows = rows_to_keep(dispatch.room, batch.plan.rows)
-    copies = spec.keeps_tokens and not dispatch.once and kept_rows < batch.plan.rows
-    given = batch, dispatch.sources, waves, kept_rows if copies else None
-    return _begin(engine, weights, spec, *given)
-
-
-def _keep(args: ExpertArgs, replicas: Sequence[Tensor]) -> Kept:
+def _keep(args: ExpertArgs, plan: Plan, replicas: Sequence[Tensor]) -> Kept:
     tokens, scales = None, None
     if "keep" in args.stages:
         args.play_rounds("keep")
         tokens, scales = args.kept, args.kept_scales
     elif args.spec.keeps_tokens:
         tokens, scales = args.arrived if args.spec.cast else args.tokens, args.arrived_scales
-    return Kept(args.plan, args.pre_activation, tokens, scales, replicas)
+    return Kept(plan, args.pre_activation, tokens, scales, replicas)
 
 
 def _fetched(slots: SpareSlots, weights: Weights, fetches: list[Exchange]) -> list[Tensor]:
@@ -110,6 +83,7 @@ def _fetched(slots: SpareSlots, weights: Weights, fetches: list[Exchange]) -> li
 
 def _finish_in_waves(
     pipeline: Pipeline,
+    plan: Plan,
     slots: SpareSlots | None,
     weights: Weights,
     fetches: list[Exchange],
@@ -121,8 +95,8 @@ def _finish_in_waves(
         pipeline.mark()()
         slots.fill(weights, replicas := [*map(Exchange.parts, fetches, batches)])
     pipeline.finish_waves()
-    kept = _keep(args := pipeline.experts, replicas)
-    return pipeline.combine(args.engine.combine_args(args.y, args.plan)), kept
+    kept = _keep(args := pipeline.experts, plan, replicas)
+    return pipeline.combine(args.engine.combine_args(args.y, plan)), kept
 
 
 def _alone(
@@ -146,9 +120,10 @@ def _alone(
     copies, routing = Copies(spec.cast, gathered, kept_rows), (given.ids, given.weights)
     moves = LoneArgs(engine, plan, given.x, copies, routing, counters)
     batch = moves.dispatch()
-    args = _begin(engine, weights, spec, batch, moves.sources if gathered else None)
+    (args := _new_args(engine, weights, spec, gathered)).follow(moves)
+    args.begin_forward(batch.tokens, batch.scales, moves.sources)
     args.play(*_WAVE)
-    y, kept = args.y, _keep(args, ())
+    y, kept = args.y, _keep(args, plan, ())
     if kept_rows is not None:
         kept = kept._replace(tokens=moves.packed, scales=moves.packed_scales)
     del batch, args
@@ -177,9 +152,9 @@ def forward(
     dispatch = engine.dispatch_args(options, x, topk_idx, topk_weights, rows)
     if is_alone(config.ranks, tokens * config.top_k, rows):
         return _alone(engine, dispatch, weights, spec, capacity is None, counters)
-    if pays_once(dispatch) and gathers_tokens(engine, weights, spec):
+    if tokens_come_once(engine, dispatch, weights, spec):
         dispatch.each_once()
-    prepare = partial(_prepare, engine, weights, spec, dispatch)
+    prepare = partial(_prepare, _new_args(engine, weights, spec, dispatch.once))
     fetches, replicas = [] if slots is None else slots.fetches(weights), list[Tensor]()
     if slots is not None and not fetches_last(config, spec):
         fetches, replicas = [], _fetched(slots, weights, fetches)
@@ -190,12 +165,12 @@ def forward(
         with Pipeline(engine, Pass(choose, prepare, _WAVE, narrowest, at_hand)) as pipeline:
             batch = pipeline.dispatch(dispatch)
             if pipeline.has_waves:
-                return _finish_in_waves(pipeline, slots, weights, fetches, replicas)
+                return _finish_in_waves(pipeline, batch.plan, slots, weights, fetches, replicas)
     else:
         batch = engine.dispatch(dispatch)
     if slots is not None and fetches:
         fetches, replicas = [], _fetched(slots, weights, fetches)
-    (args := prepare(batch, None)).play(*_WAVE)
-    y, kept = args.y, _keep(args, replicas)
+    (args := prepare(dispatch, None)).play(*_WAVE)
+    y, kept = args.y, _keep(args, batch.plan, replicas)
     del dispatch, prepare, batch, args
     return engine.combine(engine.combine_args(y, kept.plan)), kept

@@ -13,7 +13,6 @@ from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Columns, Quantised
 from moe_comm.formats.quant import GROUP
 from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
-from moe_comm.plan import Batch
 from moe_comm.runtime.args import ABSENT
 from moe_comm.runtime.experts.quantised import QuantisedArgs, QuantisedStages
 from moe_comm.runtime.experts.stages import Sizes
@@ -103,9 +102,12 @@ class TrainingArgs(QuantisedArgs):
         super().__init__(*args, **kwargs)
         columns = [f"columns_for_{n}" for n in ("down", "gate_up") if f"grad_{n}" in self.stages]
         self.stages = *self.stages, "cast_weights", *columns
+        vars(self).update(dict.fromkeys(_columns(*self._widths())))
+
+    def follow(self, *args: Any, **kwargs: Any) -> None:
+        super().follow(*args, **kwargs)
         # The most that `Columns` needs.
         self.blocks = self.rows // GROUP + self.local_slots * (self.rounds if self.by_round else 1)
-        vars(self).update(dict.fromkeys(_columns(*self._widths())))
 
     @property
     def backward(self) -> bool:
@@ -150,14 +152,14 @@ class TrainingArgs(QuantisedArgs):
         if self.backward:
             self.new_tensors(*_columns("tokens"))
 
-    def begin_forward(self) -> None:
-        super().begin_forward()
+    def begin_forward(self, tokens: Tensor, scales: Tensor | None, sources: Tensor) -> None:
+        super().begin_forward(tokens, scales, sources)
         self.new_tensors(*_WEIGHTS)
         self.play("cast_weights")
 
-    def begin_backward(self, batch: Batch) -> None:
-        assert batch.scales is not None
-        self.grad_y_codes, self.grad_y_scales = as_bytes(batch.tokens), batch.scales
+    def begin_backward(self, grad: Tensor, scales: Tensor | None) -> None:
+        assert scales is not None
+        self.grad_y_codes, self.grad_y_scales = as_bytes(grad), scales
         self.new_tensors(
             *_WEIGHTS,
             *("grad_y",) * (self.down_bias is not None),

@@ -8,6 +8,7 @@ Where `hands_over` holds, `gated` and a `product` right after it may share `writ
 The second then starts on each expert as soon as the first has finished that one.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
@@ -24,6 +25,7 @@ from moe_comm.utils.device import DeviceLimits, capturing
 # On other GPUs, and for other dtypes than bfloat16, PyTorch's is a loop that waits on the host.
 _ONE_KERNEL = 90, 100, 103
 _MOST_GROUPS = 1023  # That PyTorch's takes.
+_ROWS_EACH = FEW_ROWS, SOME_ROWS, MANY_ROWS, MAX_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +189,7 @@ def choose_gemm(
     to transfers, which PyTorch's cannot.
     """
     each = rows // max(experts, 1)
-    rows_each = next(n for n in (FEW_ROWS, SOME_ROWS, MANY_ROWS, MAX_ROWS) if each <= n)
+    rows_each = _ROWS_EACH[bisect_left(_ROWS_EACH, each)]
     arch, kind = DeviceLimits.of(device).arch, ExpertGemm
     large = rows_each > MANY_ROWS and experts <= _MOST_GROUPS and reserved is None
     if large and prefers_torch(arch, dtype.itemsize):

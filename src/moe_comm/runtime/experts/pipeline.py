@@ -50,7 +50,7 @@ class Pass(NamedTuple):
     """
 
     choose: Callable[[DispatchArgs], Schedule | None]
-    prepare: Callable[[Batch, Waves], ExpertArgs]
+    prepare: Callable[[DispatchArgs, Waves], ExpertArgs]
     stages: tuple[str, ...]
     narrowest: int
     at_hand: int | None = None
@@ -204,7 +204,7 @@ class Pipeline:
         """Launches the waves that need not wait for the end of the dispatch."""
         if self._waiting and self._experts is None and self._no_memory is None:
             try:
-                self._experts = self._pass.prepare(args.batch(), self._maps.waves)
+                self._experts = self._pass.prepare(args, self._maps.waves)
             except torch.OutOfMemoryError as error:
                 self._no_memory = error
         while self._waiting and self._no_memory is None:

@@ -6,21 +6,26 @@ Those in between have the whole GPU. Times are in microseconds.
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
+from moe_comm.formats.config import ceil_div
 from moe_comm.formats.link import Link
 from moe_comm.formats.waves import MOST_CUTS, TILE_COLUMNS, TILE_ROWS
 
 # Measured on an H200. Rates are bytes a microsecond.
 _MEMORY_RATE = 4e6
-_PULL_RATE, _PUSH_RATE = 35e3, 35e3  # Of the batch's rows, for one SM beside a GEMM.
+_COPY_RATE = 35e3  # Of the batch's rows, pulled or pushed by one SM beside a GEMM.
+_SUM_RATE = 50e3  # The same for the rows that an owner adds up.
+_MAP_TIME = 0.06  # For one SM to route, place and sort a row.
 _ROUND_TIME = 25.0  # The small kernels of a round.
 _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
 _HOST_TIME = 50.0  # To launch a wave and its pull.
 
-_SMS = 1, 2, 3, 4, 6, 8, 12, 16, 18, 24
+_SMS: tuple[int, ...] = 2, 3, 4, 6, 8, 12, 14, 16, 18, 24
+_FOR_RELAYS = 2, 4, 8, 16, 24
 _FOR_ROUNDS = 8  # SMs that are worth trying on any link, if packs and owners' sums run on them too.
 _WORTHWHILE = 0.98  # Of the time that the pass takes in turn.
 
@@ -52,6 +57,9 @@ class Work(NamedTuple):
         returned_bytes: Of their gradients, which leave after the combine.
         in_waves: The `(in, out)` of an expert's matrix, for each GEMM of a wave.
         afterwards: The same for the GEMMs that follow the last wave.
+        activation_bytes: Read and written for a row, by a kernel between a wave's GEMMs.
+        once: Whether a pull writes each token once, and not once for each row.
+        routes: Whether its dispatch makes a plan.
     """
 
     experts: int
@@ -68,6 +76,9 @@ class Work(NamedTuple):
     returned_bytes: int
     in_waves: tuple[tuple[int, int], ...]
     afterwards: tuple[tuple[int, int], ...]
+    activation_bytes: int = 0
+    once: bool = True
+    routes: bool = True
 
 
 class Part(NamedTuple):
@@ -103,13 +114,20 @@ class Schedule(NamedTuple):
         return tuple(share for part in self.parts for cuts in part for share in cuts)
 
 
+def _across(matrix: tuple[int, int]) -> int:
+    return ceil_div(matrix[1], TILE_COLUMNS)
+
+
 class _Transfers:
     """The times of a dispatch or a combine. A `share` is a part of the batch."""
 
     def __init__(self, machine: Machine, work: Work, row_bytes: int, combines: bool) -> None:
         self._machine, self._work, self._row_bytes = machine, work, row_bytes
-        self._sm_rate = _PUSH_RATE if combines else _PULL_RATE
-        self._own = work.received if combines else work.sent
+        self._copied = work.received if work.once and not combines else work.rows
+        self._own, self._own_rate = (
+            (work.received, _SUM_RATE) if combines else (work.sent, _COPY_RATE)
+        )
+        self._maps = work.rows * _MAP_TIME * (work.routes and not combines)
 
     def rows(self, share: float, experts: int, sms: int) -> float:
         """To pull or push the tokens of a part's outermost experts, with all of their rows."""
@@ -117,21 +135,18 @@ class _Transfers:
         tokens = 1 - (1 - experts / work.experts) ** max(work.rows / work.received, 1)
         each = max(
             work.received / link.rate,
-            work.rows / (sms * self._sm_rate),
-            (work.received + work.rows) / _MEMORY_RATE,
+            self._copied / (sms * _COPY_RATE),
+            (work.received + self._copied) / _MEMORY_RATE,
         )
         return share * tokens * each * self._row_bytes
 
     def rest(self, share: float, rounds: int, sms: int) -> float:
-        """The owner's pack or sum, the network, and the flags."""
+        """The owner's pack or sum, the network, the maps and the flags."""
         link, size = self._machine.link, share * self._row_bytes
         own = (self._own + link.relayed * self._work.sent) * size
-        own /= min(link.heap_rate, sms * self._sm_rate, _MEMORY_RATE)
-        return (
-            own
-            + self._work.sent * size / link.network_rate
-            + rounds * _ROUND_TIME * bool(self._row_bytes)
-        )
+        own /= min(link.heap_rate, sms * self._own_rate, _MEMORY_RATE)
+        small = share * self._maps / sms + rounds * _ROUND_TIME
+        return own + self._work.sent * size / link.network_rate + small * bool(self._row_bytes)
 
 
 class Model:
@@ -144,6 +159,8 @@ class Model:
         self._dispatch = _Transfers(machine, work, work.pulled_bytes, False)
         self._again = _Transfers(machine, work, work.again_bytes, False)
         self._combine = _Transfers(machine, work, work.pushed_bytes, True)
+        # A backward pass ends with a small combine, of the router's weights' gradients.
+        self._of_weights = 1.5 * _ROUND_TIME * work.rounds * (not work.routes)
         self._all_sms = machine.transfer_sms or machine.sms
         tiles = [2 * TILE_ROWS * TILE_COLUMNS * depth / machine.flops for depth, _ in work.in_waves]
         # A wave is cut to suit the longest tiles. The other GEMM ends half a tile late.
@@ -156,27 +173,59 @@ class Model:
         products = 2 * rows * size / (self.machine.flops * (self.machine.sms - reserved))
         return max(products, size * work.itemsize / _MEMORY_RATE)
 
+    def _expert(self, share: float, reserved: int) -> float:
+        """Its time within a wave."""
+        work = self.work
+        between = share * work.rows / work.experts * work.activation_bytes / _MEMORY_RATE
+        return self._gemms(work.in_waves, share, reserved) + between
+
     def _afterwards(self, reserved: int) -> list[float]:
         work = self.work
-        return [work.experts * self._gemms((sizes,), 1, reserved) for sizes in work.afterwards]
+        blocks, times = self.machine.sms - reserved, list[float]()
+        for sizes in work.afterwards:
+            # These tiles are few and long, so blocks idle through much of the last turn.
+            turns = work.experts * ceil_div(sizes[0], TILE_ROWS) * _across(sizes) / blocks
+            times.append(
+                work.experts * self._gemms((sizes,), 1, reserved) * math.ceil(turns) / turns
+            )
+        return times
+
+    def _whole_turns(self, experts: float, share: float, reserved: int) -> float:
+        """How much of so many experts a wave takes, once `cut_waves` has rounded it down."""
+        height = share * self.work.rows / self.work.experts / TILE_ROWS + 0.5
+        turn = (self.machine.sms - reserved) / min(map(_across, self.work.in_waves)) / height
+        return experts // turn * turn or experts
+
+    def _sizes(self, share: float, part: Part, sms: int) -> list[float]:
+        """The experts in each of a part's waves."""
+        experts = self.work.experts
+
+        def outermost(cuts: Iterable[int]) -> list[float]:
+            sizes = list[float]()
+            for cut in cuts:
+                sizes.append(self._whole_turns(cut - sum(sizes), share, sms))
+            return sizes
+
+        front, back = outermost(part.pulled), outermost(experts - c for c in part.pushed[::-1])
+        return [*front, experts - sum(front) - sum(back), *back[::-1]]
 
     def _whole(self, call: _Transfers, sms: int) -> float:
         return call.rows(1, self.work.experts, sms) + call.rest(1, self.work.rounds, sms)
 
     def _replicas(self, size: int, sms: int) -> float:
         """To pack and pull so many bytes of weights."""
-        link, rate = self.machine.link, min(sms * _PULL_RATE, _MEMORY_RATE / 2)
+        link, rate = self.machine.link, min(sms * _COPY_RATE, _MEMORY_RATE / 2)
         return size / rate + size / min(rate, link.rate) + 2 * _ROUND_TIME * (size > 0)
 
     def transfers(self) -> float:
         """All of them, with nothing beside them."""
         calls = self._dispatch, self._again, self._combine
         replicas = self._replicas(self.work.fetched_bytes + self.work.returned_bytes, self._all_sms)
-        return sum(self._whole(call, self._all_sms) for call in calls) + replicas
+        return sum(self._whole(call, self._all_sms) for call in calls) + replicas + self._of_weights
 
     def in_turn(self) -> float:
         """Without waves."""
-        gemms = self.work.experts * self._gemms(self.work.in_waves, 1, 0) + sum(self._afterwards(0))
+        gemms = self.work.experts * self._expert(1, 0) + sum(self._afterwards(0))
         return self.transfers() + gemms / self.machine.handicap + self._tiles / 2 + _WAVE_TIME
 
     def _cut(
@@ -204,10 +253,10 @@ class Model:
             part, last = divmod(end - 1, experts)
             return starts[part] + rests[part] + call.rows(shares[part], last + 1, sms)
 
-        cuts, done = list[int](), 0
+        cuts, done, computed = list[int](), 0, 0.0
         while clock < starts[-1] + more:
             part_end = done - done % experts + experts
-            each = self._gemms(self.work.in_waves, shares[done // experts], sms)
+            each = self._expert(share := shares[done // experts], sms)
             arrived = bisect_right(range(1, total + 1), clock, key=arrival)
             enough = done + math.ceil((starts[-1] + more - clock) / each) if each else total
             end = max(min(arrived, enough), done + sizes.start if each else total)
@@ -216,7 +265,11 @@ class Model:
             if end == total:
                 break
             cuts += [end] * (end < part_end)
-            clock, done = max(clock, arrival(end)) + each * (end - done) + self._wave, end
+            size = (
+                self._whole_turns(end - computed, share, sms) if end < part_end else end - computed
+            )
+            clock = max(clock, arrival(end)) + each * size + self._wave
+            done, computed = end, computed + size
         return cuts, done
 
     def schedule(self, sms: int, first: int, beside: int) -> Schedule:
@@ -224,7 +277,7 @@ class Model:
         work, shares = self.work, self._shares
         experts, total = work.experts, len(shares) * work.experts
         later = sum(self._afterwards(sms)[:beside]) - self._whole(self._again, sms)
-        later = max(later - self._replicas(work.returned_bytes, sms), 0)
+        later = max(later - self._of_weights - self._replicas(work.returned_bytes, sms), 0)
         back, reach = self._cut(
             self._combine, shares[::-1], sms, range(first, total // 2), later, 0
         )
@@ -253,18 +306,18 @@ class Model:
 
     def time(self, schedule: Schedule) -> float:
         (sms, parts, alone, beside), experts = schedule, self.work.experts
-        link, arrivals, sizes = 0.0, list[float](), list[tuple[float, int]]()
+        link, arrivals, sizes = 0.0, list[float](), list[tuple[float, float]]()
         for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):
             for step in self._steps(self._dispatch, share, [*part.pulled], sms, not number):
                 arrivals.append(link := max(link, (len(arrivals) - 1) * _HOST_TIME) + step)
             arrivals += [link] * len(part.pushed)
-            sizes += [(share, b - a) for a, b in pairwise([0, *part.pulled, *part.pushed, experts])]
+            sizes += [(share, size) for size in self._sizes(share, part, sms)]
         link += self._replicas(self.work.fetched_bytes, sms)
         if self.work.fetched_bytes:
             arrivals[len(parts[0].pulled) :] = [link] * (len(arrivals) - len(parts[0].pulled))
         gpu, ends = len(parts) * self._tiles / 2, list[float]()
         for wave, (share, size) in enumerate(sizes):
-            gemms = size * self._gemms(self.work.in_waves, share, sms * (wave not in alone))
+            gemms = size * self._expert(share, sms * (wave not in alone))
             start = max(gpu, link if wave in alone else arrivals[wave], (wave + 2) * _HOST_TIME)
             ends.append(gpu := start + max(gemms, self._tiles * (share > 0)) + self._wave)
         link = max(link, ends[alone[-1]] if alone else 0) + self._whole(self._again, sms)
@@ -274,7 +327,7 @@ class Model:
             cuts = [experts - cut for cut in reversed(part.pushed)]
             for step in reversed(self._steps(self._combine, share, cuts, sms, exposed)):
                 link, wave = max(link, ends[wave]) + step, wave + 1
-        link += self._replicas(self.work.returned_bytes, sms)
+        link += self._replicas(self.work.returned_bytes, sms) + self._of_weights
         gpu = max(gpu + sum(self._afterwards(sms)[:beside]), link)
         return gpu + sum(self._afterwards(0)[beside:])
 
@@ -283,12 +336,12 @@ class Model:
         machine, link, work = self.machine, self.machine.link, self.work
         if machine.transfer_sms:
             return [machine.transfer_sms]
-        filling = link.rate * work.rows / work.received / _PULL_RATE
-        most, sizes = max(filling, _FOR_ROUNDS * (work.rounds > 1)), [*_SMS]
+        filling = link.rate * work.rows / work.received / _COPY_RATE
+        most, sizes = max(filling, _FOR_ROUNDS * (work.rounds > 1)), _SMS
         if link.relayed:  # Those copies are bound by their SMs, whatever the link.
-            most, sizes = math.inf, [1, *_SMS[1::2]]
-        fitting = [n for n in sizes if n <= max(min(most, machine.sms / 4), 1)]
-        return sorted({max(n, link.least_sms) for n in fitting[-5:]})
+            most, sizes = math.inf, _FOR_RELAYS
+        fitting = [n for n in sizes if n <= max(min(most, machine.sms / 4), _SMS[0])]
+        return sorted({max(n, link.least_sms) for n in fitting[-6:]})
 
     def fastest(self) -> Schedule:
         experts = self.work.experts

@@ -7,7 +7,7 @@ expert, gives the gradients of both w and a.
 """
 
 import math
-from functools import cache, partial
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,11 +15,11 @@ from torch import Tensor
 
 from moe_comm.formats.config import EPConfig, power_of_two
 from moe_comm.formats.experts import Activated, RowWeights
+from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.quant import row_format
 from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
 from moe_comm.formats.waves import Waves
 from moe_comm.fp8_format import Cast
-from moe_comm.plan import Batch, Plan
 from moe_comm.runtime.args import ABSENT, CallArgs, Shapes
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.gemm import choose_gemm
@@ -193,10 +193,11 @@ class ExpertStages(Stages):
 class ExpertArgs(CallArgs):
     """One pass. `shapes` lists its tensors, which are contiguous and aligned.
 
+    It is made before the host knows the batch's size, and `follow` completes it.
+
     Args:
         stages: Those that the pass will run.
         scale: Multiplies the experts' gradients.
-        kept_rows: Those of `kept`.
         once: Of `tokens` and `grad_y`, those that hold each token once, and not once for each row.
     """
 
@@ -229,52 +230,48 @@ class ExpertArgs(CallArgs):
     def __init__(
         self,
         engine: Engine,
-        plan: Plan,
         weights: Weights,
         spec: ExpertsSpec,
         stages: tuple[str, ...],
-        waves: Waves | None = None,
         scale: float = 1.0,
-        kept_rows: int = 0,
         once: tuple[str, ...] = (),
     ) -> None:
-        super().__init__(engine.context, plan)
         config = engine.config
         self.engine, self.spec, self.stages, self.scale = engine, spec, stages, scale
         self.gate_up, self.down, self.gate_up_bias, self.down_bias = weights[:4]
         self.once, self.gate_up_scales, self.down_scales = once, *weights[4:]
         self.experts, self.width = weights.down.shape[0], spec.width(weights)
         self.hidden, self.dtype, self.in_fp8 = config.hidden, config.dtype, spec.in_fp8(weights)
-        rows = min(plan.num_tokens * config.top_k, plan.rows) if config.ranks == 1 else plan.rows
-        self.kept_rows, self.slots, self.in_waves = kept_rows, self.experts, waves is not None
+        self.slots = self.experts
+        precision = self.dtype.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision
+        self._options = spec, scale, precision, once, *map(_describe, weights)
+        self._sizes = _row_sizes(config, self.width, spec.cast) | self._more_sizes()
+
+    def follow(self, plan: PlanView, waves: Waves | None = None, kept_rows: int = 0) -> None:
+        """Takes a batch's maps and sizes. `kept_rows` are those of `kept`."""
+        self.plan_layout, self.fixed, self.rounds = plan.plan_layout, plan.fixed, plan.rounds
+        self.num_tokens, self.rows, self.room = plan.num_tokens, plan.rows, plan.room
+        self.send_buffer, self.recv_buffer = plan.send_buffer, plan.recv_buffer
+        self.kept_rows, self.in_waves = kept_rows, waves is not None
         if waves is not None:
             self.by_round, self.cuts = waves
         self.most_rounds = (
             max(power_of_two(self.rounds), self.FEWEST_ROUNDS) if self.by_round else 1
         )
-        precision = self.dtype.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision
-        self._choose_gemm = partial(
-            choose_gemm,
-            self.dtype,
-            weights.down.device,
-            self.experts,
-            rows,
-            engine.context.shares_gpu,
-        )
-        self._options = (
-            *(stages, spec, self.in_waves, self.most_rounds, self.plan_layout, self.fixed),
-            *(scale, precision, once, *map(_describe, weights)),
-        )
+        self._form = self.stages, self.in_waves, self.most_rounds, self.plan_layout, self.fixed
         self.reserve(0 if self.in_waves else None)
-        self._sizes = _row_sizes(config, self.width, spec.cast) | self._more_sizes()
 
     def _more_sizes(self) -> Sizes:
         return {}
 
     def reserve(self, sms: int | None) -> None:
         """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
-        self.gemm = self._choose_gemm(sms)
-        self.key = self.gemm, self._options
+        engine, rows = self.engine, self.rows
+        if engine.config.ranks == 1:
+            rows = min(self.num_tokens * engine.config.top_k, rows)
+        shared = engine.context.shares_gpu
+        self.gemm = choose_gemm(self.dtype, engine.device, self.experts, rows, shared, sms)
+        self.key = self.gemm, self._form, self._options
 
     def _shape(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
         if name not in self._sizes:  # A weight's gradient.
@@ -347,7 +344,10 @@ class ExpertArgs(CallArgs):
     def make_room_for_tokens(self) -> None:
         self.new_tensors("tokens")
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, tokens: Tensor, scales: Tensor | None, sources: Tensor) -> None:
+        """`sources` is needed if the tokens come `once`."""
+        self.sources = sources
+        self.take_tokens(tokens, scales)
         self.new_tensors(
             "y",
             *self._activations(),
@@ -359,9 +359,9 @@ class ExpertArgs(CallArgs):
         """The tensors between the forward pass's GEMMs."""
         return ("activated",)
 
-    def begin_backward(self, batch: Batch) -> None:
+    def begin_backward(self, grad: Tensor, scales: Tensor | None) -> None:
         """Takes the output's gradient, which may have yet to arrive."""
-        self.grad_y = batch.tokens
+        self.grad_y = grad
 
     def begin_weight_grad(self, name: str) -> None:
         self.new_tensors(f"grad_{name}")

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Set
+from functools import lru_cache
+from typing import NamedTuple
 
 from moe_comm.formats.config import EPConfig
 from moe_comm.formats.experts import MANY_ROWS
@@ -10,17 +12,19 @@ from moe_comm.formats.plan_buffer import PlanView
 from moe_comm.formats.quant import row_format
 from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
+from moe_comm.runtime.experts.batch import tokens_come_once
 from moe_comm.runtime.experts.gemm import prefers_torch
 from moe_comm.runtime.experts.schedule import Machine, Schedule, Work, choose_schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.utils.device import DeviceLimits
 
 # 16-bit FLOP a microsecond for one SM. Hopper's is measured, and the others are assumptions.
-FLOPS, _OTHER_FLOPS = {80: 1.8e6, 90: 4.5e6, 100: 6e6, 103: 6e6}, 1e6
+FLOPS, _OTHER_FLOPS = {80: 1.8e6, 90: 5e6, 100: 6e6, 103: 6e6}, 1e6
 _FLOAT32_SLOWER = 10
 _TORCH_FASTER = 1.3  # Where PyTorch's GEMMs are preferred. An assumption too.
 _FP8_SPEED, _DEQUANTISING_SPEED = 1.7, 0.6  # Over that of GEMMs on 16-bit weights.
 _FEWEST_SMS = 16
+_REMEMBERED = 1024
 
 
 def can_overlap(engine: Engine, view: PlanView) -> bool:
@@ -45,18 +49,6 @@ def _coarse(number: float) -> int:
     return round(number / 2**shift) << shift
 
 
-def machine_of(engine: Engine, fp8: bool, quantised: bool) -> Machine:
-    """For GEMMs in FP8, on quantised weights alone, or on neither."""
-    gpu, limits = DeviceLimits.of(engine.device), engine.context.limits
-    itemsize = engine.config.dtype.itemsize
-    flops = FLOPS.get(gpu.arch, _OTHER_FLOPS) / (_FLOAT32_SLOWER if itemsize == 4 else 1)
-    handicap = _TORCH_FASTER if prefers_torch(gpu.arch, itemsize) else 1
-    if fp8 or quantised:
-        flops, handicap = flops * (_FP8_SPEED if fp8 and gpu.arch == 90 else _DEQUANTISING_SPEED), 1
-    transfer_sms = limits.sms if limits.sm_limited else None
-    return Machine(gpu.sms, flops, handicap, transfer_sms, engine.transport.link or Link())
-
-
 def _expected(config: EPConfig, sent: int) -> tuple[float, float]:
     """The rows and tokens that arrive, if each rank sends so many and routes them evenly."""
     here, tokens = config.local_experts / config.experts, config.ranks * sent
@@ -70,28 +62,84 @@ def is_as_expected(view: PlanView) -> bool:
     return rows / 2 <= view.rows <= 2 * rows and view.rounds == config.rounds(sent)
 
 
-def _forward_work(engine: Engine, view: DispatchArgs, weights: Weights, spec: ExpertsSpec) -> Work:
-    config, sent = engine.config, view.num_tokens
-    (rows, received), rounds = _expected(config, sent), view.rounds
-    if view.fixed:
-        rows, received = min(rows, view.rows), min(received, view.rows)
-    elif view.syncs:
-        rounds = config.rounds(sent)
-    elif not is_as_expected(view):
-        rows, received = view.rows, view.room
-    hidden, width = config.hidden, spec.width(weights)
+class _Case(NamedTuple):
+    """All that decides a forward pass's schedule.
+
+    Attributes:
+        limits: Those of the transfers.
+        itemsize: Of the weights.
+        sizes: The batch's rows, tokens and rounds, or None if they are as expected.
+        fixed: Whether those rows and tokens are only bounds.
+        once: Whether its batch holds each token once.
+    """
+
+    config: EPConfig
+    gpu: DeviceLimits
+    limits: DeviceLimits
+    link: Link | None
+    spec: ExpertsSpec
+    width: int
+    itemsize: int
+    quantised: bool
+    in_fp8: bool
+    sent: int
+    sizes: tuple[int, int, int] | None
+    fixed: bool
+    once: bool
+
+
+def _case(engine: Engine, view: DispatchArgs, weights: Weights, spec: ExpertsSpec) -> _Case:
+    """It must be the same from either pass's dispatch, since it decides the order of the rows."""
+    usual = not view.fixed and (view.syncs or is_as_expected(view))
+    return _Case(
+        engine.config,
+        DeviceLimits.of(engine.device),
+        engine.context.limits,
+        engine.transport.link,
+        spec,
+        spec.width(weights),
+        weights.down.itemsize,
+        weights.down_scales is not None,
+        spec.in_fp8(weights),
+        view.num_tokens,
+        None if usual else (view.rows, view.room, view.rounds),
+        view.fixed,
+        tokens_come_once(engine, view, weights, spec),
+    )
+
+
+def _machine(case: _Case, in_fp8: bool) -> Machine:
+    gpu, limits, itemsize = case.gpu, case.limits, case.config.dtype.itemsize
+    flops = FLOPS.get(gpu.arch, _OTHER_FLOPS) / (_FLOAT32_SLOWER if itemsize == 4 else 1)
+    handicap = _TORCH_FASTER if prefers_torch(gpu.arch, itemsize) else 1
+    if in_fp8 or case.quantised:
+        speed = _FP8_SPEED if in_fp8 and gpu.arch == 90 else _DEQUANTISING_SPEED
+        flops, handicap = flops * speed, 1
+    transfer_sms = limits.sms if limits.sm_limited else None
+    return Machine(gpu.sms, flops, handicap, transfer_sms, case.link or Link())
+
+
+@lru_cache(_REMEMBERED)
+def _forward(case: _Case) -> tuple[Machine, Work]:
+    config, spec, sent, width = case.config, case.spec, case.sent, case.width
+    (rows, received), rounds = _expected(config, sent), config.rounds(sent)
+    if case.sizes is not None and case.fixed:
+        most, _, rounds = case.sizes
+        rows, received = min(rows, most), min(received, most)
+    elif case.sizes is not None:
+        rows, received, rounds = case.sizes
+    hidden = config.hidden
     row_bytes = hidden * config.dtype.itemsize
-    replica_bytes = (
-        3 * width * hidden * weights.down.itemsize * bool(spec.redundant)
-    )  # Most ranks take about one.
-    return Work(
+    # Most ranks take about one replica.
+    replica_bytes = 3 * width * hidden * case.itemsize * bool(spec.redundant)
+    return _machine(case, case.in_fp8), Work(
         experts=config.local_experts,
         rows=_coarse(rows),
         received=max(_coarse(received), 1),
         sent=_coarse(sent),
         rounds=rounds,
         filled=min(_coarse(8 * sent / config.round_size) / 8, rounds) or rounds,
-        itemsize=1 if spec.fp8_gemms else weights.down.itemsize,
+        itemsize=1 if spec.fp8_gemms else case.itemsize,
         pulled_bytes=row_bytes if spec.cast is None else row_format(hidden, spec.cast).stride,
         pushed_bytes=row_bytes,
         again_bytes=0,
@@ -99,6 +147,27 @@ def _forward_work(engine: Engine, view: DispatchArgs, weights: Weights, spec: Ex
         returned_bytes=0,
         in_waves=((hidden, 2 * width), (width, hidden)),
         afterwards=(),
+        once=case.once,
+    )
+
+
+@lru_cache(_REMEMBERED)
+def _backward(case: _Case, wanted: frozenset[str], again: bool, once: bool) -> tuple[Machine, Work]:
+    (_, forward), spec = _forward(case), case.spec
+    (gate_up, to_hidden), has_x = forward.in_waves, "x" in wanted
+    matrices = {"down": to_hidden, "gate_up": gate_up}
+    afterwards = tuple(sizes for name, sizes in matrices.items() if name in wanted)
+    return _machine(case, spec.fp8_gemms), forward._replace(
+        fetched_bytes=0,
+        returned_bytes=sum(map(math.prod, afterwards)) * case.itemsize * bool(spec.redundant),
+        pulled_bytes=forward.pulled_bytes if spec.fp8_gemms else forward.pushed_bytes,
+        pushed_bytes=forward.pushed_bytes * has_x,
+        again_bytes=forward.pulled_bytes * again,
+        in_waves=(to_hidden[::-1], gate_up[::-1])[: 1 + has_x],
+        afterwards=afterwards,
+        activation_bytes=6 * case.width * case.config.dtype.itemsize,
+        once=once,
+        routes=False,
     )
 
 
@@ -109,13 +178,16 @@ def _choose(machine: Machine, work: Work, by_round: bool, forced: bool) -> Sched
     return None
 
 
+def _forward_schedule(case: _Case) -> Schedule | None:
+    machine, work = _forward(case)
+    return _choose(machine, work, work.rounds > 1, False)
+
+
 def forward_schedule(
     engine: Engine, view: DispatchArgs, weights: Weights, spec: ExpertsSpec
 ) -> Schedule | None:
     """None is for a pass without waves. With them, rows are ordered by round first."""
-    work = _forward_work(engine, view, weights, spec)
-    machine = machine_of(engine, spec.in_fp8(weights), weights.down_scales is not None)
-    return _choose(machine, work, work.rounds > 1, False)
+    return _forward_schedule(_case(engine, view, weights, spec))
 
 
 def backward_schedule(
@@ -127,21 +199,6 @@ def backward_schedule(
     again: bool,
 ) -> Schedule | None:
     """It keeps the forward pass's order of rows. `again` is whether tokens are dispatched again."""
-    by_round = view.rounds > 1 and forward_schedule(engine, view, weights, spec) is not None
-    forward = _forward_work(engine, view, weights, spec)
-    (gate_up, to_hidden), has_x = forward.in_waves, "x" in wanted
-    matrices = {"down": to_hidden, "gate_up": gate_up}
-    afterwards = tuple(sizes for name, sizes in matrices.items() if name in wanted)
-    work = forward._replace(
-        fetched_bytes=0,
-        returned_bytes=sum(map(math.prod, afterwards))
-        * weights.down.itemsize
-        * bool(spec.redundant),
-        pulled_bytes=forward.pulled_bytes if spec.fp8_gemms else forward.pushed_bytes,
-        pushed_bytes=forward.pushed_bytes * has_x,
-        again_bytes=forward.pulled_bytes * again,
-        in_waves=(to_hidden[::-1], gate_up[::-1])[: 1 + has_x],
-        afterwards=afterwards,
-    )
-    machine = machine_of(engine, spec.fp8_gemms, weights.down_scales is not None)
-    return _choose(machine, work, by_round, by_round)
+    case = _case(engine, view, weights, spec)
+    by_round = view.rounds > 1 and _forward_schedule(case) is not None
+    return _choose(*_backward(case, frozenset(wanted), again, view.once), by_round, by_round)
