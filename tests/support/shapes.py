@@ -380,7 +380,8 @@ def _quantised(shape, limits, chance):
 
     form = chance.choice([Activation(), Activation(), Activation(1.702, 1.0, 7.0, True)])
     x, out = rows(weight.sizes[0], fp8 and not flipped), rows(weight.sizes[1], False).data
-    large = x.scales is not None and is_large_fp8(each, shape.dtype.itemsize, depth, limits.arch)
+    sizes = each, shape.dtype.itemsize, *weight.sizes
+    large = x.scales is not None and is_large_fp8(*sizes, limits.arch)
     activated, sources = None, chance.choice([None, new(999, dtype=torch.int32)])
     x = x._replace(row_map=sources)
     if gated and not (large and (form.interleaved or width % 128)):

@@ -66,16 +66,16 @@ class Columns(NamedTuple):
     """
 
     data: Tensor  # uint8 [blocks, channels, 128]
-    scales: Tensor  # float32 [blocks, channels]
+    scales: Tensor  # float32 [blocks, channels]: powers of two
     ends: Tensor  # int32 [L]: where each expert's blocks end
 
 
-def is_large_fp8(rows_each: int, itemsize: int, depth: int, arch: int) -> bool:
+def is_large_fp8(rows_each: int, itemsize: int, depth: int, width: int, arch: int) -> bool:
     """Whether an FP8 GEMM with results of that size takes Hopper's kernel, which needs TMA.
 
     That applies an activation only together with its cast, and no other kernel casts it.
     """
-    return arch == 90 and rows_each > SOME_ROWS and itemsize == 2 and not depth % 16
+    return arch == 90 and rows_each > SOME_ROWS and itemsize == 2 and not (depth % 16 or width % 8)
 
 
 class RowWeights(NamedTuple):

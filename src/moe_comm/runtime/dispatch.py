@@ -20,9 +20,8 @@ from moe_comm.transports.base import DispatchTransfer, Message, Transport
 from moe_comm.utils.device import allocator
 from moe_comm.utils.symbolic import minimum
 
-_PACKING, _SENDING = ("route", "pack"), ("send_and_wait", "place", "pull")  # Of a round.
 # A call of one round that has no pause and no host sync.
-DISPATCH = "histogram", *_PACKING, *_SENDING, "zero_gaps"
+DISPATCH = "histogram", "route", "pack", "send_and_wait", "place", "pull", "zero_gaps"
 CHAINED_DISPATCH = "pack_to_pull", "zero_gaps"  # The same along a plan, if it is `chained`.
 
 
@@ -201,15 +200,11 @@ def run_dispatch(
     """Yields the batch. Unless it is `whole`, it first yields None after each group of sends."""
     context = transport.context
     start = ("barrier",) * barriers.begin_dispatch(args) + ("histogram",)
-    first, packs_two, depth = 0, False, context.config.pipeline_depth
+    first, depth = 0, context.config.pipeline_depth
     fused = whole and depth == 1  # Whether a round's signal and wait share a launch.
     if fused and args.syncs and transport.notifies and not context.status.masking:
         # Unless the call is chained, its rows are packed while the host waits.
         play((*start, "route", "notify", *("pack", "send_and_wait") * (not args.chained)), args)
-        if packs_two := args.num_tokens > context.config.round_size and not args.chained:
-            args.round = 1  # Its bank is free by now, as it would be for a second call in flight.
-            play(_PACKING, args)
-            args.round = 0
         _learn_sizes(transport, args)
         play(("place", "pack_to_pull" if args.chained else "pull"), args)
         _keep_sizes(transport, args)
@@ -219,8 +214,7 @@ def run_dispatch(
     while first < args.rounds:
         if fused and not args.syncs:
             args.round, first = first, first + 1
-            stages = _SENDING if packs_two and args.round == 1 else _PACKING + _SENDING
-            play(CHAINED_DISPATCH[:1] if args.chained and not args.routed else stages, args)
+            play(CHAINED_DISPATCH[:1] if args.chained and not args.routed else DISPATCH[1:-1], args)
             continue
         group = range(first, min(first + depth, args.rounds))
         for args.round in group:

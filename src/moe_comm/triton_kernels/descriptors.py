@@ -25,8 +25,8 @@ class Descriptor(NamedTuple):
 
     @staticmethod
     def ragged(rows: Tensor, block: tuple[int, int]) -> "Descriptor":
-        """For Gluon and `to_ragged_indices`. It reads zeros beyond one expert's rows."""
-        shape, strides, box = _ragged(rows.shape[1], block)
+        """For Gluon and `to_ragged_indices`. Beyond an expert's rows it reads zeros, and skips writes."""
+        shape, strides, box = _ragged(rows.shape[-1], block)
         return Descriptor(rows, shape, strides, box, True)
 
     @staticmethod
@@ -35,6 +35,13 @@ class Descriptor(NamedTuple):
         return Descriptor(
             code.view(torch.float8_e4m3fn), (rows, width), (width, 1), (128, 128), True
         )
+
+    @staticmethod
+    def of_results(out: Tensor | None) -> "Descriptor | None":
+        """For `hopper_fp8` to write contiguous rows with. Bytes are e4m3."""
+        if out is not None and out.itemsize == 1:
+            out = out.view(torch.float8_e4m3fn)
+        return None if out is None else Descriptor.ragged(out, (64, 128))
 
     def encoding(self, swizzle: int, box: list[int]) -> list[int]:
         """Its values for `launch_triton` (launch_plan.h). The compiler chose the arguments."""

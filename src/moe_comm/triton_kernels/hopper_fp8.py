@@ -12,7 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.tools.ragged_tma import to_ragged_indices
 
 from moe_comm.triton_kernels.activation import gated
 from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile, is_stored, rows_of_group
@@ -31,8 +32,10 @@ from moe_comm.triton_kernels.hopper_parts import (
     new_barriers,
     new_notes,
     read_note,
+    reinterpret,
     release,
     sources_of,
+    store_block,
     tile_of_gradient,
     wait_until_empty,
     wait_until_full,
@@ -46,21 +49,16 @@ _FMA = tl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 _PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW, _BY_COL = (tl.constexpr(gl.SliceLayout(dim, _PRODUCT.value)) for dim in (1, 0))
 _BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 8, 2))  # As in `descriptors`.
+_RESULTS = tl.constexpr(gl.NVMMASharedLayout(128, 16, 4))
 _GATHER = tl.constexpr(by_rows(16, 4))  # A thread has registers for the addresses of four rows.
-# A thread has eight neighbouring columns. Rows stay in their warp, so shuffles make this layout.
-_TO_STORE = tl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]],
-        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 128],
-    )
-)
 
 
 class _Ring(NamedTuple):
-    """Shared memory. A stage has one block of rows and two of columns, and their scales."""
+    """Shared memory. A stage has one block of rows and two of columns, and their scales.
+
+    A weight's gradient has room only for narrow scales, which are powers of two: exponents for its
+    rows, and bfloat16 for its columns.
+    """
 
     rows: Shared
     cols: Shared
@@ -69,20 +67,23 @@ class _Ring(NamedTuple):
     full: Shared
     empty: Shared
     notes: Shared  # What the loader has found out about a tile.
+    results: Shared  # A block for each warpgroup, on its way out.
 
 
 @gluon.jit
-def _new_ring(COL_SCALES: tl.constexpr, LOADERS: tl.constexpr) -> _Ring:
+def _new_ring(GRADIENT: tl.constexpr, LOADERS: tl.constexpr, DTYPE: tl.constexpr) -> _Ring:
+    COL_SCALES: tl.constexpr = [2 * STAGES, GROUP if GRADIENT else 1]
     full, empty = new_barriers(1 + 32 * LOADERS), new_barriers(2)  # TMA, and those warps' threads.
     hopper.fence_async_shared()
     return _Ring(
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, GROUP, GROUP], _BLOCK),
         gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, GROUP, GROUP], _BLOCK),
-        gl.allocate_shared_memory(gl.float32, [STAGES, GROUP], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [2 * STAGES, COL_SCALES], PLAIN),
+        gl.allocate_shared_memory(gl.uint8 if GRADIENT else gl.float32, [STAGES, GROUP], PLAIN),
+        gl.allocate_shared_memory(gl.bfloat16 if GRADIENT else gl.float32, COL_SCALES, PLAIN),
         full,
         empty,
-        new_notes(),
+        new_notes(1 if GRADIENT else 4),
+        gl.allocate_shared_memory(DTYPE, [2, 1, 1, SIDE_ROWS, GROUP], _RESULTS),
     )
 
 
@@ -98,21 +99,30 @@ def _fill(
 ) -> None:
     """Loads step number `count`. `at` has the first row of each of its blocks, and their column.
 
-    With `stored`, the first block is gathered, and `at` has all of its rows.
+    With `stored`, the first block is gathered, and `at` has all of its rows. `scales` are the
+    addresses of the blocks' scales, or narrow ones themselves.
     """
     stage = count % STAGES
     full = ring.full.index(stage)
     wait_until_empty(ring, count)
+    NARROW: tl.constexpr = ring.row_scales.dtype == gl.uint8
+    if NARROW:
+        ring.row_scales.index(stage).store(scales[0])
+        ring.col_scales.index(2 * stage).store(scales[1])
+        ring.col_scales.index(2 * stage + 1).store(scales[2])
+        tl.debug_barrier()  # One thread's arrival announces all of them.
     if stored is None:
         mbarrier.expect(full, 3 * GROUP * GROUP)
         load_block(sides[0], [at[0], at[3]], full, ring.rows.index(stage))
     else:
         tl.debug_barrier()  # No warp may fall a whole turn of the ring behind.
         mbarrier.expect(full, 2 * GROUP * GROUP)
-    load_cells(ring.row_scales.index(stage), scales[0])
+    if not NARROW:
+        load_cells(ring.row_scales.index(stage), scales[0])
     for n in gl.static_range(2):
         load_block(sides[1], [at[1 + n], at[3]], full, ring.cols.index(2 * stage + n))
-        load_cells(ring.col_scales.index(2 * stage + n), scales[1 + n])
+        if not NARROW:
+            load_cells(ring.col_scales.index(2 * stage + n), scales[1 + n])
     if stored is None:
         async_copy.mbarrier_arrive(full, increment_count=False)
     else:
@@ -124,7 +134,10 @@ def _await_scales(ring: _Ring, count: tl.tensor, SIDE: tl.constexpr) -> tl.tenso
     """Waits for a step, and returns the scales of a warpgroup's rows."""
     wait_until_full(ring, count)
     own = ring.row_scales.index(count & (STAGES - 1)).slice(SIDE * SIDE_ROWS, SIDE_ROWS)
-    return own.load(_BY_ROW)[:, None]
+    scales = own.load(_BY_ROW)[:, None]
+    if scales.dtype == gl.uint8:
+        scales = (scales.to(gl.int32) << 23).to(gl.float32, bitcast=True)
+    return scales
 
 
 @gluon.jit
@@ -149,13 +162,13 @@ def _add(
     by_row: tl.tensor,
 ) -> tl.tuple:
     """Waits for that product. Returns the new total, and the product."""
-    by_col = ring.col_scales.index(2 * (count & (STAGES - 1)) + BLOCK)
-    if by_col.shape[0] == 1:
-        factors = by_row * by_col.load(_BY_COL)[None, :]
+    by_col = ring.col_scales.index(2 * (count & (STAGES - 1)) + BLOCK).load(_BY_COL)[None, :]
+    if by_col.shape[1] == 1:
+        factors = by_row * by_col
         product = hopper.warpgroup_mma_wait(0, (started,))
-    else:  # There are no registers to load so many ahead.
+    else:  # There are no registers to make so many ahead.
         product = hopper.warpgroup_mma_wait(0, (started,))
-        factors = by_row * by_col.load(_BY_COL)[None, :]
+        factors = by_row * by_col.to(gl.float32)
     # LLVM would move a plain sum behind the next product, and two of those do not fit in registers.
     terms = product, factors, total
     return gl.inline_asm_elementwise(_FMA, "=f,f,f,f", terms, gl.float32, False, 1), product
@@ -188,14 +201,22 @@ def _multiply(ring: _Ring, first: tl.tensor, steps: tl.tensor, SIDE: tl.constexp
 
 @gluon.jit
 def _store(
-    out: tl.tensor, values: tl.tensor, corner: tl.tuple, ends: tl.tuple, WIDTH: tl.constexpr
+    out: tl.tensor_descriptor, values: tl.tensor, at: tl.tuple, ring: _Ring, SIDE: tl.constexpr
 ) -> None:
-    """Writes a block to a contiguous matrix, but for the rows and columns from `ends` on."""
-    rows = gl.arange(0, SIDE_ROWS, gl.SliceLayout(1, _TO_STORE))[:, None]
-    cols = gl.arange(0, GROUP, gl.SliceLayout(0, _TO_STORE))[None, :]
-    inside = (rows < ends[0] - corner[0]) & (cols < ends[1] - corner[1])
-    out += corner[0].to(gl.int64) * WIDTH + corner[1]
-    gl.store(out + rows * WIDTH + cols, gl.convert_layout(values, _TO_STORE), inside)
+    """Writes a warpgroup's rows of a block. `at` has the tile's first row, its end, and a column.
+
+    TMA takes them from shared memory, so the next tile begins while the last block drains.
+    """
+    own = ring.results.index(SIDE)
+    if out.dtype != own.dtype:
+        own = reinterpret(own, out.dtype, [2] + out.block_type.shape, out.layout).index(0)  # noqa: RUF005
+    tma.store_wait(0)
+    tl.debug_barrier()
+    own.reshape([SIDE_ROWS, GROUP]).store(values)
+    hopper.fence_async_shared()
+    tl.debug_barrier()
+    outer, inner, row = to_ragged_indices(at[0], at[1] - at[0], SIDE * SIDE_ROWS)
+    store_block(out, [outer, inner, row, at[2]], own)
 
 
 class _Constants(NamedTuple):
@@ -289,22 +310,23 @@ def _compute_gemm(
     STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
     for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
         left, right = _multiply(ring, tile * STEPS, STEPS, SIDE)
-        expert, first = read_note(ring, tile, 0), read_note(ring, tile, 1) + SIDE * SIDE_ROWS
+        expert, first = read_note(ring, tile, 0), read_note(ring, tile, 1)
         stop, across = read_note(ring, tile, 2), read_note(ring, tile, 3)
         col, other = _first_columns(across, S)
         left = _rounded(left, bias, expert, col, S.WIDTH, S.DTYPE)
         right = _rounded(right, bias, expert, other, S.WIDTH, S.DTYPE)
         if out is not None:
-            _store(out, left, (first, col), (stop, S.WIDTH), S.WIDTH)
-            _store(out, right, (first, other), (stop, S.WIDTH), S.WIDTH)
+            _store(out, left, (first, stop, col), ring, SIDE)
+            _store(out, right, (first, stop, other), ring, SIDE)
         if S.PAIRED:
             values = gated(left, right, S.ALPHA, S.SHIFT, S.LIMIT).to(S.DTYPE).to(gl.float32)
             scale, factor = choose_scales(gl.max(gl.abs(values), 1), "float32")
-            rows = first + gl.arange(0, SIDE_ROWS, _BY_ROW)
+            rows = first + SIDE * SIDE_ROWS + gl.arange(0, SIDE_ROWS, _BY_ROW)
             cells = code_scales + rows.to(gl.int64) * (S.WIDTH // 2 // GROUP) + across
             gl.store(cells, scale, rows < stop)
-            code = encode(values * factor[:, None], True)
-            _store(codes, code, (first, col), (stop, S.WIDTH // 2), S.WIDTH // 2)
+            code = encode(values * factor[:, None], True).to(gl.float8e4nv, bitcast=True)
+            _store(codes, code, (first, stop, col), ring, SIDE)
+    tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["stored"])
@@ -336,7 +358,7 @@ def large_fp8_gemm(
         EXPERTS, EXPERTS_POW2, DEPTH, WIDTH, codes is not None, DTYPE, ALPHA, SHIFT, LIMIT
     )
     LOADERS: tl.constexpr = 1 if sources is None else 4
-    ring = _new_ring(1, LOADERS)
+    ring = _new_ring(False, LOADERS, DTYPE)
     pdl_wait_alone(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, GROUP), 0) * ((WIDTH + 2 * GROUP - 1) // (2 * GROUP))
@@ -378,10 +400,11 @@ def _load_grad(
         for block in range(start, start + gl.maximum(steps, 1)):
             blocks = block * HEIGHT + row, block * WIDTH + col, block * WIDTH + col + GROUP, 0
             by_col = right_scales + block * WIDTH
+            by_row = gl.load(left_scales + block * HEIGHT + gl.minimum(row + lanes, HEIGHT - 1))
             own = (
-                left_scales + block * HEIGHT + gl.minimum(row + lanes, HEIGHT - 1),
-                by_col + gl.minimum(col + lanes, WIDTH - 1),
-                by_col + gl.minimum(col + GROUP + lanes, WIDTH - 1),
+                (by_row.to(gl.int32, bitcast=True) >> 23).to(gl.uint8),
+                gl.load(by_col + gl.minimum(col + lanes, WIDTH - 1)).to(gl.bfloat16),
+                gl.load(by_col + gl.minimum(col + GROUP + lanes, WIDTH - 1)).to(gl.bfloat16),
             )
             _fill(ring, count, (left, right), blocks, own)
             count += 1
@@ -403,12 +426,11 @@ def _compute_grad(
         steps = read_note(ring, tile, 0)
         totals = _multiply(ring, count, gl.maximum(steps, 1), SIDE)
         expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
-        own = out + expert.to(gl.int64) * (HEIGHT * WIDTH)
         for n in gl.static_range(2):
-            corner = row + SIDE * SIDE_ROWS, across * COLS + n * GROUP
-            values = gl.where(steps > 0, totals[n], 0.0).to(out.dtype.element_ty)
-            _store(own, values, corner, (HEIGHT, WIDTH), WIDTH)
+            at = expert * HEIGHT + row, (expert + 1) * HEIGHT, across * COLS + n * GROUP
+            _store(out, gl.where(steps > 0, totals[n], 0.0).to(out.dtype), at, ring, SIDE)
         tile, count = tile + 1, count + gl.maximum(steps, 1)
+    tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["units", "first_slot"])
@@ -426,7 +448,7 @@ def large_fp8_weight_grad(
     USE_PDL: tl.constexpr,
 ) -> None:
     """For `fp8_weight_grad`. A unit is a tile."""
-    ring = _new_ring(GROUP, 1)
+    ring = _new_ring(True, 1, out.dtype)
     pdl_wait_alone(USE_PDL)
     gl.warp_specialize(
         [

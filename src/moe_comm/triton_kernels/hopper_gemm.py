@@ -94,7 +94,7 @@ def _new_stages(
 def _new_ring(left: Shared, right: Shared, GATHERS: tl.constexpr) -> _Ring:
     full, empty = new_barriers(1 + 128 * GATHERS), new_barriers(2)  # TMA, and each that gathers.
     hopper.fence_async_shared()
-    return _Ring(left, right, full, empty, new_notes(), new_aside(left.dtype))
+    return _Ring(left, right, full, empty, new_notes(8), new_aside(left.dtype))
 
 
 @gluon.jit

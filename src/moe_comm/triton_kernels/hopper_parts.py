@@ -25,10 +25,10 @@ ONE_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 FOUR_WARPS = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _NOTED = tl.constexpr(8)  # The tiles that have notes. The loader is at most STAGES + 1 ahead.
-_WORDS = tl.constexpr(8)  # That a note has room for.
 
 # Later versions of Triton have renamed these.
 load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+store_block = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 load_cells = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 reinterpret = private_api.gluon_reinterpret(gl.shared_memory_descriptor)
 
@@ -104,20 +104,25 @@ def gather(
 
 
 @gluon.jit
-def new_notes() -> Shared:
-    return gl.allocate_shared_memory(gl.int32, [_NOTED * _WORDS, 1], PLAIN)
+def new_notes(WORDS: tl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(gl.int32, [_NOTED * WORDS, 1], PLAIN)
+
+
+@gluon.jit
+def _word(ring: tl.tuple, tile: tl.tensor, WORD: tl.constexpr) -> Shared:
+    return ring.notes.index(tile % _NOTED * (ring.notes.shape[0] // _NOTED) + WORD)
 
 
 @gluon.jit
 def write_note(ring: tl.tuple, tile: tl.tensor, words: tl.tuple, LOADER: tl.constexpr) -> None:
     """It can be read once the tile's first stage is full. LOADER is the layout of its warps."""
     for n in gl.static_range(len(words)):
-        ring.notes.index(tile % _NOTED * _WORDS + n).store(gl.full([1], words[n], gl.int32, LOADER))
+        _word(ring, tile, n).store(gl.full([1], words[n], gl.int32, LOADER))
 
 
 @gluon.jit
 def read_note(ring: tl.tuple, tile: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
-    return ring.notes.index(tile % _NOTED * _WORDS + WORD).load(FOUR_WARPS).item()
+    return _word(ring, tile, WORD).load(FOUR_WARPS).item()
 
 
 @gluon.jit

@@ -291,7 +291,7 @@ def quantised_gemm(
     rows = (x.data if x.row_map is None else x.row_map).shape[0]
     form, codes, code_scales = activated or (Activation(), None, None)
     fp8, sizes = x.scales is not None, (experts, power_of_two(experts), depth, width)
-    large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, limits.arch)
+    large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, width, limits.arch)
     tile = LARGE if large else quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
     units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
     if large:
@@ -303,7 +303,8 @@ def quantised_gemm(
             Descriptor.of_e4m3(x.data, rows, depth) if x.row_map is None else left,
             Descriptor.of_e4m3(weight.data, experts * width, depth),
         ]
-        given = *sides, x.scales, weight.scales, bias, out, codes, code_scales, ends, window
+        written_to = *map(Descriptor.of_results, (out, codes)), code_scales
+        given = *sides, x.scales, weight.scales, bias, *written_to, ends, window
         blocks, options = limits.persistent(units), (*sizes, DTYPES[dtype], *form[:3])
         return launch(
             large_fp8_gemm, limits, blocks, WARPS, (*given, x.row_map), x.data.shape[:1], options

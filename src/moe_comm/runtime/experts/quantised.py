@@ -94,7 +94,7 @@ class QuantisedArgs(ExpertArgs):
 
     def is_large(self) -> bool:
         """Whether the first GEMM takes Hopper's kernel."""
-        sizes = self.gemm.rows_each, self.dtype.itemsize, self.hidden
+        sizes = self.gemm.rows_each, self.dtype.itemsize, self.hidden, 2 * self.width
         return self.in_fp8 and is_large_fp8(*sizes, self.gemm.limits.arch)
 
     def casts_in_gemm(self) -> bool:

@@ -17,7 +17,7 @@ from moe_comm.formats.waves import MOST_CUTS, TILE_COLUMNS, TILE_ROWS
 
 # Measured on an H200. Rates are bytes a microsecond.
 _MEMORY_RATE = 4e6
-_COPY_RATE = 35e3  # Of the batch's rows, pulled or pushed by one SM beside a GEMM.
+_COPY_RATE = 31e3  # Of a batch's rows, for one SM beside GEMMs that are at the power limit.
 _SUM_RATE = 50e3  # The same for the rows that an owner adds up.
 _MAP_TIME = 0.06  # For one SM to route, place and sort a row.
 _ROUND_TIME = 25.0  # The small kernels of a round.
