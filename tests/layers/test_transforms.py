@@ -34,14 +34,15 @@ def refuses_a_tangent(function, value, name):
 
 
 @torch.no_grad()
-def refuses_tracers(function, value):
+def refuses_tracers(function, value, all_operators):
     with pytest.raises(MoECommError, match="trace cannot record"):
         torch.jit.trace(function, value)
-    with pytest.raises(MoECommError, match="make_fx cannot record"):
-        make_fx(lambda given: function(given))(value)
+    if not all_operators:
+        with pytest.raises(MoECommError, match="make_fx cannot record"):
+            make_fx(lambda given: function(given))(value)
 
 
-def refuses_transforms(function, value, name):
+def refuses_transforms(function, value, name, all_operators=False):
     refuses_a_tangent(function, value, name)
     for transformed in (
         partial(torch.func.grad(lambda given: function(given).sum()), value),
@@ -50,7 +51,7 @@ def refuses_transforms(function, value, name):
     ):
         with pytest.raises(MoECommError, match=r"under torch\.func"):
             transformed()
-    refuses_tracers(function, value)
+    refuses_tracers(function, value, all_operators)
 
 
 def refuses_a_graph(loss, value):
@@ -74,7 +75,7 @@ def in_a_layer(form):
         refuses_a_graph(finish(x + layer(x)).sum(), x)
 
     counted = moe_comm.expert_load(layer)[""].per_expert
-    refuses_transforms(layer, x.detach(), "x")
+    refuses_transforms(layer, x.detach(), "x", all_operators=dist.get_world_size() == 1)
     assert torch.equal(moe_comm.expert_load(layer)[""].per_expert, counted)
     with torch.no_grad():
         expected = layer(x)
@@ -153,9 +154,11 @@ def test_a_cast_keeps_second_derivatives_and_refuses_a_tangent():
         make_fx(lambda given: moe_comm.quantize_fp8(given))(x.detach())
 
 
-def test_make_fx_records_a_pass_that_goes_through_operators():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_make_fx_records_a_pass_that_goes_through_operators(mode):
     layer, (first, second) = make_layer(), inputs([5, 5])
     expected = layer(second)
-    graph = make_fx(layer)(first)
+    with mode():
+        graph = make_fx(layer)(first)
     assert "moe_comm.experts" in graph.code and "moe_comm.top_k" in graph.code
     close(graph(second), expected.double(), 1e-6, "output")

@@ -13,7 +13,7 @@ from moe_comm import stored
 from moe_comm.cluster.group import ALONE, TIMEOUT, Group
 from moe_comm.dispatcher import Dispatcher
 from moe_comm.nn.sharding import Sharding, pickled_group
-from moe_comm.ops import Operators, step_guard
+from moe_comm.ops import Operators, flops, step_guard
 from moe_comm.runtime import validate
 from moe_comm.runtime.engine import Engine
 from moe_comm.transports.select import TransportName
@@ -71,6 +71,7 @@ class Pool:
         self.name = f"pool {next(_numbers)}"
         _by_name[self.name] = self
         step_guard.install()
+        flops.register()
 
     @staticmethod
     def of(sharding: Sharding, width: int, options: DispatcherOptions) -> "Pool":

@@ -15,7 +15,7 @@ from moe_comm.nn.pool import Pool
 from moe_comm.nn.streams import Branch
 from moe_comm.ops import Operators, order
 from moe_comm.ops.calls import are_tensors
-from moe_comm.ops.define import direct, is_traced, needs_grad
+from moe_comm.ops.define import direct, is_seen, needs_grad
 from moe_comm.ops.experts import experts, run_experts
 from moe_comm.ops.plans import engines
 from moe_comm.ops.specs import experts_key
@@ -133,7 +133,7 @@ class RoutedCall:
             fp8_gemms=options.fp8_gemms and scales is None,
         )
         words, known = (None, None) if choice is None else choice[:2]
-        run = direct(experts) if spec.keeps or is_traced() else run_experts
+        run = direct(experts) if spec.keeps or is_seen() else run_experts
         out = run(
             x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *weights[4:],
             words, known, later, self._counters, self._capacity, experts_key(spec), calls.name,

@@ -103,3 +103,8 @@ def is_traced(*values: object) -> bool:
     if torch.compiler.is_compiling() or private_api.in_a_transform():
         return True
     return torch.is_grad_enabled() and needs_grad(*values)
+
+
+def is_seen(*values: object) -> bool:
+    """The same for a call with matrix products, which a dispatch mode may be counting."""
+    return is_traced(*values) or bool(private_api.in_a_mode())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_comm.ops.define import differentiable, is_traced, operator
+from moe_comm.ops.define import differentiable, is_seen, operator
 from moe_comm.runtime.experts.gemm import choose_gemm
 from moe_comm.utils.device import on_device
 
@@ -67,4 +67,4 @@ _grouped_mm = differentiable("grouped_mm", _product, _product_like, _keep, _grad
 def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`[rows, in]` by `[L, in, out]`. Rows from `ends[-1]` on are neither read nor written."""
     weight = weight.to(x.dtype)
-    return (_grouped_mm if is_traced(x, weight) else _product)(x, weight, ends)
+    return (_grouped_mm if is_seen(x, weight) else _product)(x, weight, ends)

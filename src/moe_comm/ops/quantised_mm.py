@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_comm.formats.experts import Quantised
 from moe_comm.formats.quant import empty_quantized
 from moe_comm.formats.rows import Rows, as_bytes
-from moe_comm.ops.define import differentiable, is_traced
+from moe_comm.ops.define import differentiable, is_seen
 from moe_comm.runtime.experts.gemm import choose_gemm
 from moe_comm.utils.device import aligned, on_device
 
@@ -46,4 +46,4 @@ _quantised_mm = differentiable("quantised_mm", _product, _product_like, _keep, _
 
 def quantised_mm(x: Tensor, data: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
     """As `grouped_mm`, with the fields of a `Quantised`. Block FP8 casts the rows first."""
-    return (_quantised_mm if is_traced(x) else _product)(x, data, scales, ends, False)
+    return (_quantised_mm if is_seen(x) else _product)(x, data, scales, ends, False)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_comm.formats.experts import Scoring
-from moe_comm.ops.define import differentiable, direct, is_traced, operator
+from moe_comm.ops.define import differentiable, direct, is_seen, operator
 from moe_comm.reference_kernels.top_k import choose, gradient
 from moe_comm.runtime.args import autocast
 from moe_comm.runtime.router import choose_experts, logits_gradient, result_shapes
@@ -101,7 +101,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, form: Scoring) -> Resu
     if not form.sigmoid and not x.is_meta and torch.is_autocast_enabled(kind):
         x, weight = (autocast(torch.get_autocast_dtype(kind), t) for t in (x, weight))
     if _can_project(x, weight):
-        return (direct(_operator) if is_traced(x, weight) else _top_k)(x, weight, bias, *form)
+        return (direct(_operator) if is_seen(x, weight) else _top_k)(x, weight, bias, *form)
     if form.sigmoid:
         with nullcontext() if x.is_meta else torch.autocast(kind, enabled=False):
             logits = F.linear(x.float(), weight.float())
@@ -109,6 +109,6 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, form: Scoring) -> Resu
         logits = F.linear(x, weight)
     if not private_api.is_plain(logits):
         return *choose(logits, bias, form), logits
-    run = direct(_operator) if is_traced(logits) else _top_k
+    run = direct(_operator) if is_seen(logits) else _top_k
     ids, weights, probabilities, _ = run(logits, None, bias, *form)
     return ids, weights, probabilities, logits
