@@ -25,7 +25,7 @@ class Descriptor(NamedTuple):
 
     @staticmethod
     def ragged(rows: Tensor, block: tuple[int, int]) -> "Descriptor":
-        """For Gluon and `to_ragged_indices`. Beyond an expert's rows it reads zeros, and skips writes."""
+        """For Gluon and `to_ragged_indices`. Past an expert's rows it reads 0 and skips writes."""
         shape, strides, box = _ragged(rows.shape[-1], block)
         return Descriptor(rows, shape, strides, box, True)
 
