@@ -131,6 +131,7 @@ def in_calls(backend, placement):
             (lambda given: ep.dispatch(x, ids, given).tokens, weights, "topk_weights"),
             (lambda y: ep.combine(y, batch.plan), batch.tokens, "y"),
             (lambda y: ep.combine_async(y, batch.plan).wait(), batch.tokens, "y"),
+            (lambda x: ep.dispatch_async(x, plan=batch.plan).wait().tokens, x, "x"),
         ):
             refuses_transforms(function, value, name)
         run, leaf = partial(through, ep, oracle, "expert"), x.clone().requires_grad_()

@@ -108,6 +108,8 @@ class Engine:
         with on_device(self.device):
             # A call `through` another stream may write its results before this one could fill them.
             args.allocate(allocator(self.device, fills=through is None), args.new)
+        if not args.routed:  # After `allocator`, which refuses a tracer that this would crash.
+            self._scheduler.streams.hold(args.plan)
 
     def player(self, kind: StagesOf, args: CallArgs) -> Player:
         """A call's launch plan, which is built at first use, if its transport has them."""
@@ -126,13 +128,13 @@ class Engine:
             return False
         if not self.context.status.is_clear() or private_api.profiler_enabled():
             return False
-        if not args.routed:
-            scheduler.streams.hold(args.plan)
         self._take_stream(args, True)
         allocated = False
         try:
             with scheduler.streams:
                 args.allocate(allocator(self.device), args.new)
+                if not args.routed:
+                    scheduler.streams.hold(args.plan)
                 allocated = True
                 (barriers := scheduler.barriers).notice_graphs()
                 if kind == "dispatch":
@@ -164,8 +166,6 @@ class Engine:
         if args.syncs:
             remedy = "Pass capacity, or layout='batched'."
             refuse_in_capture(self.device, "a dispatch that waits for its row count", remedy)
-        if not args.routed:
-            self._scheduler.streams.hold(args.plan)
         scheduler = self._scheduler
         if combines := scheduler.queues["combine"]:
             args.unread = int(len(combines) == WINDOW or bool(scheduler.held("combine")))
@@ -206,7 +206,6 @@ class Engine:
         self, args: CombineArgs, whole: bool, through: Through | None = None
     ) -> Iterator[Tensor | None]:
         transport = self.ready()
-        self._scheduler.streams.hold(args.plan)
         play = self.player(combine_stages, args)
         play = play if through is None else partial(through, play)
         whole = whole and not self._scheduler.queues["combine"]
