@@ -66,7 +66,7 @@ class Columns(NamedTuple):
     """
 
     data: Tensor  # uint8 [blocks, channels, 128]
-    scales: Tensor  # float32 [blocks, channels]: powers of two
+    scales: Tensor  # float32 [blocks, channels]
     ends: Tensor  # int32 [L]: where each expert's blocks end
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Columns
 from moe_comm.formats.quant import GROUP as SIDE
-from moe_comm.triton_kernels.descriptors import Descriptor, can_describe
+from moe_comm.triton_kernels.descriptors import Descriptor
 from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.triton_kernels.quant import GROUP, has_e4m3
 from moe_comm.triton_kernels.quantised_gemm import as_e4m3, as_operand
@@ -55,10 +55,10 @@ def fp8_weight_grad(
     left: Columns, right: Columns, out: Tensor, first_slot: int, limits: DeviceLimits
 ) -> None:
     """As `weight_grad`, from what `quantize_columns` has made of its operands."""
-    (experts, height, width), rest = out.shape, (left.scales, right.scales, left.ends)
+    (experts, height, width), rest = out.shape, (left.scales, right.scales, left.ends, out)
     strips = experts * ceil_div(height, SIDE)
-    if limits.arch == 90 and can_describe(out, width):
-        from moe_comm.triton_kernels.hopper_fp8 import large_fp8_weight_grad
+    if limits.arch == 90 and out.itemsize == 2:
+        from moe_comm.triton_kernels.hopper_fp8_grad import large_fp8_weight_grad
         from moe_comm.triton_kernels.hopper_parts import WARPS
 
         units = strips * ceil_div(width, 2 * SIDE)
@@ -66,7 +66,7 @@ def fp8_weight_grad(
             Descriptor.of_e4m3(s.data, s.data.shape[0] * s.data.shape[1], SIDE)
             for s in (left, right)
         )
-        blocks, given = limits.persistent(units), (*codes, *rest, Descriptor.of_results(out))
+        blocks, given = limits.persistent(units), (*codes, *rest)
         return launch(
             large_fp8_weight_grad,
             limits,
@@ -80,7 +80,7 @@ def fp8_weight_grad(
         strips * ceil_div(width, SIDE),
         (height, ceil_div(height, SIDE), width, ceil_div(width, SIDE), has_e4m3(limits)),
     )
-    operands = as_e4m3(left.data, limits), as_e4m3(right.data, limits), *rest, out
+    operands = as_e4m3(left.data, limits), as_e4m3(right.data, limits), *rest
     return launch(
         _fp8_weight_grad, limits, units, _WARPS, operands, (units, first_slot), constants, 2
     )
