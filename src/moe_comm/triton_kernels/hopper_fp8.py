@@ -191,7 +191,7 @@ def large_fp8_gemm(
         EXPERTS, EXPERTS_POW2, DEPTH, WIDTH, codes is not None, DTYPE, ALPHA, SHIFT, LIMIT
     )
     LOADERS: tl.constexpr = 1 if sources is None else 4
-    ring = new_ring(1, LOADERS)
+    ring = new_ring(1, LOADERS, 4)
     staging = gl.allocate_shared_memory(DTYPE, [2, 1, 1, SIDE_ROWS, GROUP], _RESULTS)
     pdl_wait_alone(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)

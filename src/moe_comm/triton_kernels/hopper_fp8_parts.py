@@ -49,7 +49,8 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def new_ring(COL_SCALES: tl.constexpr, LOADERS: tl.constexpr) -> Ring:
+def new_ring(COL_SCALES: tl.constexpr, LOADERS: tl.constexpr, WORDS: tl.constexpr = 8) -> Ring:
+    """A note has room for WORDS."""
     full, empty = new_barriers(1 + 32 * LOADERS), new_barriers(2)  # TMA, and those warps' threads.
     hopper.fence_async_shared()
     return Ring(
@@ -59,7 +60,7 @@ def new_ring(COL_SCALES: tl.constexpr, LOADERS: tl.constexpr) -> Ring:
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, COL_SCALES], PLAIN),
         full,
         empty,
-        new_notes(4),
+        new_notes(WORDS),
     )
 
 
