@@ -161,6 +161,7 @@ def training(options: argparse.Namespace, layer: Any) -> list[Record]:
         calls = {(None, kind): call for kind, call in bare_gemms(layer, x[0]).items()}
         sizes = dict[str, Record]()
         for name, module in modules.items():
+            harness.say(f"checking {name} on {tokens} tokens")  # Its first call may compile.
             own, sizes[name] = passes_of(options, name, module, layer, x.requires_grad_())
             calls |= {(name, kind): call for kind, call in own.items()}
         times = defaultdict[str | None, Record](dict)
