@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import HIDDEN, TOP_K, check, close, device, inputs, make_layer
+from support.dense_layer import HIDDEN, TOP_K, check, close, device, inputs, loss, make_layer, whole
 from support.harness import dispatcher, oracle_for
 from support.oracle import Case
+from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
@@ -52,6 +53,26 @@ def traced(name):
 @pytest.mark.parametrize("name", ["fp8-in-two-micro-batches", "checkpointed-with-capacity"])
 def test_other_forms_trace(name, on_ranks):
     on_ranks(2, traced, name)
+
+
+def with_compiled_autograd():
+    layer, xs = make_layer(), inputs((9, 20)[: dist.get_world_size()])
+    check(layer, layer, xs)
+    leaves = [x := xs[dist.get_rank()].requires_grad_(), *layer.parameters()]
+    expected = torch.autograd.grad(loss(layer(x)), leaves)
+    layer.zero_grad()
+    total = loss(layer(x))
+    torch._dynamo.reset()
+    # With several ranks, DTensor's own backward pass breaks the graph.
+    with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=len(xs) == 1)):
+        total.backward()
+    for leaf, grad in zip(leaves, expected, strict=True):
+        close(whole(leaf.grad), whole(grad).double(), 1e-5, "gradient")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_compiled_autograd_follows_an_eager_forward_pass(ranks, on_ranks):
+    on_ranks(ranks, with_compiled_autograd)
 
 
 def without_fullgraph():

@@ -1,6 +1,7 @@
 """The built-in routers on 16-bit tokens, whose projection is moe_comm's."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -98,6 +99,23 @@ def test_a_tangent_passes_through_a_router(kind, dtype):
         with mode(), dual_level():
             found = unpack_dual(router(make_dual(x, tangent))[2]).tangent
         close(found, expected, 0.02, "tangent")
+
+
+@KINDS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("result", [1, 2, 3], ids=["weights", "probabilities", "logits"])
+def test_a_routers_backward_pass_takes_a_batch_of_gradients_or_a_tangent(kind, dtype, result):
+    router, x = made(kind, 9, dtype)
+    out = router(x, return_logits=True)[result]
+    backward = partial(torch.autograd.grad, out, (x, router.weight), retain_graph=True)
+    directions = torch.stack([torch.randn_like(out) for _ in range(2)])
+    in_turn = [torch.stack(grads) for grads in zip(*map(backward, directions), strict=True)]
+    batched = backward(directions, is_grads_batched=True)
+    with dual_level():  # The pass is linear, so its tangent is its result for the tangent.
+        tangents = [unpack_dual(grad).tangent for grad in backward(make_dual(*directions))]
+    for found, tangent, expected in zip(batched, tangents, in_turn, strict=True):
+        close(found, expected.double(), 0.01, "batch")
+        close(tangent, expected[1].double(), 0.01, "tangent")
 
 
 @KINDS

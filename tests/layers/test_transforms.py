@@ -61,6 +61,8 @@ def refuses_a_graph(loss, value):
         torch.autograd.grad(loss, value, create_graph=True)
     backward = partial(torch.autograd.grad, loss, value, retain_graph=True)
     refuses_a_tangent(backward, torch.ones_like(loss), "grad_output")
+    with pytest.raises(MoECommError, match=r"batch of gradients.*vectorize=True"):
+        backward(loss.new_ones(2), is_grads_batched=True)
     close(torch.autograd.grad(loss, value)[0], expected.double(), 1e-6, "first derivative")
 
 

@@ -76,6 +76,14 @@ def test_in_a_transform():
     assert [*seen, state()] == [(False, False), (True, False), (True, True), (False, False)]
 
 
+def test_is_batched():
+    x, seen = torch.ones(1, requires_grad=True), []
+    (y := 2 * x).register_hook(lambda grad: seen.append(private_api.is_batched(None, grad)))
+    for size, batched in ((1,), False), ((2, 1), True):
+        torch.autograd.grad(y, x, torch.ones(size), retain_graph=True, is_grads_batched=batched)
+    assert seen == [False, True]
+
+
 def test_has_hooks_and_is_plain():
     module, seen = torch.nn.Linear(2, 2), []
     assert not private_api.has_hooks(module)

@@ -75,6 +75,11 @@ def differentiable(
                 "which has no second derivative. Leave out create_graph, or take gradients only "
                 "of what comes after the last MoE layer."
             )
+        if private_api.is_batched(*given):
+            raise MoECommError(
+                f"a batch of gradients has reached moe_comm's {name} operator, which takes one at "
+                "a time. Leave out vectorize=True or is_grads_batched=True."
+            )
         for grad in given if private_api.in_a_transform() else ():
             checks.untransformed(grad_output=grad)
         return grads(ctx, *given)

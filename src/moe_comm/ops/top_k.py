@@ -74,7 +74,8 @@ def _grads(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...
     given, grad_x, grad_weight = (logits, ids, grad_weights, grad_shares), None, None
     form: Scoring = ctx.form
     twice = torch.is_grad_enabled() or private_api.in_a_transform()  # For a second derivative.
-    grad = gradient(*given, form) if twice else direct(_backward)(*given, *form[:4])
+    in_pytorch = twice or private_api.is_batched(grad_weights, grad_shares)
+    grad = gradient(*given, form) if in_pytorch else direct(_backward)(*given, *form[:4])
     if weight is None:
         return grad, *[None] * 8
     grad = grad if grad_logits is None else grad + grad_logits

@@ -169,6 +169,16 @@ def in_a_transform() -> bool:
     return forward_ad._current_level >= 0 or in_torch_func() or torch.jit.is_tracing()
 
 
+def is_batched(*grads: torch.Tensor | None) -> bool:
+    """Whether one comes from `is_grads_batched=True`, whose vmap is not `torch.func`'s."""
+    if torch.compiler.is_compiling():  # The question would break compiled autograd's graph.
+        return False
+    for grad in grads:
+        if grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad):
+            return True
+    return False
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a kernel can read it: a mere tensor or parameter, not meta, outside a transform."""
     if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_compiling():
