@@ -35,8 +35,9 @@ def refuses_a_tangent(function, value, name):
 
 @torch.no_grad()
 def refuses_tracers(function, value, all_operators):
-    with pytest.raises(MoECommError, match="trace cannot record"):
-        torch.jit.trace(function, value)
+    if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none.
+        with pytest.raises(MoECommError, match="trace cannot record"):
+            torch.jit.trace(function, value)
     if not all_operators:
         with pytest.raises(MoECommError, match="make_fx cannot record"):
             make_fx(lambda given: function(given))(value)
