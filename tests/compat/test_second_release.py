@@ -32,18 +32,25 @@ def test_a_pickled_layer_gives_the_same_output_and_checks_before_it_is_saved():
 
 @pytest.fixture(scope="module")
 def two_ranks():
-    if torch.__version__ < "2.13":
-        pytest.skip("these have device meshes of PyTorch 2.13")
     with RankPool(2, {"CUDA_VISIBLE_DEVICES": ""}) as pool:
         yield pool
 
 
-def stored_by_this_rank():
-    return torch.load(DATA / "release-2" / f"rank{dist.get_rank()}.pt", weights_only=False)
+@pytest.fixture(params=["2.11", "2.13"])
+def folder(request):
+    """Of the files that this version of PyTorch wrote."""
+    if torch.__version__ < request.param:
+        pytest.skip(f"these have device meshes of PyTorch {request.param}")
+    return DATA / "release-2" / ("torch-2.11" if request.param == "2.11" else "")
 
 
-def moved_experts(first_use):
-    stored = stored_by_this_rank()
+def stored_by_this_rank(folder):
+    return torch.load(folder / f"rank{dist.get_rank()}.pt", weights_only=False)
+
+
+def moved_experts(folder, first_use):
+    torch.compiler.reset()
+    stored = stored_by_this_rank(folder)
     for name in "moved", "spares", "own":
         layer, x = stored[name]["layer"], stored["x"]
         if name == "moved":
@@ -65,13 +72,13 @@ def moved_experts(first_use):
 
 
 @pytest.mark.parametrize("first_use", ["eager", "compiled", "state_dict", "pickled again"])
-def test_pickles_of_layers_whose_experts_had_moved(first_use, two_ranks):
-    two_ranks.run(moved_experts, first_use, limit=120)
+def test_pickles_of_layers_whose_experts_had_moved(folder, first_use, two_ranks):
+    two_ranks.run(moved_experts, folder, first_use, limit=120)
 
 
-def states_of_each_rank():
+def states_of_each_rank(folder):
     """The release let each rank save its own `state_dict`. Those load where they were saved."""
-    stored, layer = stored_by_this_rank(), MoELayer(16, 8, 7, 2, max_tokens=32)
+    stored, layer = stored_by_this_rank(folder), MoELayer(16, 8, 7, 2, max_tokens=32)
     optimizer = torch.optim.Adam(layer.parameters(), 0)
     layer.load_state_dict(stored["state"])
     optimizer.load_state_dict(stored["optimizer"])
@@ -82,7 +89,7 @@ def states_of_each_rank():
     torch.testing.assert_close(whole(optimizer.state[weight]["exp_avg"]), 0.19 * whole(weight.grad))
 
     with mock.patch("moe_comm.nn.sharding._default_group", return_value=dist.group.WORLD):
-        first = torch.load(DATA / "release-2" / "rank0.pt", weights_only=False)
+        first = torch.load(folder / "rank0.pt", weights_only=False)
     if dist.get_rank():
         with pytest.raises(RuntimeError, match="only another rank's experts"):
             layer.load_state_dict(first["state"])
@@ -91,8 +98,8 @@ def states_of_each_rank():
         optimizer.step()
 
 
-def test_a_ranks_own_state_loads_and_anothers_is_refused(two_ranks):
-    two_ranks.run(states_of_each_rank, limit=120)
+def test_a_ranks_own_state_loads_and_anothers_is_refused(folder, two_ranks):
+    two_ranks.run(states_of_each_rank, folder, limit=120)
 
 
 def modules_in_new_pickles():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import close, device, whole
+from support.dense_layer import close, device, traced, whole
 from support.models import MODELS, RECENT, small, texts
 from transformers import AutoModelForCausalLM
 
@@ -23,6 +23,19 @@ def test_experts_implementation(name):
     assert moe_comm.expert_load(model)
     for key, value in expected.items():
         close(actual[key], value.double(), 1e-3, key)
+
+
+def test_a_model_may_be_compiled_before_its_first_call():
+    reference, model = small("qwen3_moe").to(device()), small("qwen3_moe").to(device())
+    model.set_experts_implementation("moe_comm")
+    expected, run = gradients(reference, texts()[0]), traced(model)
+    for _ in range(2):
+        model.zero_grad()
+        for found, (key, value) in zip(
+            gradients(run, texts()[0]).values(), expected.items(), strict=True
+        ):
+            close(found, value.double(), 1e-3, key)
+    assert moe_comm.expert_load(model)
 
 
 def spread(folder, sizes, choices):

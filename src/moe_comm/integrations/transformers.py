@@ -6,7 +6,6 @@ a `DistributedConfig`, which Transformers has from 5.27 on, it also sends the to
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -16,19 +15,19 @@ from moe_comm.nn.balance.slots import attach_slots
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.architectures import OURS, runs_its_own
 from moe_comm.nn.hf.experts import ParallelForward
+from moe_comm.utils.private_api import run_while_tracing
 
 _FORWARD = "_moe_comm_forward"
 
 
-@torch.compiler.assume_constant_result
-def _prepare(module: Any, mesh: DeviceMesh | None) -> bool:
-    """At the first call, when a module has its final weights. The compiler runs it as it traces."""
+@run_while_tracing
+def _prepare(module: Any, mesh: DeviceMesh | None) -> None:
+    """At the first call, when a module has its final weights."""
     if _FORWARD not in vars(module):
         own = runs_its_own(type(module).__name__, module, None)
         experts = module.num_experts * (1 if mesh is None else mesh.size())
         slots = attach_slots(module, mesh, experts, module.down_proj.device)
         setattr(module, _FORWARD, ParallelForward(module, slots, False, own))
-    return True
 
 
 def _on_this_rank(

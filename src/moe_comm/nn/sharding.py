@@ -164,6 +164,7 @@ class Sharding(NamedTuple):
 @stored.private
 def _sharding(*fields: Any) -> Sharding:
     if (sharding := Sharding(*fields)).mesh is not None:
+        private_api.accept_earlier_meshes()
         dtensor_ops.enable_for(sharding.mesh)
         for install in on_sharding:
             install()

@@ -4,12 +4,13 @@ Each is looked up at first use, so a renamed one cannot break `import moe_comm`.
 public equivalent takes its place with a warning; where there is none, that use raises an error.
 """
 
+import ctypes
 import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pkgutil import resolve_name
 from typing import Any
 
@@ -118,6 +119,21 @@ def assume_constant_result(function: Any) -> Any:
     return function
 
 
+def run_while_tracing(function: Callable[..., None]) -> Callable[..., object]:
+    """Has the compiler run a function of a module and constants as it traces.
+
+    PyTorch 2.11 hands such a function only constants, so the module goes by its address. A graph
+    that makes the call therefore serves only that module.
+    """
+
+    @assume_constant_result
+    def by_address(address: int, *constants: object) -> bool:
+        function(ctypes.cast(address, ctypes.py_object).value, *constants)
+        return True
+
+    return lambda module, *constants: by_address(id(module), *constants)
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     """A counter that every in-place change raises. Inference tensors have none."""
     with needed_for("noticing a change in place"):
@@ -203,6 +219,20 @@ def ignore_in_ddp(model: torch.nn.Module, names: set[str]) -> None:
     with needed_for("data_parallel"):
         ddp = torch.nn.parallel.DistributedDataParallel
         ddp._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+@cache
+def accept_earlier_meshes() -> None:
+    """Lets DTensors work that an earlier PyTorch pickled, whose meshes lack today's fields.
+
+    A class's attribute stands in for each such field. A new mesh has its own, which comes first.
+    """
+    resolve_name("torch.distributed.device_mesh:DeviceMesh")._preserve_rank_order = False
+    layouts = sys.modules.get("torch.distributed._mesh_layout")
+    if layouts and hasattr(layouts, "_FlatLayout"):
+        axes = cached_property(lambda old: tuple(map(layouts._FlatLayout, old.shape, old.stride)))
+        axes.__set_name__(layouts._MeshLayout, "axes")
+        layouts._MeshLayout.axes = axes
 
 
 def aten_operators(prefixes: tuple[str, ...]) -> list[Any]:

@@ -287,11 +287,9 @@ class Slots:
         self.keep_replicas(module)
 
 
-@torch.compiler.assume_constant_result
-def _put_in_order(module: nn.Module) -> bool:
-    """The compiler runs this while it traces."""
+@private_api.run_while_tracing
+def _put_in_order(module: nn.Module) -> None:
     slots_of(module).put_in_order(module)
-    return True
 
 
 def require_saving_hook(module: nn.Module) -> None:
