@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import whole
+from support.dense_layer import traced, whole
 from support.harness import DATA
 from support.models import small
 from support.own_experts import Scaled
@@ -49,7 +49,6 @@ def stored_by_this_rank(folder):
 
 
 def moved_experts(folder, first_use):
-    torch.compiler.reset()
     stored = stored_by_this_rank(folder)
     for name in "moved", "spares", "own":
         layer, x = stored[name]["layer"], stored["x"]
@@ -63,7 +62,7 @@ def moved_experts(folder, first_use):
             for key, value in stored[name]["whole"].items():
                 assert torch.equal(whole(state[key]), value), (name, key)
         compiled = first_use == "compiled" and name != "own"
-        run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+        run = traced(layer) if compiled else layer
         torch.testing.assert_close(run(x), stored[name]["out"])
         found = {key: whole(value) for key, value in layer.experts.named_parameters()}
         torch.testing.assert_close(found, stored[name]["whole"], atol=0, rtol=0)

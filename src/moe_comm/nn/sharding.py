@@ -19,7 +19,11 @@ from moe_comm.utils import private_api
 
 _MARK = "_moe_comm_sharding"
 # What adapts PyTorch, once a process has experts on several ranks.
-on_sharding: list[Callable[[], None]] = [optimizers.install, pickling.install]
+on_sharding: list[Callable[[], None]] = [
+    private_api.accept_earlier_meshes,
+    optimizers.install,
+    pickling.install,
+]
 
 
 @stored.private
@@ -164,10 +168,9 @@ class Sharding(NamedTuple):
 @stored.private
 def _sharding(*fields: Any) -> Sharding:
     if (sharding := Sharding(*fields)).mesh is not None:
-        private_api.accept_earlier_meshes()
-        dtensor_ops.enable_for(sharding.mesh)
         for install in on_sharding:
             install()
+        dtensor_ops.enable_for(sharding.mesh)  # It compares the mesh, which may be an earlier one.
     return sharding
 
 
