@@ -1,11 +1,12 @@
 """`generate` gives each rank the tokens of one process, however the ranks' work differs."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import device
+from support.dense_layer import device, make_layer
 from support.models import small, texts, with_lora
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import fully_shard
@@ -122,6 +123,20 @@ def compiled():
 
 def test_a_compiled_model_does_not_compile_again_for_each_call(on_ranks):
     on_ranks(2, compiled)
+
+
+def with_other_modules():
+    models = model, _ = pair()
+    experts = model.model.layers[0].mlp.experts
+    experts.forward = partial(experts.forward)  # As Accelerate's hooks and profilers wrap it.
+    same_text(models, texts()[0], tokens(2 + dist.get_rank()))
+    model.extra = make_layer()
+    with pytest.raises(MoECommError, match=r"extra\.experts is an MoELayer's"):
+        model.generate(texts()[0], **tokens(2))
+
+
+def test_a_wrapped_forward_is_served_and_a_layer_is_refused(on_ranks):
+    on_ranks(2, with_other_modules)
 
 
 def on_a_subgroup():

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_comm
 from moe_comm import CapacityError, MoECommError
 from moe_comm.formats.status import BAD_ID
+from moe_comm.nn.balance.slots import slots_of
 from moe_comm.ops import order
 
 TOKENS = 9, 20
@@ -149,9 +150,7 @@ def fault_on_one_rank(folder):
     prompt = torch.ones(1, 3, dtype=torch.int64, device=model.device)
     experts, odd = model.model.layers[-1].mlp.experts, dist.get_rank() == 1
     model(prompt)
-    (status,) = (
-        ep._engine.context.status for ep in experts.forward.slots.pool.dispatchers.values()
-    )
+    (status,) = (ep._engine.context.status for ep in slots_of(experts).pool.dispatchers.values())
     for save in moe_comm.full_state_dict, lambda model: model.save_pretrained(folder):
         status.record(BAD_ID, (1 << 32 | 99) * odd)
         with pytest.raises(ValueError if odd else MoECommError, match=r"topk_idx\[0, 0\] was"):

@@ -3,26 +3,19 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.dense_layer import close, device, traced, whole
-from support.models import MODELS, RECENT, small, texts
+from support.dense_layer import close, device, traced
+from support.models import MODELS, RECENT, compile_blocks, gradients, same_gradients, small, texts
 from transformers import AutoModelForCausalLM
 
 import moe_comm.integrations.transformers
-
-
-def gradients(model, ids):
-    (loss := model(ids, labels=ids).loss).backward()
-    return {"loss": loss} | {key: whole(value.grad) for key, value in model.named_parameters()}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_experts_implementation(name):
     reference, model = small(name).to(device()), small(name).to(device())
     model.set_experts_implementation("moe_comm")
-    expected, actual = (gradients(each, texts()[0]) for each in (reference, model))
+    same_gradients(gradients(model, texts()[0]), gradients(reference, texts()[0]))
     assert moe_comm.expert_load(model)
-    for key, value in expected.items():
-        close(actual[key], value.double(), 1e-3, key)
 
 
 def test_a_model_may_be_compiled_before_its_first_call():
@@ -30,12 +23,18 @@ def test_a_model_may_be_compiled_before_its_first_call():
     model.set_experts_implementation("moe_comm")
     expected, run = gradients(reference, texts()[0]), traced(model)
     for _ in range(2):
-        model.zero_grad()
-        for found, (key, value) in zip(
-            gradients(run, texts()[0]).values(), expected.items(), strict=True
-        ):
-            close(found, value.double(), 1e-3, key)
+        same_gradients(gradients(run, texts()[0]), expected)
     assert moe_comm.expert_load(model)
+
+
+def test_blocks_share_their_graphs_and_other_models_are_left_alone():
+    reference, model = (small("qwen3_moe", num_hidden_layers=4).to(device()) for _ in range(2))
+    model.set_experts_implementation("moe_comm")
+    with compile_blocks(layer.mlp for layer in model.model.layers):
+        same_gradients(gradients(model, texts()[0]), gradients(reference, texts()[0]))
+    assert len(moe_comm.expert_load(model)) == 4
+    with pytest.raises(ValueError, match="no sharded experts"):
+        moe_comm.expert_load(reference)
 
 
 def spread(folder, sizes, choices):
@@ -45,7 +44,10 @@ def spread(folder, sizes, choices):
     config = DistributedConfig(**sizes, ep_implementation=ep)
     options = {"distributed_config": config, "experts_implementation": experts}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).train()
-    found = gradients(model, texts()[dist.get_rank() * ("tp_size" not in sizes)])
+    # FSDP2's hooks break a graph, and so does Transformers' own all-to-all.
+    compiles = ep == "moe_comm" and "tp_size" in sizes
+    with compile_blocks(layer.mlp for layer in model.model.layers if compiles):
+        found = gradients(model, texts()[dist.get_rank() * ("tp_size" not in sizes)])
     assert "moe_comm" not in choices or moe_comm.expert_load(model)
     return {key: value.tolist() for key, value in found.items()}
 
@@ -53,7 +55,7 @@ def spread(folder, sizes, choices):
 @pytest.mark.skipif(not RECENT, reason="needs Transformers' EPImplementationInterface")
 @pytest.mark.parametrize("dense", ["fsdp_size", "tp_size"])
 def test_ep_implementation(dense, in_a_job, tmp_path):
-    small("qwen3_moe").save_pretrained(tmp_path)
+    small("qwen3_moe", num_hidden_layers=3).save_pretrained(tmp_path)
     sizes = {dense: 2, "ep_size": 2}
     expected = in_a_job(2, spread, tmp_path, sizes, ("all_to_all", "eager"))
     others = [("moe_comm", "eager"), ("all_to_all", "moe_comm"), ("all_reduce", "moe_comm")]

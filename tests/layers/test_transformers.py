@@ -8,11 +8,22 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.dense_layer import close, device, whole
-from support.models import COMMON, MODELS, RECENT, same_state, small, texts
+from support.models import (
+    COMMON,
+    MODELS,
+    RECENT,
+    compile_blocks,
+    gradients,
+    same_gradients,
+    same_state,
+    small,
+    texts,
+)
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from moe_comm import parallelize
+from moe_comm.nn.hf.experts import forward_of
 
 
 def same_logits_and_gradients(name, implementation=None):
@@ -82,7 +93,7 @@ def compiled_and_copied():
     model = parallelize(copy.deepcopy(reference))
     for net in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         close(net(ids).logits, reference(ids).logits.double(), 1e-4, "logits")
-        assert net.model.layers[0].block_sparse_moe.experts.forward.module in net.modules()
+        assert forward_of(net.model.layers[0].block_sparse_moe.experts).module in net.modules()
     blocks = (net.model.layers[0].block_sparse_moe for net in (model, reference))
     x, block = torch.randn(*ids.shape, 32, device=device()), next(blocks)
     out = torch.compile(block, backend="aot_eager", fullgraph=True)(x)
@@ -91,6 +102,18 @@ def compiled_and_copied():
 
 def test_a_model_compiles_and_is_copied(on_ranks):
     on_ranks(2, compiled_and_copied)
+
+
+def compiled_by_block(options):
+    reference = small("qwen3_moe", num_hidden_layers=4).to(device())
+    model = parallelize(copy.deepcopy(reference), **options)
+    with compile_blocks(layer.mlp for layer in model.model.layers):
+        same_gradients(gradients(model, texts()[0]), gradients(reference, texts()[0]))
+
+
+@pytest.mark.parametrize("options", [{}, {"redundant_experts": 2}], ids=["plain", "spares"])
+def test_blocks_share_their_graphs(options, on_ranks):
+    on_ranks(2, compiled_by_block, options)
 
 
 def training_state(model):

@@ -62,6 +62,26 @@ def texts():
     return [torch.randint(50, size, generator=generator).to(device()) for size in ((2, 7), (1, 19))]
 
 
+def compile_blocks(blocks):
+    """Compiles each by itself, as Accelerate does. A third graph between them is an error."""
+    torch.compiler.reset()
+    for block in blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    return torch._dynamo.config.patch(recompile_limit=2)
+
+
+def gradients(model, ids):
+    model.zero_grad()
+    (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+    trained = (item for item in model.named_parameters() if item[1].requires_grad)
+    return {"loss": loss} | {key: whole(value.grad) for key, value in trained}
+
+
+def same_gradients(actual, expected):
+    for found, (key, value) in zip(actual.values(), expected.items(), strict=True):
+        close(found, value.double(), 1e-3, key)
+
+
 def with_lora(model, targets="parameters", **options):
     """Adapters on the experts and on attention. Neither factor is zero, so both have gradients."""
     from peft import LoraConfig, get_peft_model

@@ -16,7 +16,7 @@ from moe_comm.nn.balance.slots import BalanceOptions, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
 from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training, trl
 from moe_comm.nn.hf.architectures import find_experts, implementations, runs_its_own
-from moe_comm.nn.hf.experts import ParallelForward
+from moe_comm.nn.hf.experts import ParallelForward, forward_of
 from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import DispatcherOptions, Pool
 from moe_comm.nn.quantised import MATRICES, is_quantised, scales_name
@@ -71,7 +71,7 @@ def _shard(
         forward.slots.sharding.shard(module := experts[name], device)
         forward.slots.sharding.mark(module)
         forward.slots.attach(module)
-        module.forward = forward
+        forward.install()
 
 
 def _join_the_job(device: torch.device | str | int | None) -> None:
@@ -96,9 +96,9 @@ def _follow_masks(model: nn.Module) -> None:
     from transformers import PreTrainedModel
 
     for _, outer in reversed([*model.named_modules()]):
-        forwards = (vars(module).get("forward") for module in outer.modules())
+        forwards = filter(None, map(forward_of, outer.modules()))
         if isinstance(outer, PreTrainedModel) and (
-            left := [f for f in forwards if isinstance(f, ParallelForward) and f.padding is None]
+            left := [forward for forward in forwards if forward.padding is None]
         ):
             padding = Padding(outer)
             for forward in left:
@@ -107,8 +107,8 @@ def _follow_masks(model: nn.Module) -> None:
 
 def _has_quantised_experts(module: nn.Module) -> bool:
     """Whether they run on our GEMM."""
-    forward = vars(module).get("forward")
-    return isinstance(forward, ParallelForward) and not forward.own and is_quantised(module)
+    forward = forward_of(module)
+    return forward is not None and not forward.own and is_quantised(module)
 
 
 def adapt(model: nn.Module) -> None:
@@ -209,9 +209,7 @@ def parallelize(
 
 def parallelize_like(sharded: nn.Module, model: Model, checkpoint: str | None) -> Model:
     """Loads a frozen model, with its experts on the ranks and the kernels of a sharded one's."""
-    like: ParallelForward = vars(sharded.get_submodule(next(iter(sharded_experts(sharded)))))[
-        "forward"
-    ]
+    like = next(filter(None, map(forward_of, sharded.modules())))
     kernels = like.config and private_api.implementation_of(like.config)
     return parallelize(
         model,

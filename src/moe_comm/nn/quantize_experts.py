@@ -13,6 +13,7 @@ from moe_comm.formats.quant import E2M1_MAX, GROUP, MX_GROUP
 from moe_comm.nn import optimizers
 from moe_comm.nn.balance.slots import experts_in, slots_of
 from moe_comm.nn.experts import SwiGLUExperts
+from moe_comm.nn.hf.experts import forward_of
 from moe_comm.nn.parallelize import adapt
 from moe_comm.nn.quantised import FP8_SCALES, MATRICES, MXFP4_SCALES, is_quantised
 from moe_comm.nn.sharding import local
@@ -56,7 +57,7 @@ def _to_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _require_quantisable(name: str, module: Any, kind: Format) -> None:
-    forward = vars(module).get("forward")
+    forward = forward_of(module)
     what = f"model's {name or 'experts'}"
     if is_quantised(module):
         raise ValueError(f"{what} is quantised already. Call quantize_experts once.")

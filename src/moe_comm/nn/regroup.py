@@ -19,7 +19,7 @@ from moe_comm.errors import MoECommError
 from moe_comm.nn import dtensor_ops, optimizers
 from moe_comm.nn.balance.losses import GlobalBatch
 from moe_comm.nn.balance.slots import BalanceOptions, Slots, experts_in, has_slots, slots_of
-from moe_comm.nn.hf.experts import ParallelForward
+from moe_comm.nn.hf.experts import forward_of
 from moe_comm.nn.layer import MoELayer
 from moe_comm.nn.parallelize import adapt
 from moe_comm.nn.sharding import Sharding, local
@@ -130,7 +130,7 @@ def _move(module: nn.Module, slots: Slots, made: dict[Tensor, nn.Parameter]) -> 
             setattr(part, name, made[old])
     sharding.mark(module, had_mesh)
     slots.attach(module, had_mesh)
-    if isinstance(forward := vars(module).get("forward"), ParallelForward):
+    if (forward := forward_of(module)) is not None:
         forward.slots = slots
 
 
@@ -171,6 +171,6 @@ def regroup(
             layer._global_batch = GlobalBatch(Group(None).handle, layer.num_experts)
     model.zero_grad()
     model.load_state_dict(read())
-    if any(isinstance(vars(module).get("forward"), ParallelForward) for module in modules):
+    if any(map(forward_of, modules)):
         adapt(model)
     return model

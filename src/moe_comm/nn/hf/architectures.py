@@ -10,7 +10,7 @@ from moe_comm.formats.quant import GROUP
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.experts import projections
 from moe_comm.nn.quantised import MATRICES, MXFP4_SCALES, has_our_format, is_quantised, scales_name
-from moe_comm.nn.sharding import sharding_of
+from moe_comm.nn.sharding import local, sharding_of
 from moe_comm.ops.grouped_mm import require_aligned
 
 OURS = "moe_comm"
@@ -66,7 +66,8 @@ def _has_our_format(module: Any) -> bool:
 
 def runs_its_own(name: str, module: Any, asked: str | None) -> bool:
     """Whether a module's own implementation runs, in place of our GEMM. Raises if neither can."""
-    parameters, weights = dict(module.named_parameters(recurse=False)), projections(module)
+    parameters = {key: local(value) for key, value in module.named_parameters(recurse=False)}
+    weights = projections(module)
     expected = {*weights, *(f"{weight}_bias" for weight in weights if module.has_bias)}
     quantised = any(
         p.dtype not in DTYPES or type(p) not in (nn.Parameter, Tensor) for p in parameters.values()

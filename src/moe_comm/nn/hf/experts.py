@@ -1,5 +1,6 @@
 """The forward pass of a Transformers experts module that holds only this rank's experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import index
@@ -14,7 +15,6 @@ from moe_comm.nn import pickling
 from moe_comm.nn.balance.replicas import SlotWeights
 from moe_comm.nn.balance.slots import Slots
 from moe_comm.nn.hf import private_api
-from moe_comm.nn.hf.generation import Turn
 from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import compute_dtype
 from moe_comm.nn.quantised import MATRICES, has_adapters, operator_weights, project
@@ -22,6 +22,8 @@ from moe_comm.nn.routed import RoutedCall, RoutedOptions
 from moe_comm.nn.sharding import scale_gradient, with_all_gradients
 from moe_comm.plan import Batch, Layout
 from moe_comm.runtime.dispatch_spec import cast_options
+
+_INSTALLED = "_moe_comm_installed"
 
 
 def projections(module: Any) -> tuple[str, str]:
@@ -36,7 +38,7 @@ class ParallelForward:
     Attributes:
         own: Whether the module's own implementation does the arithmetic, in place of our GEMM.
         config: What that implementation sees as the module's config, if not the model's.
-        turn: Set during `generate`.
+        turn: Set during `generate`. It takes the tokens and ids, and says whether to go on.
         redispatch, fp8_gemms: As for `MoELayer`.
         padding: That of the model around the module.
     """
@@ -46,7 +48,7 @@ class ParallelForward:
     fp8: bool
     own: bool
     config: Any = None
-    turn: Turn | None = None
+    turn: Callable[[Tensor, Tensor], bool] | None = None
     redispatch: bool = False
     padding: Padding | None = None
     fp8_gemms: bool = False
@@ -55,9 +57,13 @@ class ParallelForward:
         vars(self).update(state)
         pickling.allow(self.module)
 
+    def install(self) -> None:
+        """The compiler knows a method by its function, so like blocks then share one graph."""
+        vars(self.module).update({_INSTALLED: self, "forward": self.__call__})
+
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states.to(compute_dtype(hidden_states))
-        if self.turn is not None and not self.turn.take(x, top_k_index):
+        if self.turn is not None and not self.turn(x, top_k_index):
             return hidden_states
         if self.padding is not None:
             top_k_index = self.padding.leave_out(top_k_index)
@@ -149,6 +155,12 @@ class ParallelForward:
         else:
             ids, weights = torch.where(batch.topk_idx < 0, size, batch.topk_idx), batch.topk_weights
         return kind.forward(part, rows, ids, weights.to(weights_dtype))
+
+
+def forward_of(module: nn.Module) -> ParallelForward | None:
+    """The one that is installed in a module. In formats 1 and 2 it is the module's `forward`."""
+    forward = vars(module).get(_INSTALLED) or vars(module).get("forward")
+    return forward if isinstance(forward, ParallelForward) else None
 
 
 def _ids_of_rows(batch: Batch) -> Tensor:

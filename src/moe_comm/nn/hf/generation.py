@@ -19,6 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from moe_comm import stored
 from moe_comm.errors import MoECommError
 from moe_comm.nn.balance.load import frozen_weights
+from moe_comm.nn.hf.experts import ParallelForward, forward_of
 from moe_comm.nn.pool import check_layers
 from moe_comm.nn.sharding import sharded_experts
 
@@ -33,43 +34,42 @@ class _Call(NamedTuple):
     autocast: bool
 
 
-class Turn(NamedTuple):
-    """A module's place in the order."""
-
-    order: "_Order"
-    position: int
-
-    def take(self, x: Tensor, ids: Tensor) -> bool:
-        """Serves any modules that come before this one. Returns False if there is nothing to do."""
-        order = self.order
-        if order.serving:
-            return True
-        if not x.shape[0]:  # To the others it would look as if this rank had finished.
-            return False
-        sizes, autocast = (x.shape[-1], ids.shape[-1]), torch.is_autocast_enabled(x.device.type)
-        order.calls[self.position] = order.last = _Call(*sizes, x.dtype, x.device, autocast)
-        while order.next != self.position:
-            order.serve()
-        order.next = (self.position + 1) % len(order.modules)
-        return True
-
-
 class _Order:
     def __init__(self, models: list[nn.Module]) -> None:
-        # Each experts module, with the adapter around it if there is one.
-        self.modules: list[tuple[Any, nn.Module]] = [
-            (model.get_submodule(name), model.get_submodule(name.split(".base_layer")[0]))
-            for model in models
-            for name in sharded_experts(model)
-        ]
+        # Each experts module, or the adapter around it if there is one.
+        self.modules: list[nn.Module] = []
+        self.forwards: list[ParallelForward] = []
+        for model in models:
+            for name in sharded_experts(model):
+                if (forward := forward_of(model.get_submodule(name))) is None:
+                    raise MoECommError(
+                        f"generate serves only experts that parallelize has sharded, and {name} "
+                        "is an MoELayer's. Call the model itself, equally often on every rank."
+                    )
+                self.modules.append(model.get_submodule(name.split(".base_layer")[0]))
+                self.forwards.append(forward)
         self.calls: list[_Call | None] = [None] * len(self.modules)
         self.last: _Call | None = None
         self.next, self.serving = 0, False
 
+    def take(self, position: int, x: Tensor, ids: Tensor) -> bool:
+        """Serves any modules that come before this one. Returns False if there is nothing to do."""
+        if self.serving:
+            return True
+        if not x.shape[0]:  # To the others it would look as if this rank had finished.
+            return False
+        sizes, autocast = (x.shape[-1], ids.shape[-1]), torch.is_autocast_enabled(x.device.type)
+        self.calls[position] = self.last = _Call(*sizes, x.dtype, x.device, autocast)
+        while self.next != position:
+            self.serve()
+        self.next = (position + 1) % len(self.modules)
+        return True
+
     @torch.no_grad()
     def serve(self) -> bool:
         """Calls the next module with no tokens. Returns whether any rank had some."""
-        (experts, module), call = self.modules[self.next], self.calls[self.next] or self.last
+        module, pool = self.modules[self.next], self.forwards[self.next].slots.pool
+        call = self.calls[self.next] or self.last
         assert call is not None
         empty = partial(torch.empty, 0, device=call.device)
         routing = empty(call.top_k, dtype=torch.int64), empty(call.top_k)
@@ -81,7 +81,7 @@ class _Order:
         finally:
             self.serving = False
         self.next = (self.next + 1) % len(self.modules)
-        return not experts.forward.slots.pool.last_was_empty(*call[:-1])
+        return not pool.last_was_empty(*call[:-1])
 
     def finish(self, model: Any) -> None:
         if self.last is None:  # One token through the model shows how it calls its experts.
@@ -95,10 +95,10 @@ class _Order:
 
 def _in_turns(order: _Order, model: Any, own: Callable[[], Any]) -> Any:
     """Returns what `own` does, after which this rank serves its experts until all have ended."""
-    if not order.modules or order.modules[0][0].forward.turn is not None:
+    if not order.modules or order.forwards[0].turn is not None:
         return own()  # As the assistant in another call.
-    for position, (experts, _) in enumerate(order.modules):
-        experts.forward.turn = Turn(order, position)
+    for position, forward in enumerate(order.forwards):
+        forward.turn = partial(order.take, position)
     try:
         result = own()
     except MoECommError:
@@ -112,8 +112,8 @@ def _in_turns(order: _Order, model: Any, own: Callable[[], Any]) -> Any:
         check_layers()
         return result
     finally:
-        for experts, _ in order.modules:
-            experts.forward.turn = None
+        for forward in order.forwards:
+            forward.turn = None
 
 
 def _has_fsdp(model: nn.Module) -> bool:
@@ -161,7 +161,7 @@ def generate_batch(model: Any, *args: Any, **kwargs: Any) -> Any:
 @stored.private
 def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Outside `generate_batch`, nothing tells a rank with no requests to serve its experts."""
-    if _Order([model]).modules[0][0].forward.turn is None:
+    if _Order([model]).forwards[0].turn is None:
         raise MoECommError(
             "a continuous batching manager would stop serving this rank's experts whenever it had "
             "no requests. Call generate_batch on every rank."

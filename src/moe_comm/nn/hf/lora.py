@@ -18,6 +18,7 @@ from torch.nn.utils import parametrize
 from moe_comm.cluster.group import Group
 from moe_comm.nn.balance.slots import has_slots, slots_of
 from moe_comm.nn.hf import private_api, saving
+from moe_comm.nn.hf.experts import forward_of
 from moe_comm.nn.hf.private_api import Patch
 from moe_comm.nn.quantised import MATRICES, Adapted, Adapter, is_quantised, sizes_of
 from moe_comm.nn.sharding import Sharding, local, moved, sharded_experts, sharding_of
@@ -33,7 +34,7 @@ def _sharding(wrapper: Any) -> Sharding | None:
 def _is_quantised(wrapper: Any) -> bool:
     """Whether its parameter is a quantised matrix that runs on our GEMM."""
     base = wrapper.get_base_layer()
-    ours = has_slots(base) and not getattr(vars(base).get("forward"), "own", False)
+    ours = has_slots(base) and not getattr(forward_of(base), "own", False)
     return ours and wrapper.parameter_name in MATRICES and is_quantised(base)
 
 
