@@ -22,6 +22,7 @@ from moe_comm.nn.balance.slots import (
     Slots,
     has_slots,
     require_saving_hook,
+    shows_slots,
 )
 from moe_comm.nn.data_parallel import watch_copies
 from moe_comm.nn.experts import OwnExperts, SharedExperts, SwiGLUExperts
@@ -258,6 +259,12 @@ class MoELayer(nn.Module):
             self.fp8_gemms,
         )
         fused = built_in and not private_api.has_hooks(self.experts)
+        if not (fused or shows_slots(self.experts)):
+            raise ValueError(
+                f"layer.experts is a {type(self.experts).__name__}, which hides the attributes of "
+                "the experts that the layer made. Wrap the whole layer, or pass the layer your own "
+                "experts. PEFT's LoRA reaches experts only in a model given to parallelize."
+            )
         if (self.redispatch or self.fp8_gemms) and not fused:
             name = "redispatch" if self.redispatch else "fp8_gemms"
             raise ValueError(

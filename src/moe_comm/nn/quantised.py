@@ -4,7 +4,7 @@ Block FP8 is e4m3 `[E, out, in]`. MXFP4 is bytes, `[E, out, in / 32, 16]` or `[E
 `Quantised` has the shapes of their scales, whose names are the matrix's with a suffix.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,30 +14,13 @@ from moe_comm.formats.config import ceil_div
 from moe_comm.formats.quant import GROUP, MX_GROUP
 from moe_comm.formats.rows import as_bytes
 from moe_comm.nn.balance.replicas import SlotWeights
+from moe_comm.nn.balance.slots import slots_of
 from moe_comm.ops.grouped_mm import grouped_mm
 from moe_comm.ops.quantised_mm import quantised_mm
 from moe_comm.runtime.experts.spec import Weights
 
 MATRICES = "gate_up_proj", "down_proj"
 FP8_SCALES, MXFP4_SCALES = "_scale_inv", "_scales"
-
-
-class Adapter(NamedTuple):
-    """LoRA's factors for this rank's experts."""
-
-    first: Tensor  # [L, rank, in]
-    second: Tensor  # [L, out, rank], with the adapter's scaling
-
-
-class Adapted(nn.Module):
-    """A parametrization that leaves a quantised matrix as it is, and carries its adapters."""
-
-    def __init__(self, adapters: list[Adapter]) -> None:
-        super().__init__()
-        self.adapters = adapters
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight
 
 
 def scales_name(module: nn.Module, name: str) -> str | None:
@@ -83,28 +66,34 @@ def _scales(module: nn.Module, held: SlotWeights, name: str) -> Tensor:
     return rows if rows.itemsize == 4 else (as_bytes(rows).int() << 23).view(torch.float32)
 
 
-def _adapters(module: Any, name: str) -> list[Adapter]:
-    parts = [*module.parametrizations[name]] if is_parametrized(module, name) else []
-    if others := [type(part).__name__ for part in parts if not isinstance(part, Adapted)]:
+def _require_unparametrized(module: Any, name: str) -> None:
+    if is_parametrized(module, name):
+        kind = type(module.parametrizations[name][0]).__name__
         raise ValueError(
-            f"the experts' {name} is quantised, and {others[0]} would change its codes with no "
+            f"the experts' {name} is quantised, and {kind} would change its codes with no "
             "regard to their scales. Remove that parametrization. LoRA works after parallelize."
         )
-    return [adapter for part in parts for adapter in part.adapters]
 
 
 def has_adapters(module: nn.Module) -> bool:
-    return is_parametrized(module) and is_quantised(module)
+    """Whether any must multiply the rows."""
+    return bool(slots_of(module).adapted) and is_quantised(module)
+
+
+def weight_of(module: nn.Module, name: str) -> Tensor:
+    """A parameter as this call uses it."""
+    adapted = slots_of(module).adapted
+    return adapted[name].weight if name in adapted else getattr(module, name)
 
 
 def operator_weights(module: nn.Module, held: SlotWeights, *biases: Tensor) -> Weights:
     """For `RoutedCall.fused`. The experts may be quantised or not."""
-    gate_up, down = (held.matrix(module, name, getattr(module, name)) for name in MATRICES)
+    gate_up, down = (held.matrix(module, name, weight_of(module, name)) for name in MATRICES)
     weights = Weights(gate_up, down, *biases)
     if not is_quantised(module):
         return weights
     for name in MATRICES:
-        _adapters(module, name)  # Raises for any other parametrization.
+        _require_unparametrized(module, name)
     gate_up, down = (matrix.detach().flatten(2) for matrix in (gate_up, down))
     scales = [_scales(module, held, name).detach() for name in MATRICES]
     return Weights(gate_up, down, *weights[2:4], *scales)
@@ -114,12 +103,13 @@ def project(
     module: nn.Module, held: SlotWeights, name: str, x: Tensor, ends: Tensor, transposed: bool
 ) -> Tensor:
     """Rows times their experts' matrix. `transposed` tells of one that is not quantised."""
-    weight = held.weight(module, name, getattr(module, name))
+    weight = held.weight(module, name, weight_of(module, name))
     if not is_quantised(module):
         return grouped_mm(x, weight if transposed else weight.mT, ends)
-    scales = _scales(module, held, name).detach()
+    _require_unparametrized(module, name)
+    scales, adapted = _scales(module, held, name).detach(), slots_of(module).adapted
     out = quantised_mm(x, weight.detach().flatten(2), scales, ends)
-    for adapter in _adapters(module, name):
+    for adapter in adapted[name].adapters if name in adapted else ():
         first, second = (held.weight(module, name, factor) for factor in adapter)
         out = out + grouped_mm(grouped_mm(x, first.mT, ends), second.mT, ends)
     return out

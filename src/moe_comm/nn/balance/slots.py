@@ -57,6 +57,20 @@ class BalanceOptions(NamedTuple):
         return Table.initial(sharding, redundant * (ranks > 1))
 
 
+class Adapter(NamedTuple):
+    """LoRA's factors for this rank's experts."""
+
+    first: Tensor  # [L, rank, in]
+    second: Tensor  # [L, out, rank], with the adapter's scaling
+
+
+class Adapted(NamedTuple):
+    """A matrix while LoRA is applied to it."""
+
+    weight: Tensor  # With the adapters' product added, unless it is quantised.
+    adapters: list[Adapter]  # If it is, these multiply the rows.
+
+
 class Routed(NamedTuple):
     slots: Tensor  # Of each id.
     reports_faults: bool  # Whether the dispatch is to raise earlier ones.
@@ -108,6 +122,7 @@ class Slots:
             those of the mean of the ranks' losses, as data parallelism makes all others.
         averages: Whether that is R, on any number of ranks.
         frozen: How many scopes of `frozen_weights` it is in.
+        adapted: By a parameter's name, what stands for it in this call.
     """
 
     _STORED = "sharding", "pool", "recurse", "table", "capacity_factor", "divisor", "moved"
@@ -126,6 +141,7 @@ class Slots:
         self.averages = options.average_gradients
         self.moved: Moved | None = None
         self.frozen = 0
+        self.adapted: dict[str, Adapted] = {}
         self._start(validate.device(None) if device.type == "meta" else device)
 
     def _start(self, device: torch.device) -> None:
@@ -156,7 +172,7 @@ class Slots:
         return {name: vars(self)[name] for name in self._STORED} | more
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in self._STORED}, frozen=0)
+        vars(self).update({name: state[name] for name in self._STORED}, frozen=0, adapted={})
         self.averages = state.get("averages", self.divisor == self.sharding.ranks)
         saved, initial = self.table, Table.initial(self.sharding, self.table.layout.total)
         self.moved, self.table = state["moved"] or None, saved.with_spares(saved.spares)
@@ -189,8 +205,7 @@ class Slots:
     def put_in_order(self, module: nn.Module) -> None:
         """Collective, at the first use of a pickle in which experts had moved."""
         if self.moved is not None:
-            self.moved.put_back(self.engine(), self.parameters(module), self.buffers(module))
-            self.moved = None
+            _put_back(module)
 
     def route(
         self,
@@ -209,8 +224,7 @@ class Slots:
         """
         if isinstance(ids, Tensor) and ids.device != self.routed.device and not ids.is_meta:
             self._start(ids.device)
-        if self.moved is not None:
-            _put_in_order(module)
+        self.put_in_order(module)
         counters, keep = [self.asked[1 if module.training else 0], self.routed], None
         if self.capacity_factor is not None and module.training and not self.frozen:
             keep = within_capacity(ids, weights, self.sharding.experts, self.capacity_factor)
@@ -260,10 +274,9 @@ class Slots:
         return slots, fetched
 
     def _uses_kept(self, module: nn.Module) -> bool:
-        """LoRA is a parametrization while it is applied."""
         if self.kept is None or not self.frozen or torch.is_grad_enabled():
             return False
-        if is_parametrized(module):
+        if self.adapted or is_parametrized(module):
             return False
         if not (self.kept.filled or torch.compiler.is_compiling() or capturing(self.routed.device)):
             self.keep_replicas(module)
@@ -288,8 +301,10 @@ class Slots:
 
 
 @private_api.run_while_tracing
-def _put_in_order(module: nn.Module) -> None:
-    slots_of(module).put_in_order(module)
+def _put_back(module: nn.Module) -> None:
+    if (slots := slots_of(module)).moved is not None:
+        slots.moved.put_back(slots.engine(), slots.parameters(module), slots.buffers(module))
+        slots.moved = None
 
 
 def require_saving_hook(module: nn.Module) -> None:
@@ -318,6 +333,11 @@ def attach_slots(
 
 def has_slots(module: nn.Module) -> bool:
     return _ATTRIBUTE in vars(module)
+
+
+def shows_slots(module: nn.Module) -> bool:
+    """Whether it has slots, or is a wrapper that passes on its module's attributes."""
+    return hasattr(module, _ATTRIBUTE)
 
 
 def experts_in(model: object) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from moe_comm.nn.balance.slots import Slots
 from moe_comm.nn.hf import private_api
 from moe_comm.nn.hf.padding import Padding
 from moe_comm.nn.pool import compute_dtype
-from moe_comm.nn.quantised import MATRICES, has_adapters, operator_weights, project
+from moe_comm.nn.quantised import MATRICES, has_adapters, operator_weights, project, weight_of
 from moe_comm.nn.routed import RoutedCall, RoutedOptions
 from moe_comm.nn.sharding import scale_gradient, with_all_gradients
 from moe_comm.plan import Batch, Layout
@@ -97,7 +97,7 @@ class ParallelForward:
         return config is None or private_api.implementation_of(config) not in (None, "eager")
 
     def _weight(self, held: SlotWeights, name: str) -> Tensor:
-        return held.weight(self.module, name, getattr(self.module, name))
+        return held.weight(self.module, name, weight_of(self.module, name))
 
     def _grouped(self, rows: Tensor, batch: Batch, held: SlotWeights) -> Tensor:
         assert batch.offsets is not None
@@ -171,7 +171,7 @@ def _ids_of_rows(batch: Batch) -> Tensor:
 
 
 def _parameter_names(module: Any) -> list[str]:
-    """While LoRA is applied to a parameter, it is a parametrization."""
+    """On one rank, PEFT applies LoRA as a parametrization."""
     names = [name for name, _ in module.named_parameters(recurse=False)]
     return [*names, *getattr(module, "parametrizations", ())]
 

@@ -1,7 +1,7 @@
 """PEFT's LoRA on sharded experts.
 
 Every rank has the adapters whole, like any dense parameter, so PEFT saves and loads them as usual.
-Only their product changes: each rank forms that of its own experts, as a DTensor like the weight.
+Only their product changes: each rank forms that of its own experts.
 The ranks then exchange their parts of the gradient.
 
 A quantised weight cannot take that product. Its adapters multiply the rows instead.
@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.utils import parametrize
 
 from moe_comm.cluster.group import Group
-from moe_comm.nn.balance.slots import has_slots, slots_of
+from moe_comm.nn.balance.slots import Adapted, Adapter, has_slots, slots_of
 from moe_comm.nn.hf import private_api, saving
 from moe_comm.nn.hf.experts import forward_of
 from moe_comm.nn.hf.private_api import Patch
-from moe_comm.nn.quantised import MATRICES, Adapted, Adapter, is_quantised, sizes_of
+from moe_comm.nn.quantised import MATRICES, is_quantised, sizes_of
 from moe_comm.nn.sharding import Sharding, local, moved, sharded_experts, sharding_of
 from moe_comm.ops.define import needs_grad
 from moe_comm.ops.own_rows import own_rows
@@ -63,24 +63,33 @@ def _place(
 def _activate(
     original: Callable[..., Any], wrapper: Any, active_adapters: list[str]
 ) -> Iterator[None]:
-    base, name = wrapper.get_base_layer(), wrapper.parameter_name
+    """PEFT would register a parametrization, which no compiled DTensor can take."""
     active = [adapter for adapter in active_adapters if adapter in wrapper.lora_A]
-    if not (active and _is_quantised(wrapper)):
+    if not (active and (_sharding(wrapper) is not None or _is_quantised(wrapper))):
         with original(wrapper, active_adapters):
             yield
         return
-    factors = (_own_factors(wrapper, slots_of(base).sharding, adapter) for adapter in active)
-    adapters = [Adapter(right, left * scaling) for left, right, scaling in factors]
-    parametrize.register_parametrization(base, name, Adapted(adapters), unsafe=True)
+    slots, name = slots_of(wrapper.get_base_layer()), wrapper.parameter_name
+    factors = [_own_factors(wrapper, slots.sharding, adapter) for adapter in active]
+    weight, adapters = wrapper.get_param(), []
+    for left, right, scaling in factors:
+        if _is_quantised(wrapper):
+            adapters.append(Adapter(right, left * scaling))
+        else:
+            with torch.autocast(weight.device.type, enabled=False):
+                weight = torch.baddbmm(local(weight), left, right, alpha=scaling)
+    slots.adapted[name] = Adapted(weight, adapters)
     try:
         yield
     finally:
-        parametrize.remove_parametrizations(base, name, leave_parametrized=False)
+        del slots.adapted[name]
 
 
 def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor, Tensor, float]:
-    weight, name = wrapper.get_param(), wrapper.parameter_name
-    if not _is_quantised(wrapper) and (weight.dim() != 3 or weight.itemsize == 1):
+    base, weight, name = wrapper.get_base_layer(), wrapper.get_param(), wrapper.parameter_name
+    if not _is_quantised(wrapper) and (
+        weight.dim() != 3 or weight.itemsize == 1 or is_quantised(base)
+    ):
         raise ValueError(
             f"target_parameters has {name}, of {weight.dtype} and shape {list(weight.shape)}. On "
             "sharded experts, LoRA takes only weight matrices: unquantised, or quantised ones that "
@@ -91,14 +100,14 @@ def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor
             f"target_parameters has {name}, and fully_shard was applied to those experts. Their "
             "adapters are dense parameters, so apply it only to the blocks around them."
         )
-    slots = slots_of(base := wrapper.get_base_layer())
+    slots = slots_of(base)
     slots.put_in_order(base)
     if _is_quantised(wrapper):
         first, second = (side[adapter].weight for side in (wrapper.lora_A, wrapper.lora_B))
         left = second.unflatten(1, (-1, sharding.experts)).permute(2, 0, 1)
         right, scaling = first.unflatten(0, (sharding.experts, -1)), wrapper.scaling[adapter]
     else:
-        left, right, scaling = private_api.unpatched(wrapper, "get_delta_factors")(adapter)
+        left, right, scaling = wrapper.get_delta_factors(adapter)
     if sharding.ranks == 1 or not needs_grad(left, right):
         return sharding.part(left), sharding.part(right), scaling
     name = slots.pool.any_name(local(weight).device)
@@ -106,13 +115,6 @@ def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor
     scale = slots.divisor / sharding.ranks
     left, right = (own_rows(factor, sharding.held, name, scale) for factor in (left, right))
     return left, right, scaling
-
-
-def _factors(original: Callable[..., Any], wrapper: Any, adapter_name: str) -> Any:
-    if (sharding := _sharding(wrapper)) is None:
-        return original(wrapper, adapter_name)
-    left, right, scaling = _own_factors(wrapper, sharding, adapter_name)
-    return sharding.spread(left.contiguous()), sharding.spread(right.contiguous()), scaling
 
 
 def _delta(original: Callable[..., Any], wrapper: Any, adapter_name: str, *args: Any) -> Tensor:
@@ -150,7 +152,6 @@ def _is_sharded(tuner: Any, *_: object) -> bool:
 def install() -> None:
     wrapper = "peft.tuners.lora.layer:ParamWrapper"
     patches = [
-        Patch(wrapper, "get_delta_factors", _factors),
         Patch(wrapper, "get_delta_weight", _delta),
         Patch(wrapper, "_get_in_out_features", _features),
         Patch(wrapper, "_move_adapter_to_device_of_base_layer", _place),

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial, wraps
+from functools import wraps
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -77,10 +77,6 @@ def patch_all(patches: list[Patch], entry: tuple[str, str], applies: Callable[..
         patches = [Patch(*entry, refuse)]
     for patch in patches:
         patch.apply()
-
-
-def unpatched(owner: object, name: str) -> Callable[..., Any]:
-    return partial(getattr(type(owner), name).__wrapped__, owner)
 
 
 def wrap_experts(wrapper: Any, experts: int) -> None:
