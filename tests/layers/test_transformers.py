@@ -116,6 +116,27 @@ def test_blocks_share_their_graphs(options, on_ranks):
     on_ranks(2, compiled_by_block, options)
 
 
+def own_kernel_compiled(implementation):
+    """Of four ranks the last has no expert, and one token leaves another with no row."""
+    reference = small("mixtral", num_hidden_layers=1).to(device())
+    model = parallelize(copy.deepcopy(reference), experts_implementation=implementation)
+    blocks, x = [net.model.layers[0].mlp for net in (model, reference)], torch.randn(1, 7, 32)
+
+    def results(block, tokens):
+        (out := block(tokens.to(device()))).square().sum().backward()
+        return {"out": out} | {key: whole(value.grad) for key, value in block.named_parameters()}
+
+    with compile_blocks(blocks[:1]):
+        for tokens in x[:, :1].repeat(1, 7, 1), x:
+            same_gradients(*(results(block, tokens) for block in blocks))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot copy a module's attributes")
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+def test_the_models_own_kernel_compiles_without_a_graph_break(implementation, on_ranks):
+    on_ranks(4, own_kernel_compiled, implementation)
+
+
 def training_state(model):
     return (
         {name: p.requires_grad for name, p in model.named_parameters()},

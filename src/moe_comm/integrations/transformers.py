@@ -23,13 +23,14 @@ _FORWARD = "_moe_comm_forward"
 _meshes: "WeakKeyDictionary[Any, DeviceMesh]" = WeakKeyDictionary()  # Of experts that send tokens.
 
 
-@run_while_tracing
 def _prepare(first: Any) -> None:
     """At a model's first call, when its weights are final, gives all its experts their slots.
 
     Blocks that are compiled one by one then share a graph. Transformers hands us no model, so its
     modules are found through their class.
     """
+    if _FORWARD in vars(first):
+        return
     kind = type(first)
     alike = (each for each in gc.get_referrers(kind) if type(each) is kind)
     for module in {first, *alike}:
@@ -43,8 +44,7 @@ def _prepare(first: Any) -> None:
 
 
 def _forward_of(module: Any) -> ParallelForward:
-    if not hasattr(module, _FORWARD):
-        _prepare(module)
+    run_while_tracing(_prepare, module)
     return getattr(module, _FORWARD)
 
 

@@ -77,7 +77,7 @@ def _require_unparametrized(module: Any, name: str) -> None:
 
 def has_adapters(module: nn.Module) -> bool:
     """Whether any must multiply the rows."""
-    return bool(slots_of(module).adapted) and is_quantised(module)
+    return len(slots_of(module).adapted) > 0 and is_quantised(module)
 
 
 def weight_of(module: nn.Module, name: str) -> Tensor:

@@ -4,13 +4,12 @@ Each is looked up at first use, so a renamed one cannot break `import moe_comm`.
 public equivalent takes its place with a warning; where there is none, that use raises an error.
 """
 
-import ctypes
 import logging
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -119,19 +118,29 @@ def assume_constant_result(function: Any) -> Any:
     return function
 
 
-def run_while_tracing(function: Callable[..., None]) -> Callable[..., object]:
-    """Has the compiler run a function of a module and constants as it traces.
+def _run_traced_call(context: Any) -> None:
+    """Calls `function(module)`, which are locals of the frame that Dynamo is tracing."""
+    with needed_for("torch.compile"):
+        function, module = (
+            context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+            for name in ("function", "module")
+        )
+        call = partial(function.get_function(), module.value)
+    call()
 
-    PyTorch 2.11 hands such a function only constants, so the module goes by its address. A graph
-    that makes the call therefore serves only that module.
+
+def run_while_tracing(function: Callable[[Any], None], module: object) -> None:
+    """Calls `function(module)`. The compiler does so as it traces, and leaves it out of its graph.
+
+    `assume_constant_result` takes no module in PyTorch 2.11. Given its `id`, a graph would serve
+    only that module.
     """
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
 
-    @assume_constant_result
-    def by_address(address: int, *constants: object) -> bool:
-        function(ctypes.cast(address, ctypes.py_object).value, *constants)
-        return True
-
-    return lambda module, *constants: by_address(id(module), *constants)
+        comptime(_run_traced_call)
+    else:
+        function(module)
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

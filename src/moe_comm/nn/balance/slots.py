@@ -205,7 +205,7 @@ class Slots:
     def put_in_order(self, module: nn.Module) -> None:
         """Collective, at the first use of a pickle in which experts had moved."""
         if self.moved is not None:
-            _put_back(module)
+            private_api.run_while_tracing(_put_back, module)
 
     def route(
         self,
@@ -300,7 +300,6 @@ class Slots:
         self.keep_replicas(module)
 
 
-@private_api.run_while_tracing
 def _put_back(module: nn.Module) -> None:
     if (slots := slots_of(module)).moved is not None:
         slots.moved.put_back(slots.engine(), slots.parameters(module), slots.buffers(module))

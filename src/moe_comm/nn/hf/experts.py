@@ -140,13 +140,15 @@ class ParallelForward:
         for name, value in module.named_buffers(recurse=False):
             if value.shape[:1] == (self.slots.sharding.experts,):
                 tensors[name] = held.rows(value)
-        if not rows.shape[0]:  # Kernels may not take that, but the gradients must be there.
+        # Kernels may not take an empty batch. One that may be empty gets a row for no expert.
+        pad = size > 0 and batch.topk_idx is not None and _depends_on_data(rows.shape[0])
+        if not (pad or (size and rows.shape[0])):  # The gradients must be there all the same.
             for name, child in module.named_children():
                 tensors.update(child.named_parameters(name))
             return with_all_gradients(lambda _: rows, tensors)
         kind: Any = type_before_parametrizations(module)
         part: Any = object.__new__(kind)
-        vars(part).update(vars(module) | tensors, num_experts=size)
+        vars(part).update({**vars(module), **tensors, "num_experts": size})
         if self.config is not None:
             part.config = self.config
         private_api.set_expert_parallel(part, partial(self._norm, held))
@@ -154,7 +156,20 @@ class ParallelForward:
             ids, weights = _ids_of_rows(batch)[:, None], rows.new_ones(rows.shape[0], 1)
         else:
             ids, weights = torch.where(batch.topk_idx < 0, size, batch.topk_idx), batch.topk_weights
-        return kind.forward(part, rows, ids, weights.to(weights_dtype))
+        if pad:
+            fills = (rows, 0), (ids, size), (weights, 0)
+            rows, ids, weights = (nn.functional.pad(t, (0, 0, 0, 1), value=v) for t, v in fills)
+        y = kind.forward(part, rows, ids, weights.to(weights_dtype))
+        return y[:-1] if pad else y
+
+
+def _depends_on_data(size: int) -> bool:
+    """Whether the compiler is tracing, and cannot tell whether this size is zero."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Its import takes a second.
+
+    return not (guard_or_false(size == 0) or guard_or_false(size != 0))
 
 
 def forward_of(module: nn.Module) -> ParallelForward | None:
