@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.dense_layer import HIDDEN, close, device, make_layer
+from support.job import jobs
 from support.models import compile_blocks, gradients, same_gradients, small, texts, with_lora
 
 from moe_comm import parallelize
@@ -65,6 +67,22 @@ def two_adapters():
 
 def test_two_adapters_add_up_and_can_be_disabled(on_ranks):
     on_ranks(3, two_adapters)
+
+
+def pickled(folder):
+    torch.save(parallelize(small("qwen3_moe")), folder / f"{dist.get_rank()}.pt")
+
+
+def unpickled(folder):
+    model = with_lora(torch.load(folder / f"{dist.get_rank()}.pt", weights_only=False))
+    reference = with_lora(small("qwen3_moe").to(device()))
+    same_gradients(gradients(model, texts()[0]), gradients(reference, texts()[0]))
+
+
+def test_a_process_that_only_loads_a_pickle_can_add_adapters(on_ranks, tmp_path):
+    on_ranks(2, pickled, tmp_path)
+    with jobs() as in_new_processes:
+        in_new_processes(2, unpickled, tmp_path)
 
 
 def test_a_layer_refuses_adapters_on_its_experts():

@@ -32,15 +32,12 @@ def _prepare(first: Any) -> None:
     if _FORWARD in vars(first):
         return
     kind = type(first)
-    alike = (each for each in gc.get_referrers(kind) if type(each) is kind)
-    for module in {first, *alike}:
-        if module is first or (
-            vars(module).get("config") is first.config and not has_slots(module)
-        ):
-            own, mesh = runs_its_own(kind.__name__, module, None), _meshes.get(module)
-            experts = module.num_experts * (1 if mesh is None else mesh.size())
-            slots = attach_slots(module, mesh, experts, module.down_proj.device)
-            setattr(module, _FORWARD, ParallelForward(module, slots, False, own))
+    alike = (each for each in gc.get_referrers(kind) if type(each) is kind and not has_slots(each))
+    for module in {first, *(each for each in alike if vars(each).get("config") is first.config)}:
+        own, mesh = runs_its_own(kind.__name__, module, None), _meshes.get(module)
+        experts = module.num_experts * (1 if mesh is None else mesh.size())
+        slots = attach_slots(module, mesh, experts, module.down_proj.device)
+        setattr(module, _FORWARD, ParallelForward(module, slots, False, own))
 
 
 def _forward_of(module: Any) -> ParallelForward:

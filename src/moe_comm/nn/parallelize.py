@@ -3,8 +3,7 @@
 import copy
 import os
 from collections.abc import Collection
-from functools import cache, partial
-from importlib.util import find_spec
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 import torch
@@ -14,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_comm.nn.balance.slots import BalanceOptions, Slots
 from moe_comm.nn.data_parallel import leave_out_experts
-from moe_comm.nn.hf import generation, loading, lora, private_api, saving, training, trl
+from moe_comm.nn.hf import generation, libraries, loading, private_api, saving
 from moe_comm.nn.hf.architectures import find_experts, implementations, runs_its_own
 from moe_comm.nn.hf.experts import ParallelForward, forward_of
 from moe_comm.nn.hf.padding import Padding
@@ -83,14 +82,6 @@ def _join_the_job(device: torch.device | str | int | None) -> None:
     dist.init_process_group("nccl" if validate.device(device).type == "cuda" else "gloo")
 
 
-@cache
-def _adapt_libraries() -> None:
-    installers = {"accelerate": training.install, "peft": lora.install, "trl": trl.watch_trainers}
-    for package, install in installers.items():
-        if find_spec(package) is not None:
-            install()
-
-
 def _follow_masks(model: nn.Module) -> None:
     """Experts take the mask of the innermost model that they are in."""
     from transformers import PreTrainedModel
@@ -115,8 +106,7 @@ def adapt(model: nn.Module) -> None:
     """Replaces the methods that would otherwise see only this rank's experts."""
     from transformers import PreTrainedModel
 
-    _adapt_libraries()
-    trl.install_if_imported()
+    libraries.install()
     modules: list[Any] = [*model.modules()]
     for module in modules:
         if not isinstance(module, PreTrainedModel):

@@ -54,8 +54,12 @@ class ParallelForward:
     fp8_gemms: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """The process that loads a pickle may never call `parallelize`."""
+        from moe_comm.nn.hf import libraries  # Which imports this module.
+
         vars(self).update(state)
         pickling.allow(self.module)
+        libraries.install()
 
     def install(self) -> None:
         """The compiler knows a method by its function, so like blocks then share one graph."""
