@@ -37,15 +37,13 @@ def test_blocks_share_their_graphs_and_other_models_are_left_alone():
         moe_comm.expert_load(reference)
 
 
-def spread(folder, sizes, choices):
+def spread(folder, sizes, choices, compiles=False):
     from transformers.distributed import DistributedConfig
 
     ep, experts = choices
     config = DistributedConfig(**sizes, ep_implementation=ep)
     options = {"distributed_config": config, "experts_implementation": experts}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).train()
-    # FSDP2's hooks break a graph, and so does Transformers' own all-to-all.
-    compiles = ep == "moe_comm" and "tp_size" in sizes
     with compile_blocks(layer.mlp for layer in model.model.layers if compiles):
         found = gradients(model, texts()[dist.get_rank() * ("tp_size" not in sizes)])
     assert "moe_comm" not in choices or moe_comm.expert_load(model)
@@ -59,9 +57,10 @@ def test_ep_implementation(dense, in_a_job, tmp_path):
     sizes = {dense: 2, "ep_size": 2}
     expected = in_a_job(2, spread, tmp_path, sizes, ("all_to_all", "eager"))
     others = [("moe_comm", "eager"), ("all_to_all", "moe_comm"), ("all_reduce", "moe_comm")]
-    for choices in others[: 2 + (dense == "tp_size")]:
-        for theirs, ours in zip(
-            expected, in_a_job(2, spread, tmp_path, sizes, choices), strict=True
-        ):
+    runs = [(choices, False) for choices in others[: 2 + (dense == "tp_size")]]
+    if dense == "tp_size":  # FSDP2's hooks break a graph, and so does Transformers' all-to-all.
+        runs.append((others[0], True))
+    for run in runs:
+        for theirs, ours in zip(expected, in_a_job(2, spread, tmp_path, sizes, *run), strict=True):
             for key, value in theirs.items():
                 close(torch.tensor(ours[key]), torch.tensor(value).double(), 1e-3, key)

@@ -40,7 +40,7 @@ def _prepare(first: Any) -> None:
         setattr(module, _FORWARD, ParallelForward(module, slots, False, own))
 
 
-def _forward_of(module: Any) -> ParallelForward:
+def _prepared(module: Any) -> ParallelForward:
     run_while_tracing(_prepare, module)
     return getattr(module, _FORWARD)
 
@@ -50,7 +50,7 @@ def _on_this_rank(
 ) -> Tensor:
     if private_api.is_expert_parallel(module):  # Another rank's expert has the id past the last.
         top_k_index = top_k_index.masked_fill(top_k_index == module.num_experts, -1)
-    return _forward_of(module)(hidden_states, top_k_index, top_k_weights)
+    return _prepared(module)(hidden_states, top_k_index, top_k_weights)
 
 
 class _ExpertParallel:
@@ -61,7 +61,7 @@ class _ExpertParallel:
         _meshes[experts] = ep_mesh
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        forward, mesh = _forward_of(self._experts), self._tp_mesh
+        forward, mesh = _prepared(self._experts), self._tp_mesh
         given = hidden_states, top_k_index, top_k_weights
         if mesh.size() == 1:
             return forward(*given)

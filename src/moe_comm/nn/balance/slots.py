@@ -301,6 +301,7 @@ class Slots:
 
 
 def _put_back(module: nn.Module) -> None:
+    """One trace may call it again, since the compiler keeps the `moved` that it first read."""
     if (slots := slots_of(module)).moved is not None:
         slots.moved.put_back(slots.engine(), slots.parameters(module), slots.buffers(module))
         slots.moved = None

@@ -65,18 +65,19 @@ def _activate(
 ) -> Iterator[None]:
     """PEFT would register a parametrization, which no compiled DTensor can take."""
     active = [adapter for adapter in active_adapters if adapter in wrapper.lora_A]
-    if not (active and (_sharding(wrapper) is not None or _is_quantised(wrapper))):
+    quantised = _is_quantised(wrapper)
+    if not (active and (quantised or _sharding(wrapper) is not None)):
         with original(wrapper, active_adapters):
             yield
         return
     slots, name = slots_of(wrapper.get_base_layer()), wrapper.parameter_name
     factors = [_own_factors(wrapper, slots.sharding, adapter) for adapter in active]
     weight, adapters = wrapper.get_param(), []
-    for left, right, scaling in factors:
-        if _is_quantised(wrapper):
-            adapters.append(Adapter(right, left * scaling))
-        else:
-            with torch.autocast(weight.device.type, enabled=False):
+    if quantised:
+        adapters = [Adapter(right, left * scaling) for left, right, scaling in factors]
+    else:
+        with torch.autocast(weight.device.type, enabled=False):
+            for left, right, scaling in factors:
                 weight = torch.baddbmm(local(weight), left, right, alpha=scaling)
     slots.adapted[name] = Adapted(weight, adapters)
     try:
@@ -87,9 +88,8 @@ def _activate(
 
 def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor, Tensor, float]:
     base, weight, name = wrapper.get_base_layer(), wrapper.get_param(), wrapper.parameter_name
-    if not _is_quantised(wrapper) and (
-        weight.dim() != 3 or weight.itemsize == 1 or is_quantised(base)
-    ):
+    quantised = _is_quantised(wrapper)
+    if not quantised and (weight.dim() != 3 or weight.itemsize == 1 or is_quantised(base)):
         raise ValueError(
             f"target_parameters has {name}, of {weight.dtype} and shape {list(weight.shape)}. On "
             "sharded experts, LoRA takes only weight matrices: unquantised, or quantised ones that "
@@ -102,7 +102,7 @@ def _own_factors(wrapper: Any, sharding: Sharding, adapter: str) -> tuple[Tensor
         )
     slots = slots_of(base)
     slots.put_in_order(base)
-    if _is_quantised(wrapper):
+    if quantised:
         first, second = (side[adapter].weight for side in (wrapper.lora_A, wrapper.lora_B))
         left = second.unflatten(1, (-1, sharding.experts)).permute(2, 0, 1)
         right, scaling = first.unflatten(0, (sharding.experts, -1)), wrapper.scaling[adapter]
