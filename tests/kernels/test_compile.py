@@ -231,7 +231,8 @@ def every_launch(limits):
         sides += [(cast._replace(row_map=words), fp8)] * (each == 999)
         calls += [("quantised_gemm", *pair, None, rows, None, *where) for pair in sides]
         calls += [("quantised_gemm", *sides[1], None, rows, None, *where, written)] * (each == 1)
-        calls += [("fp8_weight_grad", columns, columns, codes.to(dtype), 0, limits)] * (each > 1)
+        grad = codes.to(dtype) if each == 999 else codes.to(dtype).mT
+        calls += [("fp8_weight_grad", columns, columns, grad, 0, limits)] * (each > 1)
     calls += [
         *(("quantize_weights", each, fp8, limits) for each in (weight, weight.mT.contiguous().mT)),
         ("quantize_columns", cast, words[None], 2, columns, limits),
@@ -270,13 +271,14 @@ def compile_every_stage(arch):
                 assert shared <= 1024 * ARCHS[arch] and len(values) <= 150, kernel.constants
                 continue
             ptx = compiled.asm["ptx"]
+            most = 1024 * ARCHS[arch] if name == "transpose_batch" else SHARED_MEMORY
             widths = re.findall(r"\.param \.\w(32|64)[^,)]*_param_\d", ptx)
             assert count == len(values) - 1 == len(widths) <= 90, name
             for width, value in zip(widths[:-2], values, strict=False):
                 term = term_of(value)
                 address = "data_ptr" in str(term) or (isinstance(term, int) and term > 2**32)
                 assert width == "64" or not address, name
-            assert shared <= SHARED_MEMORY and compiled.metadata.enable_fp_fusion, name
+            assert shared <= most and compiled.metadata.enable_fp_fusion, name
             assert evaluate(term_of(blocks), largest) <= limits.sms or not limits.sm_limited, name
             assert ("griddepcontrol.wait" in ptx) == limits.use_pdl, name
             assert not PACKED_INTEGERS.search(ptx), name
@@ -293,7 +295,7 @@ def test_triton(arch, compiler):
     names = {*exported, "count", "accumulate", "count_parts", "sort_parts"} - {"histogram"}
     if arch == 90:
         names |= {f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")}
-        names ^= {"quantize_columns", "transpose_batch", "transpose_weights"}
+        names ^= {"quantize_columns", "transpose_batch", "transpose_weights", "small_mxfp4_gemm"}
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

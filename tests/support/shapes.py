@@ -388,12 +388,14 @@ def _quantised(shape, limits, chance):
         activated, out = Activated(form, *rows(width, large)[:2]), chance.choice([None, out])
     bias = new(held, height, dtype=shape.dtype) if form.interleaved and not flipped else None
     where = ends, each, chance.choice([None, ends]), shape.dtype
-    left, right = (Columns(codes(9, n, 128), floats(9, n), ends) for n in (height, depth))
+    left = Columns(codes(9, height, 128), floats(9, height), ends)
+    right = Columns(codes(9, depth, 128), floats(9, blocks[1]), ends)
     dense = new(held, height, depth, dtype=shape.dtype)
-    by_column = rows(height, chance.random() < 0.5)._replace(row_map=sources)
+    by_column, columns = chance.choice([(rows(height, False), left), (rows(depth, True), right)])
+    dense = chance.choice([dense, dense.mT.contiguous().mT])
     others = [
-        ("quantize_weights", chance.choice([dense, dense.mT.contiguous().mT]), fp8_weight),
-        ("quantize_columns", by_column, ends[None], 2, left),
+        ("quantize_weights", dense, fp8_weight),
+        ("quantize_columns", by_column._replace(row_map=sources), ends[None], 2, columns),
         ("fp8_weight_grad", left, right, dense, 0),
     ]
     written = None if fp8 or flipped or each == 999 or where[2] is not None else ends.long()

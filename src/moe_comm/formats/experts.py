@@ -8,6 +8,7 @@ from moe_comm.formats.config import ceil_div
 
 # A grouped GEMM chooses its kernel and its tile by whether an expert has more rows than these.
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 12, 56, 96
+SMALLEST_SCALE = 2.0**-120  # Of `Columns`, which a block of lost rows gets.
 
 
 class Activation(NamedTuple):
@@ -62,11 +63,13 @@ class Quantised(NamedTuple):
 class Columns(NamedTuple):
     """A batch in e4m3, transposed in blocks of 128 rows. An expert's last block ends in zeros.
 
-    Blocks are in order of expert, and an expert has blocks of its own for each round.
+    Blocks are in order of expert, and an expert has blocks of its own for each round. Each channel
+    of a block has a scale. But if the batch was e4m3 already, 128 channels share the largest of
+    their rows' scales, so that a product with another batch takes one multiply-add to scale.
     """
 
     data: Tensor  # uint8 [blocks, channels, 128]
-    scales: Tensor  # float32 [blocks, channels]
+    scales: Tensor  # float32 [blocks, channels], or [blocks, channels / 128], rounded up
     ends: Tensor  # int32 [L]: where each expert's blocks end
 
 

@@ -130,7 +130,8 @@ def quantize_columns(
     if rows.scales is None:
         given = Rows(values_to_cast(draw, data))
     else:
-        given = Rows(draw.fill(data, 0, 0x7F), draw.fill(matrix_like(rows.scales, count + 2), 1, 3))
+        powers = draw.fill(matrix_like(rows.scales, count + 2), -9, 9).exp2_()
+        given = Rows(draw.fill(data, 0, 0x7F), powers)
     given = given._replace(row_map=sources_like(draw, rows.row_map, count + 2))
     own = ends_for(draw, rounds * slots, rounds * slots, count).view(rounds, slots)
     blocks = ceil_div(count, GROUP) + min(rounds * slots, 12)
@@ -153,4 +154,8 @@ def fp8_weight_grad(
         Columns(_signs(draw, _like(s.data, blocks)), draw.fill(_like(s.scales, blocks), 1, 3), ends)
         for s in (left, right)
     )
-    yield Sample((*sides, blank_like(out, used, height, width), 1, limits), rounds=True)
+    if out.stride(2) == 1:
+        results = blank_like(out, used, height, width)
+    else:
+        results = blank_like(out, used, width, height).mT
+    yield Sample((*sides, results, 1, limits), rounds=True)

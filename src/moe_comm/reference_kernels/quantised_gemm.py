@@ -73,6 +73,15 @@ def quantize_weights(weight: Tensor, out: Quantised, limits: DeviceLimits) -> No
         out.data[expert], out.scales[expert] = code, scales
 
 
+def _by_column(rows: Rows, block: slice) -> tuple[Tensor, Tensor]:
+    values = F.pad(_floats(rows, block).T, (0, GROUP - (block.stop - block.start)))
+    if rows.scales is None:
+        code, scales = encode(values, "gradient")
+        return code, scales[:, 0]
+    scales = rows.scales[block if rows.row_map is None else rows.row_map[block]].amax(0)
+    return to_e4m3(values / scales.repeat_interleave(GROUP)[: len(values), None]), scales
+
+
 def quantize_columns(
     rows: Rows, ends: Tensor, most_rounds: int, out: Columns, limits: DeviceLimits
 ) -> None:
@@ -80,10 +89,8 @@ def quantize_columns(
     for slot in range(ends.shape[1]):
         for start, stop in spans[slot :: ends.shape[1]]:
             for first in range(start, stop, GROUP):
-                values = _floats(rows, slice(first, min(first + GROUP, stop))).T
-                values = F.pad(values, (0, GROUP - values.shape[1]))
-                code, scales = encode(values, "gradient")
-                out.data[block], out.scales[block], block = code, scales[:, 0], block + 1
+                code, scales = _by_column(rows, slice(first, min(first + GROUP, stop)))
+                out.data[block], out.scales[block], block = code, scales, block + 1
         out.ends[slot] = block
 
 
@@ -91,10 +98,12 @@ def quantize_columns(
 def fp8_weight_grad(
     left: Columns, right: Columns, out: Tensor, first_slot: int, limits: DeviceLimits
 ) -> None:
-    def floats(side: Columns, blocks: slice) -> Tensor:
-        return side.data[blocks].view(torch.float8_e4m3fn).float() * side.scales[blocks, :, None]
-
+    by_channel = right.scales.repeat_interleave(GROUP, 1)[:, : out.shape[2]]
+    sides = (left.data, left.scales), (right.data, by_channel)
     spans = [*pairwise([0, *left.ends.tolist()])][first_slot:]
-    for matrix, span in zip(out, spans, strict=False):
-        sides = floats(left, slice(*span)), floats(right, slice(*span))
-        matrix.copy_(torch.einsum("bhr,bwr->hw", *sides))
+    for matrix, (start, stop) in zip(out, spans, strict=False):
+        floats = (
+            data[start:stop].view(torch.float8_e4m3fn).float() * scales[start:stop, :, None]
+            for data, scales in sides
+        )
+        matrix.copy_(torch.einsum("bhr,bwr->hw", *floats))

@@ -4,6 +4,8 @@ Rows are contiguous. Those from `ends[-1]` on are neither read nor written. A `w
 has the first row and the end instead.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,11 +13,24 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Activation, RowWeights
 from moe_comm.formats.maps import RecvMaps
-from moe_comm.triton_kernels.launch import Tile, checked, launch, pdl_wait
+from moe_comm.triton_kernels.launch import INTERPRETED, Tile, checked, launch, pdl_wait
 from moe_comm.utils.device import DeviceLimits
 
 TILE = Tile(rows=4, cols=256, warps=4)
 _ENTRIES = 256  # Of a plan's maps, in a unit of work.
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_SIGMOID = tl.constexpr(
+    "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """`tl.sigmoid` without its scaling of subnormal numbers, which is most of its instructions."""
+    if INTERPRETED:
+        return tl.sigmoid(x)
+    else:
+        return tl.inline_asm_elementwise(_SIGMOID, "=f,f", (x * -_LOG2_E,), tl.float32, True, 1)
 
 
 @triton.jit
@@ -27,7 +42,9 @@ def _factors(
     if LIMIT > 0:
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    return gate, tl.sigmoid(ALPHA * gate), up + SHIFT
+    if SHIFT != 0:
+        up += SHIFT
+    return gate, _sigmoid(ALPHA * gate), up
 
 
 @triton.jit

@@ -59,10 +59,14 @@ def _ragged(width: int, block: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
     return tuple(made.shape), tuple(made.strides), tuple(made.block_shape)
 
 
-def can_describe(tensor: Tensor, *strides: int) -> bool:
-    """Whether it has one of our dtypes, and its address and these strides are aligned for TMA."""
+def is_aligned(tensor: Tensor, *strides: int) -> bool:
+    """Whether its address and these strides are multiples of 16 bytes."""
     steps = divisor_of(tensor.data_ptr()), *(n * tensor.itemsize for n in strides)
-    return tensor.dtype in _KINDS and not any(n % 16 for n in steps)
+    return not any(n % 16 for n in steps)
+
+
+def can_describe(tensor: Tensor, *strides: int) -> bool:
+    return tensor.dtype in _KINDS and is_aligned(tensor, *strides)
 
 
 def _theirs(ours: Descriptor) -> Any:

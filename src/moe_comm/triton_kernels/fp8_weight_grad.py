@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Columns
 from moe_comm.formats.quant import GROUP as SIDE
-from moe_comm.triton_kernels.descriptors import Descriptor
+from moe_comm.triton_kernels.descriptors import Descriptor, can_describe
 from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.triton_kernels.quant import GROUP, has_e4m3
 from moe_comm.triton_kernels.quantised_gemm import as_e4m3, as_operand
@@ -30,6 +30,7 @@ def _fp8_weight_grad(
     DOWN: tl.constexpr,
     WIDTH: tl.constexpr,
     ACROSS: tl.constexpr,
+    STRIDES: tl.constexpr,
     NATIVE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -45,8 +46,9 @@ def _fp8_weight_grad(
             theirs = tl.cast(block, tl.int64) * WIDTH + tl.minimum(cols, WIDTH - 1)[None, :]
             a = as_operand(tl.load(left + ours * GROUP + lanes[None, :]), NATIVE)
             b = as_operand(tl.load(right + theirs * GROUP + lanes[:, None]), NATIVE)
-            total += tl.dot(a, b) * (tl.load(left_scales + ours) * tl.load(right_scales + theirs))
-        cells = out + expert * (HEIGHT * WIDTH) + rows[:, None] * WIDTH + cols[None, :]
+            by_col = tl.load(right_scales + tl.cast(block, tl.int64) * ACROSS + unit % ACROSS)
+            total += tl.dot(a, b) * (tl.load(left_scales + ours) * by_col)
+        cells = out + expert * (HEIGHT * WIDTH) + rows[:, None] * STRIDES[0] + cols * STRIDES[1]
         tl.store(cells, total, (rows < HEIGHT)[:, None] & (cols < WIDTH)[None, :])
 
 
@@ -54,10 +56,14 @@ def _fp8_weight_grad(
 def fp8_weight_grad(
     left: Columns, right: Columns, out: Tensor, first_slot: int, limits: DeviceLimits
 ) -> None:
-    """As `weight_grad`, from what `quantize_columns` has made of its operands."""
-    (experts, height, width), rest = out.shape, (left.scales, right.scales, left.ends, out)
-    strips = experts * ceil_div(height, SIDE)
-    if limits.arch == 90 and out.itemsize == 2:
+    """As `weight_grad`, from what `quantize_columns` has made of its operands.
+
+    `right` is of a batch that was e4m3, and `left` of one that was not. `out` or `out.mT` is
+    contiguous.
+    """
+    (experts, height, width), rest = out.shape, (left.scales, right.scales, left.ends)
+    strips, transposed = experts * ceil_div(height, SIDE), out.stride(2) != 1
+    if limits.arch == 90 and can_describe(out, max(out.stride()[1:])):
         from moe_comm.triton_kernels.hopper_fp8_grad import large_fp8_weight_grad
         from moe_comm.triton_kernels.hopper_parts import WARPS
 
@@ -66,21 +72,12 @@ def fp8_weight_grad(
             Descriptor.of_e4m3(s.data, s.data.shape[0] * s.data.shape[1], SIDE)
             for s in (left, right)
         )
-        blocks, given = limits.persistent(units), (*codes, *rest)
-        return launch(
-            large_fp8_weight_grad,
-            limits,
-            blocks,
-            WARPS,
-            given,
-            (units, first_slot),
-            (height, width),
-        )
-    units, constants = (
-        strips * ceil_div(width, SIDE),
-        (height, ceil_div(height, SIDE), width, ceil_div(width, SIDE), has_e4m3(limits)),
-    )
-    operands = as_e4m3(left.data, limits), as_e4m3(right.data, limits), *rest
+        results = Descriptor.ragged(out.mT, (128, 64)) if transposed else Descriptor.of_results(out)
+        given = (*codes, *rest, results), (units, first_slot), (height, width, transposed)
+        return launch(large_fp8_weight_grad, limits, limits.persistent(units), WARPS, *given)
+    sizes = height, ceil_div(height, SIDE), width, ceil_div(width, SIDE)
+    units, constants = strips * sizes[3], (*sizes, tuple(out.stride()[1:]), has_e4m3(limits))
+    operands = as_e4m3(left.data, limits), as_e4m3(right.data, limits), *rest, out
     return launch(
         _fp8_weight_grad, limits, units, _WARPS, operands, (units, first_slot), constants, 2
     )

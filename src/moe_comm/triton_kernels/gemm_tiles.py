@@ -48,6 +48,11 @@ def quantised_tile(rows_each: int, fp8: bool, itemsize: int, depth: int, arch: i
     return GemmTile(256 if arch in _ROOMY and rows_each > MANY_ROWS else 128, 128, 64, 3, 8)
 
 
+def mxfp4_tile(rows_each: int) -> GemmTile:
+    """For `hopper_mxfp4`."""
+    return GemmTile(16, 64, 128, 4, 4) if rows_each <= FEW_ROWS else GemmTile(32, 128, 128, 3, 4)
+
+
 @cache
 def fitted(tile: GemmTile, rows: int, cols: int, depth: int, itemsize: int) -> GemmTile:
     """No larger than the problem, and no smaller than the tensor cores take."""

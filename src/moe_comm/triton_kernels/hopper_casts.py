@@ -1,4 +1,4 @@
-"""The kernels of `fp8_casts` that transpose, with no trip through shared memory.
+"""The kernels of `fp8_casts` that transpose in registers.
 
 A thread loads a few neighbouring values from each of 16 rows of the source. It then holds 16
 neighbours for each of a few rows of the result, and eight lanes write 128 bytes of one together.
@@ -7,26 +7,30 @@ neighbours for each of a few rows of the result, and eight lanes write 128 bytes
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from moe_comm.formats.experts import Columns
-from moe_comm.triton_kernels.fp8_casts import cast_columns, cast_weights
-from moe_comm.triton_kernels.hopper_parts import FOUR_WARPS
+from moe_comm.triton_kernels.fp8_casts import STRIP, cast_tile, cast_weights, groups_of_rows
+from moe_comm.triton_kernels.gemm_parts import find_tile, in_memory
+from moe_comm.triton_kernels.hopper_parts import PLAIN, load_cells
 from moe_comm.triton_kernels.launch import pdl_wait
-from moe_comm.triton_kernels.quant import GROUP
+from moe_comm.triton_kernels.quant import GROUP, encode
 
-WARPS = 4
+WEIGHT_WARPS, BATCH_WARPS = 4, 8
+_STAGES = tl.constexpr(3)
+_BY_THREAD = tl.constexpr(gl.BlockedLayout([1], [32], [BATCH_WARPS], [0]))
 
 
 @gluon.constexpr_function
-def _layout(rows: int, for_loads: bool) -> gl.DistributedLinearLayout:
+def _layout(rows: int, warps: int, for_loads: bool) -> gl.DistributedLinearLayout:
     """Of a tile of the result. The two differ only in the order of a thread's registers."""
-    each = rows // 16
+    each = rows // (4 * warps)
     down = [[2**n, 0] for n in range(each.bit_length() - 1)]
     across = [[0, 2**n] for n in range(4)]
     return gl.DistributedLinearLayout(
         reg_bases=down + across if for_loads else across + down,
         lane_bases=[[each, 0], [2 * each, 0], [0, 16], [0, 32], [0, 64]],
-        warp_bases=[[4 * each, 0], [8 * each, 0]],
+        warp_bases=[[4 * each << n, 0] for n in range(warps.bit_length() - 1)],
         block_bases=[],
         shape=[rows, GROUP.value],
     )
@@ -34,16 +38,18 @@ def _layout(rows: int, for_loads: bool) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _tile(ROWS: tl.constexpr) -> tl.tuple:
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, _layout(ROWS, True)))
-    return rows[:, None], gl.arange(0, GROUP, gl.SliceLayout(0, _layout(ROWS, True)))[None, :]
+    LAYOUT: tl.constexpr = _layout(ROWS, gl.num_warps(), True)
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, GROUP, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
-def _store(cells: tl.tensor, code: tl.tensor, inside: tl.tensor) -> None:
-    LAYOUT: tl.constexpr = _layout(code.shape[0], False)
-    inside, code = gl.broadcast(inside, code)
+def _store(cells: tl.tensor, values: tl.tensor, inside: tl.tensor, NATIVE: tl.constexpr) -> None:
+    """Values change places before they are cast, while each still has a register of its own."""
+    LAYOUT: tl.constexpr = _layout(values.shape[0], gl.num_warps(), False)
+    inside, values = gl.broadcast(inside, values)
     cells, inside = gl.convert_layout(cells, LAYOUT), gl.convert_layout(inside, LAYOUT)
-    gl.store(cells, gl.convert_layout(code, LAYOUT, assert_trivial=True), inside)
+    gl.store(cells, encode(gl.convert_layout(values, LAYOUT, assert_trivial=True), NATIVE), inside)
 
 
 @gluon.jit(do_not_specialize=["experts"])
@@ -60,6 +66,22 @@ def transpose_weights(
     cast_weights(weight, out, experts, _tile(GROUP), _store, SHAPE, STRIDES, NATIVE)
 
 
+@gluon.jit
+def _fetch(
+    ring: tl.tuple, step: tl.tensor, rows: tl.tuple, span: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    """Starts to load a tile of the columns in `span`. `rows` has where each starts."""
+    tiles, tile_scales = ring
+    data, real, scales, has_scale = rows
+    col = span[0] + step * tiles.shape[2]
+    if col < span[1]:
+        cols = col + gl.arange(0, tiles.shape[2], gl.SliceLayout(0, data.type.layout))[None, :]
+        load_cells(tiles.index(step % _STAGES), data + cols, real & (cols < WIDTH))
+        if scales.dtype.element_ty == gl.float32:
+            load_cells(tile_scales.index(step % _STAGES), scales + col // GROUP, has_scale)
+    async_copy.commit_group()
+
+
 @gluon.jit(do_not_specialize=["rounds", "stored"])
 def transpose_batch(
     batch: tl.tuple,
@@ -67,12 +89,47 @@ def transpose_batch(
     out: Columns,
     rounds: tl.tensor,
     stored: tl.tensor,
-    SHAPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    MOST_ROUNDS: tl.constexpr,
     GROUPS: tl.constexpr,
     COLS: tl.constexpr,
     NATIVE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """A tile is 128 bytes of each row. The next two are on their way to shared memory meanwhile."""
+    STRIPS: tl.constexpr = (WIDTH + STRIP - 1) // STRIP
+    # Lanes that read rows 16 apart use different banks.
+    SWIZZLED: tl.constexpr = gl.SwizzledSharedLayout(COLS // 8, 16, 8, [1, 0])
+    FETCH: tl.constexpr = gl.BlockedLayout([1, COLS // 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    data, scales, sources = batch
+    tiles = gl.allocate_shared_memory(data.dtype.element_ty, [_STAGES, GROUP, COLS], SWIZZLED)
+    ring = tiles, gl.allocate_shared_memory(gl.float32, [_STAGES, GROUP], PLAIN)
     pdl_wait(USE_PDL)
-    groups = gl.arange(0, GROUPS, FOUR_WARPS)
-    cast_columns(batch, ends, out, (rounds, stored), groups, _tile(COLS), _store, SHAPE, NATIVE)
+    groups, tile = gl.arange(0, GROUPS, _BY_THREAD), _tile(COLS)
+    starts, stops, blocks = groups_of_rows(ends, out, rounds, groups, SLOTS, MOST_ROUNDS)
+    for unit in range(gl.program_id(0), blocks * STRIPS, gl.num_programs(0)):
+        block, left = unit // STRIPS, unit % STRIPS * STRIP
+        span = left, gl.minimum(left + STRIP, WIDTH)
+        _, first, stop, _ = find_tile(block, groups, starts, stops, GROUP, 1)
+        wanted = first + gl.arange(0, GROUP, gl.SliceLayout(1, FETCH))[:, None]
+        found, real = in_memory(wanted, wanted < stop, sources, stored)
+        rows = data + found * WIDTH, real, data, real
+        if scales is not None:
+            lanes = first + gl.arange(0, GROUP, _BY_THREAD)
+            own, exists = in_memory(lanes, lanes < stop, sources, stored)
+            rows = rows[0], real, scales + own * ((WIDTH + GROUP - 1) // GROUP), exists
+        for ahead in gl.static_range(_STAGES - 1):
+            _fetch(ring, ahead, rows, span, WIDTH)
+        for step in range(gl.cdiv(span[1] - left, COLS)):
+            async_copy.wait_group(_STAGES - 2)
+            tl.debug_barrier()
+            _fetch(ring, step + _STAGES - 1, rows, span, WIDTH)
+            LAYOUT: tl.constexpr = _layout(COLS, gl.num_warps(), True)
+            values = tiles.index(step % _STAGES).permute((1, 0)).load(LAYOUT)
+            if scales is None:
+                by_row = None
+            else:
+                by_row = ring[1].index(step % _STAGES).load(gl.SliceLayout(0, LAYOUT))[None, :]
+            cast_tile(values, by_row, out, (block, left + step * COLS), tile, _store, WIDTH, NATIVE)
+        tl.debug_barrier()

@@ -5,50 +5,36 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.tools.ragged_tma import to_ragged_indices
 
 from moe_comm.triton_kernels.activation import gated
 from moe_comm.triton_kernels.gemm_parts import expert_rows, find_tile, is_stored
-from moe_comm.triton_kernels.hopper_fp8_parts import BY_COL, BY_ROW, Ring, fill, multiply, new_ring
+from moe_comm.triton_kernels.hopper_fp8_parts import (
+    BY_COL,
+    BY_ROW,
+    Ring,
+    fill,
+    finish,
+    multiply,
+    new_ring,
+    new_staging,
+    store_results,
+)
 from moe_comm.triton_kernels.hopper_parts import (
     FOUR_WARPS,
     ONE_WARP,
     SIDE_ROWS,
     Shared,
     by_rows,
+    narrowed,
     read_note,
-    reinterpret,
     sources_of,
-    store_block,
     write_note,
 )
 from moe_comm.triton_kernels.launch import pdl_wait_alone
 from moe_comm.triton_kernels.quant import GROUP, choose_scales, encode
 
-_RESULTS = tl.constexpr(gl.NVMMASharedLayout(128, 16, 4))
 _GATHER = tl.constexpr(by_rows(16, 4))  # A thread has registers for the addresses of four rows.
-
-
-@gluon.jit
-def _store(
-    out: tl.tensor_descriptor, values: tl.tensor, at: tl.tuple, staging: Shared, SIDE: tl.constexpr
-) -> None:
-    """Writes a warpgroup's rows of a block. `at` has the tile's first row, its end, and a column.
-
-    TMA takes them from `staging`, so the next tile begins while the last block drains.
-    """
-    own = staging.index(SIDE)
-    if out.dtype != own.dtype:
-        own = reinterpret(own, out.dtype, [2] + out.block_type.shape, out.layout).index(0)  # noqa: RUF005
-    tma.store_wait(0)
-    tl.debug_barrier()
-    own.reshape([SIDE_ROWS, GROUP]).store(values)
-    hopper.fence_async_shared()
-    tl.debug_barrier()
-    outer, inner, row = to_ragged_indices(at[0], at[1] - at[0], SIDE * SIDE_ROWS)
-    store_block(out, [outer, inner, row, at[2]], own)
 
 
 class _Constants(NamedTuple):
@@ -125,7 +111,7 @@ def _rounded(
     if bias is not None:
         cols = col + gl.arange(0, GROUP, BY_COL)
         total += gl.load(bias + expert * WIDTH + cols, cols < WIDTH, 0).to(gl.float32)[None, :]
-    return total.to(DTYPE)
+    return narrowed(total, DTYPE)
 
 
 @gluon.jit
@@ -142,23 +128,24 @@ def _compute_gemm(
 ) -> None:
     STEPS: tl.constexpr = (S.DEPTH + GROUP - 1) // GROUP
     for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
-        left, right = multiply(ring, tile * STEPS, STEPS, SIDE)
+        left, state = multiply(ring, tile * STEPS, STEPS, SIDE)
         expert, first = read_note(ring, tile, 0), read_note(ring, tile, 1)
         stop, across = read_note(ring, tile, 2), read_note(ring, tile, 3)
         col, other = _first_columns(across, S)
         left = _rounded(left, bias, expert, col, S.WIDTH, S.DTYPE)
-        right = _rounded(right, bias, expert, other, S.WIDTH, S.DTYPE)
         if out is not None:
-            _store(out, left, (first, stop, col), staging, SIDE)
-            _store(out, right, (first, stop, other), staging, SIDE)
+            store_results(out, left, (first, stop, SIDE * SIDE_ROWS, col), staging, SIDE)
+        right = _rounded(finish(ring, state), bias, expert, other, S.WIDTH, S.DTYPE)
+        if out is not None:
+            store_results(out, right, (first, stop, SIDE * SIDE_ROWS, other), staging, SIDE)
         if S.PAIRED:
-            values = gated(left, right, S.ALPHA, S.SHIFT, S.LIMIT).to(S.DTYPE).to(gl.float32)
+            values = narrowed(gated(left, right, S.ALPHA, S.SHIFT, S.LIMIT), S.DTYPE).to(gl.float32)
             scale, factor = choose_scales(gl.max(gl.abs(values), 1), "float32")
             rows = first + SIDE * SIDE_ROWS + gl.arange(0, SIDE_ROWS, BY_ROW)
             cells = code_scales + rows.to(gl.int64) * (S.WIDTH // 2 // GROUP) + across
             gl.store(cells, scale, rows < stop)
             code = encode(values * factor[:, None], True).to(gl.float8e4nv, bitcast=True)
-            _store(codes, code, (first, stop, col), staging, SIDE)
+            store_results(codes, code, (first, stop, SIDE * SIDE_ROWS, col), staging, SIDE)
     tma.store_wait(0)
 
 
@@ -191,8 +178,7 @@ def large_fp8_gemm(
         EXPERTS, EXPERTS_POW2, DEPTH, WIDTH, codes is not None, DTYPE, ALPHA, SHIFT, LIMIT
     )
     LOADERS: tl.constexpr = 1 if sources is None else 4
-    ring = new_ring(1, LOADERS, 4)
-    staging = gl.allocate_shared_memory(DTYPE, [2, 1, 1, SIDE_ROWS, GROUP], _RESULTS)
+    ring, staging = new_ring(LOADERS), new_staging(DTYPE)
     pdl_wait_alone(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, GROUP), 0) * ((WIDTH + 2 * GROUP - 1) // (2 * GROUP))

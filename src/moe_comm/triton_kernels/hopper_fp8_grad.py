@@ -1,18 +1,27 @@
-"""The large FP8 weights' gradient on Hopper.
+"""The large FP8 weights' gradient on Hopper."""
 
-Each column has a scale, which leaves no shared memory for TMA to take the results from.
-"""
+from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from moe_comm.triton_kernels.gemm_parts import rows_of_group
-from moe_comm.triton_kernels.hopper_fp8_parts import Ring, fill, multiply, new_ring
+from moe_comm.triton_kernels.hopper_fp8_parts import (
+    Ring,
+    fill,
+    finish,
+    multiply,
+    new_ring,
+    new_staging,
+    store_results,
+)
 from moe_comm.triton_kernels.hopper_parts import (
     COLS,
     ONE_WARP,
     SIDE_ROWS,
+    Shared,
     read_note,
     tile_of_gradient,
     wait_until_full,
@@ -21,28 +30,11 @@ from moe_comm.triton_kernels.hopper_parts import (
 from moe_comm.triton_kernels.launch import pdl_wait_alone
 from moe_comm.triton_kernels.quant import GROUP
 
-# A thread has eight neighbouring columns. Rows stay in their warp, so shuffles make this layout.
-_TO_STORE = tl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]],
-        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 128],
-    )
-)
 
-
-@gluon.jit
-def _store(
-    out: tl.tensor, values: tl.tensor, corner: tl.tuple, ends: tl.tuple, WIDTH: tl.constexpr
-) -> None:
-    """Writes a block to a contiguous matrix, but for the rows and columns from `ends` on."""
-    rows = gl.arange(0, SIDE_ROWS, gl.SliceLayout(1, _TO_STORE))[:, None]
-    cols = gl.arange(0, GROUP, gl.SliceLayout(0, _TO_STORE))[None, :]
-    inside = (rows < ends[0] - corner[0]) & (cols < ends[1] - corner[1])
-    out += corner[0].to(gl.int64) * WIDTH + corner[1]
-    gl.store(out + rows * WIDTH + cols, gl.convert_layout(values, _TO_STORE), inside)
+class _Shape(NamedTuple):
+    HEIGHT: int
+    WIDTH: int
+    TRANSPOSED: bool  # Whether an expert's result is stored as `[WIDTH, HEIGHT]`.
 
 
 @gluon.jit
@@ -58,48 +50,70 @@ def _load_grad(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    lanes, tile, count = gl.arange(0, GROUP, ONE_WARP), 0, 0
+    BLOCKS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    lanes, lone, tile, count = gl.arange(0, GROUP, ONE_WARP), gl.arange(0, 1, ONE_WARP), 0, 0
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
         start, stop = rows_of_group(ends, first_slot + expert, True)
         col, steps = across * COLS, stop - start
-        write_note(ring, tile, (steps,), ONE_WARP)
-        # An expert with no rows still takes a stage, which announces its note.
-        start = gl.where(steps > 0, start, 0)
+        write_note(ring, tile, (gl.maximum(steps, 1), expert, row, col), ONE_WARP)
+        # An expert with no rows takes one step, far enough before the first block to load zeros.
+        start = gl.where(steps > 0, start, -2 * COLS)
         for block in range(start, start + gl.maximum(steps, 1)):
             blocks = block * HEIGHT + row, block * WIDTH + col, block * WIDTH + col + GROUP, 0
-            by_col = right_scales + block * WIDTH
+            by_col = right_scales + block * BLOCKS + lone
             own = (
                 left_scales + block * HEIGHT + gl.minimum(row + lanes, HEIGHT - 1),
-                by_col + gl.minimum(col + lanes, WIDTH - 1),
-                by_col + gl.minimum(col + GROUP + lanes, WIDTH - 1),
+                by_col + 2 * across,
+                by_col + gl.minimum(2 * across + 1, BLOCKS - 1),
             )
-            fill(ring, count, (left, right), blocks, own)
+            fill(ring, count, (left, right), blocks, own, has_scales=steps > 0)
             count += 1
         tile += 1
 
 
 @gluon.jit
-def _compute_grad(
-    ring: Ring,
-    units: tl.tensor,
-    out: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+def _write(
+    out: tl.tensor_descriptor,
+    total: tl.tensor,
+    note: tl.tuple,
+    staging: Shared,
+    SHAPE: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
-    tile, count = 0, 0
-    for unit in range(gl.program_id(0), units, gl.num_programs(0)):
+    HEIGHT: tl.constexpr = SHAPE.HEIGHT
+    WIDTH: tl.constexpr = SHAPE.WIDTH
+    expert, row, col = note
+    values = total.to(out.dtype)
+    if not SHAPE.TRANSPOSED:
+        at = expert * HEIGHT, (expert + 1) * HEIGHT, row + SIDE * SIDE_ROWS, col
+        store_results(out, values, at, staging, SIDE)
+    else:
+        at = expert * WIDTH, (expert + 1) * WIDTH, col, row + SIDE * SIDE_ROWS
+        store_results(out, values.permute(1, 0), at, staging, SIDE)
+
+
+@gluon.jit
+def _compute_grad(
+    ring: Ring,
+    staging: Shared,
+    units: tl.tensor,
+    out: tl.tensor_descriptor,
+    SHAPE: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    count = 0
+    for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
         wait_until_full(ring, count)
         steps = read_note(ring, tile, 0)
-        totals = multiply(ring, count, gl.maximum(steps, 1), SIDE)
-        expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
-        own = out + expert.to(gl.int64) * (HEIGHT * WIDTH)
-        for n in gl.static_range(2):
-            corner = row + SIDE * SIDE_ROWS, across * COLS + n * GROUP
-            values = gl.where(steps > 0, totals[n], 0.0).to(out.dtype.element_ty)
-            _store(own, values, corner, (HEIGHT, WIDTH), WIDTH)
-        tile, count = tile + 1, count + gl.maximum(steps, 1)
+        left, state = multiply(ring, count, steps, SIDE)
+        expert, row = read_note(ring, tile, 1), read_note(ring, tile, 2)
+        col = read_note(ring, tile, 3)
+        _write(out, left, (expert, row, col), staging, SHAPE, SIDE)
+        right = finish(ring, state)
+        _write(out, right, (expert, row, col + GROUP), staging, SHAPE, SIDE)
+        count += steps
+    tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["units", "first_slot"])
@@ -114,15 +128,17 @@ def large_fp8_weight_grad(
     first_slot: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """For `fp8_weight_grad`. A unit is a tile."""
-    ring = new_ring(GROUP, 1)
+    SHAPE: tl.constexpr = _Shape(HEIGHT, WIDTH, TRANSPOSED)
+    ring, staging = new_ring(1), new_staging(out.dtype)
     pdl_wait_alone(USE_PDL)
     gl.warp_specialize(
         [
-            (_compute_grad, (ring, units, out, HEIGHT, WIDTH, 0)),
-            (_compute_grad, (ring, units, out, HEIGHT, WIDTH, 1)),
+            (_compute_grad, (ring, staging, units, out, SHAPE, 0)),
+            (_compute_grad, (ring, staging, units, out, SHAPE, 1)),
             (
                 _load_grad,
                 (

@@ -11,7 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.tools.ragged_tma import to_ragged_indices
 
 from moe_comm.triton_kernels.hopper_parts import (
     PLAIN,
@@ -23,7 +24,9 @@ from moe_comm.triton_kernels.hopper_parts import (
     load_cells,
     new_barriers,
     new_notes,
+    reinterpret,
     release,
+    store_block,
     wait_until_empty,
     wait_until_full,
 )
@@ -34,6 +37,7 @@ _FMA = tl.constexpr("fma.rn.f32 $0, $1, $2, $3;")
 _PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 BY_ROW, BY_COL = (tl.constexpr(gl.SliceLayout(dim, _PRODUCT.value)) for dim in (1, 0))
 _BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 8, 2))  # As in `descriptors`.
+_RESULTS = tl.constexpr(gl.NVMMASharedLayout(128, 16, 4))
 
 
 class Ring(NamedTuple):
@@ -42,25 +46,24 @@ class Ring(NamedTuple):
     rows: Shared
     cols: Shared
     row_scales: Shared
-    col_scales: Shared  # One for a block, or one for each of its columns.
+    col_scales: Shared  # One for a block.
     full: Shared
     empty: Shared
     notes: Shared  # What the loader has found out about a tile.
 
 
 @gluon.jit
-def new_ring(COL_SCALES: tl.constexpr, LOADERS: tl.constexpr, WORDS: tl.constexpr = 8) -> Ring:
-    """A note has room for WORDS."""
+def new_ring(LOADERS: tl.constexpr) -> Ring:
     full, empty = new_barriers(1 + 32 * LOADERS), new_barriers(2)  # TMA, and those warps' threads.
     hopper.fence_async_shared()
     return Ring(
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, GROUP, GROUP], _BLOCK),
         gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, GROUP, GROUP], _BLOCK),
         gl.allocate_shared_memory(gl.float32, [STAGES, GROUP], PLAIN),
-        gl.allocate_shared_memory(gl.float32, [2 * STAGES, COL_SCALES], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [2 * STAGES, 1], PLAIN),
         full,
         empty,
-        new_notes(WORDS),
+        new_notes(4),
     )
 
 
@@ -73,10 +76,12 @@ def fill(
     scales: tl.tuple,
     stored: tl.tensor = None,
     DEPTH: tl.constexpr = None,
+    has_scales: tl.tensor = None,
 ) -> None:
     """Loads step number `count`. `at` has the first row of each of its blocks, and their column.
 
-    With `stored`, the first block is gathered, and `at` has all of its rows.
+    With `stored`, the first block is gathered, and `at` has all of its rows. Where
+    `has_scales` is false, they are loaded as zeros.
     """
     stage = count % STAGES
     full = ring.full.index(stage)
@@ -87,10 +92,10 @@ def fill(
     else:
         tl.debug_barrier()  # No warp may fall a whole turn of the ring behind.
         mbarrier.expect(full, 2 * GROUP * GROUP)
-    load_cells(ring.row_scales.index(stage), scales[0])
+    load_cells(ring.row_scales.index(stage), scales[0], has_scales)
     for n in gl.static_range(2):
         load_block(sides[1], [at[1 + n], at[3]], full, ring.cols.index(2 * stage + n))
-        load_cells(ring.col_scales.index(2 * stage + n), scales[1 + n])
+        load_cells(ring.col_scales.index(2 * stage + n), scales[1 + n], has_scales)
     if stored is None:
         async_copy.mbarrier_arrive(full, increment_count=False)
     else:
@@ -128,12 +133,8 @@ def _add(
 ) -> tl.tuple:
     """Waits for that product. Returns the new total, and the product."""
     by_col = ring.col_scales.index(2 * (count & (STAGES - 1)) + BLOCK)
-    if by_col.shape[0] == 1:
-        factors = by_row * by_col.load(BY_COL)[None, :]
-        product = hopper.warpgroup_mma_wait(0, (started,))
-    else:  # There are no registers to load so many ahead.
-        product = hopper.warpgroup_mma_wait(0, (started,))
-        factors = by_row * by_col.load(BY_COL)[None, :]
+    factors = by_row * by_col.load(BY_COL)[None, :]
+    product = hopper.warpgroup_mma_wait(0, (started,))
     # LLVM would move a plain sum behind the next product, and two of those do not fit in registers.
     terms = product, factors, total
     return gl.inline_asm_elementwise(_FMA, "=f,f,f,f", terms, gl.float32, False, 1), product
@@ -141,7 +142,7 @@ def _add(
 
 @gluon.jit
 def multiply(ring: Ring, first: tl.tensor, steps: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
-    """A warpgroup's rows of a tile, as two blocks of columns, from one step or more.
+    """A warpgroup's rows of a tile, from one step or more: the left block, and `finish`'s state.
 
     The tensor cores stay busy only if nothing but the scaling lies between two products. So the
     loop turns, waits for stages and releases them while a product is being made.
@@ -159,6 +160,39 @@ def multiply(ring: Ring, first: tl.tensor, steps: tl.tensor, SIDE: tl.constexpr)
         started = _start(ring, count + 1, 0, product, SIDE)
     release(ring, final + STAGES - 1, final > first)
     left, product = _add(ring, final, 0, left, started, coming)
-    right, _ = _add(ring, final, 1, right, _start(ring, final, 1, product, SIDE), coming)
+    return left, (final, right, _start(ring, final, 1, product, SIDE), coming)
+
+
+@gluon.jit
+def finish(ring: Ring, state: tl.tuple) -> tl.tensor:
+    """The right block. Its last product is under way, so the left one is best stored before."""
+    final, right, started, by_row = state
+    right, _ = _add(ring, final, 1, right, started, by_row)
     release(ring, final)
-    return left, right
+    return right
+
+
+@gluon.jit
+def new_staging(DTYPE: tl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(DTYPE, [2, 1, 1, SIDE_ROWS, GROUP], _RESULTS)
+
+
+@gluon.jit
+def store_results(
+    out: tl.tensor_descriptor, values: tl.tensor, at: tl.tuple, staging: Shared, SIDE: tl.constexpr
+) -> None:
+    """Writes a warpgroup's block. `at` has a span of rows, a row within it, and a column.
+
+    TMA takes it from `staging`, so the next tile begins while the last block drains.
+    """
+    own = staging.index(SIDE)
+    if out.dtype != own.dtype or values.shape[0] != SIDE_ROWS:
+        SHAPE: tl.constexpr = [16 // out.dtype.primitive_bitwidth] + out.block_type.shape  # noqa: RUF005
+        own = reinterpret(own, out.dtype, SHAPE, out.layout).index(0)
+    tma.store_wait(0)
+    tl.debug_barrier()
+    own.reshape(values.shape).store(values)
+    hopper.fence_async_shared()
+    tl.debug_barrier()
+    outer, inner, row = to_ragged_indices(at[0], at[1] - at[0], at[2])
+    store_block(out, [outer, inner, row, at[3]], own)

@@ -25,6 +25,7 @@ ONE_WARP = tl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 FOUR_WARPS = tl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _NOTED = tl.constexpr(8)  # The tiles that have notes. The loader is at most STAGES + 1 ahead.
+_TO_BFLOAT16, _TO_FLOAT16 = (tl.constexpr(f"cvt.rn.{n}x2.f32 $0, $2, $1;") for n in ("bf16", "f16"))
 
 # Later versions of Triton have renamed these.
 load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -39,6 +40,16 @@ Shared: TypeAlias = gl.shared_memory_descriptor
 def by_rows(each: int, lanes: int) -> gl.BlockedLayout:
     """A layout in which so many lanes share a row, and each has so many neighbouring columns."""
     return gl.BlockedLayout([1, each], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def narrowed(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """float32 to 16 bits, in pairs. One at a time, as Triton would, runs on the slowest pipe."""
+    if DTYPE.is_bf16():
+        pairs = gl.inline_asm_elementwise(_TO_BFLOAT16, "=r,f,f", (values,), gl.bfloat16, True, 2)
+    else:
+        pairs = gl.inline_asm_elementwise(_TO_FLOAT16, "=r,f,f", (values,), gl.float16, True, 2)
+    return pairs
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from moe_comm.utils.symbolic import minimum
 
 _WARPS_PER_SM = 256  # Four times what fits, so that SMs finish at about the same time.
 
-_INTERPRETED = triton.knobs.runtime.interpret
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 P = ParamSpec("P")
 
@@ -113,7 +113,7 @@ class TritonKernel(NamedTuple):
         if not blocks:
             return
         grid, args = (blocks, 1, 1), (*for_triton(operands), *numbers, *self.constants)
-        if _INTERPRETED:
+        if INTERPRETED.value:
             return self.function[grid](*args)
         self._binary(operands)[grid](*args, stream=self.limits.stream())
 

@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, power_of_two
-from moe_comm.formats.experts import Activated, Activation, Quantised, is_large_fp8
+from moe_comm.formats.experts import SOME_ROWS, Activated, Activation, Quantised, is_large_fp8
 from moe_comm.formats.quant import MX_GROUP
 from moe_comm.formats.rows import Rows
 from moe_comm.triton_kernels import handover
-from moe_comm.triton_kernels.descriptors import Descriptor
+from moe_comm.triton_kernels.descriptors import Descriptor, is_aligned
 from moe_comm.triton_kernels.gemm_parts import (
     Results,
     find_tile,
@@ -22,14 +22,14 @@ from moe_comm.triton_kernels.gemm_parts import (
     store_tile,
     tile_columns,
 )
-from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, precision, quantised_tile
+from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, mxfp4_tile, precision, quantised_tile
 from moe_comm.triton_kernels.launch import checked, launch
 from moe_comm.triton_kernels.quant import GROUP, decode, has_e4m3
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.symbolic import minimum
 
 _MX = tl.constexpr(MX_GROUP)
-_SMALLER = tl.constexpr(32)  # The power of two by which `_mxfp4_to_bfloat16` falls short.
+SHORTFALL = tl.constexpr(2.0**32)  # By which the values of `mxfp4_to_bfloat16` are too small.
 # From four bytes of e2m1 and each one's factor to four pairs of bfloat16. A product moves a code's
 # sign and its other bits to their places, where they read 2^126 times too small.
 _UNPACK = tl.constexpr(
@@ -95,12 +95,12 @@ def _from_ue8m0(powers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mxfp4_to_bfloat16(code: tl.tensor, powers: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
-    """In five instructions a byte. Values are 2^_SMALLER times too small, so that factors fit.
+def mxfp4_to_bfloat16(code: tl.tensor, powers: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
+    """In five instructions a byte. Values are SHORTFALL times too small, so that factors fit.
 
     With DEALT, the groups take turns to give a pair of channels.
     """
-    factors = (_from_ue8m0(powers) * 2.0 ** (126 - _SMALLER)).to(tl.uint32, bitcast=True)
+    factors = (_from_ue8m0(powers) * (2.0**126 / SHORTFALL)).to(tl.uint32, bitcast=True)
     factors |= factors >> 16
     grouped = code.reshape(powers.shape[0], powers.shape[1], _MX // 2)
     operands = tl.broadcast(grouped, factors[:, :, None])
@@ -191,10 +191,10 @@ def _weights_only(
         if IS_FP8:
             a = decode(code, NATIVE) * own
         else:
-            a = _mxfp4_to_bfloat16(code, own, DEALT) if IN_PAIRS else _mxfp4_to_float32(code, own)
+            a = mxfp4_to_bfloat16(code, own, DEALT) if IN_PAIRS else _mxfp4_to_float32(code, own)
         a = a.to(b.dtype)
         total = tl.dot(a.T if FLIPPED else a, b, total, input_precision=PRECISION)
-    return total * 2.0**_SMALLER if IN_PAIRS else total
+    return total * SHORTFALL if IN_PAIRS else total
 
 
 @triton.jit(do_not_specialize=["stored"])
@@ -267,6 +267,14 @@ def as_e4m3(code: Tensor, limits: DeviceLimits) -> Tensor:
     return code.view(torch.float8_e4m3fn) if has_e4m3(limits) else code
 
 
+def _is_small_mxfp4(x: Tensor, weight: Quantised, rows_each: int, arch: int) -> bool:
+    """Whether a GEMM takes the kernel of `hopper_mxfp4`."""
+    suits = x.dtype == torch.bfloat16 and not (weight.is_fp8 or weight.flipped)
+    return (
+        suits and arch == 90 and rows_each <= SOME_ROWS and all(map(is_aligned, (x, weight.data)))
+    )
+
+
 @checked
 def quantised_gemm(
     x: Rows,
@@ -292,7 +300,12 @@ def quantised_gemm(
     form, codes, code_scales = activated or (Activation(), None, None)
     fp8, sizes = x.scales is not None, (experts, power_of_two(experts), depth, width)
     large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, width, limits.arch)
-    tile = LARGE if large else quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
+    if small := _is_small_mxfp4(x.data, weight, rows_each, limits.arch):
+        tile = mxfp4_tile(rows_each)
+    else:
+        tile = (
+            LARGE if large else quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
+        )
     units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
     if large:
         from moe_comm.triton_kernels.hopper_fp8 import large_fp8_gemm
@@ -309,8 +322,14 @@ def quantised_gemm(
         return launch(
             large_fp8_gemm, limits, blocks, WARPS, (*given, x.row_map), x.data.shape[:1], options
         )
-    sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
     results = Results(bias, out, codes)
+    if small:
+        from moe_comm.triton_kernels.hopper_mxfp4 import small_mxfp4_gemm
+
+        given = x.data, weight.data, weight.scales, x.row_map, results, ends, window, written
+        values = given, x.data.shape[:1], (*sizes, *tile[:4], *form)
+        return launch(small_mxfp4_gemm, limits, units, tile.warps, *values)
+    sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
     operands = *sides, x.scales, weight.scales, x.row_map, results, ends, window, written
     stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped
     constants = *sizes, *stored, *tile[:3], DTYPES[dtype], precision(dtype), has_e4m3(limits), *form

@@ -1,7 +1,7 @@
 """The experts' stages with all six GEMMs in FP8, from weights of higher precision.
 
 Each pass casts the weights for itself, the backward one transposed. Tokens and the output's
-gradient arrive in e4m3 with powers of two as scales, so a cast by column does not round them again.
+gradient arrive in e4m3 with powers of two as scales, so a cast by column only shifts them.
 """
 
 from typing import Any, ClassVar
@@ -18,6 +18,7 @@ from moe_comm.runtime.experts.quantised import QuantisedArgs, QuantisedStages
 from moe_comm.runtime.experts.stages import Sizes
 
 _WEIGHTS = "gate_up_codes", "gate_up_code_scales", "down_codes", "down_code_scales"
+_DISPATCHED = "tokens", "grad_y"
 _MORE_STAGES = "cast_weights", "columns_for_down", "columns_for_gate_up"
 
 
@@ -78,16 +79,19 @@ class TrainingStages(QuantisedStages):
     def columns_for_gate_up(self) -> None:
         self._cast_columns(Rows(self.args.grad_pre_activation), "grad_pre_activation")
 
-    def _from_columns(self, inputs: str, grads: str, out: Tensor) -> None:
-        args, sides = self.args, (inputs, grads) if self.args.spec.transposed else (grads, inputs)
-        given = *map(self._by_column, sides), self._slots_of(out), args.first_slot
+    def _from_columns(self, own: str, dispatched: str, out: Tensor, flipped: bool) -> None:
+        """Unless `flipped`, `out` has the hidden channels last."""
+        sides, part = map(self._by_column, (own, dispatched)), self._slots_of(out)
+        given = *sides, part.mT if flipped else part, self.args.first_slot
         self._kernels.fp8_weight_grad(*given, self._limits)
 
     def grad_down(self) -> None:
-        self._from_columns("activated", "grad_y", self.args.grad_down)
+        args = self.args
+        self._from_columns("activated", "grad_y", args.grad_down, not args.spec.transposed)
 
     def grad_gate_up(self) -> None:
-        self._from_columns("tokens", "grad_pre_activation", self.args.grad_gate_up)
+        args = self.args
+        self._from_columns("grad_pre_activation", "tokens", args.grad_gate_up, args.spec.transposed)
 
 
 class TrainingArgs(QuantisedArgs):
@@ -118,7 +122,7 @@ class TrainingArgs(QuantisedArgs):
         return self.plan_layout.config.local_experts
 
     def _widths(self) -> dict[str, int]:
-        both = dict.fromkeys(("tokens", "grad_y"), self.hidden)
+        both = dict.fromkeys(_DISPATCHED, self.hidden)
         return both | {"activated": self.width, "grad_pre_activation": 2 * self.width}
 
     def _more_sizes(self) -> Sizes:
@@ -133,10 +137,9 @@ class TrainingArgs(QuantisedArgs):
         for batch, channels in self._widths().items():
             data, scales, ends = _columns(batch)
             sizes[data] = "blocks", channels, GROUP, torch.uint8
-            sizes[scales], sizes[ends] = (
-                ("blocks", channels, torch.float32),
-                ("local_slots", torch.int32),
-            )
+            scaled = ceil_div(channels, GROUP) if batch in _DISPATCHED else channels
+            sizes[scales] = "blocks", scaled, torch.float32
+            sizes[ends] = "local_slots", torch.int32
         return sizes | {
             "grad_y_codes": ("rows", hidden, torch.uint8),
             "grad_y_scales": ("rows", ceil_div(hidden, GROUP), torch.float32),
