@@ -6,9 +6,11 @@ import pytest
 import torch
 from support.harness import GPU
 
+import moe_comm
 from moe_comm import reference_kernels, triton_kernels
-from moe_comm.formats.experts import Activated, Activation, RowWeights, Scoring
+from moe_comm.formats.experts import Activated, Activation, Columns, RowWeights, Scoring
 from moe_comm.formats.maps import RecvMaps
+from moe_comm.formats.rows import Rows
 from moe_comm.utils.device import DeviceLimits
 
 COUNTS = 3, 0, 150, 1, 17
@@ -298,3 +300,44 @@ def test_top_k_gives_distinct_experts_whatever_the_logits(kernels, name):
     ids, weights, _ = route(kernels, logits, None, form)
     assert all(len({*row} & {*range(experts)}) == form.top_k for row in ids.tolist())
     assert weights[0].isnan().all()
+
+
+def by_channel(x):
+    """DeepSeek-V3's cast for a weight's gradient, to float64: a scale for a channel's 128 rows."""
+    scales = [(rows.abs().amax(0) / 448).clamp(min=2.0**-100).log2().ceil().exp2() for rows in x]
+    cast = ((rows / scale).to(torch.float8_e4m3fn) for rows, scale in zip(x, scales, strict=True))
+    return torch.cat([rows.double() * scale for rows, scale in zip(cast, scales, strict=True)])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fp8_weight_grad_is_that_of_a_scale_for_each_channel(kernels, transposed):
+    """The dispatched side shares its scales, though its rows and its channels have outliers."""
+    module, where, limits = kernels
+    rows, height, width, ends = sum(COUNTS), 136, 272, ends_of(COUNTS, where)
+    own = (torch.randn(rows, height) * torch.randn(height).exp()).half()
+    sent = torch.randn(rows, width) * torch.randn(rows, 1).exp() / 256
+    sent[7] *= 1000
+    sent[:, 5] *= 100
+    code, scales = moe_comm.quantize_fp8(sent, moe_comm.FP8Options(scale="pow2"))
+    batches = Rows(own.to(where)), Rows(code.view(torch.uint8).to(where), scales.to(where))
+    sides = [
+        Columns(
+            torch.full((6, channels, 128), 0x7F, dtype=torch.uint8, device=where),
+            torch.full((6, scaled), torch.nan, device=where),
+            torch.empty_like(ends),
+        )
+        for channels, scaled in ((height, height), (width, 3))
+    ]
+    for rows_of_side, side in zip(batches, sides, strict=True):
+        module.quantize_columns(rows_of_side, ends[None], 1, side, limits)
+    out = torch.full((len(COUNTS), height, width), torch.nan, dtype=DTYPES[-1], device=where)
+    out = out.mT.contiguous().mT if transposed else out
+    module.fp8_weight_grad(*sides, out, 0, limits)
+
+    sent = code.float() * scales.repeat_interleave(128, 1)[:, :width]
+    for found, left, right in zip(out, own.split(COUNTS), sent.split(COUNTS), strict=True):
+        if len(left):
+            expected = by_channel(left.float().split(128)).T @ by_channel(right.split(128))
+            assert ((found.cpu() - expected).norm(dim=0) < 0.01 * expected.norm(dim=0)).all()
+        else:
+            assert not found.any()

@@ -13,6 +13,7 @@ from moe_comm.formats.waves import TILE_COLUMNS, TILE_ROWS
 
 _ROOMY = 90, 100, 103  # The architectures with 227 KiB of shared memory for a block, and not 99.
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+MXFP4_STEP = 256  # Of `hopper_mxfp4`. A row's 128 bytes are read a fifth faster than twice 64.
 
 
 class GemmTile(NamedTuple):
@@ -50,7 +51,9 @@ def quantised_tile(rows_each: int, fp8: bool, itemsize: int, depth: int, arch: i
 
 def mxfp4_tile(rows_each: int) -> GemmTile:
     """For `hopper_mxfp4`."""
-    return GemmTile(16, 64, 128, 4, 4) if rows_each <= FEW_ROWS else GemmTile(32, 128, 128, 3, 4)
+    if rows_each <= FEW_ROWS:
+        return GemmTile(16, 64, MXFP4_STEP, 3, 4)
+    return GemmTile(32, 128, MXFP4_STEP, 2, 4)
 
 
 @cache

@@ -67,18 +67,16 @@ def transpose_weights(
 
 
 @gluon.jit
-def _fetch(
-    ring: tl.tuple, step: tl.tensor, rows: tl.tuple, span: tl.tuple, WIDTH: tl.constexpr
-) -> None:
+def _fetch(ring: tl.tuple, step: tl.tensor, rows: tl.tuple, span: tl.tuple) -> None:
     """Starts to load a tile of the columns in `span`. `rows` has where each starts."""
     tiles, tile_scales = ring
     data, real, scales, has_scale = rows
     col = span[0] + step * tiles.shape[2]
-    if col < span[1]:
-        cols = col + gl.arange(0, tiles.shape[2], gl.SliceLayout(0, data.type.layout))[None, :]
-        load_cells(tiles.index(step % _STAGES), data + cols, real & (cols < WIDTH))
-        if scales.dtype.element_ty == gl.float32:
-            load_cells(tile_scales.index(step % _STAGES), scales + col // GROUP, has_scale)
+    cols = col + gl.arange(0, tiles.shape[2], gl.SliceLayout(0, data.type.layout))[None, :]
+    load_cells(tiles.index(step % _STAGES), data + cols, real & (cols < span[1]))
+    if scales.dtype.element_ty == gl.float32:
+        wanted = has_scale & (col < span[1])
+        load_cells(tile_scales.index(step % _STAGES), scales + col // GROUP, wanted)
     async_copy.commit_group()
 
 
@@ -120,11 +118,11 @@ def transpose_batch(
             own, exists = in_memory(lanes, lanes < stop, sources, stored)
             rows = rows[0], real, scales + own * ((WIDTH + GROUP - 1) // GROUP), exists
         for ahead in gl.static_range(_STAGES - 1):
-            _fetch(ring, ahead, rows, span, WIDTH)
+            _fetch(ring, ahead, rows, span)
         for step in range(gl.cdiv(span[1] - left, COLS)):
             async_copy.wait_group(_STAGES - 2)
             tl.debug_barrier()
-            _fetch(ring, step + _STAGES - 1, rows, span, WIDTH)
+            _fetch(ring, step + _STAGES - 1, rows, span)
             LAYOUT: tl.constexpr = _layout(COLS, gl.num_warps(), True)
             values = tiles.index(step % _STAGES).permute((1, 0)).load(LAYOUT)
             if scales is None:
@@ -132,4 +130,5 @@ def transpose_batch(
             else:
                 by_row = ring[1].index(step % _STAGES).load(gl.SliceLayout(0, LAYOUT))[None, :]
             cast_tile(values, by_row, out, (block, left + step * COLS), tile, _store, WIDTH, NATIVE)
+        async_copy.wait_group(0)
         tl.debug_barrier()

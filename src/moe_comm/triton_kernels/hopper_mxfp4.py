@@ -1,7 +1,7 @@
 """The MXFP4 GEMM for small batches on Hopper, which is bound by converting the weights.
 
-The order of a product's channels is free. So each thread converts a whole group of 32 from one
-16-byte load, and reads the same channels of the tokens. That needs both operands in registers, as
+The order of a product's channels is free. So each thread converts whole groups of 32, from
+16-byte loads, and reads the same channels of the tokens. That needs both operands in registers, as
 `mma.sync` takes them. Tiles are transposed: the weights are on the left.
 """
 
@@ -12,42 +12,55 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
+from moe_comm.formats.quant import MX_GROUP
 from moe_comm.triton_kernels import handover
 from moe_comm.triton_kernels.activation import gated
 from moe_comm.triton_kernels.gemm_parts import Results, find_tile, in_memory
+from moe_comm.triton_kernels.gemm_tiles import MXFP4_STEP
 from moe_comm.triton_kernels.hopper_parts import FOUR_WARPS, by_rows, load_cells, narrowed
 from moe_comm.triton_kernels.quantised_gemm import SHORTFALL, mxfp4_to_bfloat16
 
+# A step's channels, bytes and groups of a stored row. Each of four threads has a quarter of them.
+_STEP, _BYTES, _GROUPS = (tl.constexpr(MXFP4_STEP // n) for n in (1, 2, MX_GROUP))
+_QUARTER = tl.constexpr(MXFP4_STEP // 4)
 _PRODUCT = tl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 _LEFT, _RIGHT = (tl.constexpr(gl.DotOperandLayout(side, _PRODUCT.value, 2)) for side in (0, 1))
+_CODES = tl.constexpr(gl.SwizzledSharedLayout(16, 1, 2, [1, 0]))
+_TOKENS = tl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))  # It has a row for each quarter.
+
+
+class _Constants(NamedTuple):
+    DEPTH: int
+    WIDTH: int
+    COLS: int
+    STAGES: int
+    GATED: bool
+    ALPHA: float
+    SHIFT: float
+    LIMIT: float
+    INTERLEAVED: bool
 
 
 @gluon.constexpr_function
-def _of_codes(cols: int, step: int) -> gl.DistributedLinearLayout:
-    each = step // 8
-    more = [[64 << n, 0] for n in range((cols // 64).bit_length() - 1)]
+def _of_codes(cols: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(
-        reg_bases=[*([0, 1 << n] for n in range(each.bit_length() - 1)), [8, 0], *more],
-        lane_bases=[[0, each], [0, 2 * each], [1, 0], [2, 0], [4, 0]],
+        reg_bases=[*([0, 1 << n] for n in range(5)), [8, 0], *[[64, 0]] * (cols > 64)],
+        lane_bases=[[0, 32], [0, 64], [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
-        shape=[cols, step // 2],
+        shape=[cols, _BYTES.value],
     )
 
 
 @gluon.constexpr_function
-def _of_tokens(rows: int, step: int) -> gl.DistributedLinearLayout:
-    parts = step // 64
-    bits = [[0, 1 << n] for n in range(6)] + [
-        [1 << n, 0] for n in range((rows * parts).bit_length() - 1)
-    ]
-    own = (step // 4).bit_length() - 1
+def _of_tokens(rows: int) -> gl.DistributedLinearLayout:
+    quarters = [[1 << n, 0] for n in range((4 * rows).bit_length() - 1)]
     return gl.DistributedLinearLayout(
-        reg_bases=bits[:own] + bits[own + 5 :],
-        lane_bases=bits[own : own + 5],
+        reg_bases=[*([0, 1 << n] for n in range(6)), *quarters[5:]],
+        lane_bases=quarters[:5],
         warp_bases=[[0, 0], [0, 0]],
         block_bases=[],
-        shape=[parts * rows, 64],
+        shape=[4 * rows, _QUARTER.value],
     )
 
 
@@ -72,61 +85,56 @@ def _columns(across: tl.tensor, LAYOUT: tl.constexpr, S: tl.constexpr) -> tl.tup
 def _fetch(ring: tl.tuple, step: tl.tensor, cells: tl.tuple, S: tl.constexpr) -> None:
     """Starts to load a step. What lies past the last channel is loaded as zeros."""
     codes, bytes_in, tokens, channels, real = cells
-    left = S.DEPTH - step * S.STEP
-    load_cells(
-        ring[0].index(step % S.STAGES), codes + step * (S.STEP // 2), bytes_in < left // 32 * 16
-    )
-    load_cells(ring[1].index(step % S.STAGES), tokens + step * S.STEP, real & (channels < left))
+    left = S.DEPTH - step * _STEP
+    load_cells(ring[0].index(step % S.STAGES), codes + step * _BYTES, bytes_in < left // 32 * 16)
+    load_cells(ring[1].index(step % S.STAGES), tokens + step * _STEP, real & (channels < left))
     async_copy.commit_group()
+
+
+@gluon.jit
+def _dealt(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT rows of a step, whose quarters now take turns to give a pair of channels."""
+    return values.reshape(COUNT, 4, _QUARTER // 2, 2).permute(0, 2, 1, 3).reshape(COUNT, _STEP)
 
 
 @gluon.jit
 def _multiply(operands: tl.tuple, at: tl.tuple, ROWS: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     x, sources, stored, weight, scales = operands
     _, first, stop, across = at
-    OF_CODES: tl.constexpr = by_rows(16, S.STEP // 32)
-    GROUPS: tl.constexpr = S.STEP // 32
-    PARTS: tl.constexpr = S.STEP // 64
-    CODES: tl.constexpr = gl.SwizzledSharedLayout(16, 1, S.STEP // 128, [1, 0])
-    TOKENS: tl.constexpr = gl.SwizzledSharedLayout(8, 1, 2 * PARTS, [1, 0])
+    OF_CODES: tl.constexpr = by_rows(16, 8)
     OF_TOKENS: tl.constexpr = by_rows(8, 8)
-    ROW_SCALES: tl.constexpr = S.DEPTH // 32
-    bytes_in = gl.arange(0, S.STEP // 2, gl.SliceLayout(0, OF_CODES))[None, :]
+    bytes_in = gl.arange(0, _BYTES, gl.SliceLayout(0, OF_CODES))[None, :]
     codes = weight + (_columns(across, OF_CODES, S)[0] * (S.DEPTH // 2) + bytes_in)
-    halves = gl.arange(0, PARTS * ROWS, gl.SliceLayout(1, OF_TOKENS))[:, None]
-    channels = halves % PARTS * 64 + gl.arange(0, 64, gl.SliceLayout(0, OF_TOKENS))[None, :]
-    rows, real = in_memory(first + halves // PARTS, first + halves // PARTS < stop, sources, stored)
+    quarters = gl.arange(0, 4 * ROWS, gl.SliceLayout(1, OF_TOKENS))[:, None]
+    channels = gl.arange(0, _QUARTER, gl.SliceLayout(0, OF_TOKENS))[None, :]
+    channels += quarters % 4 * _QUARTER
+    rows, real = in_memory(first + quarters // 4, first + quarters // 4 < stop, sources, stored)
     cells = codes, bytes_in, x + rows * S.DEPTH + channels, channels, real
     ring = (
-        gl.allocate_shared_memory(gl.uint8, [S.STAGES, S.COLS, S.STEP // 2], CODES),
-        gl.allocate_shared_memory(gl.bfloat16, [S.STAGES, PARTS * ROWS, 64], TOKENS),
+        gl.allocate_shared_memory(gl.uint8, [S.STAGES, S.COLS, _BYTES], _CODES),
+        gl.allocate_shared_memory(gl.bfloat16, [S.STAGES, 4 * ROWS, _QUARTER], _TOKENS),
     )
     for step in gl.static_range(S.STAGES - 1):
         _fetch(ring, step, cells, S)
 
-    grouped = gl.zeros((S.COLS, S.STEP // 2), gl.uint8, _of_codes(S.COLS, S.STEP)).reshape(
-        S.COLS, GROUPS, 16
-    )
+    ROW_SCALES: tl.constexpr = S.DEPTH // 32
+    grouped = gl.zeros((S.COLS, _BYTES), gl.uint8, _of_codes(S.COLS)).reshape(S.COLS, _GROUPS, 16)
     OF_SCALES: tl.constexpr = gl.SliceLayout(2, grouped.type.layout)
-    groups = gl.arange(0, GROUPS, gl.SliceLayout(0, OF_SCALES))[None, :]
-    scales += _columns(across, OF_SCALES, S)[0] * ROW_SCALES
-    scales += groups
+    groups = gl.arange(0, _GROUPS, gl.SliceLayout(0, OF_SCALES))[None, :]
+    scales += _columns(across, OF_SCALES, S)[0] * ROW_SCALES + groups
     ahead = gl.load(scales, groups < ROW_SCALES, 0)
     total = gl.zeros((S.COLS, ROWS), gl.float32, _PRODUCT)
-    for step in range((S.DEPTH + S.STEP - 1) // S.STEP):
-        later = (step + 1) * GROUPS
+    for step in range((S.DEPTH + _STEP - 1) // _STEP):
+        later = (step + 1) * _GROUPS
         powers, ahead = ahead, gl.load(scales + later, groups < ROW_SCALES - later, 0)
         async_copy.wait_group(S.STAGES - 2)
         tl.debug_barrier()
         _fetch(ring, step + S.STAGES - 1, cells, S)
-        code = ring[0].index(step % S.STAGES).load(_of_codes(S.COLS, S.STEP))
-        tokens = ring[1].index(step % S.STAGES).load(_of_tokens(ROWS, S.STEP))
-        tokens = tokens.reshape(ROWS, 4, S.STEP // 8, 2).permute(2, 1, 3, 0).reshape(S.STEP, ROWS)
-        left = mxfp4_to_bfloat16(code, powers, False).reshape(S.COLS, 4, S.STEP // 8, 2)
-        left = gl.convert_layout(
-            left.permute(0, 2, 1, 3).reshape(S.COLS, S.STEP), _LEFT, assert_trivial=True
-        )
-        total = mma_v2(left, gl.convert_layout(tokens, _RIGHT, assert_trivial=True), total)
+        code = ring[0].index(step % S.STAGES).load(_of_codes(S.COLS))
+        right = _dealt(ring[1].index(step % S.STAGES).load(_of_tokens(ROWS)), ROWS).permute(1, 0)
+        left = _dealt(mxfp4_to_bfloat16(code, powers, False), S.COLS)
+        left = gl.convert_layout(left, _LEFT, assert_trivial=True)
+        total = mma_v2(left, gl.convert_layout(right, _RIGHT, assert_trivial=True), total)
     async_copy.wait_group(0)
     tl.debug_barrier()
     return total * SHORTFALL
@@ -157,19 +165,6 @@ def _store(total: tl.tensor, results: Results, at: tl.tuple, S: tl.constexpr) ->
         gl.store(cells + (rows * (S.WIDTH // 2) + cols), values, inside)
 
 
-class _Constants(NamedTuple):
-    DEPTH: int
-    WIDTH: int
-    COLS: int
-    STAGES: int
-    GATED: bool
-    ALPHA: float
-    SHIFT: float
-    LIMIT: float
-    INTERLEAVED: bool
-    STEP: int
-
-
 @gluon.jit(do_not_specialize=["stored"])
 def small_mxfp4_gemm(
     x: tl.tensor,
@@ -187,7 +182,6 @@ def small_mxfp4_gemm(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    STEP: tl.constexpr,
     STAGES: tl.constexpr,
     ALPHA: tl.constexpr,
     SHIFT: tl.constexpr,
@@ -198,7 +192,7 @@ def small_mxfp4_gemm(
     """For `quantised_gemm`. A tile that is at most half full does half the products."""
     FIRST: tl.constexpr = results.activated is not None
     S: tl.constexpr = _Constants(
-        DEPTH, WIDTH, COLS, STAGES, FIRST, ALPHA, SHIFT, LIMIT, INTERLEAVED, STEP
+        DEPTH, WIDTH, COLS, STAGES, FIRST, ALPHA, SHIFT, LIMIT, INTERLEAVED
     )
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     numbers = gl.arange(0, EXPERTS_POW2, FOUR_WARPS)

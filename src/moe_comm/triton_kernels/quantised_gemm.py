@@ -327,7 +327,7 @@ def quantised_gemm(
         from moe_comm.triton_kernels.hopper_mxfp4 import small_mxfp4_gemm
 
         given = x.data, weight.data, weight.scales, x.row_map, results, ends, window, written
-        values = given, x.data.shape[:1], (*sizes, *tile[:4], *form)
+        values = given, x.data.shape[:1], (*sizes, tile.rows, tile.cols, tile.stages, *form)
         return launch(small_mxfp4_gemm, limits, units, tile.warps, *values)
     sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
     operands = *sides, x.scales, weight.scales, x.row_map, results, ends, window, written
