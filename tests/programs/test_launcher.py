@@ -4,6 +4,7 @@ import os
 import time
 
 import pytest
+from support import programs
 
 from moe_comm import MoECommError
 from moe_comm.cli.launcher.pool import RankPool
@@ -16,6 +17,27 @@ read command server client
 alive=$(for rank in $(cat ranks); do kill -0 $rank && echo $rank; done | wc -l)
 echo $command $server $client $alive >> log
 """
+
+PROGRAM = """
+import os
+from moe_comm.cli.launcher.pool import RankPool
+
+ON_IMPORT = os.environ.get("FOR_THE_DRIVER")
+
+def seen():
+    return ON_IMPORT
+
+if __name__ == "__main__":
+    for value in "first", "second":
+        with RankPool(1, {"FOR_THE_DRIVER": value}) as pool:
+            print(*pool.run(seen))
+"""
+
+
+def test_ranks_have_their_variables_before_they_import_the_program(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    done = programs.python(tmp_path / "program.py")
+    assert done.stdout.split() == ["first", "second"], done.stderr
 
 
 def test_stuck_ranks_have_their_gpu_work_ended_before_any_is_killed(tmp_path, monkeypatch):

@@ -3,11 +3,15 @@
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from multiprocessing import spawn
 from multiprocessing.connection import Connection, wait
+from types import ModuleType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -19,9 +23,32 @@ from moe_comm.errors import MoECommError
 T = TypeVar("T")
 
 
-def _serve(rank: int, size: int, store: str, variables: dict[str, str], pipe: Connection) -> None:
+@contextmanager
+def _without_main() -> Iterator[dict[str, Any]]:
+    """Processes that start here do not import the main module. It yields how to, for `prepare`.
+
+    An import may start the CUDA driver, which reads its variables once. A rank that did so before
+    it had them would not be a client of MPS.
+    """
+    main, data = sys.modules["__main__"], spawn.get_preparation_data("rank")
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield {name: value for name, value in data.items() if name.startswith("init_main")}
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _serve(
+    rank: int,
+    size: int,
+    store: str,
+    variables: dict[str, str],
+    main: dict[str, Any],
+    pipe: Connection,
+) -> None:
     os.environ.clear()
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    spawn.prepare(main)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its ranks.
     torch.set_num_threads(1)
     if torch.cuda.is_available():
@@ -51,9 +78,10 @@ class RankPool:
         self._environment = environment = {**os.environ, **(variables or {})}
         for rank in range(size):
             ours, theirs = context.Pipe()
-            args = rank, size, f"{self._folder.name}/store", environment, theirs
-            process = context.Process(target=_serve, args=args, daemon=True)
-            process.start()
+            with _without_main() as main:
+                args = rank, size, f"{self._folder.name}/store", environment, main, theirs
+                process = context.Process(target=_serve, args=args, daemon=True)
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
