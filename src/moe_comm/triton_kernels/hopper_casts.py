@@ -67,16 +67,20 @@ def transpose_weights(
 
 
 @gluon.jit
-def _fetch(ring: tl.tuple, step: tl.tensor, rows: tl.tuple, span: tl.tuple) -> None:
-    """Starts to load a tile of the columns in `span`. `rows` has where each starts."""
+def _fetch(
+    ring: tl.tuple, step: tl.tensor, span: tl.tuple, rows: tl.tuple, scales: tl.tuple
+) -> None:
+    """Starts to load a tile of the columns in `span`.
+
+    `rows` has pointers to the rows, and whether each exists. So has `scales`, unless it is None.
+    """
     tiles, tile_scales = ring
-    data, real, scales, has_scale = rows
     col = span[0] + step * tiles.shape[2]
-    cols = col + gl.arange(0, tiles.shape[2], gl.SliceLayout(0, data.type.layout))[None, :]
-    load_cells(tiles.index(step % _STAGES), data + cols, real & (cols < span[1]))
-    if scales.dtype.element_ty == gl.float32:
-        wanted = has_scale & (col < span[1])
-        load_cells(tile_scales.index(step % _STAGES), scales + col // GROUP, wanted)
+    cols = col + gl.arange(0, tiles.shape[2], gl.SliceLayout(0, rows[0].type.layout))[None, :]
+    load_cells(tiles.index(step % _STAGES), rows[0] + cols, rows[1] & (cols < span[1]))
+    if scales is not None:
+        wanted = scales[1] & (col < span[1])
+        load_cells(tile_scales.index(step % _STAGES), scales[0] + col // GROUP, wanted)
     async_copy.commit_group()
 
 
@@ -112,17 +116,19 @@ def transpose_batch(
         _, first, stop, _ = find_tile(block, groups, starts, stops, GROUP, 1)
         wanted = first + gl.arange(0, GROUP, gl.SliceLayout(1, FETCH))[:, None]
         found, real = in_memory(wanted, wanted < stop, sources, stored)
-        rows = data + found * WIDTH, real, data, real
-        if scales is not None:
+        rows = data + found * WIDTH, real
+        if scales is None:
+            of_rows = None
+        else:
             lanes = first + gl.arange(0, GROUP, _BY_THREAD)
             own, exists = in_memory(lanes, lanes < stop, sources, stored)
-            rows = rows[0], real, scales + own * ((WIDTH + GROUP - 1) // GROUP), exists
+            of_rows = scales + own * ((WIDTH + GROUP - 1) // GROUP), exists
         for ahead in gl.static_range(_STAGES - 1):
-            _fetch(ring, ahead, rows, span)
+            _fetch(ring, ahead, span, rows, of_rows)
         for step in range(gl.cdiv(span[1] - left, COLS)):
             async_copy.wait_group(_STAGES - 2)
             tl.debug_barrier()
-            _fetch(ring, step + _STAGES - 1, rows, span)
+            _fetch(ring, step + _STAGES - 1, span, rows, of_rows)
             LAYOUT: tl.constexpr = _layout(COLS, gl.num_warps(), True)
             values = tiles.index(step % _STAGES).permute((1, 0)).load(LAYOUT)
             if scales is None:

@@ -270,9 +270,8 @@ def as_e4m3(code: Tensor, limits: DeviceLimits) -> Tensor:
 def _is_small_mxfp4(x: Tensor, weight: Quantised, rows_each: int, arch: int) -> bool:
     """Whether a GEMM takes the kernel of `hopper_mxfp4`."""
     suits = x.dtype == torch.bfloat16 and not (weight.is_fp8 or weight.flipped)
-    return (
-        suits and arch == 90 and rows_each <= SOME_ROWS and all(map(is_aligned, (x, weight.data)))
-    )
+    aligned = is_aligned(x) and is_aligned(weight.data)
+    return suits and aligned and arch == 90 and rows_each <= SOME_ROWS
 
 
 @checked
@@ -302,10 +301,10 @@ def quantised_gemm(
     large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, width, limits.arch)
     if small := _is_small_mxfp4(x.data, weight, rows_each, limits.arch):
         tile = mxfp4_tile(rows_each)
+    elif large:
+        tile = LARGE
     else:
-        tile = (
-            LARGE if large else quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
-        )
+        tile = quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
     units = minimum(rows, experts + rows // tile.rows) * ceil_div(width, tile.cols)
     if large:
         from moe_comm.triton_kernels.hopper_fp8 import large_fp8_gemm

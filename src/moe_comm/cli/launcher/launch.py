@@ -1,8 +1,11 @@
 """Runs a function on every rank, whether `torchrun` or `srun` started the ranks or not."""
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -34,6 +37,21 @@ def launched_rank() -> Launched | None:
     return Launched(*(int(value) if value.isdecimal() else 0 for value in values))
 
 
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """`timeout` and a closed terminal would otherwise leave the ranks and the MPS daemon behind."""
+    ours = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        ours = []
+    for number in ours:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def run_ranks(size: int, on_gpu: bool, function: Callable[..., T], *args: Any) -> T:
     """Returns this rank's result under a launcher; otherwise starts ranks and returns rank 0's."""
     if launched := launched_rank():
@@ -49,7 +67,11 @@ def run_ranks(size: int, on_gpu: bool, function: Callable[..., T], *args: Any) -
             dist.destroy_process_group()
     shared = on_gpu and size > torch.cuda.device_count()
     idle = nullcontext({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    with private_mps() if shared else idle as variables, RankPool(size, variables) as pool:
+    with (
+        _exiting_on_signals(),
+        private_mps() if shared else idle as variables,
+        RankPool(size, variables) as pool,
+    ):
         return pool.run(function, *args, limit=3600)[0]
 
 
