@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from moe_comm.formats.config import ceil_div
 from moe_comm.formats.experts import Columns
 from moe_comm.formats.quant import GROUP
 from moe_comm.formats.rows import Rows
@@ -28,7 +29,7 @@ MODEL, PASSAGES, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 4, 256
 def by_column(rows: Rows) -> Tensor:
     """The values that `quantize_columns` makes of one expert's rows."""
     (count, width), shared = rows.data.shape, 1 if rows.scales is None else GROUP
-    blocks, ends = -(-count // GROUP), torch.tensor([[count]])
+    blocks, ends = ceil_div(count, GROUP), torch.tensor([[count]])
     out = Columns(
         torch.empty(blocks, width, GROUP).byte(), torch.empty(blocks, width // shared), ends[0] * 0
     )

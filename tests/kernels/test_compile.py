@@ -271,7 +271,7 @@ def compile_every_stage(arch):
                 assert shared <= 1024 * ARCHS[arch] and len(values) <= 150, kernel.constants
                 continue
             ptx = compiled.asm["ptx"]
-            most = 1024 * ARCHS[arch] if name == "transpose_batch" else SHARED_MEMORY
+            most = SHARED_MEMORY + 2048 * (name == "transpose_batch")  # It is for sm_90 alone.
             widths = re.findall(r"\.param \.\w(32|64)[^,)]*_param_\d", ptx)
             assert count == len(values) - 1 == len(widths) <= 90, name
             for width, value in zip(widths[:-2], values, strict=False):

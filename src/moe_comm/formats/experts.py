@@ -8,7 +8,6 @@ from moe_comm.formats.config import ceil_div
 
 # A grouped GEMM chooses its kernel and its tile by whether an expert has more rows than these.
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 12, 56, 96
-SMALLEST_SCALE = 2.0**-120  # Of `Columns`, which a block of lost rows gets.
 
 
 class Activation(NamedTuple):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, power_of_two
-from moe_comm.formats.experts import SMALLEST_SCALE, Columns, Quantised
+from moe_comm.formats.experts import Columns, Quantised
 from moe_comm.formats.quant import GROUP as SIDE
 from moe_comm.formats.rows import Rows
 from moe_comm.triton_kernels.descriptors import is_aligned
@@ -21,7 +21,7 @@ from moe_comm.triton_kernels.launch import checked, launch, pdl_wait
 from moe_comm.triton_kernels.quant import GROUP, choose_scales, decode, encode, has_e4m3
 from moe_comm.utils.device import DeviceLimits
 
-_SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
+_SMALLEST_SCALE = tl.constexpr(2.0**-120)  # A block of lost rows gets it, and not zero.
 STRIP = tl.constexpr(1024)  # The columns of a unit of `quantize_columns`.
 
 

@@ -13,7 +13,7 @@ from moe_comm.formats.waves import TILE_COLUMNS, TILE_ROWS
 
 _ROOMY = 90, 100, 103  # The architectures with 227 KiB of shared memory for a block, and not 99.
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-MXFP4_STEP = 256  # Of `hopper_mxfp4`. A row's 128 bytes are read a fifth faster than twice 64.
+MXFP4_STEP = 256  # Of `hopper_mxfp4`. A row's 128 bytes are read faster than twice 64.
 
 
 class GemmTile(NamedTuple):

@@ -31,7 +31,7 @@ from moe_comm.triton_kernels.launch import pdl_wait_alone
 from moe_comm.triton_kernels.quant import GROUP
 
 
-class _Shape(NamedTuple):
+class _Constants(NamedTuple):
     HEIGHT: int
     WIDTH: int
     TRANSPOSED: bool  # Whether an expert's result is stored as `[WIDTH, HEIGHT]`.
@@ -47,23 +47,22 @@ def _load_grad(
     right_scales: tl.tensor,
     ends: tl.tensor,
     first_slot: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    BLOCKS: tl.constexpr = (S.WIDTH + GROUP - 1) // GROUP
     lanes, lone, tile, count = gl.arange(0, GROUP, ONE_WARP), gl.arange(0, 1, ONE_WARP), 0, 0
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
-        expert, row, across = tile_of_gradient(unit, HEIGHT, WIDTH)
+        expert, row, across = tile_of_gradient(unit, S.HEIGHT, S.WIDTH)
         start, stop = rows_of_group(ends, first_slot + expert, True)
         col, steps = across * COLS, stop - start
         write_note(ring, tile, (gl.maximum(steps, 1), expert, row, col), ONE_WARP)
         # An expert with no rows takes one step, far enough before the first block to load zeros.
         start = gl.where(steps > 0, start, -2 * COLS)
         for block in range(start, start + gl.maximum(steps, 1)):
-            blocks = block * HEIGHT + row, block * WIDTH + col, block * WIDTH + col + GROUP, 0
+            blocks = block * S.HEIGHT + row, block * S.WIDTH + col, block * S.WIDTH + col + GROUP, 0
             by_col = right_scales + block * BLOCKS + lone
             own = (
-                left_scales + block * HEIGHT + gl.minimum(row + lanes, HEIGHT - 1),
+                left_scales + block * S.HEIGHT + gl.minimum(row + lanes, S.HEIGHT - 1),
                 by_col + 2 * across,
                 by_col + gl.minimum(2 * across + 1, BLOCKS - 1),
             )
@@ -78,18 +77,16 @@ def _write(
     total: tl.tensor,
     note: tl.tuple,
     staging: Shared,
-    SHAPE: tl.constexpr,
+    S: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = SHAPE.HEIGHT
-    WIDTH: tl.constexpr = SHAPE.WIDTH
     expert, row, col = note
     values = total.to(out.dtype)
-    if not SHAPE.TRANSPOSED:
-        at = expert * HEIGHT, (expert + 1) * HEIGHT, row + SIDE * SIDE_ROWS, col
+    if not S.TRANSPOSED:
+        at = expert * S.HEIGHT, (expert + 1) * S.HEIGHT, row + SIDE * SIDE_ROWS, col
         store_results(out, values, at, staging, SIDE)
     else:
-        at = expert * WIDTH, (expert + 1) * WIDTH, col, row + SIDE * SIDE_ROWS
+        at = expert * S.WIDTH, (expert + 1) * S.WIDTH, col, row + SIDE * SIDE_ROWS
         store_results(out, values.permute(1, 0), at, staging, SIDE)
 
 
@@ -99,7 +96,7 @@ def _compute_grad(
     staging: Shared,
     units: tl.tensor,
     out: tl.tensor_descriptor,
-    SHAPE: tl.constexpr,
+    S: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
     count = 0
@@ -109,9 +106,9 @@ def _compute_grad(
         left, state = multiply(ring, count, steps, SIDE)
         expert, row = read_note(ring, tile, 1), read_note(ring, tile, 2)
         col = read_note(ring, tile, 3)
-        _write(out, left, (expert, row, col), staging, SHAPE, SIDE)
+        _write(out, left, (expert, row, col), staging, S, SIDE)
         right = finish(ring, state)
-        _write(out, right, (expert, row, col + GROUP), staging, SHAPE, SIDE)
+        _write(out, right, (expert, row, col + GROUP), staging, S, SIDE)
         count += steps
     tma.store_wait(0)
 
@@ -132,27 +129,16 @@ def large_fp8_weight_grad(
     USE_PDL: tl.constexpr,
 ) -> None:
     """For `fp8_weight_grad`. A unit is a tile."""
-    SHAPE: tl.constexpr = _Shape(HEIGHT, WIDTH, TRANSPOSED)
+    S: tl.constexpr = _Constants(HEIGHT, WIDTH, TRANSPOSED)
     ring, staging = new_ring(1), new_staging(out.dtype)
     pdl_wait_alone(USE_PDL)
     gl.warp_specialize(
         [
-            (_compute_grad, (ring, staging, units, out, SHAPE, 0)),
-            (_compute_grad, (ring, staging, units, out, SHAPE, 1)),
+            (_compute_grad, (ring, staging, units, out, S, 0)),
+            (_compute_grad, (ring, staging, units, out, S, 1)),
             (
                 _load_grad,
-                (
-                    ring,
-                    units,
-                    left,
-                    right,
-                    left_scales,
-                    right_scales,
-                    ends,
-                    first_slot,
-                    HEIGHT,
-                    WIDTH,
-                ),
+                (ring, units, left, right, left_scales, right_scales, ends, first_slot, S),
             ),
         ],
         [4, 1],
