@@ -94,7 +94,7 @@ class PacedTransport(IntranodeTransport):
             self.context.limits._replace(sm_limited=True),
             (print, (), dict[str, Any]()),
         )
-        kernel = _Unchecked(_pace, limits, 1, (holds, False), 1, origin)
+        kernel = _Unchecked(_pace, limits, 1, (holds, False), 1, None, origin)
         issue(kernel, 1, (self._clock, span.bounds), (span.most, span.round, row_bytes))
 
     def _paced(

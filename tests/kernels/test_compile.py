@@ -19,6 +19,7 @@ from moe_comm.formats.experts import (
     Activated,
     Activation,
     Columns,
+    GradientCasts,
     Quantised,
     RowWeights,
     Scoring,
@@ -43,7 +44,8 @@ from moe_comm.utils.symbolic import evaluate, term_of
 
 SWITCH = "MOE_COMM_CHECK_KERNELS"  # A check needs a GPU.
 ARCHS = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # The most KiB of shared memory for a block.
-SHARED_MEMORY = 48 * 1024  # What every GPU gives a block without being asked.
+SHARED_KIB = 48  # What every GPU gives a block without being asked.
+HOPPER_KIB = {"transpose_batch": 50, "cast_gradients": 112}  # These are for sm_90 alone.
 
 
 @pytest.fixture(scope="module")
@@ -237,6 +239,11 @@ def every_launch(limits):
         *(("quantize_weights", each, fp8, limits) for each in (weight, weight.mT.contiguous().mT)),
         ("quantize_columns", cast, words[None], 2, columns, limits),
     ]
+    if limits.arch == 90:
+        rows, routing = codes[0].bfloat16(), RowWeights(floats, words.long(), floats[0])
+        casts = GradientCasts(codes[0], floats, columns, columns, floats)
+        rest = routing, None, words[None], 2, 0.5, Activation(), words, limits
+        calls += [("activate_backward_fp8", rows, rows, casts, *rest)]
     return [
         made for name, *args in calls for made in launches_of(getattr(triton_kernels, name), *args)
     ]
@@ -271,7 +278,7 @@ def compile_every_stage(arch):
                 assert shared <= 1024 * ARCHS[arch] and len(values) <= 150, kernel.constants
                 continue
             ptx = compiled.asm["ptx"]
-            most = SHARED_MEMORY + 2048 * (name == "transpose_batch")  # It is for sm_90 alone.
+            most = 1024 * HOPPER_KIB.get(name, SHARED_KIB)
             widths = re.findall(r"\.param \.\w(32|64)[^,)]*_param_\d", ptx)
             assert count == len(values) - 1 == len(widths) <= 90, name
             for width, value in zip(widths[:-2], values, strict=False):
@@ -292,10 +299,12 @@ def test_triton(arch, compiler):
     from moe_comm import triton_kernels
 
     exported = {name for name, value in vars(triton_kernels).items() if callable(value)}
-    names = {*exported, "count", "accumulate", "count_parts", "sort_parts"} - {"histogram"}
+    names = {*exported, "count", "accumulate", "count_parts", "sort_parts"}
+    names -= {"histogram", "activate_backward_fp8"}
     if arch == 90:
         names |= {f"large_{a}{b}" for a in ("", "fp8_") for b in ("gemm", "weight_grad")}
         names ^= {"quantize_columns", "transpose_batch", "transpose_weights", "small_mxfp4_gemm"}
+        names |= {"large_mxfp4_gemm", "cast_gradients", "sum_dots"}
     assert set.union(*compiler.run(compile_every_stage, arch)) == {f"_{name}" for name in names}
 
 

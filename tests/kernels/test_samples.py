@@ -56,6 +56,8 @@ def first_call_of(name, limits):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_passes_its_samples(name, device):
+    if name == "activate_backward_fp8" and DeviceLimits.of(device).arch != 90:
+        pytest.skip("needs Hopper")
     origin = first_call_of(name, DeviceLimits.of(device)._replace(sm_limited=device.type == "cpu"))
     if device.type == "cuda":
         assert find_fault(origin, [variant.compile() for variant in Variant.all_of(origin)]) is None

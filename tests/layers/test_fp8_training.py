@@ -1,6 +1,7 @@
 """`fp8_gemms`: both passes in FP8, from weights of higher precision."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,14 +14,16 @@ from support.models import small, texts
 from support.waves import late, scheduled, stages_played
 
 import moe_comm
+from moe_comm.runtime.experts.fp8_training import TrainingArgs, TrainingStages
 
 TOLERANCE = 0.1  # Each cast adds some 2.6%, and a gradient has up to nine behind it.
 OPTIONS = {
     "plain": {"intermediate": 136},
+    "cast-at-once": {"intermediate": 128},
     "idle-rank": {"experts": 2, "top_k": 2},
     "again": {"redispatch": True},
     "capacity": {"capacity": 3000},
-    "replicas": {"redundant_experts": 5, "top_k": 4, "max_tokens": 600},
+    "replicas": {"redundant_experts": 5, "top_k": 4, "max_tokens": 600, "intermediate": 128},
 }
 
 
@@ -57,6 +60,28 @@ def test_each_pass_casts_the_weights_once():
     with stages_played() as stages:
         gradients(layer, inputs([30])[0])
     assert stages.count("cast_weights") == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_casting_within_the_activations_backward_pass_keeps_the_bits(dtype):
+    """But for the router's gradient, whose terms are added in another order."""
+    (x,) = inputs([700], 0, dtype)
+
+    def gradients_with(max_tokens):
+        """Each number gets a dispatcher, and so launch plans, of its own."""
+        layer = make_layer(fp8_gemms=True, intermediate=256, max_tokens=max_tokens, dtype=dtype)
+        with mock.patch.object(TrainingStages, "_cast_columns", autospec=True) as casts:
+            casts.side_effect = cast_columns
+            return *torch.autograd.grad(layer(x), [*layer.parameters()], x), casts.call_count
+
+    cast_columns = TrainingStages._cast_columns
+    router, *experts, casts = gradients_with(701)
+    with mock.patch.object(TrainingArgs, "casts_gradients", return_value=False):
+        expected_router, *expected, separate_casts = gradients_with(702)
+    if (casts, separate_casts) != (2, 4):
+        assert x.is_cuda and torch.cuda.get_device_capability() != (9, 0)
+    close(router, expected_router.double(), 0.01, "router")
+    assert all(map(torch.equal, experts, expected))
 
 
 def test_it_is_in_fp8_and_compiles():

@@ -18,6 +18,7 @@ from moe_comm.formats.experts import (
     Activated,
     Activation,
     Columns,
+    GradientCasts,
     Quantised,
     RowWeights,
     Scoring,
@@ -359,7 +360,7 @@ def _layer(shape, gpu, chance):
 
 
 def _quantised(shape, limits, chance):
-    """One GEMM on quantised weights, and one other kernel of FP8 training."""
+    """One GEMM on quantised weights, and one or two other kernels of FP8 training."""
     new = partial(torch.empty, device="meta")
     codes, floats = partial(new, dtype=torch.uint8), partial(new, dtype=torch.float32)
     held, fp8 = ceil_div(shape.experts, shape.ranks), chance.random() < 0.6
@@ -400,7 +401,17 @@ def _quantised(shape, limits, chance):
     ]
     written = None if fp8 or flipped or each == 999 or where[2] is not None else ends.long()
     gemm = "quantised_gemm", x, weight, bias, out, activated, *where, limits, written
-    calls = gemm, (*chance.choice(others), limits)
+    calls = [gemm, (*chance.choice(others), limits)]
+    if shape.dtype.itemsize == 2 and limits.arch == 90 and chance.random() < 0.3:
+        inner, form = 128 * ceil_div(width, 128), form._replace(interleaved=False)
+        both = Columns(codes(9, 2 * inner, 128), floats(9, 2 * inner), ends)
+        one = Columns(codes(9, inner, 128), floats(9, inner), ends)
+        casts = GradientCasts(*rows(2 * inner, True)[:2], both, one, floats(999, inner // 128))
+        given = rows(2 * inner, False).data, rows(inner, False).data, casts
+        routing = RowWeights(floats(9), ends.long(), floats(9, shape.top_k))
+        rounds = 1 if where[2] is None else chance.choice([1, 4])
+        rest = chance.choice([None, floats(9, 1)]), ends[None], rounds, 1 / shape.ranks, form
+        calls += [("activate_backward_fp8", *given, routing, *rest, where[2], limits)]
     return [(getattr(triton_kernels, name), tuple(args), {}) for name, *args in calls]
 
 

@@ -72,6 +72,16 @@ class Columns(NamedTuple):
     ends: Tensor  # int32 [L]: where each expert's blocks end
 
 
+class GradientCasts(NamedTuple):
+    """What the FP8 GEMMs take from the activation's backward pass."""
+
+    by_row: Tensor  # uint8 [rows, 2 I]: the gradient of the activation's input
+    row_scales: Tensor  # float32 [rows, 2 I / 128]
+    by_column: Columns  # Of the same.
+    activated: Columns  # The activation times the router's weights.
+    dots: Tensor  # float32 [rows, I / 128]: room for the terms of the weights' gradients
+
+
 def is_large_fp8(rows_each: int, itemsize: int, depth: int, width: int, arch: int) -> bool:
     """Whether an FP8 GEMM with results of that size takes Hopper's kernel, which needs TMA.
 

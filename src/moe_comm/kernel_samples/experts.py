@@ -74,6 +74,25 @@ def activate(
     yield Sample((*given, *rest), rounds=True)
 
 
+def backward_inputs(
+    draw: Draw,
+    pre_activation: Tensor,
+    grads: Tensor,
+    like: RowWeights,
+    more: Tensor | None,
+    rows: int,
+) -> tuple[tuple[Tensor, Tensor], RowWeights, Tensor | None]:
+    """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
+    given = (
+        draw.fill(matrix_like(pre_activation, rows), -3, 41, 0.25),
+        draw.fill(matrix_like(grads, rows), 1, 5),
+    )
+    top_k = like.grads.shape[1]
+    places = filled(draw.order(top_k * rows)[:rows], torch.int64)
+    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, top_k))
+    return given, routing, None if more is None else filled(draw.quarters(rows, 1))
+
+
 def activate_backward(
     draw: Draw,
     pre_activation: Tensor,
@@ -87,16 +106,8 @@ def activate_backward(
     window: Tensor | None,
     limits: DeviceLimits,
 ) -> Iterator[Sample]:
-    """All terms of a weight's gradient are small or positive, so that their sum cannot cancel."""
     rows, experts = rows_for(pre_activation.shape[1]) + 2, ends.shape[0]
-    given = (
-        draw.fill(matrix_like(pre_activation, rows), -3, 41, 0.25),
-        draw.fill(matrix_like(grads, rows), 1, 5),
-    )
-    top_k = like.grads.shape[1]
-    places = filled(draw.order(top_k * rows)[:rows], torch.int64)
-    routing = RowWeights(filled(draw.quarters(rows)), places, blank(torch.float32, rows, top_k))
-    extra = None if more is None else filled(draw.quarters(rows, 1))
+    given, routing, extra = backward_inputs(draw, pre_activation, grads, like, more, rows)
     rest = (
         ends_for(draw, experts, experts, rows - 2),
         scale,

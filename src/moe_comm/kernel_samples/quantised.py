@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div
-from moe_comm.formats.experts import Activated, Columns, Quantised
+from moe_comm.formats.experts import (
+    Activated,
+    Activation,
+    Columns,
+    GradientCasts,
+    Quantised,
+    RowWeights,
+)
 from moe_comm.formats.quant import GROUP
 from moe_comm.formats.rows import Rows
 from moe_comm.kernel_samples.casts import values_to_cast
@@ -23,6 +31,7 @@ from moe_comm.kernel_samples.draw import (
 )
 from moe_comm.kernel_samples.experts import (
     allow_lost_counts,
+    backward_inputs,
     ends_for,
     gemm_sizes,
     matrix_like,
@@ -31,9 +40,16 @@ from moe_comm.kernel_samples.experts import (
     written_like,
 )
 from moe_comm.kernel_samples.sample import Sample
+from moe_comm.reference_kernels.quant import decode
 from moe_comm.utils.device import DeviceLimits
 
-__all__ = ["fp8_weight_grad", "quantised_gemm", "quantize_columns", "quantize_weights"]
+__all__ = [
+    "activate_backward_fp8",
+    "fp8_weight_grad",
+    "quantised_gemm",
+    "quantize_columns",
+    "quantize_weights",
+]
 
 
 def _like(tensor: Tensor, count: int) -> Tensor:
@@ -122,10 +138,21 @@ def quantize_weights(
     yield Sample((weights, Quantised(_like(out.data, used), _like(out.scales, used)), limits))
 
 
+def _group_ends(draw: Draw, ends: Tensor, most_rounds: int, rows: int) -> Tensor:
+    groups = min(most_rounds, 3) * ends.shape[1]
+    return ends_for(draw, groups, groups, rows).view(-1, ends.shape[1])
+
+
+def _columns_like(out: Columns, ends: Tensor) -> Columns:
+    blocks = ceil_div(int(ends[-1, -1]), GROUP) + min(ends.numel(), 12)
+    own_ends = blank(torch.int32, ends.shape[1])
+    return Columns(_like(out.data, blocks), _like(out.scales, blocks), own_ends)
+
+
 def quantize_columns(
     draw: Draw, rows: Rows, ends: Tensor, most_rounds: int, out: Columns, limits: DeviceLimits
 ) -> Iterator[Sample]:
-    (_, slots), rounds, count = ends.shape, min(most_rounds, 3), 3 * GROUP
+    count = 3 * GROUP
     data = matrix_like(rows.data, count + 2)
     if rows.scales is None:
         given = Rows(values_to_cast(draw, data))
@@ -133,10 +160,59 @@ def quantize_columns(
         powers = draw.fill(matrix_like(rows.scales, count + 2), -9, 9).exp2_()
         given = Rows(draw.fill(data, 0, 0x7F), powers)
     given = given._replace(row_map=sources_like(draw, rows.row_map, count + 2))
-    own = ends_for(draw, rounds * slots, rounds * slots, count).view(rounds, slots)
-    blocks = ceil_div(count, GROUP) + min(rounds * slots, 12)
-    written = Columns(_like(out.data, blocks), _like(out.scales, blocks), blank(torch.int32, slots))
-    yield Sample((given, own, most_rounds, written, limits))
+    own = _group_ends(draw, ends, most_rounds, count)
+    yield Sample((given, own, most_rounds, _columns_like(out, own), limits))
+
+
+def _allowing_near_casts() -> Callable[..., None]:
+    """As `_allowing_one_step`, for `GradientCasts`. A scale may be the next power of two."""
+    expected: list[tuple[Tensor, Tensor]] = []
+
+    def forget(_: Tensor, __: Tensor, out: GradientCasts, *___: object) -> None:
+        out.dots.zero_()
+        casts = (out.by_row, out.row_scales), out.by_column[:2], out.activated[:2]
+        groups = [(code.view(-1, GROUP), scales.view(-1, 1)) for code, scales in casts]
+        if not expected:
+            return expected.extend(groups)
+        for (code, scales), right in zip(groups, expected, strict=True):
+            found, wanted = decode(code, scales), decode(*right)
+            near = (found - wanted).abs() <= wanted.abs() / 7 + right[1] / 2**8
+            for part, other in zip((code, scales), right, strict=True):
+                part.copy_(other.where(near.all(1, keepdim=True), part))
+
+    return forget
+
+
+def activate_backward_fp8(
+    draw: Draw,
+    pre_activation: Tensor,
+    grads: Tensor,
+    out: GradientCasts,
+    like: RowWeights,
+    more: Tensor | None,
+    ends: Tensor,
+    most_rounds: int,
+    scale: float,
+    form: Activation,
+    window: Tensor | None,
+    limits: DeviceLimits,
+) -> Iterator[Sample]:
+    count = 5 * GROUP
+    given, routing, extra = backward_inputs(draw, pre_activation, grads, like, more, count + 2)
+    own = _group_ends(draw, ends, most_rounds, count)
+    if window is not None:
+        spans = pairwise([0, *own.flatten().tolist()])
+        edges = [row for span in spans for row in range(*span, GROUP)]
+        window = filled(torch.tensor([edges[1], edges[-1]]), torch.int32)
+    casts = GradientCasts(
+        matrix_like(out.by_row, count + 2),
+        matrix_like(out.row_scales, count + 2),
+        _columns_like(out.by_column, own),
+        _columns_like(out.activated, own),
+        matrix_like(out.dots, count + 2),
+    )
+    rest = own, most_rounds, scale, form, window, limits
+    yield Sample((*given, casts, routing, extra, *rest), True, _allowing_near_casts())
 
 
 def fp8_weight_grad(

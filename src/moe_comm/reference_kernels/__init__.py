@@ -13,6 +13,7 @@ from moe_comm.reference_kernels.permute import permute, scatter_by_topk, send_ro
 from moe_comm.reference_kernels.placement import split_batch, to_slots
 from moe_comm.reference_kernels.quant import quantize
 from moe_comm.reference_kernels.quantised_gemm import (
+    activate_backward_fp8,
     fp8_weight_grad,
     quantised_gemm,
     quantize_columns,

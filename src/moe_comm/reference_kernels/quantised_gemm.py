@@ -6,10 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_comm.formats.experts import Activated, Columns, Quantised
+from moe_comm.formats.experts import (
+    Activated,
+    Activation,
+    Columns,
+    GradientCasts,
+    Quantised,
+    RowWeights,
+)
 from moe_comm.formats.quant import GROUP
 from moe_comm.formats.rows import Rows
-from moe_comm.reference_kernels.activation import activate, rows_in
+from moe_comm.reference_kernels.activation import activate, activate_backward, rows_in
 from moe_comm.reference_kernels.block_quant import E2M1
 from moe_comm.reference_kernels.grouped_gemm import count_cells, rows_by_expert
 from moe_comm.reference_kernels.quant import decode, encode, scaling, to_e4m3
@@ -82,16 +89,44 @@ def _by_column(rows: Rows, block: slice) -> tuple[Tensor, Tensor]:
     return to_e4m3(values / scales.repeat_interleave(GROUP)[: len(values), None]), scales
 
 
-def quantize_columns(
-    rows: Rows, ends: Tensor, most_rounds: int, out: Columns, limits: DeviceLimits
-) -> None:
+def _cast_columns(rows: Rows, ends: Tensor, out: Columns, wanted: slice) -> None:
     spans, block = [*pairwise([0, *ends.flatten().tolist()])], 0
     for slot in range(ends.shape[1]):
         for start, stop in spans[slot :: ends.shape[1]]:
             for first in range(start, stop, GROUP):
-                code, scales = _by_column(rows, slice(first, min(first + GROUP, stop)))
-                out.data[block], out.scales[block], block = code, scales, block + 1
+                if wanted.start <= first < wanted.stop:
+                    own = slice(first, min(first + GROUP, stop))
+                    out.data[block], out.scales[block] = _by_column(rows, own)
+                block += 1
         out.ends[slot] = block
+
+
+def quantize_columns(
+    rows: Rows, ends: Tensor, most_rounds: int, out: Columns, limits: DeviceLimits
+) -> None:
+    _cast_columns(rows, ends, out, rows_in(ends[-1], None))
+
+
+def activate_backward_fp8(
+    pre_activation: Tensor,
+    grads: Tensor,
+    out: GradientCasts,
+    routing: RowWeights,
+    more: Tensor | None,
+    ends: Tensor,
+    most_rounds: int,
+    scale: float,
+    form: Activation,
+    window: Tensor | None,
+    limits: DeviceLimits,
+) -> None:
+    activated, both = grads.clone(), torch.empty_like(pre_activation)
+    where = ends[-1], scale, form, window, limits
+    activate_backward(pre_activation, activated, both, routing, more, *where)
+    if len(values := both[(rows := rows_in(ends[-1], window))]):
+        out.by_row[rows], out.row_scales[rows] = encode(values, "gradient")
+    _cast_columns(Rows(both), ends, out.by_column, rows)
+    _cast_columns(Rows(activated), ends, out.activated, rows)
 
 
 @torch.autocast("cpu", enabled=False)

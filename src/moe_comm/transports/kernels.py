@@ -15,6 +15,7 @@ class Kernels:
 
     activate = staticmethod(reference.activate)
     activate_backward = staticmethod(reference.activate_backward)
+    activate_backward_fp8 = staticmethod(reference.activate_backward_fp8)
     build_recv_maps = staticmethod(reference.build_recv_maps)
     choose_replicas = staticmethod(reference.choose_replicas)
     combine_backward = staticmethod(reference.combine_backward)

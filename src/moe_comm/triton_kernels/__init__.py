@@ -6,6 +6,7 @@ from moe_comm.triton_kernels.choose_replicas import choose_replicas
 from moe_comm.triton_kernels.combine_backward import combine_backward
 from moe_comm.triton_kernels.compare_tags import compare_tags
 from moe_comm.triton_kernels.dispatch_layout import dispatch_layout
+from moe_comm.triton_kernels.fp8_activation import activate_backward_fp8
 from moe_comm.triton_kernels.fp8_casts import quantize_columns, quantize_weights
 from moe_comm.triton_kernels.fp8_weight_grad import fp8_weight_grad
 from moe_comm.triton_kernels.grouped_gemm import grouped_gemm

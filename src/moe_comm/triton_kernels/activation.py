@@ -56,6 +56,38 @@ def gated(
 
 
 @triton.jit
+def gradients(
+    pairs: tl.tuple, grad: tl.tensor, ALPHA: tl.constexpr, SHIFT: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tuple:
+    """Those of the gate and of `up`, and the activation itself."""
+    gate, sigmoid, up = _factors(pairs[0], pairs[1], ALPHA, SHIFT, LIMIT)
+    grad_up = grad * gate * sigmoid
+    grad_gate = grad * up * sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
+    if LIMIT > 0:
+        grad_gate = tl.where(pairs[0].to(tl.float32) > LIMIT, 0.0, grad_gate)
+        grad_up = tl.where(tl.abs(pairs[1].to(tl.float32)) > LIMIT, 0.0, grad_up)
+    return grad_gate, grad_up, gate * sigmoid * up
+
+
+@triton.jit
+def store_dots(
+    terms: tl.tensor,
+    routing: RowWeights,
+    more: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    cells: tl.tensor,
+) -> None:
+    """The sum of a row's terms is its weight's gradient, which is one of so many `cells`."""
+    dots = tl.sum(terms, 1, keep_dims=True)
+    if more is not None:
+        dots += tl.load(more + rows, real, other=0)
+    # The places of a round that was lost are never written.
+    places = tl.load(routing.places + rows, real, other=-1)
+    tl.store(routing.grads + places, dots, (places >= 0) & (places < cells))
+
+
+@triton.jit
 def load_pairs(
     rows: tl.tensor,
     real: tl.tensor,
@@ -97,7 +129,7 @@ def store_pairs(
 
 
 @triton.jit
-def _my_rows(
+def my_rows(
     ends: tl.tensor, window: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
     """This program's first row, and the end of all."""
@@ -125,7 +157,7 @@ def _activate(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
-    begin, end = _my_rows(ends, window, EXPERTS, ROWS)
+    begin, end = my_rows(ends, window, EXPERTS, ROWS)
     for start in range(begin, end, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         for first in range(0, WIDTH, COLS):
@@ -177,7 +209,7 @@ def _activate_backward(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
-    begin, end = _my_rows(ends, window, EXPERTS, ROWS)
+    begin, end = my_rows(ends, window, EXPERTS, ROWS)
     for start in range(begin, end, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         real = rows < end
@@ -190,14 +222,8 @@ def _activate_backward(
             pairs = load_pairs(
                 pre_activation + rows * 2 * WIDTH, real, first, WIDTH, COLS, INTERLEAVED
             )
-            gate, sigmoid, up = _factors(pairs[0], pairs[1], ALPHA, SHIFT, LIMIT)
-            activated = gate * sigmoid * up
+            grad_gate, grad_up, activated = gradients(pairs, weight * grad, ALPHA, SHIFT, LIMIT)
             products += grad * activated
-            grad_up = weight * grad * gate * sigmoid
-            grad_gate = weight * grad * up * sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
-            if LIMIT > 0:
-                grad_gate = tl.where(pairs[0].to(tl.float32) > LIMIT, 0.0, grad_gate)
-                grad_up = tl.where(tl.abs(pairs[1].to(tl.float32)) > LIMIT, 0.0, grad_up)
             store_pairs(
                 grad_pre_activation + rows * 2 * WIDTH,
                 real,
@@ -209,12 +235,7 @@ def _activate_backward(
             )
             tl.debug_barrier()  # A cell may be written by another thread than has read it.
             tl.store(cell, weight * activated, inside)
-        dots = tl.sum(products, 1, keep_dims=True)
-        if more is not None:
-            dots += tl.load(more + rows, real, other=0)
-        # The places of a round that was lost are never written.
-        places = tl.load(routing.places + rows, real, other=-1)
-        tl.store(routing.grads + places, dots, (places >= 0) & (places < tokens.to(tl.int64) * K))
+        store_dots(products, routing, more, rows, real, tokens.to(tl.int64) * K)
 
 
 @checked

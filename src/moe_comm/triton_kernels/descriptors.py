@@ -21,7 +21,7 @@ class Descriptor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
-    for_gluon: bool = False  # Whose blocks' rows are a multiple of 128 bytes.
+    for_gluon: bool = False  # Whose blocks' rows have 32, 64 or a multiple of 128 bytes.
 
     @staticmethod
     def ragged(rows: Tensor, block: tuple[int, int]) -> "Descriptor":
@@ -76,7 +76,8 @@ def _theirs(ours: Descriptor) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia import hopper
 
-    layout = NVMMASharedLayout(128, 8 * ours.base.itemsize, len(ours.block))
+    swizzle = min(ours.block[-1] * ours.base.itemsize, 128)
+    layout = NVMMASharedLayout(swizzle, 8 * ours.base.itemsize, len(ours.block))
     return hopper.TensorDescriptor(*fields, layout)
 
 

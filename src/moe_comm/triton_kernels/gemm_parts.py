@@ -46,6 +46,15 @@ def in_memory(rows: tl.tensor, real: tl.tensor, sources: tl.tensor, stored: tl.t
 
 
 @triton.jit
+def in_window(window: tl.tensor, starts: tl.tensor, stops: tl.tensor) -> tl.tuple:
+    if window is not None:
+        begin, end = tl.load(window), tl.load(window + 1)
+        starts = tl.minimum(tl.maximum(starts, begin), end)
+        stops = tl.minimum(tl.maximum(stops, begin), end)
+    return starts, stops
+
+
+@triton.jit
 def expert_rows(
     ends: tl.tensor,
     window: tl.tensor,
@@ -55,11 +64,7 @@ def expert_rows(
 ) -> tl.tuple:
     """Where each expert's rows start and stop, within the window if there is one."""
     starts, stops = rows_of_group(ends, numbers, numbers < EXPERTS, CACHE)
-    if window is not None:
-        begin, end = tl.load(window), tl.load(window + 1)
-        starts = tl.minimum(tl.maximum(starts, begin), end)
-        stops = tl.minimum(tl.maximum(stops, begin), end)
-    return starts, stops
+    return in_window(window, starts, stops)
 
 
 @triton.jit

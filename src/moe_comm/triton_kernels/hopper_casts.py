@@ -18,11 +18,11 @@ from moe_comm.triton_kernels.quant import GROUP, encode
 
 WEIGHT_WARPS, BATCH_WARPS = 4, 8
 _STAGES = tl.constexpr(3)
-_BY_THREAD = tl.constexpr(gl.BlockedLayout([1], [32], [BATCH_WARPS], [0]))
+BY_THREAD = tl.constexpr(gl.BlockedLayout([1], [32], [BATCH_WARPS], [0]))
 
 
 @gluon.constexpr_function
-def _layout(rows: int, warps: int, for_loads: bool) -> gl.DistributedLinearLayout:
+def transposing(rows: int, warps: int, for_loads: bool) -> gl.DistributedLinearLayout:
     """Of a tile of the result. The two differ only in the order of a thread's registers."""
     each = rows // (4 * warps)
     down = [[2**n, 0] for n in range(each.bit_length() - 1)]
@@ -37,16 +37,18 @@ def _layout(rows: int, warps: int, for_loads: bool) -> gl.DistributedLinearLayou
 
 
 @gluon.jit
-def _tile(ROWS: tl.constexpr) -> tl.tuple:
-    LAYOUT: tl.constexpr = _layout(ROWS, gl.num_warps(), True)
+def tile_of(ROWS: tl.constexpr) -> tl.tuple:
+    LAYOUT: tl.constexpr = transposing(ROWS, gl.num_warps(), True)
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     return rows[:, None], gl.arange(0, GROUP, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
-def _store(cells: tl.tensor, values: tl.tensor, inside: tl.tensor, NATIVE: tl.constexpr) -> None:
+def store_transposed(
+    cells: tl.tensor, values: tl.tensor, inside: tl.tensor, NATIVE: tl.constexpr
+) -> None:
     """Values change places before they are cast, while each still has a register of its own."""
-    LAYOUT: tl.constexpr = _layout(values.shape[0], gl.num_warps(), False)
+    LAYOUT: tl.constexpr = transposing(values.shape[0], gl.num_warps(), False)
     inside, values = gl.broadcast(inside, values)
     cells, inside = gl.convert_layout(cells, LAYOUT), gl.convert_layout(inside, LAYOUT)
     gl.store(cells, encode(gl.convert_layout(values, LAYOUT, assert_trivial=True), NATIVE), inside)
@@ -63,7 +65,7 @@ def transpose_weights(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_wait(USE_PDL)
-    cast_weights(weight, out, experts, _tile(GROUP), _store, SHAPE, STRIDES, NATIVE)
+    cast_weights(weight, out, experts, tile_of(GROUP), store_transposed, SHAPE, STRIDES, NATIVE)
 
 
 @gluon.jit
@@ -108,7 +110,7 @@ def transpose_batch(
     tiles = gl.allocate_shared_memory(data.dtype.element_ty, [_STAGES, GROUP, COLS], SWIZZLED)
     ring = tiles, gl.allocate_shared_memory(gl.float32, [_STAGES, GROUP], PLAIN)
     pdl_wait(USE_PDL)
-    groups, tile = gl.arange(0, GROUPS, _BY_THREAD), _tile(COLS)
+    groups, tile = gl.arange(0, GROUPS, BY_THREAD), tile_of(COLS)
     starts, stops, blocks = groups_of_rows(ends, out, rounds, groups, SLOTS, MOST_ROUNDS)
     for unit in range(gl.program_id(0), blocks * STRIPS, gl.num_programs(0)):
         block, left = unit // STRIPS, unit % STRIPS * STRIP
@@ -120,7 +122,7 @@ def transpose_batch(
         if scales is None:
             of_rows = None
         else:
-            lanes = first + gl.arange(0, GROUP, _BY_THREAD)
+            lanes = first + gl.arange(0, GROUP, BY_THREAD)
             own, exists = in_memory(lanes, lanes < stop, sources, stored)
             of_rows = scales + own * ((WIDTH + GROUP - 1) // GROUP), exists
         for ahead in gl.static_range(_STAGES - 1):
@@ -129,12 +131,21 @@ def transpose_batch(
             async_copy.wait_group(_STAGES - 2)
             tl.debug_barrier()
             _fetch(ring, step + _STAGES - 1, span, rows, of_rows)
-            LAYOUT: tl.constexpr = _layout(COLS, gl.num_warps(), True)
+            LAYOUT: tl.constexpr = transposing(COLS, gl.num_warps(), True)
             values = tiles.index(step % _STAGES).permute((1, 0)).load(LAYOUT)
             if scales is None:
                 by_row = None
             else:
                 by_row = ring[1].index(step % _STAGES).load(gl.SliceLayout(0, LAYOUT))[None, :]
-            cast_tile(values, by_row, out, (block, left + step * COLS), tile, _store, WIDTH, NATIVE)
+            cast_tile(
+                values,
+                by_row,
+                out,
+                (block, left + step * COLS),
+                tile,
+                store_transposed,
+                WIDTH,
+                NATIVE,
+            )
         async_copy.wait_group(0)
         tl.debug_barrier()

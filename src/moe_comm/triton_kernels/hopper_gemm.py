@@ -1,16 +1,12 @@
 """The large 16-bit GEMMs on Hopper, in the form that `hopper_parts` describes.
 
 A side with `sources` is gathered: its row r is row `sources[r]` of those `stored`. Four warps load,
-since TMA cannot gather. A tile's epilogue runs while the tensor cores work on the next tile.
+since TMA cannot gather.
 """
-
-from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
 from moe_comm.triton_kernels.gemm_parts import (
@@ -19,143 +15,35 @@ from moe_comm.triton_kernels.gemm_parts import (
     find_tile,
     rows_of_group,
 )
-from moe_comm.triton_kernels.gemm_tiles import LARGE
-from moe_comm.triton_kernels.hopper_epilogue import (
-    PRODUCT,
-    SLICES,
-    finish_slice,
-    new_aside,
-    nothing_held,
-    set_aside,
-)
 from moe_comm.triton_kernels.hopper_parts import (
     COLS,
     FOUR_WARPS,
     ROWS,
-    SIDE_ROWS,
-    STAGES,
     Shared,
-    by_rows,
     gather,
     load_block,
-    new_barriers,
-    new_notes,
-    read_note,
-    release,
     sources_of,
     tile_of_gradient,
-    wait_until_empty,
-    wait_until_full,
     write_note,
+)
+from moe_comm.triton_kernels.hopper_ring import (
+    GATHER,
+    STEP,
+    Constants,
+    Ring,
+    begin_stage,
+    multiply,
+    new_ring,
+    new_stages,
 )
 from moe_comm.triton_kernels.launch import pdl_wait_alone
 
-_STEP = tl.constexpr(LARGE.depth)
-_BLOCK = tl.constexpr(gl.NVMMASharedLayout(128, 16, 2))  # As in `descriptors`.
-_GATHER = tl.constexpr(by_rows(8, 8))
 _REGISTERS, _LOADER_REGISTERS = tl.constexpr(216), tl.constexpr(72)  # Of a thread.
-# The words of a note. The last four are those of `find_tile`.
-_STEPS, _EXPERT, _FIRST, _STOP, _ACROSS = map(tl.constexpr, range(5))
-
-
-class _Constants(NamedTuple):
-    GRADIENT: bool  # Whether the product is a weight's gradient.
-    DEPTH: int  # For a gradient, its rows.
-    WIDTH: int
-    BY_COLUMN: bool = False  # Whether the weights' columns are contiguous.
-    PAIRED: bool = False  # Whether a tile's halves are the same columns of the gate and of `up`.
-    ALPHA: float = 0
-    SHIFT: float = 0
-    LIMIT: float = 0
-
-
-class _Ring(NamedTuple):
-    left: Shared
-    right: Shared
-    full: Shared
-    empty: Shared
-    notes: Shared
-    aside: Shared  # Half a tile for each warpgroup.
-
-
-@gluon.jit
-def _new_stages(
-    side: tl.tensor, sources: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
-) -> Shared:
-    if sources is None:
-        SHAPE: tl.constexpr = [STAGES] + side.block_type.shape  # noqa: RUF005
-        stages = gl.allocate_shared_memory(side.dtype, SHAPE, side.layout)
-    else:
-        stages = gl.allocate_shared_memory(side.dtype.element_ty, [STAGES, HEIGHT, WIDTH], _BLOCK)
-    return stages
-
-
-@gluon.jit
-def _new_ring(left: Shared, right: Shared, GATHERS: tl.constexpr) -> _Ring:
-    full, empty = new_barriers(1 + 128 * GATHERS), new_barriers(2)  # TMA, and each that gathers.
-    hopper.fence_async_shared()
-    return _Ring(left, right, full, empty, new_notes(8), new_aside(left.dtype))
-
-
-@gluon.jit
-def _begin_stage(ring: _Ring, count: tl.tensor, BY_TMA: tl.constexpr) -> tl.tuple:
-    """Returns its barrier and its two sides. TMA is to load so many rows and columns in all."""
-    stage = count % STAGES
-    wait_until_empty(ring, count)
-    tl.debug_barrier()  # No warp may fall a whole turn of the ring behind.
-    mbarrier.expect(ring.full.index(stage), 2 * _STEP * BY_TMA)
-    return ring.full.index(stage), ring.left.index(stage), ring.right.index(stage)
-
-
-@gluon.jit
-def _operands(ring: _Ring, stage: tl.tensor, S: tl.constexpr, SIDE: tl.constexpr) -> tl.tuple:
-    left, right = ring.left.index(stage), ring.right.index(stage)
-    if S.GRADIENT:
-        a = left.reshape([_STEP, ROWS]).slice(SIDE * SIDE_ROWS, SIDE_ROWS, 1).permute((1, 0))
-    else:
-        a = left.slice(SIDE * SIDE_ROWS, SIDE_ROWS)
-    if S.BY_COLUMN:
-        b = right.reshape([COLS, _STEP]).permute((1, 0))
-    else:
-        b = right.reshape([_STEP, COLS])
-    return a, b
-
-
-@gluon.jit
-def _multiply(
-    ring: _Ring, units: tl.tensor, results: Results, S: tl.constexpr, SIDE: tl.constexpr
-) -> None:
-    """One warpgroup's work. `at` and `n` name the next slice of the tile before."""
-    aside, count, zero = ring.aside.index(SIDE), 0, gl.to_tensor(0)
-    at, n, held = (zero, zero, zero, zero), zero + SLICES, nothing_held(aside, S)
-    for tile in range(gl.cdiv(units - gl.program_id(0), gl.num_programs(0))):
-        wait_until_full(ring, count)
-        steps = read_note(ring, tile, _STEPS)
-        total = gl.zeros((SIDE_ROWS, COLS), gl.float32, PRODUCT)
-        for step in range(steps):
-            wait_until_full(ring, count)
-            a, b = _operands(ring, count % STAGES, S, SIDE)
-            started = hopper.warpgroup_mma(a, b, total, is_async=True)
-            total = hopper.warpgroup_mma_wait(1, (started,))
-            release(ring, count + STAGES - 1, step > 0)  # The step before has ended.
-            count += 1
-            # Slices are spread over the steps, and the warpgroups take turns.
-            while (4 * n + 1 + 2 * SIDE) * steps < 4 * SLICES * (step + 1):
-                finish_slice(aside, held, results, at, n, S)
-                n += 1
-        total = hopper.warpgroup_mma_wait(0, (total,))
-        release(ring, count + STAGES - 1)
-        expert, first = read_note(ring, tile, _EXPERT), read_note(ring, tile, _FIRST)
-        stop, across = read_note(ring, tile, _STOP), read_note(ring, tile, _ACROSS)
-        at, n = (expert, first + SIDE * SIDE_ROWS, stop, across), zero
-        held = set_aside(total, aside, results.bias, at, S)
-    for last in range(n, SLICES):
-        finish_slice(aside, held, results, at, last, S)
 
 
 @gluon.jit
 def _load_rows(
-    ring: _Ring,
+    ring: Ring,
     units: tl.tensor,
     x: tl.tensor,
     sources: tl.tensor,
@@ -172,15 +60,15 @@ def _load_rows(
     numbers, tile, count = gl.arange(0, EXPERTS_POW2, FOUR_WARPS), 0, 0
     starts, stops = expert_rows(ends, window, numbers, EXPERTS)
     coming = find_tile(gl.program_id(0), numbers, starts, stops, ROWS, ACROSS)
-    coming_rows = sources_of(sources, coming[1], coming[2], ROWS, _GATHER)
+    coming_rows = sources_of(sources, coming[1], coming[2], ROWS, GATHER)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         at, rows = coming, coming_rows
-        write_note(ring, tile, (gl.cdiv(S.DEPTH, _STEP), at[0], at[1], at[2], at[3]), FOUR_WARPS)
+        write_note(ring, tile, (gl.cdiv(S.DEPTH, STEP), at[0], at[1], at[2], at[3]), FOUR_WARPS)
         following = gl.minimum(unit + gl.num_programs(0), units - 1)
         coming = find_tile(following, numbers, starts, stops, ROWS, ACROSS)
-        coming_rows = sources_of(sources, coming[1], coming[2], ROWS, _GATHER)
-        for done in range(0, S.DEPTH, _STEP):
-            full, left, right = _begin_stage(ring, count, COLS + ROWS * (sources is None))
+        coming_rows = sources_of(sources, coming[1], coming[2], ROWS, GATHER)
+        for done in range(0, S.DEPTH, STEP):
+            full, left, right = begin_stage(ring, count, COLS + ROWS * (sources is None))
             if S.BY_COLUMN:
                 load_block(weight, [at[0], 0, at[3] * right.shape[2], done], full, right)
             else:
@@ -215,9 +103,9 @@ def large_gemm(
 ) -> None:
     """For `grouped_gemm`."""
     PAIRED: tl.constexpr = results.activated is not None and not INTERLEAVED
-    S: tl.constexpr = _Constants(False, DEPTH, WIDTH, BY_COLUMN, PAIRED, ALPHA, SHIFT, LIMIT)
-    left, right = _new_stages(x, sources, ROWS, _STEP), _new_stages(weight, None, _STEP, COLS)
-    ring = _new_ring(left, right, sources is not None)
+    S: tl.constexpr = Constants(False, DEPTH, WIDTH, BY_COLUMN, PAIRED, ALPHA, SHIFT, LIMIT)
+    left, right = new_stages(x, sources, ROWS, STEP), new_stages(weight, None, STEP, COLS)
+    ring = new_ring(left, right, 128 * (sources is not None))
     pdl_wait_alone(USE_PDL)
     starts, stops = expert_rows(ends, window, gl.arange(0, EXPERTS_POW2, FOUR_WARPS), EXPERTS)
     units = gl.sum(gl.cdiv(stops - starts, ROWS), 0) * gl.cdiv(WIDTH, COLS)
@@ -225,8 +113,8 @@ def large_gemm(
         return
     gl.warp_specialize(
         [
-            (_multiply, (ring, units, results, S, 0)),
-            (_multiply, (ring, units, results, S, 1)),
+            (multiply, (ring, units, results, S, 0)),
+            (multiply, (ring, units, results, S, 1)),
             (
                 _load_rows,
                 (ring, units, x, sources, weight, ends, window, stored, EXPERTS, EXPERTS_POW2, S),
@@ -255,12 +143,12 @@ def _group_of(unit: tl.tensor, round_: tl.tensor, groups: tl.tuple, S: tl.conste
 @gluon.jit
 def _steps_for(start: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """No rows still take a step, which announces the tile's note."""
-    return gl.maximum(gl.cdiv(stop - start, _STEP), 1)
+    return gl.maximum(gl.cdiv(stop - start, STEP), 1)
 
 
 @gluon.jit
 def _load_gradient(
-    ring: _Ring,
+    ring: Ring,
     units: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
@@ -275,7 +163,7 @@ def _load_gradient(
     BY_TMA: tl.constexpr = ROWS + COLS if sources is None else COLS if GATHERS_LEFT else ROWS
     ends, rounds, tile, count = groups[0], 1 if MOST_ROUNDS == 1 else groups[1], 0, 0
     coming = rows_of_group(ends, _group_of(gl.program_id(0), 0, groups, S), True)
-    coming_rows = sources_of(sources, coming[0], coming[1], _STEP, _GATHER)
+    coming_rows = sources_of(sources, coming[0], coming[1], STEP, GATHER)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         expert, row, across = tile_of_gradient(unit, S.DEPTH, S.WIDTH)
         if MOST_ROUNDS == 1:
@@ -294,12 +182,12 @@ def _load_gradient(
             coming = rows_of_group(ends, group, following < units)
             # Triton 3.6 would not update a `start` that only gave this loop its bounds.
             for step in range(_steps_for(start, stop)):
-                first, rows = start + step * _STEP, coming_rows
-                if first + _STEP < stop:
-                    coming_rows = sources_of(sources, first + _STEP, stop, _STEP, _GATHER)
+                first, rows = start + step * STEP, coming_rows
+                if first + STEP < stop:
+                    coming_rows = sources_of(sources, first + STEP, stop, STEP, GATHER)
                 else:
-                    coming_rows = sources_of(sources, coming[0], coming[1], _STEP, _GATHER)
-                full, by_row, by_col = _begin_stage(ring, count, BY_TMA)
+                    coming_rows = sources_of(sources, coming[0], coming[1], STEP, GATHER)
+                full, by_row, by_col = begin_stage(ring, count, BY_TMA)
                 if sources is None or not GATHERS_LEFT:
                     _load_ragged(by_row, full, left, first, stop, row)
                 if sources is None or GATHERS_LEFT:
@@ -331,18 +219,18 @@ def large_weight_grad(
     USE_PDL: tl.constexpr,
 ) -> None:
     """For `weight_grad`. A unit is a tile. Any `sources` are those of one side."""
-    S: tl.constexpr = _Constants(True, HEIGHT, WIDTH)
-    ring = _new_ring(
-        _new_stages(left, sources if GATHERS_LEFT else None, _STEP, ROWS),
-        _new_stages(right, None if GATHERS_LEFT else sources, _STEP, COLS),
-        sources is not None,
+    S: tl.constexpr = Constants(True, HEIGHT, WIDTH)
+    ring = new_ring(
+        new_stages(left, sources if GATHERS_LEFT else None, STEP, ROWS),
+        new_stages(right, None if GATHERS_LEFT else sources, STEP, COLS),
+        128 * (sources is not None),
     )
     pdl_wait_alone(USE_PDL)
     groups = ends, rounds, slots, first_slot
     gl.warp_specialize(
         [
-            (_multiply, (ring, units, results, S, 0)),
-            (_multiply, (ring, units, results, S, 1)),
+            (multiply, (ring, units, results, S, 0)),
+            (multiply, (ring, units, results, S, 1)),
             (
                 _load_gradient,
                 (ring, units, left, right, sources, stored, groups, GATHERS_LEFT, MOST_ROUNDS, S),

@@ -53,29 +53,34 @@ def narrowed(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @gluon.jit
-def new_barriers(ARRIVALS: tl.constexpr) -> Shared:
+def new_barriers(ARRIVALS: tl.constexpr, COUNT: tl.constexpr = STAGES) -> Shared:
     """One for each stage."""
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(COUNT):
         mbarrier.init(barriers.index(stage), ARRIVALS)
     return barriers
 
 
 @gluon.jit
-def wait_until_full(ring: tl.tuple, count: tl.tensor) -> None:
+def stage_of(stages: Shared, count: tl.tensor) -> Shared:
     """`count` numbers the steps of all of this block's tiles."""
-    mbarrier.wait(ring.full.index(count % STAGES), count // STAGES & 1)
+    return stages.index(count % stages.shape[0])
+
+
+@gluon.jit
+def wait_until_full(ring: tl.tuple, count: tl.tensor) -> None:
+    mbarrier.wait(stage_of(ring.full, count), count // ring.full.shape[0] & 1)
 
 
 @gluon.jit
 def wait_until_empty(ring: tl.tuple, count: tl.tensor) -> None:
-    mbarrier.wait(ring.empty.index(count % STAGES), count // STAGES & 1 ^ 1)
+    mbarrier.wait(stage_of(ring.empty, count), count // ring.empty.shape[0] & 1 ^ 1)
 
 
 @gluon.jit
 def release(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor = True) -> None:
     tl.debug_barrier()  # One thread arrives for all four warps.
-    mbarrier.arrive(ring.empty.index(count % STAGES), pred=wanted)
+    mbarrier.arrive(stage_of(ring.empty, count), pred=wanted)
 
 
 @gluon.jit

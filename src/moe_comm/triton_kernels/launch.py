@@ -101,6 +101,7 @@ class TritonKernel(NamedTuple):
     warps: int
     constants: tuple[object, ...]
     stages: int  # Of the pipeline that feeds a loop's matrix products.
+    registers: int | None  # The most for a thread.
     origin: Origin
 
     def _binary(self, operands: tuple[object, ...]) -> Any:
@@ -156,6 +157,7 @@ def launch(
     numbers: tuple[int, ...],
     constants: tuple[object, ...],
     stages: int = 3,
+    registers: int | None = None,
 ) -> None:
     """Runs a kernel that loops over `units` of work, on as many programs as the limits allow.
 
@@ -165,6 +167,6 @@ def launch(
     # The GPU spreads programs over SMs, so a bound on SMs is a bound on programs.
     most = limits.sms if limits.sm_limited else limits.sms * (_WARPS_PER_SM // warps)
     kernel = TritonKernel(
-        function, limits, warps, (*constants, limits.use_pdl), stages, _origin.get()
+        function, limits, warps, (*constants, limits.use_pdl), stages, registers, _origin.get()
     )
     issue(kernel, minimum(units, most), operands, numbers)

@@ -50,6 +50,7 @@ _UNPACK = tl.constexpr(
     )
     + "}"
 )
+_REGISTERS, _FOUR_PAIRS = tl.constexpr("=&r,=&r,=&r,=&r,r,r,r,r,r"), tl.constexpr((tl.uint32,) * 4)
 
 
 @triton.jit
@@ -95,21 +96,39 @@ def _from_ue8m0(powers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _factors(powers: tl.tensor) -> tl.tensor:
+    """Those of `_UNPACK`, each twice as bfloat16."""
+    factors = (_from_ue8m0(powers) * (2.0**126 / SHORTFALL)).to(tl.uint32, bitcast=True)
+    return factors | factors >> 16
+
+
+@triton.jit
+def _from_pairs(pairs: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+    return halves.reshape(ROWS, halves.numel // ROWS).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def words_to_bfloat16(words: tl.tensor, powers: tl.tensor) -> tl.tensor:
+    """As `mxfp4_to_bfloat16`, from int32 `[rows, groups, 4]`."""
+    factors = _factors(powers)[:, :, None]
+    operands = words, factors, factors, factors, factors
+    a, b, c, d = tl.inline_asm_elementwise(_UNPACK, _REGISTERS, operands, _FOUR_PAIRS, True, 1)
+    return _from_pairs(tl.join(tl.join(a, c), tl.join(b, d)), words.shape[0])
+
+
+@triton.jit
 def mxfp4_to_bfloat16(code: tl.tensor, powers: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
     """In five instructions a byte. Values are SHORTFALL times too small, so that factors fit.
 
     With DEALT, the groups take turns to give a pair of channels.
     """
-    factors = (_from_ue8m0(powers) * (2.0**126 / SHORTFALL)).to(tl.uint32, bitcast=True)
-    factors |= factors >> 16
     grouped = code.reshape(powers.shape[0], powers.shape[1], _MX // 2)
-    operands = tl.broadcast(grouped, factors[:, :, None])
-    constraints: tl.constexpr = "=&r,=&r,=&r,=&r,r,r,r,r,r"
-    pairs = tl.inline_asm_elementwise(_UNPACK, constraints, operands, tl.uint32, True, 4)
+    operands = tl.broadcast(grouped, _factors(powers)[:, :, None])
+    pairs = tl.inline_asm_elementwise(_UNPACK, _REGISTERS, operands, tl.uint32, True, 4)
     if DEALT:
         pairs = pairs.permute(0, 2, 1)
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    return halves.reshape(code.shape[0], 2 * code.shape[1]).to(tl.bfloat16, bitcast=True)
+    return _from_pairs(pairs, code.shape[0])
 
 
 @triton.jit
@@ -267,11 +286,18 @@ def as_e4m3(code: Tensor, limits: DeviceLimits) -> Tensor:
     return code.view(torch.float8_e4m3fn) if has_e4m3(limits) else code
 
 
-def _is_small_mxfp4(x: Tensor, weight: Quantised, rows_each: int, arch: int) -> bool:
-    """Whether a GEMM takes the kernel of `hopper_mxfp4`."""
-    suits = x.dtype == torch.bfloat16 and not (weight.is_fp8 or weight.flipped)
-    aligned = is_aligned(x) and is_aligned(weight.data)
-    return suits and aligned and arch == 90 and rows_each <= SOME_ROWS
+def _is_hopper_mxfp4(x: Tensor, weight: Quantised, arch: int) -> bool:
+    suits = x.dtype == torch.bfloat16 and not weight.is_fp8 and arch == 90
+    return suits and is_aligned(x) and is_aligned(weight.data)
+
+
+def _of_codes(weight: Quantised, experts: int, parts: int) -> Descriptor:
+    """For `hopper_mxfp4_large`. A tile's columns come from so many equal `parts` of the weights."""
+    _, rows, row = weight.data.shape
+    height, channels = (LARGE.depth, LARGE.cols) if weight.flipped else (LARGE.cols, LARGE.depth)
+    shape, strides = (experts, parts, rows // parts, row), (rows * row, rows // parts * row, row, 1)
+    block = 1, parts, height // parts, channels // 2
+    return Descriptor(weight.data.view(torch.float8_e4m3fn), shape, strides, block, True)
 
 
 @checked
@@ -299,9 +325,11 @@ def quantised_gemm(
     form, codes, code_scales = activated or (Activation(), None, None)
     fp8, sizes = x.scales is not None, (experts, power_of_two(experts), depth, width)
     large = fp8 and is_large_fp8(rows_each, dtype.itemsize, depth, width, limits.arch)
-    if small := _is_small_mxfp4(x.data, weight, rows_each, limits.arch):
+    mxfp4 = _is_hopper_mxfp4(x.data, weight, limits.arch)
+    large_mxfp4 = mxfp4 and rows_each > SOME_ROWS
+    if small := mxfp4 and not (large_mxfp4 or weight.flipped):
         tile = mxfp4_tile(rows_each)
-    elif large:
+    elif large or large_mxfp4:
         tile = LARGE
     else:
         tile = quantised_tile(rows_each, fp8, dtype.itemsize, depth, limits.arch)
@@ -328,6 +356,16 @@ def quantised_gemm(
         given = x.data, weight.data, weight.scales, x.row_map, results, ends, window, written
         values = given, x.data.shape[:1], (*sizes, tile.rows, tile.cols, tile.stages, *form)
         return launch(small_mxfp4_gemm, limits, units, tile.warps, *values)
+    if large_mxfp4:
+        from moe_comm.triton_kernels.hopper_mxfp4_large import large_mxfp4_gemm
+        from moe_comm.triton_kernels.hopper_parts import WARPS
+
+        described = Descriptor(x.data, (rows, depth), (depth, 1), (tile.rows, tile.depth), True)
+        parts = 1 if codes is None or form.interleaved else 2
+        sides = [described if x.row_map is None else x.data, _of_codes(weight, experts, parts)]
+        given = *sides, weight.scales, x.row_map, results, ends, window
+        values = given, x.data.shape[:1], (*sizes, weight.flipped, *form)
+        return launch(large_mxfp4_gemm, limits, limits.persistent(units), WARPS, *values)
     sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
     operands = *sides, x.scales, weight.scales, x.row_map, results, ends, window, written
     stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped

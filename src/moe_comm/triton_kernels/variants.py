@@ -96,6 +96,7 @@ class Variant(NamedTuple):
         # Without fused multiply-adds, which are not every Triton's default, sums have other bits.
         options |= {"enable_fp_fusion": True, "launch_pdl": kernel.limits.use_pdl}
         options |= {"num_warps": kernel.warps, "num_stages": kernel.stages}
+        options |= {"maxnreg": kernel.registers}
         args = *for_triton(self.operands), *self.numbers, *kernel.constants
         private_api.hash_callees_first(kernel.function)
         with _reporting_compiles():

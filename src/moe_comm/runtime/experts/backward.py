@@ -193,9 +193,7 @@ class Backward:
         args.follow(plan, waves, 0 if kept.tokens is None else kept.tokens.shape[0])
         args.pre_activation, args.grad_y_rows = kept.pre_activation, grad.shape[0]
         args.begin_backward(grad, scales)
-        args.new_tensors(
-            "row_weights", "places", "grad_weights", "activated", "grad_pre_activation"
-        )
+        args.new_tensors("row_weights", "places", "grad_weights", "activated")
         if self.once:
             args.new_tensors("sources")
         if self.weights.down_bias is not None:

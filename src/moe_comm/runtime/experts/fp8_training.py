@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_comm.formats.config import ceil_div
-from moe_comm.formats.experts import Columns, Quantised
+from moe_comm.formats.experts import Columns, GradientCasts, Quantised
 from moe_comm.formats.quant import GROUP
 from moe_comm.formats.rows import Rows, Span, Terms, as_bytes
 from moe_comm.runtime.args import ABSENT
@@ -19,6 +19,8 @@ from moe_comm.runtime.experts.stages import Sizes
 
 _WEIGHTS = "gate_up_codes", "gate_up_code_scales", "down_codes", "down_code_scales"
 _DISPATCHED = "tokens", "grad_y"
+_OWN = {"down": "activated", "gate_up": "grad_pre_activation"}  # A weight gradient's other side.
+_CODES = "grad_codes", "grad_code_scales"
 _MORE_STAGES = "cast_weights", "columns_for_down", "columns_for_gate_up"
 
 
@@ -51,11 +53,23 @@ class TrainingStages(QuantisedStages):
                 self._gradient(), Rows(args.grad_y), span, 1, Terms(), self._limits
             )
 
+    def _activate_backward(self, bias_dots: Tensor | None) -> None:
+        args = self.args
+        if not args.casts_gradients():
+            return super()._activate_backward(bias_dots)
+        by_column = map(self._by_column, ("grad_pre_activation", "activated"))
+        casts = GradientCasts(args.grad_codes, args.grad_code_scales, *by_column, args.dots)
+        given = args.pre_activation, args.activated, casts, self._routing(), bias_dots
+        groups = args.group_ends(args.by_round), args.most_rounds
+        rest = args.scale, args.spec.activation, args.window(), self._limits
+        return self._kernels.activate_backward_fp8(*given, *groups, *rest)
+
     def grad_tokens(self) -> None:
         args, codes = self.args, Rows(self.args.grad_codes, self.args.grad_code_scales)
-        self._kernels.quantize(
-            args.grad_pre_activation, codes, "gradient", self._limits, False, args.window()
-        )
+        if not args.casts_gradients():
+            self._kernels.quantize(
+                args.grad_pre_activation, codes, "gradient", self._limits, False, args.window()
+            )
         self._product(codes, args.quantised()[0], None, args.grad_tokens)
 
     def _by_column(self, batch: str) -> Columns:
@@ -73,11 +87,13 @@ class TrainingStages(QuantisedStages):
         self._cast_columns(tokens, "tokens")
 
     def columns_for_down(self) -> None:
-        self._cast_columns(Rows(self.args.activated), "activated")
+        if not self.args.casts_gradients():
+            self._cast_columns(Rows(self.args.activated), "activated")
         self._cast_columns(self._gradient(), "grad_y")
 
     def columns_for_gate_up(self) -> None:
-        self._cast_columns(Rows(self.args.grad_pre_activation), "grad_pre_activation")
+        if not self.args.casts_gradients():
+            self._cast_columns(Rows(self.args.grad_pre_activation), "grad_pre_activation")
 
     def _from_columns(self, own: str, dispatched: str, out: Tensor, flipped: bool) -> None:
         """Unless `flipped`, `out` has the hidden channels last."""
@@ -101,6 +117,7 @@ class TrainingArgs(QuantisedArgs):
     gate_up_codes = gate_up_code_scales = down_codes = down_code_scales = ABSENT
     grad_y_codes = grad_y_scales = ABSENT  # As the output's gradient arrived.
     grad_codes = grad_code_scales = ABSENT  # `grad_pre_activation` in e4m3.
+    dots = ABSENT  # Of `GradientCasts`.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -120,6 +137,15 @@ class TrainingArgs(QuantisedArgs):
     @property
     def local_slots(self) -> int:
         return self.plan_layout.config.local_experts
+
+    def casts_gradients(self) -> bool:
+        """Whether the activation's backward pass casts its results, and writes nothing else.
+
+        Only Hopper has that kernel, and a CPU its reference. A bias needs the gradient uncast.
+        """
+        arch, form = self.engine.context.limits.arch, self.spec.activation
+        suits = self.gate_up_bias is None and not (form.interleaved or self.width % GROUP)
+        return suits and (not arch or (arch == 90 and self.dtype.itemsize == 2))
 
     def _widths(self) -> dict[str, int]:
         both = dict.fromkeys(_DISPATCHED, self.hidden)
@@ -143,6 +169,7 @@ class TrainingArgs(QuantisedArgs):
         return sizes | {
             "grad_y_codes": ("rows", hidden, torch.uint8),
             "grad_y_scales": ("rows", ceil_div(hidden, GROUP), torch.float32),
+            "dots": ("rows", width // GROUP, torch.float32),
             "grad_codes": ("rows", 2 * width, torch.uint8),
             "grad_code_scales": ("rows", ceil_div(2 * width, GROUP), torch.float32),
         }
@@ -163,16 +190,16 @@ class TrainingArgs(QuantisedArgs):
     def begin_backward(self, grad: Tensor, scales: Tensor | None) -> None:
         assert scales is not None
         self.grad_y_codes, self.grad_y_scales = as_bytes(grad), scales
-        self.new_tensors(
-            *_WEIGHTS,
-            *("grad_y",) * (self.down_bias is not None),
-            *("grad_codes", "grad_code_scales") * ("grad_tokens" in self.stages),
-        )
+        self.new_tensors(*_WEIGHTS, *("grad_y",) * (self.down_bias is not None))
         self.play("cast_weights")
+        if self.casts_gradients():
+            self.new_tensors(*_CODES, *_columns(*_OWN.values()), "dots")
+        else:
+            self.new_tensors("grad_pre_activation", *_CODES * ("grad_tokens" in self.stages))
 
     def begin_weight_grad(self, name: str) -> None:
         super().begin_weight_grad(name)
-        batches = ("activated", "grad_y") if name == "down" else ("grad_pre_activation",)
+        batches = (_OWN[name],) * (not self.casts_gradients()) + ("grad_y",) * (name == "down")
         self.new_tensors(*_columns(*batches))
         self.play(f"columns_for_{name}")
 

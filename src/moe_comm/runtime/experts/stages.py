@@ -156,13 +156,17 @@ class ExpertStages(Stages):
             column = bias.as_strided((*bias.shape, 1), (*bias.stride(), 1), bias.storage_offset())
             where = args.window(), args.sources_of("grad_y")
             gemm.product(args.grad_y, column, None, ends, args.bias_dots, *where)
+        self._activate_backward(None if bias is None else args.bias_dots)
+
+    def _activate_backward(self, bias_dots: Tensor | None) -> None:
+        args = self.args
         self._kernels.activate_backward(
             args.pre_activation,
             args.activated,
             args.grad_pre_activation,
             self._routing(),
-            None if bias is None else args.bias_dots,
-            ends,
+            bias_dots,
+            args.ends(),
             args.scale,
             args.spec.activation,
             args.window(),
@@ -362,6 +366,7 @@ class ExpertArgs(CallArgs):
     def begin_backward(self, grad: Tensor, scales: Tensor | None) -> None:
         """Takes the output's gradient, which may have yet to arrive."""
         self.grad_y = grad
+        self.new_tensors("grad_pre_activation")
 
     def begin_weight_grad(self, name: str) -> None:
         self.new_tensors(f"grad_{name}")
