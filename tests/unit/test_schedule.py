@@ -60,6 +60,15 @@ def test_a_small_batch_has_no_waves(tokens):
     assert choose_schedule(NVLINK, forward(2048, 768, 16, tokens), False, False) is None
 
 
+def test_waves_that_the_host_could_not_launch_in_time_are_left_out():
+    """They would be shorter than their launches, and made such a layer slower."""
+    eager = forward(2048, 768, 16, 3072)
+    assert choose_schedule(NVLINK, eager, False, False) is None
+    assert choose_schedule(NVLINK, eager._replace(host_time=0), False, False) is not None
+    backward = eager._replace(afterwards=eager.in_waves, routes=False)
+    assert choose_schedule(NVLINK, backward, False, False).parts == (Part(),)
+
+
 def test_one_expert_has_no_waves_but_its_backward_pass_hides_the_combine():
     work = forward(4096, 14336, 1, 2048)
     slow = NVLINK._replace(link=Link(50e3))

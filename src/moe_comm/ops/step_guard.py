@@ -61,8 +61,8 @@ def after_backward(engine: Engine, plan: Plan) -> None:
     passes.may_overflow |= may_overflow
     if capturing(engine.device):
         passes.captured = True
-    elif engine.device.type == "cuda":
-        passes.end = torch.cuda.current_stream(engine.device).record_event(passes.end)
+    elif (stream := engine.in_order().current()) is not None:
+        passes.end = stream.record_event(passes.end)
 
 
 def _raise_own() -> None:

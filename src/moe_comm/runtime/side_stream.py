@@ -37,7 +37,7 @@ class SideStream:
 
     def wait(self, event: Event | None, on_side: bool) -> None:
         if event is not None and (stream := self._streams[on_side]) is not None:
-            stream.wait_event(event)
+            event.wait(stream)
 
     def fork(self) -> None:
         self.wait(self.mark(False), True)

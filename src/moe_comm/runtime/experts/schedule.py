@@ -22,7 +22,9 @@ _SUM_RATE = 50e3  # The same for the rows that an owner adds up.
 _MAP_TIME = 0.06  # For one SM to route, place and sort a row.
 _ROUND_TIME = 25.0  # The small kernels of a round.
 _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
-_HOST_TIME = 50.0  # To launch a wave and its pull.
+# To launch a wave and its transfer, with a margin for slow hosts: waves that the GPU has to wait for
+# cost more than they hide. A call of fixed size is mostly replayed from a graph, or launched ahead.
+HOST_TIME, FIXED_HOST_TIME = 150.0, 50.0
 
 _SMS: tuple[int, ...] = 2, 3, 4, 6, 8, 12, 14, 16, 18, 24
 _FOR_RELAYS = 2, 4, 8, 16, 24
@@ -60,6 +62,7 @@ class Work(NamedTuple):
         activation_bytes: Read and written for a row, by a kernel between a wave's GEMMs.
         once: Whether a pull writes each token once, and not once for each row.
         routes: Whether its dispatch makes a plan.
+        host_time: For each wave.
     """
 
     experts: int
@@ -79,6 +82,7 @@ class Work(NamedTuple):
     activation_bytes: int = 0
     once: bool = True
     routes: bool = True
+    host_time: float = HOST_TIME
 
 
 class Part(NamedTuple):
@@ -306,10 +310,11 @@ class Model:
 
     def time(self, schedule: Schedule) -> float:
         (sms, parts, alone, beside), experts = schedule, self.work.experts
+        host_time = self.work.host_time
         link, arrivals, sizes = 0.0, list[float](), list[tuple[float, float]]()
         for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):
             for step in self._steps(self._dispatch, share, [*part.pulled], sms, not number):
-                arrivals.append(link := max(link, (len(arrivals) - 1) * _HOST_TIME) + step)
+                arrivals.append(link := max(link, (len(arrivals) - 1) * host_time) + step)
             arrivals += [link] * len(part.pushed)
             sizes += [(share, size) for size in self._sizes(share, part, sms)]
         link += self._replicas(self.work.fetched_bytes, sms)
@@ -318,7 +323,7 @@ class Model:
         gpu, ends = len(parts) * self._tiles / 2, list[float]()
         for wave, (share, size) in enumerate(sizes):
             gemms = size * self._expert(share, sms * (wave not in alone))
-            start = max(gpu, link if wave in alone else arrivals[wave], (wave + 2) * _HOST_TIME)
+            start = max(gpu, link if wave in alone else arrivals[wave], (wave + 2) * host_time)
             ends.append(gpu := start + max(gemms, self._tiles * (share > 0)) + self._wave)
         link = max(link, ends[alone[-1]] if alone else 0) + self._whole(self._again, sms)
         wave = 0
