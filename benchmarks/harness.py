@@ -26,6 +26,7 @@ Run = Callable[[argparse.Namespace], list[Record]]
 
 # What to run after all timings. Once the profiler has been on, every launch takes more host time.
 later: list[Call] = []
+cleanups: list[Call] = []  # What to run after those.
 profiles: dict[str, str] = {}  # From `profile_later`, by title.
 
 
@@ -66,6 +67,8 @@ def on_rank(run: Run, options: argparse.Namespace, earlier: list[Record]) -> lis
     if options.json and dist.get_rank() == 0:
         saved = setting | {"results": results} | ({"profiles": profiles} if profiles else {})
         options.json.write_text(json.dumps(saved, indent=1) + "\n")
+    while cleanups:
+        cleanups.pop()()
     return results
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import harness
 import rivals
 import torch
 import torch.distributed as dist
@@ -128,6 +129,7 @@ def on_deep_ep(layer: Any, sms: int, x: Tensor) -> Layer:
     chunk sizes that are fastest for `x`.
     """
     mode, experts = rivals.NormalMode(rivals.real_deep_ep()), layer.num_experts
+    harness.cleanups.append(mode.buffer.destroy)
     with torch.no_grad():
         ids, weights, _ = layer.router(x[0])
         example = partial(mode.dispatch, x[0], ids, weights, experts)

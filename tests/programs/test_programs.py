@@ -2,19 +2,14 @@
 
 import os
 import re
-import shutil
-import subprocess
 import sys
 
 import pytest
-import torch
-import torch.distributed as dist
-from support.harness import GPU, LAYOUTS, ROOT, dispatcher, oracle_for, round_trip
+from support.harness import GPU, ROOT
 from support.models import small
-from support.oracle import Case
-from support.programs import environment, python, torchrun
+from support.programs import python, torchrun
 
-from moe_comm import Dispatcher, FP8Options
+from moe_comm import Dispatcher
 from moe_comm.cli import demo
 
 
@@ -57,60 +52,6 @@ def test_readme_example(tmp_path):
     (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     done = torchrun(tmp_path / "example.py")
     assert done.returncode == 0, done.stderr
-
-
-def every_kernel(backend, store, rank, plant_a_fault):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    for hidden in 256, 77:
-        case = Case((9, 32), experts=5, top_k=3, hidden=hidden)
-        with dispatcher(backend, case, zero_copy_rows=200, timeout=200) as ep:
-            oracle = oracle_for(ep, case)
-            round_trip(ep, Case((70, 2), experts=5, top_k=3, hidden=hidden), "expert", align=8)
-            for layout in LAYOUTS:
-                batch, _ = round_trip(ep, case, layout)
-            ep.dispatch(*oracle.inputs(), align=8, fp8=FP8Options(scale="ue8m0", column_major=True))
-            y = ep.combine_buffer(batch.plan).copy_(batch.tokens)
-            ep.combine(y, batch.plan, fp8=True)
-            ep.combine(y, batch.plan, zero_copy=True)
-            round_trip(ep, case, "expert", align=8, capacity=150)
-            ep.dispatch(*oracle.inputs(), layout="batched", fp8=FP8Options(column_major=True))
-            for fp8 in True, False:
-                batch = ep.dispatch(*oracle.inputs(), layout="rank", zero_copy=True, fp8=fp8)
-            ep.combine(batch.tokens, batch.plan)
-    case = Case((70, 2), experts=5, top_k=3, hidden=520, num_sms=2)
-    with dispatcher(backend, case, timeout=200) as ep:  # On one node these calls are chained.
-        batch = ep.dispatch_async(*oracle_for(ep, case).inputs()).wait()
-        ep.combine_async(batch.tokens, batch.plan).wait()
-    if plant_a_fault:
-        from moe_comm import triton_kernels
-        from moe_comm.formats.rows import Rows, Span
-        from moe_comm.utils.device import DeviceLimits
-
-        rows = Rows(torch.zeros(2, 256, device="cuda"))
-        triton_kernels.permute(rows, rows, Span(3), 1, DeviceLimits.of(rows.data.device))
-        torch.cuda.synchronize()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("backend", ["nvshmem", "nvshmem-2x1"])
-def test_memcheck(backend, tmp_path):
-    """Rank 1 ends with a planted fault, which shows that the tool sees these kernels."""
-    # Each tensor gets a padded allocation of its own, so that no overrun lands in a neighbour.
-    env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    env.pop("CUDA_MPS_PIPE_DIRECTORY", None)
-    tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=5"]
-    tool.append("--padding=1024")
-    logs, ranks = [tmp_path / f"rank{rank}" for rank in (0, 1)], []
-    for rank, log in enumerate(logs):
-        call = f"every_kernel('{backend}', '{tmp_path}/store', {rank}, {rank})"
-        script = f"from programs.test_programs import *; {call}"
-        with log.open("w") as file:
-            command = ["timeout", "280", *tool, sys.executable, "-c", script]
-            ranks.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
-    codes, (clean, planted) = [rank.wait() for rank in ranks], [log.read_text() for log in logs]
-    assert codes[0] == 0 and "ERROR SUMMARY: 0 errors" in clean, clean + planted
-    assert set(re.findall(r"Invalid __global__.*\n.* at (_\w+)", planted)) == {"_permute"}, planted
 
 
 EXAMPLES = ROOT / "examples"

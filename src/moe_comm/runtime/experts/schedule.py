@@ -22,8 +22,8 @@ _SUM_RATE = 50e3  # The same for the rows that an owner adds up.
 _MAP_TIME = 0.06  # For one SM to route, place and sort a row.
 _ROUND_TIME = 25.0  # The small kernels of a round.
 _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
-# To launch a wave and its transfer, with a margin for slow hosts: waves that the GPU has to wait for
-# cost more than they hide. A call of fixed size is mostly replayed from a graph, or launched ahead.
+# To launch a wave and its transfer, with a margin for slow hosts: waves that the GPU waits for cost
+# more than they hide. A call of fixed size is mostly replayed from a graph, or launched ahead.
 HOST_TIME, FIXED_HOST_TIME = 150.0, 50.0
 
 _SMS: tuple[int, ...] = 2, 3, 4, 6, 8, 12, 14, 16, 18, 24
