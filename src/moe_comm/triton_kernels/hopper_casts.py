@@ -137,15 +137,7 @@ def transpose_batch(
                 by_row = None
             else:
                 by_row = ring[1].index(step % _STAGES).load(gl.SliceLayout(0, LAYOUT))[None, :]
-            cast_tile(
-                values,
-                by_row,
-                out,
-                (block, left + step * COLS),
-                tile,
-                store_transposed,
-                WIDTH,
-                NATIVE,
-            )
+            corner = block, left + step * COLS
+            cast_tile(values, by_row, out, corner, tile, store_transposed, WIDTH, NATIVE)
         async_copy.wait_group(0)
         tl.debug_barrier()

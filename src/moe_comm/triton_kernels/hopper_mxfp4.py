@@ -18,7 +18,7 @@ from moe_comm.triton_kernels.activation import gated
 from moe_comm.triton_kernels.gemm_parts import Results, find_tile, in_memory
 from moe_comm.triton_kernels.gemm_tiles import MXFP4_STEP
 from moe_comm.triton_kernels.hopper_parts import FOUR_WARPS, by_rows, load_cells, narrowed
-from moe_comm.triton_kernels.quantised_gemm import SHORTFALL, mxfp4_to_bfloat16
+from moe_comm.triton_kernels.mxfp4 import SHORTFALL, mxfp4_to_bfloat16
 
 # A step's channels, bytes and groups of a stored row. Each of four threads has a quarter of them.
 _STEP, _BYTES, _GROUPS = (tl.constexpr(MXFP4_STEP // n) for n in (1, 2, MX_GROUP))

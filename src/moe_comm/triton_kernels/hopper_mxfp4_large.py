@@ -12,7 +12,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from moe_comm.formats.quant import MX_GROUP
 from moe_comm.triton_kernels.gemm_parts import Results, expert_rows, find_tile
 from moe_comm.triton_kernels.hopper_parts import (
     COLS,
@@ -41,17 +40,15 @@ from moe_comm.triton_kernels.hopper_ring import (
     new_stages,
 )
 from moe_comm.triton_kernels.launch import pdl_wait_alone
-from moe_comm.triton_kernels.quantised_gemm import SHORTFALL, words_to_bfloat16
+from moe_comm.triton_kernels.mxfp4 import MX, SHORTFALL, words_to_bfloat16
 
-_MX = tl.constexpr(MX_GROUP)
 _WORDS = tl.constexpr(gl.BlockedLayout([1, 1, 4], [16, 2, 1], [4, 1, 1], [2, 1, 0]))
 _GROUPS = tl.constexpr(gl.SliceLayout(2, _WORDS.value))
 _REGISTERS, _LOADER_REGISTERS = tl.constexpr(208), tl.constexpr(88)  # Of a thread.
 # The stages of operands, and of codes. More would take the part of L1 that holds the scales.
 _STAGES, _AHEAD = tl.constexpr(3), tl.constexpr(2)
-_LOAD_BYTE = tl.constexpr(
-    "ld.global.u8 $0, [$1];"
-)  # Triton would pack bytes, and so wait for them.
+# Triton's own load would pack the bytes, and so wait for them at once.
+_LOAD_BYTE = tl.constexpr("ld.global.u8 $0, [$1];")
 _BY_ROW = tl.constexpr(by_rows(4, 2))
 
 
@@ -104,18 +101,18 @@ def _load_scales(scales: tl.tensor, place: tl.tuple, S: tl.constexpr) -> tl.tens
     """Those of groups that do not exist repeat the last."""
     expert, across, done = place
     rows = gl.arange(0, COLS if S.BY_COLUMN else STEP, gl.SliceLayout(1, _GROUPS))[:, None]
-    groups = gl.arange(0, (STEP if S.BY_COLUMN else COLS) // _MX, gl.SliceLayout(0, _GROUPS))
+    groups = gl.arange(0, (STEP if S.BY_COLUMN else COLS) // MX, gl.SliceLayout(0, _GROUPS))
     if not S.BY_COLUMN:
-        rows = gl.minimum(done + rows, S.DEPTH - 1) * (S.WIDTH // _MX)
-        groups = gl.minimum(across * (COLS // _MX) + groups, S.WIDTH // _MX - 1)
+        rows = gl.minimum(done + rows, S.DEPTH - 1) * (S.WIDTH // MX)
+        groups = gl.minimum(across * (COLS // MX) + groups, S.WIDTH // MX - 1)
     else:
         if S.PAIRED:
             rows = across * (COLS // 2) + rows % (COLS // 2) + rows // (COLS // 2) * (S.WIDTH // 2)
         else:
             rows += across * COLS
-        rows = gl.minimum(rows, S.WIDTH - 1) * (S.DEPTH // _MX)
-        groups = gl.minimum(done // _MX + groups, S.DEPTH // _MX - 1)
-    scales += expert.to(gl.int64) * (S.DEPTH * S.WIDTH // _MX)
+        rows = gl.minimum(rows, S.WIDTH - 1) * (S.DEPTH // MX)
+        groups = gl.minimum(done // MX + groups, S.DEPTH // MX - 1)
+    scales += expert.to(gl.int64) * (S.DEPTH * S.WIDTH // MX)
     cells = scales + (rows + groups[None, :]).to(gl.uint32).to(gl.int64)
     return gl.inline_asm_elementwise(_LOAD_BYTE, "=r,l", (cells,), gl.int32, False, 1)
 

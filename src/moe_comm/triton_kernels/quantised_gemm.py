@@ -11,7 +11,6 @@ from torch import Tensor
 
 from moe_comm.formats.config import ceil_div, power_of_two
 from moe_comm.formats.experts import SOME_ROWS, Activated, Activation, Quantised, is_large_fp8
-from moe_comm.formats.quant import MX_GROUP
 from moe_comm.formats.rows import Rows
 from moe_comm.triton_kernels import handover
 from moe_comm.triton_kernels.descriptors import Descriptor, is_aligned
@@ -24,33 +23,10 @@ from moe_comm.triton_kernels.gemm_parts import (
 )
 from moe_comm.triton_kernels.gemm_tiles import DTYPES, LARGE, mxfp4_tile, precision, quantised_tile
 from moe_comm.triton_kernels.launch import checked, launch
+from moe_comm.triton_kernels.mxfp4 import MX, SHORTFALL, mxfp4_to_bfloat16, mxfp4_to_float32
 from moe_comm.triton_kernels.quant import GROUP, decode, has_e4m3
 from moe_comm.utils.device import DeviceLimits
 from moe_comm.utils.symbolic import minimum
-
-_MX = tl.constexpr(MX_GROUP)
-SHORTFALL = tl.constexpr(2.0**32)  # By which the values of `mxfp4_to_bfloat16` are too small.
-# From four bytes of e2m1 and each one's factor to four pairs of bfloat16. A product moves a code's
-# sign and its other bits to their places, where they read 2^126 times too small.
-_UNPACK = tl.constexpr(
-    """{
-    .reg .b32 low, high, zero, pair;
-    and.b32 low, $4, 0x0F0F0F0F;
-    shr.u32 high, $4, 4;
-    and.b32 high, high, 0x0F0F0F0F;
-    mov.b32 zero, 0x80008000;
-    """
-    + "".join(
-        f"""prmt.b32 pair, low, high, 0x8{4 + n}8{n};
-        mul.lo.u32 pair, pair, 0x1040;
-        and.b32 pair, pair, 0x81C081C0;
-        fma.rn.bf16x2 ${n}, pair, ${5 + n}, zero;
-        """
-        for n in range(4)
-    )
-    + "}"
-)
-_REGISTERS, _FOUR_PAIRS = tl.constexpr("=&r,=&r,=&r,=&r,r,r,r,r,r"), tl.constexpr((tl.uint32,) * 4)
 
 
 @triton.jit
@@ -91,56 +67,6 @@ def _fp8(
 
 
 @triton.jit
-def _from_ue8m0(powers: tl.tensor) -> tl.tensor:
-    return (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _factors(powers: tl.tensor) -> tl.tensor:
-    """Those of `_UNPACK`, each twice as bfloat16."""
-    factors = (_from_ue8m0(powers) * (2.0**126 / SHORTFALL)).to(tl.uint32, bitcast=True)
-    return factors | factors >> 16
-
-
-@triton.jit
-def _from_pairs(pairs: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    return halves.reshape(ROWS, halves.numel // ROWS).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
-def words_to_bfloat16(words: tl.tensor, powers: tl.tensor) -> tl.tensor:
-    """As `mxfp4_to_bfloat16`, from int32 `[rows, groups, 4]`."""
-    factors = _factors(powers)[:, :, None]
-    operands = words, factors, factors, factors, factors
-    a, b, c, d = tl.inline_asm_elementwise(_UNPACK, _REGISTERS, operands, _FOUR_PAIRS, True, 1)
-    return _from_pairs(tl.join(tl.join(a, c), tl.join(b, d)), words.shape[0])
-
-
-@triton.jit
-def mxfp4_to_bfloat16(code: tl.tensor, powers: tl.tensor, DEALT: tl.constexpr) -> tl.tensor:
-    """In five instructions a byte. Values are SHORTFALL times too small, so that factors fit.
-
-    With DEALT, the groups take turns to give a pair of channels.
-    """
-    grouped = code.reshape(powers.shape[0], powers.shape[1], _MX // 2)
-    operands = tl.broadcast(grouped, _factors(powers)[:, :, None])
-    pairs = tl.inline_asm_elementwise(_UNPACK, _REGISTERS, operands, tl.uint32, True, 4)
-    if DEALT:
-        pairs = pairs.permute(0, 2, 1)
-    return _from_pairs(pairs, code.shape[0])
-
-
-@triton.jit
-def _mxfp4_to_float32(code: tl.tensor, powers: tl.tensor) -> tl.tensor:
-    # Moved into a float32, whose exponent bias is 126 higher, e2m1 reads 2^126 times too small.
-    word = tl.interleave(code & 15, code >> 4).to(tl.uint32) * 0x10400000 & 0x81C00000
-    values = word.to(tl.float32, bitcast=True).reshape(powers.shape[0], powers.shape[1], _MX)
-    values = values * 2.0**126 * _from_ue8m0(powers)[:, :, None]
-    return values.reshape(code.shape[0], 2 * code.shape[1])
-
-
-@triton.jit
 def _scales_of(
     scales: tl.tensor,
     rows: tl.tensor,
@@ -151,7 +77,7 @@ def _scales_of(
 ) -> tl.tensor:
     """For COUNT channels from `first` of stored rows. With `top`, all are in that row's block."""
     if scales.dtype.element_ty == tl.uint8:
-        groups = tl.minimum(first // _MX + tl.arange(0, COUNT // _MX), ROW_SCALES - 1)
+        groups = tl.minimum(first // MX + tl.arange(0, COUNT // MX), ROW_SCALES - 1)
         cells = scales + rows[:, None] * ROW_SCALES + groups[None, :]
     else:
         blocks = (top if top is not None else rows[:, None]) // GROUP
@@ -184,8 +110,8 @@ def _weights_only(
     # a thread reads whole words. That makes the rows slower to load, so there must be few.
     DEALT: tl.constexpr = IN_PAIRS and not FLIPPED and x.shape[0] <= 32
     if DEALT:
-        GROUPS: tl.constexpr = STEP // _MX
-        steps = steps // 2 % GROUPS * _MX + steps // (2 * GROUPS) * 2 + steps % 2
+        GROUPS: tl.constexpr = STEP // MX
+        steps = steps // 2 % GROUPS * MX + steps // (2 * GROUPS) * 2 + steps % 2
         steps = tl.max_contiguous(tl.multiple_of(steps, 2), 2)
     # Triton does not load scales ahead by itself.
     if FLIPPED:
@@ -210,7 +136,7 @@ def _weights_only(
         if IS_FP8:
             a = decode(code, NATIVE) * own
         else:
-            a = mxfp4_to_bfloat16(code, own, DEALT) if IN_PAIRS else _mxfp4_to_float32(code, own)
+            a = mxfp4_to_bfloat16(code, own, DEALT) if IN_PAIRS else mxfp4_to_float32(code, own)
         a = a.to(b.dtype)
         total = tl.dot(a.T if FLIPPED else a, b, total, input_precision=PRECISION)
     return total * SHORTFALL if IN_PAIRS else total
@@ -345,6 +271,7 @@ def quantised_gemm(
         ]
         written_to = *map(Descriptor.of_results, (out, codes)), code_scales
         given = *sides, x.scales, weight.scales, bias, *written_to, ends, window
+        options: tuple[object, ...]
         blocks, options = limits.persistent(units), (*sizes, DTYPES[dtype], *form[:3])
         return launch(
             large_fp8_gemm, limits, blocks, WARPS, (*given, x.row_map), x.data.shape[:1], options
@@ -364,8 +291,8 @@ def quantised_gemm(
         parts = 1 if codes is None or form.interleaved else 2
         sides = [described if x.row_map is None else x.data, _of_codes(weight, experts, parts)]
         given = *sides, weight.scales, x.row_map, results, ends, window
-        values = given, x.data.shape[:1], (*sizes, weight.flipped, *form)
-        return launch(large_mxfp4_gemm, limits, limits.persistent(units), WARPS, *values)
+        blocks, options = limits.persistent(units), (*sizes, weight.flipped, *form)
+        return launch(large_mxfp4_gemm, limits, blocks, WARPS, given, x.data.shape[:1], options)
     sides = [as_e4m3(side.data, limits) if fp8 else side.data for side in (x, weight)]
     operands = *sides, x.scales, weight.scales, x.row_map, results, ends, window, written
     stored = *weight.data.shape[1:], *weight.scales.shape[1:], weight.flipped

@@ -57,12 +57,18 @@ class TrainingStages(QuantisedStages):
         args = self.args
         if not args.casts_gradients():
             return super()._activate_backward(bias_dots)
-        by_column = map(self._by_column, ("grad_pre_activation", "activated"))
+        by_column = self._by_column("grad_pre_activation"), self._by_column("activated")
         casts = GradientCasts(args.grad_codes, args.grad_code_scales, *by_column, args.dots)
         given = args.pre_activation, args.activated, casts, self._routing(), bias_dots
-        groups = args.group_ends(args.by_round), args.most_rounds
-        rest = args.scale, args.spec.activation, args.window(), self._limits
-        return self._kernels.activate_backward_fp8(*given, *groups, *rest)
+        return self._kernels.activate_backward_fp8(
+            *given,
+            args.group_ends(args.by_round),
+            args.most_rounds,
+            args.scale,
+            args.spec.activation,
+            args.window(),
+            self._limits,
+        )
 
     def grad_tokens(self) -> None:
         args, codes = self.args, Rows(self.args.grad_codes, self.args.grad_code_scales)
