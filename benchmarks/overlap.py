@@ -60,6 +60,7 @@ class Case:
             hidden, width, experts // share, top_k, router=router, dtype=self.x.dtype, **settings
         )
         self._run: Any = self.layer
+        self.layers: int = options.layers
         self.engine: Any
         if share == 1:
             kind = hidden, top_k, self.x.dtype, self.x.device
@@ -87,10 +88,13 @@ class Case:
         )
 
     def forward(self) -> list[Tensor]:
-        return [self._run(self.x)]
+        out = self._run(self.x)
+        for _ in range(self.layers - 1):
+            out = self._run(self.x + out)
+        return [out]
 
     def both(self) -> list[Tensor]:
-        out, given = self._run(self.x), (self.x, self.weights, *self.layer.parameters())
+        (out,), given = self.forward(), (self.x, self.weights, *self.layer.parameters())
         return [out, *torch.autograd.grad(out, given, self._direction)]
 
     def in_turn(self) -> Any:
@@ -133,7 +137,7 @@ def require_same(case: Case, call: Any) -> None:
     for number, (actual, right) in enumerate(zip(call(), expected, strict=True)):
         if number < 3 and not torch.equal(actual, right):
             raise RuntimeError(f"waves changed the bits of result {number}")
-        harness.require_close(local(actual).detach(), local(right).detach(), 2e-3)
+        harness.require_close(local(actual).detach(), local(right).detach(), 2e-3 * case.layers)
 
 
 def times(call: harness.Call, ways: dict[str, Any], calls: int) -> Record:
@@ -216,6 +220,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:2], help="of the layer")
     add("--tokens", type=int, default=8192, help="a rank")
     add("--max-tokens", type=int, nargs="+", help="by default the layer's, and then --tokens")
+    add("--layers", type=int, default=1, help="calls of the layer in a row, for one backward pass")
     add("--of-ranks", type=int, default=8, help="that a lone rank stands for one of")
     add("--rates", type=float, nargs="+", default=[370, 50], help="GB/s of the paced link")
     add("--against", type=Path, help="results with a fast link, for the time that this one adds")

@@ -71,8 +71,9 @@ def with_compiled_autograd():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_compiled_autograd_follows_an_eager_forward_pass(ranks, on_ranks):
-    on_ranks(ranks, with_compiled_autograd)
+def test_compiled_autograd_follows_an_eager_forward_pass(ranks, in_a_job):
+    """It needs NCCL on a GPU: PyTorch 2.11 gathers the gradient of an uneven DTensor here."""
+    in_a_job(ranks, with_compiled_autograd)
 
 
 def without_fullgraph():
