@@ -61,12 +61,19 @@ def test_a_small_batch_has_no_waves(tokens):
 
 
 def test_waves_that_the_host_could_not_launch_in_time_are_left_out():
-    """They would be shorter than their launches, and made such a layer slower."""
     eager = forward(2048, 768, 16, 3072)
     assert choose_schedule(NVLINK, eager, False, False) is None
-    assert choose_schedule(NVLINK, eager._replace(host_time=0), False, False) is not None
+    assert choose_schedule(NVLINK, eager._replace(eager=False), False, False) is not None
     backward = eager._replace(afterwards=eager.in_waves, routes=False)
     assert choose_schedule(NVLINK, backward, False, False).parts == (Part(),)
+
+
+def test_a_long_pass_is_cut_the_same_eagerly_and_for_a_graph():
+    work = forward(7168, 2048, 32, 8192)
+    work = work._replace(afterwards=work.in_waves, routes=False)
+    eager, fixed = (Model(NVLINK, work._replace(eager=on), False) for on in (True, False))
+    assert eager.fastest() == fixed.fastest()
+    assert eager.time(eager.fastest()) == fixed.time(fixed.fastest())
 
 
 def test_one_expert_has_no_waves_but_its_backward_pass_hides_the_combine():

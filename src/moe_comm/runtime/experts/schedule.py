@@ -22,9 +22,10 @@ _SUM_RATE = 50e3  # The same for the rows that an owner adds up.
 _MAP_TIME = 0.06  # For one SM to route, place and sort a row.
 _ROUND_TIME = 25.0  # The small kernels of a round.
 _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
-# To launch a wave and its transfer, with a margin for slow hosts: waves that the GPU waits for cost
-# more than they hide. A call of fixed size is mostly replayed from a graph, or launched ahead.
-HOST_TIME, FIXED_HOST_TIME = 150.0, 50.0
+_HOST_TIME = 50.0  # To launch a wave and its pull.
+# Waves that the GPU waits for cost more than they hide. So a pass that is short enough for a slow
+# host to hold it up is planned for one.
+_SHORT_PASS, _SLOW_HOST_TIME = 5000.0, 150.0
 
 _SMS: tuple[int, ...] = 2, 3, 4, 6, 8, 12, 14, 16, 18, 24
 _FOR_RELAYS = 2, 4, 8, 16, 24
@@ -62,7 +63,7 @@ class Work(NamedTuple):
         activation_bytes: Read and written for a row, by a kernel between a wave's GEMMs.
         once: Whether a pull writes each token once, and not once for each row.
         routes: Whether its dispatch makes a plan.
-        host_time: For each wave.
+        eager: Whether it has no fixed size, and so cannot be replayed from a graph.
     """
 
     experts: int
@@ -82,7 +83,7 @@ class Work(NamedTuple):
     activation_bytes: int = 0
     once: bool = True
     routes: bool = True
-    host_time: float = HOST_TIME
+    eager: bool = True
 
 
 class Part(NamedTuple):
@@ -169,6 +170,8 @@ class Model:
         tiles = [2 * TILE_ROWS * TILE_COLUMNS * depth / machine.flops for depth, _ in work.in_waves]
         # A wave is cut to suit the longest tiles. The other GEMM ends half a tile late.
         self._tiles, self._wave = sum(tiles), _WAVE_TIME + (sum(tiles) - max(tiles)) / 2
+        short = work.eager and self.in_turn() < _SHORT_PASS
+        self._host_time = _SLOW_HOST_TIME if short else _HOST_TIME
 
     def _gemms(self, matrices: tuple[tuple[int, int], ...], share: float, reserved: int) -> float:
         """For one expert."""
@@ -310,7 +313,7 @@ class Model:
 
     def time(self, schedule: Schedule) -> float:
         (sms, parts, alone, beside), experts = schedule, self.work.experts
-        host_time = self.work.host_time
+        host_time = self._host_time
         link, arrivals, sizes = 0.0, list[float](), list[tuple[float, float]]()
         for number, (share, part) in enumerate(zip(self._shares, parts, strict=True)):
             for step in self._steps(self._dispatch, share, [*part.pulled], sms, not number):

@@ -14,14 +14,7 @@ from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.batch import tokens_come_once
 from moe_comm.runtime.experts.gemm import prefers_torch
-from moe_comm.runtime.experts.schedule import (
-    FIXED_HOST_TIME,
-    HOST_TIME,
-    Machine,
-    Schedule,
-    Work,
-    choose_schedule,
-)
+from moe_comm.runtime.experts.schedule import Machine, Schedule, Work, choose_schedule
 from moe_comm.runtime.experts.spec import ExpertsSpec, Weights
 from moe_comm.utils.device import DeviceLimits
 
@@ -155,7 +148,7 @@ def _forward(case: _Case) -> tuple[Machine, Work]:
         in_waves=((hidden, 2 * width), (width, hidden)),
         afterwards=(),
         once=case.once,
-        host_time=FIXED_HOST_TIME if case.fixed else HOST_TIME,
+        eager=not case.fixed,
     )
 
 
