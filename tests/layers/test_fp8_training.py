@@ -66,6 +66,8 @@ def test_each_pass_casts_the_weights_once():
 def test_casting_within_the_activations_backward_pass_keeps_the_bits(dtype):
     """But for the router's gradient, whose terms are added in another order."""
     (x,) = inputs([700], 0, dtype)
+    if x.is_cuda and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
 
     def gradients_with(max_tokens):
         """Each number gets a dispatcher, and so launch plans, of its own."""
@@ -78,8 +80,7 @@ def test_casting_within_the_activations_backward_pass_keeps_the_bits(dtype):
     router, *experts, casts = gradients_with(701)
     with mock.patch.object(TrainingArgs, "casts_gradients", return_value=False):
         expected_router, *expected, separate_casts = gradients_with(702)
-    if (casts, separate_casts) != (2, 4):
-        assert x.is_cuda and torch.cuda.get_device_capability() != (9, 0)
+    assert (casts, separate_casts) == (2, 4)
     close(router, expected_router.double(), 0.01, "router")
     assert all(map(torch.equal, experts, expected))
 

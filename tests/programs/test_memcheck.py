@@ -79,7 +79,7 @@ def test_dispatch_and_combine(backend, tmp_path):
 
 
 def both_passes(kind, width):
-    """With the tiles of a small batch and of a large one. No size is a multiple of a tile's."""
+    """With the tiles of a small batch and of a large one. The last tiles are partial."""
     sizes = {"hidden": 288, "intermediate": width, "max_tokens": 512, "dtype": torch.bfloat16}
     layer = make_layer(fp8_gemms=kind == "fp8_gemms", **sizes)
     if kind in ("fp8", "mxfp4"):

@@ -12,6 +12,7 @@ from moe_comm.formats.config import EPConfig
 from moe_comm.formats.link import Link
 from moe_comm.formats.waves import MOST_CUTS
 from moe_comm.runtime.experts.schedule import Machine, Model, Part, Work, choose_schedule
+from moe_comm.runtime.experts.workload import FLOPS
 from moe_comm.transports.nvshmem.costs import link_of
 
 NVLINK = Machine(132, 4.5e6, 1, None, Link(420e3))
@@ -60,12 +61,13 @@ def test_a_small_batch_has_no_waves(tokens):
     assert choose_schedule(NVLINK, forward(2048, 768, 16, tokens), False, False) is None
 
 
-def test_waves_that_the_host_could_not_launch_in_time_are_left_out():
-    eager = forward(2048, 768, 16, 3072)
-    assert choose_schedule(NVLINK, eager, False, False) is None
-    assert choose_schedule(NVLINK, eager._replace(eager=False), False, False) is not None
+@pytest.mark.parametrize("tokens, flops", [(3072, NVLINK.flops), (4096, FLOPS[90])])
+def test_waves_that_the_host_could_not_launch_in_time_are_left_out(tokens, flops):
+    machine, eager = NVLINK._replace(flops=flops), forward(2048, 768, 16, tokens)
+    assert choose_schedule(machine, eager, False, False) is None
+    assert choose_schedule(machine, eager._replace(eager=False), False, False) is not None
     backward = eager._replace(afterwards=eager.in_waves, routes=False)
-    assert choose_schedule(NVLINK, backward, False, False).parts == (Part(),)
+    assert choose_schedule(machine, backward, False, False).parts == (Part(),)
 
 
 def test_a_long_pass_is_cut_the_same_eagerly_and_for_a_graph():

@@ -149,8 +149,8 @@ class TrainingArgs(QuantisedArgs):
 
         Only Hopper has that kernel, and a CPU its reference. A bias needs the gradient uncast.
         """
-        arch, form = self.engine.context.limits.arch, self.spec.activation
-        suits = self.gate_up_bias is None and not (form.interleaved or self.width % GROUP)
+        arch = self.engine.context.limits.arch
+        suits = self.gate_up_bias is None and self.has_whole_groups()
         return suits and (not arch or (arch == 90 and self.dtype.itemsize == 2))
 
     def _widths(self) -> dict[str, int]:

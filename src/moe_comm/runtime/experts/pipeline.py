@@ -75,7 +75,6 @@ class Pipeline:
         self._no_memory: torch.OutOfMemoryError | None = None
         self._waiting = deque[_Wave]()
         self._done: list[Event | None] = []  # For each wave that has been launched.
-        self._awaited: Event | None = None  # By the last wave.
         self._held: list[CallArgs] = []
         self._gemms_after, self._foreseen = 0, False
 
@@ -152,10 +151,10 @@ class Pipeline:
         self, kind: StagesOf, stages: tuple[str, ...], args: Any, engine: Engine | None = None
     ) -> None:
         """Plays stages beside the GEMMs, or on the whole GPU while the streams are joined."""
+        engine = engine or self._engine
         if not self._side.forked:
-            return (engine or self._engine).player(kind, args)(stages, args)
-        beside = self._beside if engine is None else on_sms(engine, self.schedule.sms)
-        play = beside.player(kind, args)
+            return engine.player(kind, args)(stages, args)
+        play = on_sms(engine, self.schedule.sms).player(kind, args)
         with self._side:
             play(stages, args)
 
@@ -164,7 +163,6 @@ class Pipeline:
         self._schedule, tiles = None, ceil_div(self._pass.narrowest, TILE_COLUMNS)
         try:
             if schedule is not None:
-                self._beside = on_sms(self._engine, schedule.sms)
                 self._maps, self._schedule = WaveMaps(args, schedule, at_hand, tiles), schedule
         except torch.OutOfMemoryError as error:
             self._no_memory = error
@@ -222,9 +220,7 @@ class Pipeline:
         for _ in range(count):
             pulls, number, arrived = self._waiting.popleft()
             alone = len(self._done) in self.schedule.alone
-            if (event := all_arrived if alone else arrived) is not self._awaited:
-                side.wait(event, False)
-                self._awaited = event
+            side.wait(all_arrived if alone else arrived, False)
             if pulls.pushed and number == pulls.pulled:
                 self._engine.player(PullStages, pulls)(("sort_pushes",), pulls)
             experts.reserve(0 if alone else self.schedule.sms)

@@ -97,8 +97,12 @@ class QuantisedArgs(ExpertArgs):
         sizes = self.gemm.rows_each, self.dtype.itemsize, self.hidden, 2 * self.width
         return self.in_fp8 and is_large_fp8(*sizes, self.gemm.limits.arch)
 
+    def has_whole_groups(self) -> bool:
+        """Whether each 128 channels that share a scale are all of the gate, or all of `up`."""
+        return not (self.spec.activation.interleaved or self.width % GROUP)
+
     def casts_in_gemm(self) -> bool:
-        return self.is_large() and not (self.spec.activation.interleaved or self.width % GROUP)
+        return self.is_large() and self.has_whole_groups()
 
     def hands_over(self) -> bool:
         """In FP8 the activation's cast comes between. Within the second GEMM, that is slower."""

@@ -263,7 +263,6 @@ class ExpertArgs(CallArgs):
             max(power_of_two(self.rounds), self.FEWEST_ROUNDS) if self.by_round else 1
         )
         self._form = self.stages, self.in_waves, self.most_rounds, self.plan_layout, self.fixed
-        self._reserved: tuple[int | None, ...] = ()
         self.reserve(0 if self.in_waves else None)
 
     def _more_sizes(self) -> Sizes:
@@ -271,9 +270,7 @@ class ExpertArgs(CallArgs):
 
     def reserve(self, sms: int | None) -> None:
         """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
-        if self._reserved == (sms,):
-            return
-        engine, rows, self._reserved = self.engine, self.rows, (sms,)
+        engine, rows = self.engine, self.rows
         if engine.config.ranks == 1:
             rows = min(self.num_tokens * engine.config.top_k, rows)
         shared = engine.context.shares_gpu
