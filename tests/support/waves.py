@@ -60,14 +60,8 @@ class LateStream(SideStream):
 
     def __init__(self, late_side, streams):
         super().__init__(streams)
-        self.late_side, self.on_side, self.queue, self.ran = late_side, False, deque(), 0
+        self.late_side, self.queue, self.ran = late_side, deque(), 0
         LateStream.current = self
-
-    def __enter__(self):
-        self.on_side = True
-
-    def __exit__(self, *_):
-        self.on_side = False
 
     def mark(self, on_side):
         return self.ran + len(self.queue) if on_side == self.late_side else 0
@@ -86,7 +80,7 @@ class LateStream(SideStream):
         side = LateStream.current
         for kernel, symbols in launches:
             call = partial(kernel, *map_leaves(partial(launch_plan._resolve, args), symbols))
-            if side is not None and side.forked and side.on_side == side.late_side:
+            if side is not None and side.forked and bool(stream) == side.late_side:
                 side.queue.append(call)
             else:
                 call()

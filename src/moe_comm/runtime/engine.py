@@ -49,11 +49,12 @@ class Family:
 class Engine:
     """`dispatch_args` and `combine_args` check a call's arguments, for the methods that run it.
 
-    `runtime.opening` makes and closes engines.
+    `runtime.opening` makes and closes engines. `stream` is that of its `LaunchPlan`s.
     """
 
-    def __init__(self, transport: Transport, family: Family) -> None:
+    def __init__(self, transport: Transport, family: Family, stream: int | None = None) -> None:
         context = self.context = transport.context
+        self._stream = stream
         self.transport, self.family, self._scheduler = transport, family, family.scheduler
         self.name, self.config, self.device = context.name, context.config, context.device
         self.transport_name, self.nodes = transport.name, transport.nodes
@@ -118,8 +119,8 @@ class Engine:
         if not self.transport.has_launch_plans:
             return kind(self.transport, args).run
         with on_device(self.device):
-            play = self._launch_plans[args.key] = LaunchPlan.of(kind, self.transport, args).play
-        return play
+            play = LaunchPlan.of(kind, self.transport, args, self._stream).play
+        return self._launch_plans.setdefault(args.key, play)
 
     def _play_at_once(self, kind: Kind, args: Any) -> bool:
         """Plays a call of one round from end to end, if it has a plan and nothing to wait for."""

@@ -119,13 +119,16 @@ class LaunchPlan:
         extension: Any,
         own: Collection[Tensor] = (),
         rank: int = 0,
+        stream: int | None = None,
     ) -> None:
         """Traces stages that have symbolic arguments. On a GPU it compiles and loads their kernels.
 
-        `own` are the tensors that outlive it, and so may be used beside those arguments.
+        `own` are the tensors that outlive it, and so may be used beside those arguments. It plays
+        on the current stream, unless it is given the handle of a `stream`.
         """
         self.launches = {name: _trace(stages, name, own) for name in stages.names}
-        self._ranges, self._stream, self._extension = stages.RANGES, limits.stream, extension
+        self._ranges, self._extension = stages.RANGES, extension
+        self._stream = limits.stream if stream is None else partial(int, stream)
         self._players: dict[tuple[str, ...], Callable[[Any, int], None]] = {}
         # Each rank compiles in an order of its own, and finds the others' work in Triton's cache.
         every = [launch for stage in self.launches.values() for launch in stage if self._extension]
@@ -133,13 +136,15 @@ class LaunchPlan:
         self._lowered = {id(launch): launch.kernel.lower(*launch.args) for launch in every}
 
     @staticmethod
-    def of(kind: StagesOf, transport: Transport, args: CallArgs) -> "LaunchPlan":
+    def of(
+        kind: StagesOf, transport: Transport, args: CallArgs, stream: int | None = None
+    ) -> "LaunchPlan":
         with torch.inference_mode(False):  # It keeps views for later calls.
             stages, context = kind(transport, args.symbolic()), transport.context
             own = [context.rows_seen, context.status.words, context.host_counts.words]
             own += transport.tensors()
             extension = transport.extension if context.device.type == "cuda" else None
-            return LaunchPlan(stages, context.limits, extension, own, context.config.rank)
+            return LaunchPlan(stages, context.limits, extension, own, context.config.rank, stream)
 
     def _player(self, stages: tuple[str, ...]) -> Callable[[Any, int], None]:
         if stages not in self._players:

@@ -84,9 +84,9 @@ def open_engine(group: Group, config: EPConfig, device: torch.device, settings: 
     return Engine(opened, Family(scheduler, lifetime.watch(scheduler, opened)))
 
 
-def _sibling(engine: Engine, context: RankContext) -> Engine:
+def _sibling(engine: Engine, context: RankContext, stream: int | None = None) -> Engine:
     with on_device(engine.device), torch.inference_mode(False):
-        return Engine(engine.ready().with_config(context), engine.family)
+        return Engine(engine.ready().with_config(context), engine.family, stream)
 
 
 def with_config(
@@ -105,12 +105,12 @@ def for_config(engine: Engine, config: EPConfig) -> Engine:
     return engine.siblings[config]
 
 
-def on_sms(engine: Engine, sms: int) -> Engine:
-    """An engine that plays this one's calls on so many SMs, made once for each number."""
-    if (limits := DeviceLimits.of(engine.device, sms)) == engine.context.limits:
-        return engine
+def on_side_stream(engine: Engine, sms: int) -> Engine:
+    """An engine whose launch plans run on the communication stream, and on so many SMs."""
     if sms not in engine.siblings:
-        engine.siblings[sms] = _sibling(engine, replace(engine.context, limits=limits))
+        context = replace(engine.context, limits=DeviceLimits.of(engine.device, sms))
+        side = engine.in_order().communication
+        engine.siblings[sms] = _sibling(engine, context, -1 if side is None else side.cuda_stream)
     return engine.siblings[sms]
 
 

@@ -1,13 +1,12 @@
 """The communication stream, as a branch of the caller's for part of a call."""
 
-import torch
-from torch.cuda import Event
+from torch import Event  # Its methods take the host less time than those of `torch.cuda.Event`.
 
 from moe_comm.runtime.streams import Streams
 
 
 class SideStream:
-    """A context manager that makes it current. On a CPU, work runs at once and events are None.
+    """Orders the two by events. On a CPU, work runs at once and events are None.
 
     Attributes:
         forked: Whether it has work that the caller's stream has not waited for.
@@ -17,20 +16,12 @@ class SideStream:
         self._streams, self.forked = (streams.current(), streams.communication), False
         self._events, self._marks = streams.events, 0
 
-    def __enter__(self) -> None:
-        if (side := self._streams[True]) is not None:
-            torch.cuda.set_stream(side)
-
-    def __exit__(self, *_: object) -> None:
-        if (callers := self._streams[False]) is not None:
-            torch.cuda.set_stream(callers)
-
     def mark(self, on_side: bool) -> Event | None:
         """An event after what a stream holds now. The next `SideStream` records it anew."""
         if (stream := self._streams[on_side]) is None:
             return None
         if self._marks == len(self._events):
-            self._events.append(Event())
+            self._events.append(Event(stream.device))
         event, self._marks = self._events[self._marks], self._marks + 1
         event.record(stream)
         return event

@@ -35,7 +35,7 @@ class Streams:
     def __init__(self, device: torch.device) -> None:
         self.device, self._gpu = device, device.index
         self.communication: Stream | None = None
-        self.events: list[Event] = []  # For `SideStream`. New ones would take the host longer.
+        self.events: list[torch.Event] = []  # For `SideStream`. New ones would take longer.
         self._by_handle: dict[int, Stream] = {}
         if device.type == "cuda":
             self.communication, self._done = Stream(device, priority=-1), Event()

@@ -13,8 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
-from torch.cuda import Event
+from torch import Event, Tensor
 
 from moe_comm.formats.config import ceil_div
 from moe_comm.formats.waves import CUT_WORDS, TILE_COLUMNS, Waves
@@ -27,14 +26,10 @@ from moe_comm.runtime.dispatch_args import DispatchArgs
 from moe_comm.runtime.engine import Engine
 from moe_comm.runtime.experts.schedule import Schedule
 from moe_comm.runtime.experts.stages import ExpertArgs
-from moe_comm.runtime.experts.waves import (
-    PullStages,
-    PushStages,
-    WaveMaps,
-)
+from moe_comm.runtime.experts.waves import PullStages, PushStages, WaveMaps
 from moe_comm.runtime.experts.workload import is_as_expected
 from moe_comm.runtime.launch_plan import Player, StagesOf
-from moe_comm.runtime.opening import on_sms
+from moe_comm.runtime.opening import on_side_stream
 from moe_comm.runtime.side_stream import SideStream
 
 
@@ -75,6 +70,7 @@ class Pipeline:
         self._no_memory: torch.OutOfMemoryError | None = None
         self._waiting = deque[_Wave]()
         self._done: list[Event | None] = []  # For each wave that has been launched.
+        self._awaited: Event | None = None  # By the last of those.
         self._held: list[CallArgs] = []
         self._gemms_after, self._foreseen = 0, False
 
@@ -152,11 +148,9 @@ class Pipeline:
     ) -> None:
         """Plays stages beside the GEMMs, or on the whole GPU while the streams are joined."""
         engine = engine or self._engine
-        if not self._side.forked:
-            return engine.player(kind, args)(stages, args)
-        play = on_sms(engine, self.schedule.sms).player(kind, args)
-        with self._side:
-            play(stages, args)
+        if self._side.forked:
+            engine = on_side_stream(engine, self.schedule.sms)
+        engine.player(kind, args)(stages, args)
 
     def _choose(self, args: DispatchArgs) -> None:
         schedule, at_hand = self._pass.choose(args), self._pass.at_hand
@@ -216,23 +210,27 @@ class Pipeline:
 
     def _launch(self, count: int, all_arrived: Event | None) -> None:
         """A wave that has the whole GPU would leave a transfer no SMs, and so waits for all."""
-        side, experts = self._side, self.experts
+        side, experts, schedule = self._side, self.experts, self.schedule
         for _ in range(count):
             pulls, number, arrived = self._waiting.popleft()
-            alone = len(self._done) in self.schedule.alone
-            side.wait(all_arrived if alone else arrived, False)
+            alone = len(self._done) in schedule.alone
+            if (needed := all_arrived if alone else arrived) is not self._awaited:
+                side.wait(needed, False)
+                self._awaited = needed
             if pulls.pushed and number == pulls.pulled:
                 self._engine.player(PullStages, pulls)(("sort_pushes",), pulls)
-            experts.reserve(0 if alone else self.schedule.sms)
+            experts.reserve(0 if alone else schedule.sms)
             experts.part, experts.first_cut = pulls.part, pulls.part * CUT_WORDS + number
             experts.play(*self._pass.stages)
             self._done.append(side.mark(False) if number >= pulls.pulled or alone else None)
 
     def _follow(self, wave: int) -> None:
         """Has the transfers wait for a wave, and for those launched that have the whole GPU."""
-        launched = range(self.schedule.alone.start, min(self.schedule.alone.stop, len(self._done)))
-        if self._side.forked and (last := max(wave, *launched[-1:], -1)) >= 0:
-            self._side.wait(self._done[last], True)
+        alone = self.schedule.alone
+        if (end := min(alone.stop, len(self._done))) > alone.start:
+            wave = max(wave, end - 1)
+        if self._side.forked and wave >= 0:
+            self._side.wait(self._done[wave], True)
 
     def _send(self, _: Player, stages: tuple[str, ...], args: CombineArgs) -> None:
         if "push" not in stages:

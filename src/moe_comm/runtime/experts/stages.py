@@ -229,6 +229,7 @@ class ExpertArgs(CallArgs):
     sources = ABSENT  # For each row, its token in those that are `once`.
     row_weights = places = grad_weights = ABSENT  # The fields of `RowWeights`.
     grad_y = bias_dots = grad_pre_activation = grad_tokens = grad_gate_up = grad_down = ABSENT
+    _reserved: int | None
     factors = ABSENT  # `[rows, 1]`, for a bias's gradient.
 
     def __init__(
@@ -263,6 +264,7 @@ class ExpertArgs(CallArgs):
             max(power_of_two(self.rounds), self.FEWEST_ROUNDS) if self.by_round else 1
         )
         self._form = self.stages, self.in_waves, self.most_rounds, self.plan_layout, self.fixed
+        self._reserved = -1
         self.reserve(0 if self.in_waves else None)
 
     def _more_sizes(self) -> Sizes:
@@ -270,7 +272,9 @@ class ExpertArgs(CallArgs):
 
     def reserve(self, sms: int | None) -> None:
         """Chooses the GEMM for the stages that follow, as `choose_gemm` does."""
-        engine, rows = self.engine, self.rows
+        if sms == self._reserved:
+            return
+        engine, rows, self._reserved = self.engine, self.rows, sms
         if engine.config.ranks == 1:
             rows = min(self.num_tokens * engine.config.top_k, rows)
         shared = engine.context.shares_gpu
