@@ -20,6 +20,7 @@ CASES = {
         WIDE, tokens=(90, 1, 33), max_tokens=32, hidden=4104, dtype=torch.float16, num_sms=3
     ),
     "float32": replace(WIDE, hidden=256, dtype=torch.float32, num_sms=1),
+    "drawn-runs": replace(WIDE, tokens=(300, 0, 230), hidden=4104, num_sms=2),
     "short-rows": replace(WIDE, hidden=64),
     "unaligned": replace(WIDE, hidden=515, strided=True),
 }

@@ -225,7 +225,8 @@ def test_the_extension_plays_a_plan_as_python_would(device):
         copy.Side(copy.Plane(Scalar(("data_ptr", name, 0)) + at), copy.Plane(), None, None, None)
         for name, at in (("source", start), ("out", 0))
     )
-    play = assemble(native, [kernel.lower(copy.Copy(src, dst, 1, 0, 0, 1, 1, bounds, zeros, -1))])
+    job = copy.Copy(src, dst, 1, 0, 0, 1, 1, bounds, zeros, -1, zeros[32:].view(torch.int32))
+    play = assemble(native, [kernel.lower(job)])
     for args.n, expected in (0, 20), (5, 26), (9, 30), (50, 45):
         args.out = zeros.new_zeros(1)
         play(args, limits.stream())

@@ -406,7 +406,9 @@ def scattered(count, width, dtype, peers=3):
 def cuda_copy(tma):
     def move(src, dst, span, fan, limits):
         zeros = torch.zeros(2**16, dtype=torch.uint8, device=src.data.device)
-        RowCopy(build.load(limits.arch), limits, zeros, tma)(src, dst, span, fan)
+        draws = zeros.new_zeros(1, dtype=torch.int32)
+        RowCopy(build.load(limits.arch), limits, zeros, draws, tma)(src, dst, span, fan)
+        assert not draws.item()
 
     return move
 
@@ -438,6 +440,19 @@ def test_permute(width, dtype, fan, kernel, device, limits):
     src, dst = scattered(items, width, dtype), scattered(items * fan, width, dtype)
     span = Span(items, torch.tensor([0, 2, items - 1]).int(), 1)
     compare(device, "permute", src, dst, span, fan, limits, kernel=kernel)
+
+
+@pytest.mark.parametrize("kernel", COPIES[1:])
+@pytest.mark.parametrize("by_peer", [False, True])
+@pytest.mark.parametrize("width", [1024, 9008])
+def test_warps_draw_every_run_of_a_large_copy(width, by_peer, kernel, device, limits):
+    """From sizes that need no draw, through those that leave some runs empty."""
+    torch.manual_seed(0)
+    for items in 140, 145, 193, 1001, 2500, 4001:
+        src = Rows(torch.randint(99, (items, width)).byte(), torch.rand(items, 9))
+        dst = Rows(*(torch.zeros_like(part) for part in src[:2]), torch.randperm(items).int())
+        span = Span(items, torch.tensor([2, items]).int() if by_peer else None)
+        compare(device, "permute", src, dst, span, 1, limits, kernel=kernel)
 
 
 def test_permute_copies_the_first_of_an_items_rows(device, limits):
@@ -496,10 +511,13 @@ def test_reduce(width, dtype, fan, bounds, device, limits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("items", [5, 300])
 @pytest.mark.parametrize(
-    ("width", "dtype", "fan"),
-    [(7168, torch.bfloat16, 8), (2888, torch.float16, 32), (260, torch.float32, 1)],
+    ("width", "dtype", "fan", "items"),
+    [
+        *((7168, torch.bfloat16, 8, items) for items in (5, 300)),
+        *((2888, torch.float16, 32, items) for items in (5, 300)),
+        *((260, torch.float32, 1, items) for items in (5, 300, 5000)),
+    ],
 )
 def test_the_tma_sum_gives_tritons_bits(width, dtype, fan, items, device, limits):
     if limits.arch < 90:
@@ -525,7 +543,9 @@ def test_the_tma_sum_gives_tritons_bits(width, dtype, fan, items, device, limits
             on(device, (rows, dst, Span(items, bounds, 1), fan, terms)) for _ in range(2)
         )
         assert RowReduce.takes(*ours[:2], *ours[3:])
-        RowReduce(build.load(limits.arch), limits)(*ours)
+        draws = torch.zeros(1, dtype=torch.int32, device=device)
+        RowReduce(build.load(limits.arch), limits, draws)(*ours)
+        assert not draws.item()
         triton_kernels.reduce(*theirs, limits)
         for actual, expected in zip(tensors(ours), tensors(theirs), strict=True):
             assert_same(actual, expected)

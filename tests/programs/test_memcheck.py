@@ -51,8 +51,8 @@ def every_kernel(backend, store, rank, plant_a_fault):
             for fp8 in True, False:
                 batch = ep.dispatch(*oracle.inputs(), layout="rank", zero_copy=True, fp8=fp8)
             ep.combine(batch.tokens, batch.plan)
-    case = Case((70, 2), experts=5, top_k=3, hidden=520, num_sms=2)
-    with dispatcher(backend, case, timeout=200) as ep:  # On one node these calls are chained.
+    case = Case((600, 2), experts=5, top_k=3, hidden=3600, max_tokens=600, num_sms=2)
+    with dispatcher(backend, case, timeout=200) as ep:  # Warps draw. On one node it is chained.
         batch = ep.dispatch_async(*oracle_for(ep, case).inputs()).wait()
         ep.combine_async(batch.tokens, batch.plan).wait()
     if plant_a_fault:

@@ -74,16 +74,16 @@ PYBIND11_MODULE(MOE_COMM_MODULE, m) {
   m.def("ipc_unmap", ipc::unmap, Blocks());
 
   launchable<Signals, Step, 8>(m, "Signals").def(py::init(&make_signals));
-  launchable<RowCopy, Copy, 34>(m, "RowCopy").def(py::init<int, bool, bool>());
-  launchable<RowReduce, Sum, 44>(m, "RowReduce").def(py::init<int, bool>());
-  launchable<ChainKernel, Chain, 175>(m, "Chain").def(py::init<Signals, int>());
+  launchable<RowCopy, Copy, 35>(m, "RowCopy").def(py::init<int, bool, bool>());
+  launchable<RowReduce, Sum, 45>(m, "RowReduce").def(py::init<int, bool>());
+  launchable<ChainKernel, Chain, 179>(m, "Chain").def(py::init<Signals, int>());
   launchable<PushFinishedKernel, PushFinished, 36>(m, "PushFinished").def(py::init<Signals>());
   launchable<ReceiveKernel, Receive, 66>(m, "Receive").def(py::init<Signals, bool>());
   launchable<UnpackKernel, Unpack, 61>(m, "Unpack").def(py::init<int, bool>());
-  launchable<PushKernel, Push, 50>(m, "Push").def(py::init<Signals, bool>());
-  launchable<CollectKernel, Collect, 69>(m, "Collect").def(py::init<Signals, bool>());
+  launchable<PushKernel, Push, 51>(m, "Push").def(py::init<Signals, bool>());
+  launchable<CollectKernel, Collect, 70>(m, "Collect").def(py::init<Signals, bool>());
   launchable<LLDispatchKernel, LLDispatch, 78>(m, "LLDispatch").def(py::init<Signals, bool>());
-  launchable<LLCombineKernel, LLCombine, 127>(m, "LLCombine").def(py::init<Signals, bool>());
+  launchable<LLCombineKernel, LLCombine, 129>(m, "LLCombine").def(py::init<Signals, bool>());
   m.def("await_blocks", [](py::dict job, int64_t stream) {
     const Fields f{job};
     await_blocks({f["signals"], f["expert_stride"], f["block_stride"], f["counts"], f["experts"],

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const int lane = threadIdx.x % kWarp;
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
-  const Run run = run_of(Share::by_block(), job, cut);
-  for (int number = 0; number < run.count; ++number) {
+  Run run(Share::by_block(), job, cut.pieces, ceil_div(kLargestPiece, cut.piece_bytes));
+  for (int number = 0; run.count;) {
     const Piece piece(job, cut, run, number);
     const auto* source = reinterpret_cast<const Vector*>(piece.source(job));
     const int vectors = piece.bytes / int(sizeof(Vector));
@@ -49,8 +49,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
         }
       }
     }
+    if (++number < run.count) continue;
+    copy_scales(job, cut, run, 0, run.count);
+    number = 0, run.advance();
   }
-  copy_scales(job, cut, run, 0, run.count);
 }
 
 using Kernel = void (*)(Copy, Cut);

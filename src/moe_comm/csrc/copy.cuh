@@ -14,11 +14,6 @@ struct Cut {
   int warps;
 };
 
-__device__ inline Run run_of(const Share& share, const Copy& job, const Cut& cut) {
-  return job.bounds ? Run(share, job.bounds[0], job.bounds[1], cut.pieces)
-                    : Run(share, 0, job.most, cut.pieces);
-}
-
 struct Piece {
   int64_t item;
   int offset;
@@ -103,8 +98,8 @@ __device__ __forceinline__ void tma_copy(const Copy& job, const Cut& cut, const 
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const uint32_t buffer = ptx::shared_address(buffers) + warp * cut.batch * cut.piece_bytes;
   const uint32_t barrier = loads.barrier;
-  const Run run = run_of(share, job, cut);
-  for (int first = 0; first < run.count; first += cut.batch, loads.parity ^= 1) {
+  Run run(share, job, cut.pieces, cut.batch);
+  for (int first = 0; run.count; loads.parity ^= 1) {
     // Addresses are looked up while the last batch's stores still read the buffer.
     const int count = min(cut.batch, run.count - first);
     const Piece mine(job, cut, run, first + min(lane, count - 1));
@@ -129,6 +124,7 @@ __device__ __forceinline__ void tma_copy(const Copy& job, const Cut& cut, const 
       }
     }
     ptx::tma_commit();
+    if ((first += count) == run.count) first = 0, run.advance();
   }
 }
 

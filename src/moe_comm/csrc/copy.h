@@ -35,6 +35,7 @@ struct Copy {
   const int* bounds;  // The first item and the end; or else they are 0 and `most`.
   const char* zeros;  // A row of zeros, read in place of a missing row.
   int own_peer;       // A row for this peer is not copied; its number stands in its place. Or -1.
+  unsigned* draws;    // For `Run`. It is zero between launches, which must not overlap.
 };
 
 class RowCopy {
@@ -68,9 +69,10 @@ struct Sum {
   int fan;
   int most;
   float scale;
-  Plane own;       // The rows that `Copy` left in place,
-  int own_rank;    // which are the terms from this rank; or -1.
-  unsigned limit;  // Of row numbers that are read from an inbox, which a fault can spoil.
+  Plane own;        // The rows that `Copy` left in place,
+  int own_rank;     // which are the terms from this rank; or -1.
+  unsigned limit;   // Of row numbers that are read from an inbox, which a fault can spoil.
+  unsigned* draws;  // As in `Copy`. With none, each warp has one run.
 };
 
 // Uses TMA, and so needs SM90 or later.

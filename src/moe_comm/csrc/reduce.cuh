@@ -66,19 +66,18 @@ __device__ __forceinline__ void tma_reduce(const Sum& job, int buffer_bytes, con
   char* buffer = buffers + warp * buffer_bytes;
   float* weights = reinterpret_cast<float*>(buffers + warps * buffer_bytes) + warp * kWarp;
   const uint32_t barrier = loads.barrier;
-  const int begin = job.bounds ? job.bounds[0] : 0, end = job.bounds ? job.bounds[1] : job.most;
   Side src = job.src;
   if (job.map_table) src.row_map += *job.map_table * (kLine / int{sizeof(int)});
 
   // Rows are cut only if there are fewer of them than warps.
-  const int wanted = max(int(share.shares) * warps / max(end - begin, 1), 1);
+  const int wanted = max(int(share.shares) * warps / max(items_of(job), 1), 1);
   const int piece_bytes = ceil_div(ceil_div(job.row_bytes, kStep), wanted) * kStep;
   const int pieces = ceil_div(job.row_bytes, piece_bytes);
-  const Run run(share, begin, end, pieces);
+  Run run(share, job, pieces, ceil_div(buffer_bytes, piece_bytes));
   if (!run.count) return;
 
   Term next(job, src, run.first_item, lane);
-  for (int number = 0; number < run.count; ++number) {
+  for (int number = 0; run.count;) {
     const Term mine = next;
     const unsigned present = __ballot_sync(~0u, mine.row != nullptr);
     const int terms = __popc(present), place = __popc(present & ((1u << lane) - 1));
@@ -95,8 +94,10 @@ __device__ __forceinline__ void tma_reduce(const Sum& job, int buffer_bytes, con
       if (mine.row) {
         ptx::tma_load(ptx::shared_address(buffer + place * stride), mine.row + at, bytes, barrier);
       }
-      if (at == first && number + 1 < run.count) {  // While the loads are under way.
-        next = Term(job, src, run.first_item + (run.first_piece + number + 1) / pieces, lane);
+      if (at + stride >= last) {  // While the last loads are under way.
+        if (++number == run.count) number = 0, run.advance();
+        const int item = run.first_item + (run.first_piece + number) / pieces;
+        if (run.count) next = Term(job, src, item, lane);
       }
       ptx::barrier_wait(barrier, loads.parity);
       for (int byte = lane * kVector; mine.sum && byte < bytes; byte += kStep) {

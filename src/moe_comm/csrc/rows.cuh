@@ -41,6 +41,11 @@ struct Spot {
   __device__ char* in(const Plane& plane) const { return row_in(plane, row) + shift; }
 };
 
+template <typename Job>
+__device__ int items_of(const Job& job) {
+  return job.bounds ? job.bounds[1] - job.bounds[0] : job.most;
+}
+
 // Which part of a job a block does, and with how many of its warps.
 struct Share {
   unsigned number;
@@ -51,21 +56,59 @@ struct Share {
 };
 
 // This warp's run of pieces: `count` of them, from piece `first_piece` of item `first_item`.
-// Items are ordered by peer, so runs keep every peer's link busy at once.
-struct Run {
+//
+// SMs get unequal parts of the bandwidth. So a large job is cut into short runs, and a warp that
+// has finished one draws the next from a counter. Every run is followed by one draw, and the last
+// of those returns the counter to zero.
+class Run {
+ public:
   int first_item;
   int first_piece;
-  int count;
+  int count;  // Zero once none is left.
 
-  __device__ Run(const Share& share, int begin, int end, int pieces) {
-    const unsigned total = unsigned(end - begin) * pieces;
-    const unsigned warps = share.shares * share.warps;
+  // `job` is a `Copy` or a `Sum`. A run that is drawn has at most `longest` pieces.
+  template <typename Job>
+  __device__ Run(const Share& share, const Job& job, int pieces, int longest)
+      : draws_(job.draws),
+        by_peer_(job.bounds),
+        begin_(job.bounds ? job.bounds[0] : 0),
+        pieces_(pieces),
+        total_(unsigned(items_of(job)) * pieces),
+        warps_(share.shares * share.warps),
+        turns_(ceil_div(total_, warps_ * longest)) {
+    if (!draws_ || turns_ < kFewestTurns) turns_ = 1;
     // Neighbours are on different SMs, so that the warps with one piece more are spread evenly.
-    const unsigned me = threadIdx.x / kWarp * share.shares + share.number;
-    const unsigned first = total / warps * me + min(me, total % warps);
-    count = total / warps + (me < total % warps);
-    first_item = begin + first / pieces;
-    first_piece = first % pieces;
+    take(threadIdx.x / kWarp * share.shares + share.number);
+    if (!count) advance();
+  }
+
+  // The whole warp calls it.
+  __device__ void advance() {
+    for (count = 0; turns_ > 1 && !count;) {
+      const unsigned runs = warps_ * turns_;
+      const unsigned drawn = threadIdx.x % kWarp ? 0 : atomicInc(draws_, runs - 1);
+      const unsigned number = warps_ + __shfl_sync(~0u, drawn, 0);
+      if (number >= runs) return;
+      take(number);
+    }
+  }
+
+ private:
+  static constexpr unsigned kFewestTurns = 4;
+  unsigned* draws_;
+  bool by_peer_;
+  int begin_, pieces_;
+  unsigned total_, warps_, turns_;
+
+  // Received items are ordered by peer. Each turn's runs are spread over all of them, which keeps
+  // every peer's link busy.
+  __device__ void take(unsigned number) {
+    const unsigned runs = warps_ * turns_;
+    const unsigned at = by_peer_ ? number % warps_ * turns_ + number / warps_ : number;
+    const unsigned first = total_ / runs * at + min(at, total_ % runs);
+    count = total_ / runs + (at < total_ % runs);
+    first_item = begin_ + first / pieces_;
+    first_piece = first % pieces_;
   }
 };
 

@@ -21,8 +21,8 @@ _NO_SIDE = Side(Plane(), Plane(), None, None, None)
 class Half(NamedTuple):
     step: Step
     move: int = _NO_MOVE
-    copy: Copy = Copy(_NO_SIDE, _NO_SIDE, *_ZEROS[:8])
-    sum: Sum = Sum._make((_NO_SIDE, _NO_SIDE, *_ZEROS, Plane(), 0, 0))
+    copy: Copy = Copy(_NO_SIDE, _NO_SIDE, *_ZEROS[:9])
+    sum: Sum = Sum._make((_NO_SIDE, _NO_SIDE, *_ZEROS, Plane(), 0, 0, None))
 
 
 class Chain(NamedTuple):

@@ -46,6 +46,7 @@ class Copy(NamedTuple):
     bounds: Tensor | None
     zeros: Tensor
     own_peer: int
+    draws: Tensor
 
 
 class Sum(NamedTuple):
@@ -65,6 +66,7 @@ class Sum(NamedTuple):
     own: Plane
     own_rank: int
     limit: int
+    draws: Tensor | None = None
 
 
 def plane(tensor: Tensor | None) -> Plane:
@@ -91,15 +93,20 @@ class RowCopy:
     """Copies with TMA where it can. Each row must be contiguous."""
 
     def __init__(
-        self, native: ModuleType, limits: DeviceLimits, zeros: Tensor, tma: bool = True
+        self,
+        native: ModuleType,
+        limits: DeviceLimits,
+        zeros: Tensor,
+        draws: Tensor,
+        tma: bool = True,
     ) -> None:
         self._kernel = NativeKernel(native.RowCopy(limits.sms, limits.use_pdl, tma), limits)
-        self._zeros = zeros
+        self._zeros, self._draws = zeros, draws
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, own_peer: int = -1) -> None:
         scales = (0, 0) if src.scales is None else (src.scales.shape[-1], src.scales.itemsize)
         items = row_bytes(src.data), *scales, fan, span.most, bounds_of(span)
-        issue(self._kernel, Copy(side(src), side(dst), *items, self._zeros, own_peer))
+        issue(self._kernel, Copy(side(src), side(dst), *items, self._zeros, own_peer, self._draws))
 
 
 def is_aligned(rows: Tensor) -> bool:
@@ -131,8 +138,10 @@ def sum_of(src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> Sum:
 class RowReduce:
     """Sums with TMA, on SM90 and later. It keeps far more bytes in flight than registers could."""
 
-    def __init__(self, native: ModuleType, limits: DeviceLimits) -> None:
+    def __init__(self, native: ModuleType, limits: DeviceLimits, draws: Tensor) -> None:
         self._kernel = NativeKernel(native.RowReduce(limits.sms, limits.use_pdl), limits)
+        # Under `num_sms` a sum is bound by its SMs, which are equal, and draws slow it by 1 to 7%.
+        self._draws = None if limits.sm_limited else draws
 
     @staticmethod
     def takes(src: Rows, dst: Rows, fan: int, terms: Terms) -> bool:
@@ -142,4 +151,4 @@ class RowReduce:
         return plain and fits and aligned
 
     def __call__(self, src: Rows, dst: Rows, span: Span, fan: int, terms: Terms) -> None:
-        issue(self._kernel, sum_of(src, dst, span, fan, terms))
+        issue(self._kernel, sum_of(src, dst, span, fan, terms)._replace(draws=self._draws))

@@ -210,7 +210,7 @@ class InternodeTransport(HeapTransport):
         return within(RelayLayout.of(NodeMessageLayout(config, self._node_size)), self._layout)
 
     def tensors(self) -> Iterable[Tensor]:
-        own = self._heap.memory, self.silent, self.block.words, self._owners, self.rank_map
+        own = *super().tensors(), self.silent, self.block.words, self._owners, self.rank_map
         return leaves((*own, *self.channels.banks))
 
     def dispatch(self, message: Message, routed: bool) -> DispatchTransfer:

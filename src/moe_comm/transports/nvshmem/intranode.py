@@ -109,16 +109,20 @@ class HeapTransport(Transport):
         self._heap, self.heap_bytes = heap, len(heap.memory)
         self.extension, self._zeros = native, heap.memory[zeros.start : zeros.end]
         self._spare = heap.memory[zeros.end :]
+        self._draws = torch.zeros(1, dtype=torch.int32, device=context.device)  # As in copy.h.
         self.has_launch_plans = not context.count_traffic  # The meter uses PyTorch operators.
         if context.count_traffic:
             self.meter = Meter(self.heap_bytes, context.device)
 
     def set_config(self, context: RankContext) -> None:
         self.context, limits = context, context.limits
-        self._copy = RowCopy(self.extension, limits, self._zeros)
+        self._copy = RowCopy(self.extension, limits, self._zeros, self._draws)
         # TMA pays on a few SMs. On a whole GPU, Triton's many small programs keep enough in flight.
         tma = limits.arch >= 90 and (limits.sm_limited or limits.sms < MANY_SMS)
-        self._reduce = RowReduce(self.extension, limits) if tma else None
+        self._reduce = RowReduce(self.extension, limits, self._draws) if tma else None
+
+    def tensors(self) -> Iterable[Tensor]:
+        return self._heap.memory, self._draws
 
     def spare_memory(self) -> Tensor:
         return self._spare
@@ -190,7 +194,7 @@ class IntranodeTransport(HeapTransport):
         return within(needed._replace(ll_dispatch=none, ll_combine=none), self._layout)
 
     def tensors(self) -> Iterable[Tensor]:
-        own = self._heap.memory, self.peer_lines, self.silent, self.signals.routing_table
+        own = *super().tensors(), self.peer_lines, self.silent, self.signals.routing_table
         ll = () if self.ll is None else (self.ll.block, self.signals.ll_words)
         return leaves((*own, self.signals.chain_counters, *self.signals.banks, *ll))
 
