@@ -61,11 +61,13 @@ def test_a_small_batch_has_no_waves(tokens):
     assert choose_schedule(NVLINK, forward(2048, 768, 16, tokens), False, False) is None
 
 
-@pytest.mark.parametrize("tokens, flops", [(3072, NVLINK.flops), (4096, FLOPS[90])])
-def test_waves_that_the_host_could_not_launch_in_time_are_left_out(tokens, flops):
-    machine, eager = NVLINK._replace(flops=flops), forward(2048, 768, 16, tokens)
-    assert choose_schedule(machine, eager, False, False) is None
-    assert choose_schedule(machine, eager._replace(eager=False), False, False) is not None
+@pytest.mark.parametrize("tokens, waves", [(2048, 0), (4096, 5)])
+def test_waves_that_the_host_could_not_launch_in_time_are_left_out(tokens, waves):
+    machine, eager = NVLINK._replace(flops=FLOPS[90]), forward(2048, 768, 16, tokens)
+    schedule = choose_schedule(machine, eager, False, False)
+    assert (schedule.parts[0].waves if schedule else 0) == waves
+    fixed = choose_schedule(machine, eager._replace(eager=False), False, False)
+    assert fixed.parts[0].waves > waves
     backward = eager._replace(afterwards=eager.in_waves, routes=False)
     assert choose_schedule(machine, backward, False, False).parts == (Part(),)
 

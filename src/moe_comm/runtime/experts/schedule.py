@@ -25,7 +25,7 @@ _WAVE_TIME = 12.0  # The launches of a wave, and the start and end of its GEMMs.
 _HOST_TIME = 50.0  # To launch a wave and its pull.
 # Waves that the GPU waits for cost more than they hide. So a pass that is short enough for a slow
 # host to hold it up is planned for one.
-_SHORT_PASS, _SLOW_HOST_TIME = 5000.0, 150.0
+_SHORT_PASS, _SLOW_HOST_TIME = 5000.0, 100.0
 
 _SMS: tuple[int, ...] = 2, 3, 4, 6, 8, 12, 14, 16, 18, 24
 _FOR_RELAYS = 2, 4, 8, 16, 24
