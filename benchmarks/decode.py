@@ -89,18 +89,24 @@ def ours(
             harness.require_close(call(), x.float(), 0.04)
 
 
-@torch.no_grad()
-def run(options: argparse.Namespace, sides: tuple[Forms, ...] = (ours,)) -> list[Record]:
-    results = []
+def graphs(
+    options: argparse.Namespace, sides: tuple[Forms, ...]
+) -> Iterator[tuple[Record, torch.cuda.CUDAGraph]]:
     for tokens in options.tokens:
         x = torch.randn(tokens, options.hidden, dtype=torch.bfloat16, device="cuda")
         ids, weights = harness.uniform_routing(tokens, options.experts, options.top_k)
         for forms in sides:
             for names, trip in forms(options, x, ids.int(), weights):
-                graph = captured(trip)
-                results.append(harness.report(tokens=tokens, **names, us=graph_time(graph)))
-                if options.profile:
-                    results[-1]["kernels"] = harness.show_chain(graph.replay)
+                yield {"tokens": tokens, **names}, captured(trip)
+
+
+@torch.no_grad()
+def run(options: argparse.Namespace, sides: tuple[Forms, ...] = (ours,)) -> list[Record]:
+    results = [harness.report(**names, us=graph_time(g)) for names, g in graphs(options, sides)]
+    if options.profile:  # Afterwards, since the profiler slows every later replay.
+        for record, (names, graph) in zip(results, graphs(options, sides), strict=True):
+            harness.report(**names)
+            record["kernels"] = harness.show_chain(graph.replay)
     return results
 
 
