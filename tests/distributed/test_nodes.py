@@ -208,9 +208,18 @@ def sabotaged(backend, fault):
     return True
 
 
+def goes_unnoticed(backend, fault):
+    try:
+        return sabotaged(backend, fault)
+    except RankTimeoutError:
+        if fault != "banks":
+            raise
+        return False  # Puts in flight then share a flag, and one of them can be lost.
+
+
 @pytest.mark.parametrize("fault", [None, "arrival", "passing", "barrier", "banks"])
 def test_the_worst_network_finds_a_missing_wait(fault, worst_backend, on_ranks):
-    assert all(on_ranks(0, sabotaged, worst_backend, fault)) == (fault is None)
+    assert all(on_ranks(0, goes_unnoticed, worst_backend, fault)) == (fault is None)
 
 
 def from_outside_the_heap(backend):
