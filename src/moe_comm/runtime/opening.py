@@ -109,7 +109,7 @@ def on_side_stream(engine: Engine, sms: int) -> Engine:
     """An engine whose launch plans run on the communication stream, and on so many SMs."""
     if sms not in engine.siblings:
         context = replace(engine.context, limits=DeviceLimits.of(engine.device, sms))
-        side = engine.in_order().communication
+        side = engine.in_order().communication  # A CPU has none, and ignores the handle.
         engine.siblings[sms] = _sibling(engine, context, -1 if side is None else side.cuda_stream)
     return engine.siblings[sms]
 
