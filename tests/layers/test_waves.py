@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 from support import dense_layer
 from support.dense_layer import cheap_copies, check, close, inputs, make_layer, traced
-from support.harness import arranged, poisoned
+from support.harness import arranged, dispatcher, poisoned
 from support.models import small
+from support.oracle import Case
 from support.waves import late, scheduled
 
 import moe_comm
 from moe_comm.runtime.experts.pipeline import Pipeline
 from moe_comm.runtime.experts.stages import ExpertArgs
+from moe_comm.runtime.opening import on_side_stream
 
 OPTIONS = {
     "plain": {},
@@ -100,6 +102,19 @@ def careless():
 
 def test_the_late_stream_shows_a_push_that_does_not_wait(on_ranks):
     on_ranks(2, careless)
+
+
+def new_side_engine():
+    with dispatcher("model", Case((2, 2))) as ep:
+        engine, side, seen = ep._engine, mock.Mock(cuda_stream=1), []
+        side.wait_stream = lambda stream: seen.append((stream, [*engine.siblings]))
+        with mock.patch.multiple(engine.in_order(), communication=side, current=lambda: "caller"):
+            assert on_side_stream(engine, 4) is on_side_stream(engine, 4)
+    return seen
+
+
+def test_the_communication_stream_waits_once_for_a_new_engines_tables(on_ranks):
+    assert on_ranks(2, new_side_engine) == [[("caller", [4])]] * 2
 
 
 def frozen(backend):

@@ -111,6 +111,8 @@ def on_side_stream(engine: Engine, sms: int) -> Engine:
         context = replace(engine.context, limits=DeviceLimits.of(engine.device, sms))
         side = engine.in_order().communication  # A CPU has none, and ignores the handle.
         engine.siblings[sms] = _sibling(engine, context, -1 if side is None else side.cuda_stream)
+        if side is not None and (callers := engine.in_order().current()) is not None:
+            side.wait_stream(callers)  # The new transport's tables were made on that stream.
     return engine.siblings[sms]
 
 
