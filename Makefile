@@ -67,5 +67,5 @@ format: $(SETUP)
 .frameworks/.ready: tests/frameworks/requirements.txt
 	$(FRAMEWORK_PYTHON) -m venv .frameworks
 	.frameworks/bin/python -m pip install --quiet --requirement $< --editable .
-	.frameworks/bin/python -m pip install --quiet --no-deps vllm==0.35.0 sglang==1.0.1
+	.frameworks/bin/python -m pip install --quiet --no-deps torchtitan==0.5.0 vllm==0.36.0 sglang==1.0.1
 	touch $@

@@ -10,6 +10,8 @@ from support.deepep_checks import CASE, check_close, check_gradients
 from support.frameworks import framework_on, grouped_experts
 from support.oracle import gain
 
+REGION = {"remat_region_name": "experts", "recompute": False}
+
 
 @cache
 def operators():
@@ -37,13 +39,12 @@ def elastic(backend):
         deepep.get_buffer(dist.group.WORLD, hidden=256, num_max_tokens_per_rank=32, num_topk=4)
 
         def layer(x, ids, weights):
-            region = {"remat_region_name": "experts", "recompute": False}
             options = {"num_tokens_per_rank": 32, "cuda_graph_compatible": True}
             held = len(oracle.local)
-            rows, counts, state = deepep.dispatch_tokens(
-                x, ids, weights, held, 12, **options, **region
+            rows, counts, scores, state = deepep.dispatch_tokens(
+                x, ids, weights, held, 12, **options, **REGION
             )
-            out = deepep.combine_tokens(grouped_experts(oracle, rows, counts), state, **region)
+            out = deepep.combine_tokens(grouped_experts(oracle, rows, counts, scores), state)
             deepep.sync_combine()
             return out
 
@@ -68,10 +69,11 @@ def hybrid(backend, factor):
 
         def layer(x, ids, weights):
             options = {"non_blocking_expert_capacity_factor": factor, "pad_multiple": 8}
-            rows, counts, state = hybridep.dispatch_tokens(
-                x, ids, weights, held, 12, group, **options
+            rows, counts, scores, state = hybridep.dispatch_tokens(
+                x, ids, weights, held, 12, group, **options, **REGION
             )
-            return hybridep.combine_tokens(grouped_experts(oracle, rows, counts), state, 8)
+            y = grouped_experts(oracle, rows, counts, scores)
+            return hybridep.combine_tokens(y, state, remat_region_name="combine", pad_multiple=8)
 
         check_gradients(oracle, layer)
         assert factor is None or not hybridep.check_hybridep_over_budget().any()

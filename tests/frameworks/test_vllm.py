@@ -4,6 +4,7 @@ import os
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -26,7 +27,8 @@ def manager_of(name, **variables):
     from vllm.distributed import parallel_state
     from vllm.distributed.device_communicators import all2all
 
-    config = mock.Mock(**{"parallel_config.enable_fault_tolerance": True})
+    parallel = mock.Mock(enable_fault_tolerance=True, all2all_timeout_seconds=200)
+    config = mock.Mock(parallel_config=parallel)
     with (
         mock.patch.dict(
             os.environ, VLLM_DEEPEP_BUFFER_SIZE_MB="8", EP_DISABLE_GIN="1", **variables
@@ -46,6 +48,27 @@ def by_rank(oracle, steps, first=0):
     oracle.check_rows(rows, oracle.x, "rank")
     here = torch.isin(got + first, oracle.local) & (got >= 0)
     y = (rows.float() * (scores * gain(got + first)).where(here, 0).sum(1, keepdim=True)).bfloat16()
+    out, summed = torch.empty_like(x), fused_moe("topk_weight_and_reduce").TopKWeightAndReduceNoOP()
+    steps.finalize_async(out, y, scores, got, False, summed)()
+    check_close(out, oracle.terms("expert").sum(1))
+
+
+def by_expert(oracle, steps, fp8):
+    """A round trip in a layout with a row for each token and expert, and gaps between experts."""
+    x, ids, weights = oracle.inputs()
+    cast = {"quant_dtype": torch.float8_e4m3fn, "block_shape": [128, 128]} if fp8 else {}
+    config = fused_moe("config").FusedMoEQuantConfig.make(**cast)
+    # Its own cast is a kernel of vLLM's.
+    with mock.patch(
+        f"{type(steps).__module__}.moe_kernel_quantize_input",
+        lambda rows, *_, **__: quantize_fp8(rows) if fp8 else (rows, None),
+    ):
+        rows, scales, meta, got, scores = steps.prepare(x, weights, ids, 12, None, False, config)
+    if fp8:
+        rows, oracle.x = dequantize_fp8(rows, scales), dequantize_fp8(*quantize_fp8(oracle.x))
+    assert_same(meta.expert_num_tokens.long(), oracle.counts)
+    oracle.check_rows(rows, oracle.x, "expert", steps.expert_alignment)
+    y = (rows.float() * scores * gain(got)).where(got >= 0, torch.nan).bfloat16()
     out, summed = torch.empty_like(x), fused_moe("topk_weight_and_reduce").TopKWeightAndReduceNoOP()
     steps.finalize_async(out, y, scores, got, False, summed)()
     check_close(out, oracle.terms("expert").sum(1))
@@ -78,6 +101,10 @@ def elastic(backend):
         steps = kind(buffer, ranks, ranks, first, 12, 4)
         steps.defer_globalize = True  # That step is a kernel of vLLM's.
         by_rank(oracle, steps, first)
+        for waits, fp8, alignment in product((False, True), (False, True), (1, 128)):
+            layout = {"do_expand": True, "do_cpu_sync": waits, "expert_alignment": alignment}
+            steps = kind(buffer, ranks, ranks, first, 12, 4, fp8, **layout)
+            by_expert(oracle_of(oracle.case), steps, fp8)
 
 
 def test_elastic_buffer(small_backend, on_ranks):

@@ -30,6 +30,7 @@ def framework_on(backend):
         if not needs_gpu(backend):
             gpu = SimpleNamespace(multi_processor_count=132, major=9, minor=0)
             stack.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=gpu))
+            stack.enter_context(mock.patch("torch.cuda.is_current_stream_capturing", lambda: False))
             stack.enter_context(_OnTheCpu())
         yield oracle_of
 
