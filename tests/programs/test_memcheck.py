@@ -24,7 +24,8 @@ CLEAN = "ERROR SUMMARY: 0 errors"
 
 def checking(call, log):
     """Each tensor gets a padded allocation of its own, so that no overrun lands in a neighbour."""
-    env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    # NVSHMEM's heap is one mapping: the tool takes a bulk copy that spans two for an overrun.
+    env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1", NVSHMEM_CUMEM_GRANULARITY="512M")
     env.pop("CUDA_MPS_PIPE_DIRECTORY", None)
     tool = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--print-limit=5"]
     script = f"from programs.test_memcheck import *; {call}"
