@@ -23,6 +23,7 @@ import torch.distributed as dist
 import moe_comm
 from moe_comm.cli.launcher.launch import run_ranks
 from moe_comm.cluster.store import StoreAllGather
+from moe_comm.transports.collective import CollectiveTransport
 
 GATHERS = 5
 
@@ -81,10 +82,11 @@ def exchange_times(sizes: list[int], nccl: bool) -> list[dict[str, Any]]:
         device=device,
         transport="collective",
     ) as ep:
-        transport: Any = ep._engine.transport
+        transport = ep._engine.transport
+        assert isinstance(transport, CollectiveTransport)
 
         def ours(rows: torch.Tensor) -> torch.Tensor:
-            transport.peers.host_barrier(0)
+            transport.peers.host_barrier(0, overflowed=False)
             return transport.exchange(rows, [1] * ranks, [1] * ranks).wait()
 
         def bare(rows: torch.Tensor) -> torch.Tensor:
@@ -93,7 +95,7 @@ def exchange_times(sizes: list[int], nccl: bool) -> list[dict[str, Any]]:
             return out.view(-1)
 
         def barrier(_: torch.Tensor) -> None:
-            transport.peers.host_barrier(0)
+            transport.peers.host_barrier(0, overflowed=False)
 
         for size in sizes:
             rows = torch.randint(256, (ranks, size // ranks), dtype=torch.uint8, device=device)

@@ -2,18 +2,20 @@
 
 Each model has two layers of a published model's sizes, random weights and a small vocabulary. The
 experts alone are timed on uniform and skewed routing, and the whole model through `forward`,
-`generate` and `Trainer`. From version 5.19 on, Transformers' own token dispatch is timed too. On
+`generate` and `Trainer`. With version 5.27, Transformers' own token dispatch is timed too. On
 one rank, that shows what it costs without a link.
 """
 
 import argparse
 import copy
+import fnmatch
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise, product
+from importlib.util import find_spec
+from itertools import chain, pairwise, product
 from typing import Any
 
 import harness
@@ -67,10 +69,13 @@ def as_experts(theirs: Any, top_k: int, max_tokens: int) -> Callable[..., Tensor
 
 def with_their_dispatch(theirs: Any) -> dict[str, Any]:
     """A copy with Transformers' expert parallelism, if the model has a plan for token dispatch."""
-    if "ep_dispatch_experts" not in (plan := theirs.ep_plan or {}).values():
+    is_recent = find_spec("transformers.distributed.expert_parallel")
+    if not is_recent or "ep_dispatch_experts" not in (theirs.ep_plan or {}).values():
         return {}
-    from transformers.distributed.tensor_parallel import apply_expert_parallelism
+    from transformers.distributed.expert_parallel import apply_expert_parallelism
 
+    names = [name for name, _ in chain(theirs.named_parameters(), theirs.named_modules())]
+    plan = {n: style for key, style in theirs.ep_plan.items() for n in fnmatch.filter(names, key)}
     group = dist.new_group(backend=dist.get_default_backend_for_device(theirs.device))
     mesh = DeviceMesh.from_group(group, theirs.device.type)
     return {"transformers_ep": apply_expert_parallelism(copy.deepcopy(theirs), mesh, mesh, plan)}

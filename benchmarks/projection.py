@@ -58,6 +58,7 @@ class Kernels(NamedTuple):
 
 def choose_experts(config: EPConfig, node_size: int, tokens: int) -> Tensor:
     """A large batch's tokens keep to four nodes, as in the published figures."""
+    torch.manual_seed(0)  # A row of a table is then the same whichever others are asked for.
     scores, nodes = torch.rand(tokens, config.experts), config.ranks // node_size
     if tokens == PREFILL:
         kept = torch.rand(tokens, nodes).argsort(1) < GROUPS
@@ -237,7 +238,6 @@ def main() -> None:
                 f"--ranks {ranks} does not make two or more nodes of {node_size} with equal "
                 "shares of the experts. Pass a power of two times --ranks-per-node."
             )
-    torch.manual_seed(0)
     for tokens, kernels in measured(options).items():
         print(f"\nProjection, not a measurement: {tokens} tokens a rank, dispatch / combine\n")
         print("| Ranks | µs | GB/s | Rounds, and their tokens | Heap, GiB | DeepEP V1, published |")

@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> list[Record]:
 def arguments() -> argparse.ArgumentParser:
     parser, counts = (
         harness.parser(__doc__),
-        [1, 8, 64, 256, 257, 1024, 3277, 4096, 4097, 16384, 32768],
+        [1, 8, 64, 256, 257, 1024, 1638, 4096, 4097, 16384],
     )
     parser.add_argument("--tokens", type=int, nargs="+", default=counts, help="for each rank")
     parser.add_argument("--max-tokens", type=int, default=4096, help="of the dispatcher")
