@@ -16,6 +16,8 @@ from moe_comm.cli.launcher.mps import private_mps
 from moe_comm.transports.nvshmem import build
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each new process would compile moe_comm again.
+if GPU:  # Transformers would download kernels for it.
+    os.environ["USE_HUB_KERNELS"] = "0"
 # The server that forks the ranks makes its imports before the interpreter is on.
 os.environ.pop("TRITON_INTERPRET", None)  # A worker inherits it.
 # With a GPU, most of `support.preload` would start CUDA, which a fork cannot use.

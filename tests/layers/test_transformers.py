@@ -209,7 +209,8 @@ def unusual_checkpoints(name, writer, folder):
         source.save_pretrained(folder / "first")
         dist.barrier()
         config = DistributedConfig(fsdp_size=3)
-        source = type(source).from_pretrained(folder / "first", distributed_config=config)
+        with mock.patch.dict("os.environ", LOCAL_RANK="0"):  # It picks the GPU, which ranks share.
+            source = type(source).from_pretrained(folder / "first", distributed_config=config)
     options = {"distributed_checkpoint": True} if writer == "distributed" else {}
     source.save_pretrained(folder, **options)
     dist.barrier()
@@ -233,6 +234,18 @@ def test_any_checkpoint_loads_on_uneven_ranks(name, writer, in_a_job, tmp_path):
     in_a_job(3, unusual_checkpoints, name, writer, tmp_path)
 
 
+@pytest.mark.skipif(not RECENT, reason="Transformers turns them on by default from 5.27 on")
+@pytest.mark.parametrize("wanted", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_checkpoint_keeps_the_choice_of_hub_kernels(wanted, training, tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")  # For a CPU, none is downloaded.
+    (model := small("mixtral").train(training)).save_pretrained(tmp_path)
+    model.set_use_kernels(wanted)
+    before = model.use_kernels, model.kernels_mode, model.training
+    parallelize(model, checkpoint=tmp_path, device="cpu")
+    assert (model.use_kernels, model.kernels_mode, model.training) == before
+
+
 def refusals():
     with pytest.raises(ValueError, match="LlamaForCausalLM, with no experts"):
         parallelize(small("llama"))
@@ -243,6 +256,13 @@ def refusals():
         parallelize(small("mixtral"), experts_implementation="fast")
     with pytest.raises(ValueError, match="sharded already"):
         parallelize(parallelize(small("mixtral")))
+    model = small("gpt_oss")
+    model._use_kernels = True
+    with (
+        mock.patch.object(type(model.model.layers[0].mlp), "kernel_layer_name", "MoE", create=True),
+        pytest.raises(ValueError, match=r"layers.0.mlp .* use_kernels=False"),
+    ):
+        parallelize(model)
     model = small("mixtral")
     model.model.layers[1].mlp.experts.scales = nn.Parameter(torch.ones(5))
     with pytest.raises(ValueError, match=r"layers.1.mlp.experts has .* unquantised"):

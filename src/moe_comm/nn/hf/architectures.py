@@ -40,6 +40,12 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
                 f"model's {name} has been packed for its kernels, and cannot be cut up. Build the "
                 "model on the meta device, and pass checkpoint=."
             )
+        block = model.get_submodule(path := name.rpartition(".")[0])
+        if getattr(model, "use_kernels", False) and hasattr(block, "kernel_layer_name"):
+            raise ValueError(
+                f"model's {path} may run a kernel from the Hub, which needs all of its experts on "
+                "one rank. Load the model with use_kernels=False."
+            )
     return found
 
 

@@ -19,9 +19,9 @@ from moe_comm.nn.quantised import MATRICES, MXFP4_SCALES
 def _keep_training_state(model: Any, loaded: Any) -> None:
     """`from_pretrained` makes a new model, which is trainable and in evaluation mode."""
     before = dict(model.named_modules())
+    loaded.train(model.training)  # Hub kernels follow the mode, and some have no backward pass.
     for name, module in loaded.named_modules():
         if (old := before.get(name)) is None:
-            module.training = model.training
             continue
         module.training = old.training
         vars(module).update({k: v for k, v in vars(old).items() if "_checkpointing" in k})
@@ -37,9 +37,8 @@ def _load(
     model: Any, checkpoint: str | os.PathLike[str], shard: Callable[[nn.Module], None], **more: Any
 ) -> Any:
     sharding_first = private_api.before_loading_weights(type(model), shard)
-    return sharding_first.from_pretrained(
-        checkpoint, **{"config": model.config, "dtype": model.dtype} | more
-    )
+    kept = {"config": model.config, "dtype": model.dtype, "use_kernels": model.use_kernels}
+    return sharding_first.from_pretrained(checkpoint, **kept | more)
 
 
 def _quantization(config: Any) -> dict[str, Any]:
