@@ -114,7 +114,10 @@ class Recorded(torch.nn.Module):
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected).norm() / expected.float().norm())
+    """Makes no float32 copy of a whole batch, since eight ranks may share one GPU's memory."""
+    parts = zip(actual.chunk(16), expected.chunk(16), strict=True)
+    error = torch.stack([(part.float() - wanted).norm() for part, wanted in parts]).norm()
+    return float(error / torch.stack([part.float().norm() for part in expected.chunk(16)]).norm())
 
 
 def require_close(actual: Tensor, expected: Tensor, limit: float) -> None:

@@ -114,14 +114,17 @@ def measure(
     **label: Any,
 ) -> Iterator[Record]:
     others = {name: rival_calls(mode, ep, work) for name, mode in modes.items()}
+    if "adapter" in others:  # Its other calls would keep their rows alive.
+        others["adapter"] = {("rank", name): others["adapter"]["rank", name] for name in _ADAPTED}
     for layout in LAYOUTS:
         rows = len(ep.dispatch(*work[:3], layout=layout).tokens)
         for name, call, size in own_calls(ep, work, layout, options.zero_copy):
+            torch.cuda.empty_cache()  # No rank can use what another on its GPU has cached.
             floor = max(harness.everyone(sum(harness.on_my_gpu(size)))) / rate
             times = harness.wall_times(call, options.calls)
             median, columns = statistics.median(times), dict[str, float]()
             for rival, calls in others.items():
-                if (layout, name) in calls and (rival == "deepep" or name in _ADAPTED):
+                if (layout, name) in calls:
                     theirs = harness.wall_times(calls[layout, name], options.calls)
                     columns[f"{rival}_us"] = round(statistics.median(theirs))
             if deepep := columns.get("deepep_us"):
